@@ -1,0 +1,1 @@
+"""Ray plumbing that knows no RLHF."""

@@ -1,0 +1,1 @@
+"""What a user submits: one module per command, and the CLI."""

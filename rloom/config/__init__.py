@@ -1,0 +1,1 @@
+"""Settings: the schema, and how files and flags become one."""

@@ -1,0 +1,156 @@
+"""Keys that are not in the schema but that users bring along: older TRL flags, and features rloom lacks."""
+
+import logging
+import math
+from typing import Any
+
+from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
+
+from rloom.config.schema import RlooConfig
+from rloom.errors import UserError
+
+log = logging.getLogger(__name__)
+
+RENAMED = {
+    "sft_model_path": "model_name_or_path",
+    "reward_model_path": "reward_model_name_or_path",
+    "rloo_k": "num_generations",
+    "kl_coef": "beta",
+    "cliprange": "epsilon",
+    "num_ppo_epochs": "num_iterations",
+    "response_length": "max_completion_length",
+    "local_rollout_forward_batch_size": "rollout.max_batch_size",
+    "activation_checkpointing": "gradient_checkpointing",
+}
+COMPUTED = (
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "total_episodes",
+    "eval_strategy",
+    "num_sample_generations",
+    "dataset_num_proc",
+)
+# Key -> the feature that it asks for, and the values that ask for nothing. Any other value is refused, because a
+# user who believes that checkpoints are being written is worse off than one who is told.
+UNAVAILABLE = {
+    "save_steps": ("checkpoints", ()),
+    "save_total_limit": ("checkpoints", ()),
+    "report_to": ("experiment trackers", ("none", "[]", "['none']")),
+    "push_to_hub": ("uploads to the Hub", ("false",)),
+    "hub_model_id": ("uploads to the Hub", ()),
+    "max_staleness": ("sampling ahead of training", ("0",)),
+    "rollout.workers": ("dedicated samplers", ("0",)),
+    "rollout.engine": ("sampling engines other than `native`", ("native",)),
+}
+KEYS = (*RENAMED, *COMPUTED, *UNAVAILABLE)
+
+
+def rename(source: dict[str, Any]) -> dict[str, Any]:
+    """Apply the plain renames to one source of settings, so that a flag overrides the file under either name."""
+    values = dict(source)
+    if "sft_model_path" in values and "model_name_or_path" in values:
+        # The old script took only the tokenizer from `model_name_or_path`.
+        tokenizer = values.pop("model_name_or_path")
+        if "tokenizer_name_or_path" not in values:
+            _translate(values, "model_name_or_path, beside sft_model_path", "tokenizer_name_or_path", tokenizer)
+    if "reward_model_path" in values and values.get("stop_token") in ("eos", ["eos"]):
+        # The old script's reward models were trained to give their score at the EOS token.
+        if "reward_append_eos" not in values:
+            _translate(values, "reward_model_path with stop_token eos", "reward_append_eos", True)
+    for old, new in RENAMED.items():
+        if old in values:
+            _translate(values, old, new, values.pop(old))
+    return values
+
+
+def compute(merged: dict[str, Any]) -> dict[str, Any]:
+    """Replace the aliases whose meaning depends on other settings."""
+    values = dict(merged)
+    _refuse_unavailable(values)
+    _batch(values)
+    _episodes(values)
+    _evaluation(values)
+    if values.pop("dataset_num_proc", None) is not None:
+        log.info("dataset_num_proc -> not needed: the tokenizer already uses all cores")
+    return values
+
+
+def _translate(values: dict[str, Any], old: str, new: str, value: Any) -> None:
+    if values.get(new) is not None and str(values[new]) != str(value):
+        raise UserError(f"`{old}` means `{new}: {value}`, but `{new}` is set to {values[new]}. Keep one of them.")
+    values[new] = value
+    log.info("%s -> %s: %s", old, new, value)
+
+
+def _count(values: dict[str, Any], key: str, default: int | None = None, kind: Any = PositiveInt) -> int:
+    value = values.get(key)
+    if value is None:
+        return RlooConfig.model_fields[key].default if default is None else default
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        raise UserError(f"`{key}` is {value!r}: {error.errors()[0]['msg']}.") from None
+
+
+def _batch(values: dict[str, Any]) -> None:
+    aliases = ("per_device_train_batch_size", "gradient_accumulation_steps")
+    if not any(key in values for key in aliases):
+        return
+    factors = {
+        aliases[0]: _count(values, aliases[0], 8),
+        aliases[1]: _count(values, aliases[1], 1),
+        "num_mini_batches": _count(values, "num_mini_batches"),
+        # The stated number only: what the cluster happens to hold must not change the batch.
+        "policy.workers": _count(values, "policy.workers", 1),
+    }
+    completions, generations = math.prod(factors.values()), _count(values, "num_generations")
+    product = " x ".join(f"{key} {factor}" for key, factor in factors.items())
+    if completions % generations:
+        raise UserError(
+            f"{product} makes {completions} completions a step, which is no multiple of num_generations "
+            f"{generations}. Set `prompts_per_step` instead."
+        )
+    _translate(values, f"{product} / num_generations {generations}", "prompts_per_step", completions // generations)
+    for key in aliases:
+        values.pop(key, None)
+
+
+def _episodes(values: dict[str, Any]) -> None:
+    if values.get("total_episodes") is not None:
+        episodes = _count(values, "total_episodes")
+        per_step = _count(values, "prompts_per_step") * _count(values, "num_generations")
+        _translate(values, f"total_episodes {episodes} / {per_step} a step", "max_steps", -(-episodes // per_step))
+    values.pop("total_episodes", None)
+
+
+def _evaluation(values: dict[str, Any]) -> None:
+    strategy = values.pop("eval_strategy", None)
+    strategy = "no" if strategy is False else strategy  # YAML reads a bare `no` as false
+    if strategy not in (None, "no", "steps", "epoch"):
+        raise UserError(f"`eval_strategy` is {strategy!r}. Use `no`, `steps` or `epoch`.")
+    times = _count(values, "num_sample_generations", 0, NonNegativeInt)
+    asked_for_samples = values.pop("num_sample_generations", None) is not None
+
+    if strategy == "epoch":
+        _translate(values, "eval_strategy epoch", "eval_steps", "epoch")
+    elif strategy == "no" and not times:
+        values.pop("eval_steps", None)
+        _translate(values, "eval_strategy no", "eval_steps", 0)
+    elif values.get("eval_steps") is not None:
+        for old, given in (("eval_strategy", strategy), ("num_sample_generations", asked_for_samples)):
+            if given:
+                log.info("%s -> not needed: eval_steps is %s", old, values["eval_steps"])
+    elif times:
+        # A share of exactly 1 would read as "every step".
+        _translate(values, f"num_sample_generations {times}", "eval_steps", min(1 / times, 0.999999))
+    elif strategy == "steps":
+        _translate(values, "eval_strategy steps", "eval_steps", 0.1)
+    elif asked_for_samples:
+        _translate(values, "num_sample_generations 0", "eval_steps", 0)
+
+
+def _refuse_unavailable(values: dict[str, Any]) -> None:
+    for key, (feature, harmless) in UNAVAILABLE.items():
+        value = values.pop(key, None)
+        if value is not None and str(value).lower() not in harmless:
+            raise UserError(f"`{key}` is {value!r}, but this version of rloom has no {feature}. Remove the key.")

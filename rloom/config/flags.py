@@ -1,0 +1,80 @@
+"""Command-line flags, built from the schema. Values stay text here; the schema gives them their types."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import yaml
+
+from rloom.config import aliases
+from rloom.config.loading import OPTIONS, ConfigSource, check_key
+from rloom.config.options import Option
+from rloom.errors import UserError
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str) -> None:
+        super().__init__(
+            prog,
+            usage=f"{prog} [--config FILE] [--key value ...]",
+            description=description,
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+        )
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse would take `-1e-3` for a flag
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse_flags(arguments: Sequence[str], prog: str, description: str) -> list[ConfigSource]:
+    """The sources of settings that a command line names: its config file, if any, then its flags."""
+    parser = _Parser(prog, description)
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of these keys. Flags override it.")
+    subjects = dict.fromkeys(option.subject for option in OPTIONS.values())
+    groups = {subject: parser.add_argument_group(subject) for subject in subjects}
+    for key, option in OPTIONS.items():
+        text = option.help + (f" [{option.default}]" if option.default else "")
+        groups[option.subject].add_argument(f"--{key}", dest=key, metavar="V", help=text, **_arity(option))
+    for key in aliases.KEYS:
+        parser.add_argument(f"--{key}", dest=key, nargs="?", const=True, help=argparse.SUPPRESS)
+
+    flags = vars(parser.parse_args([_with_underscores(argument) for argument in arguments]))
+    files = [flags.pop("config")] if "config" in flags else []
+    return [*files, {key: _value(OPTIONS[key], text) if key in OPTIONS else text for key, text in flags.items()}]
+
+
+def _arity(option: Option) -> dict[str, Any]:
+    if option.accepts(bool):
+        return {"nargs": "?", "const": "true"}
+    return {"nargs": "*"} if option.accepts(list, tuple) else {}
+
+
+def _with_underscores(argument: str) -> str:
+    flag = re.fullmatch(r"--([\w.-]+)(=.*)?", argument, re.DOTALL)
+    if flag is None:
+        return argument
+    key = flag[1].replace("-", "_")
+    if key not in ("config", "help"):
+        check_key(key)
+    return f"--{key}{flag[2] or ''}"
+
+
+def _value(option: Option, text: str | list[str]) -> Any:
+    if option.optional and text in ("null", "None", ["null"], ["None"]):
+        return None
+    if isinstance(text, str):
+        return _yaml(option, text) if option.accepts(dict) else text
+    if option.key == "stop_token":  # `[EOS]` and `}` are tokens, not YAML
+        return text
+    if len(text) == 1 and text[0].startswith("["):
+        return _yaml(option, text[0])
+    return [_yaml(option, item) if item.startswith("{") else item for item in text]
+
+
+def _yaml(option: Option, text: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError:
+        raise UserError(f"`--{option.key}` is {text!r}, which is neither YAML nor JSON. Check its brackets.") from None

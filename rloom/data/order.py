@@ -1,0 +1,20 @@
+"""Which prompts a step takes. It follows from the seed and the step alone."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rloom.records import Prompt
+
+
+def prompts_for_step(prompts: Sequence[Prompt], step: int, per_step: int, seed: int, shuffle: bool) -> list[Prompt]:
+    """Steps count from 1. One that crosses the end of an epoch goes on into the next, so no prompt is dropped."""
+    places = (divmod(index, len(prompts)) for index in range((step - 1) * per_step, step * per_step))
+    return [prompts[_order(len(prompts), seed, epoch)[place] if shuffle else place] for epoch, place in places]
+
+
+@lru_cache(maxsize=2)
+def _order(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(epoch,))).permutation(count)

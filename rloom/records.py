@@ -1,0 +1,56 @@
+"""The records that travel between roles. They hold NumPy arrays, which Ray passes without copying."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Message = dict[str, Any]
+Content = str | list[Message]
+TokenIds = NDArray[np.int32]
+
+# One value for each completion of a step, shaped [groups, completions per group].
+PerSample = NDArray[np.float64]
+SampleMask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    row: int  # in its data set, from 0
+    content: Content  # as the user wrote it, before any template
+    token_ids: TokenIds  # as the policy reads it
+    columns: dict[str, Any] = field(default_factory=dict)  # the rest of the row, for reward functions
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    token_ids: TokenIds  # with the stop token, if it came
+    text: str
+    ended: bool
+    sampler_logprobs: NDArray[np.float32]  # per token; for the mismatch metric, never for the loss
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    position: int  # among the prompts of its step
+    prompt: Prompt
+    completions: tuple[Completion, ...]
+
+
+def join_shards(shards: Iterable[Sequence[Group]]) -> list[Group]:
+    """The groups that several workers sampled, in the order of the step's prompts."""
+    return sorted((group for shard in shards for group in shard), key=lambda group: group.position)
+
+
+def ended(groups: Sequence[Group]) -> SampleMask:
+    return np.array([[completion.ended for completion in group.completions] for group in groups])
+
+
+def lengths(groups: Sequence[Group]) -> NDArray[np.int64]:
+    return np.array([[len(completion.token_ids) for completion in group.completions] for group in groups])
+
+
+def every_sample(groups: Sequence[Group]) -> SampleMask:
+    return np.ones((len(groups), len(groups[0].completions)), dtype=bool)

@@ -1,0 +1,1 @@
+"""Tokenizers, and the conversion between text and tokens."""

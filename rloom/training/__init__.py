@@ -1,0 +1,1 @@
+"""The ZeRO engine, and what feeds it."""
