@@ -36,7 +36,7 @@ def json_rows(path: Path) -> Iterator[Row]:
     with open_text(path) as file:
         lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
         first = list(itertools.islice(lines, 2))
-        if first and first[0][1].lstrip().startswith("[") or first and first[0][1].strip() == "{":
+        if (first and first[0][1].lstrip().startswith("[")) or (first and first[0][1].strip() == "{"):
             file.seek(0)
             yield from _document_rows(_parse(file.read(), path, 1), path)
             return

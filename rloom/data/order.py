@@ -6,11 +6,13 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from rloom.config.schema import RlooConfig
 from rloom.records import Prompt
 
 
-def prompts_for_step(prompts: Sequence[Prompt], step: int, per_step: int, seed: int, shuffle: bool) -> list[Prompt]:
+def prompts_for_step(prompts: Sequence[Prompt], step: int, config: RlooConfig) -> list[Prompt]:
     """Steps count from 1. One that crosses the end of an epoch goes on into the next, so no prompt is dropped."""
+    per_step, seed, shuffle = config.prompts_per_step, config.seed, config.shuffle_dataset
     places = (divmod(index, len(prompts)) for index in range((step - 1) * per_step, step * per_step))
     return [prompts[_order(len(prompts), seed, epoch)[place] if shuffle else place] for epoch, place in places]
 

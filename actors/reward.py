@@ -1,0 +1,36 @@
+"""The actors that score: one kind for the reward model, one for Python functions."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from cluster.worker import TorchWorker, Worker
+from rloom.config.schema import RewardFunc
+from rloom.records import Group, join_shards
+from rloom.rewards.functions import FunctionInfo, RewardFunctions, TrainerState
+from rloom.rewards.scores import FunctionScores, ModelScores
+
+if TYPE_CHECKING:
+    from rloom.rloo.setup import Setup
+
+
+class RewardActor(TorchWorker):
+    def load(self, setup: Setup) -> None:
+        from rloom.rewards.classifier import Scorer
+
+        assert setup.reward_model is not None
+        self._scorer = Scorer(
+            setup.reward_model, setup.config.reward, setup.config.max_tokens_per_microbatch, self.ranks
+        )
+
+    def score(self, *shards: list[Group]) -> ModelScores:
+        return self._scorer.score(join_shards(shards))
+
+
+class FunctionActor(Worker):
+    def load(self, entries: list[RewardFunc], columns: list[str], timeout: float) -> list[FunctionInfo]:
+        self._functions = RewardFunctions(entries, columns, timeout)
+        return self._functions.infos
+
+    def score(self, numbers: list[int], share: slice, state: TrainerState, *shards: list[Group]) -> FunctionScores:
+        return self._functions.call(numbers, join_shards(shards)[share], state)

@@ -1,0 +1,93 @@
+"""The coordinator's handle on all rewards of a run."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from cluster.group import CallTimeout, Pending, WorkerGroup
+from rloom import records
+from rloom.config.schema import RlooConfig
+from rloom.records import Group, PerSample
+from rloom.rewards.functions import TrainerState, timed_out
+from rloom.rewards.scores import FunctionScores, Scores, mix
+
+# Async functions time themselves out, which names the slow one. This wait is for one that blocks its event loop.
+_GRACE_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Rollout:
+    groups: list[Group]
+    shards: list[Any]  # references to the same groups, as the samplers left them in Ray's object store
+
+
+class Rewards:
+    def __init__(
+        self, config: RlooConfig, columns: list[str], model: WorkerGroup | None, functions: WorkerGroup | None
+    ) -> None:
+        self._config, self._model, self._functions = config, model, functions
+        self._infos = []
+        if functions is not None:
+            self._infos = functions.call("load", config.reward_funcs, columns, config.reward_timeout).get()[0]
+        model_name = [PurePosixPath(config.reward_model_name_or_path or "").name] if model is not None else []
+        self._names = _distinct(model_name + [info.name for info in self._infos])
+        # A plain function gets a call of its own, so that a time-out can name it. The async ones share one.
+        concurrent = [number for number, info in enumerate(self._infos) if info.is_async]
+        self._calls = [[number] for number, info in enumerate(self._infos) if not info.is_async]
+        self._calls += [concurrent] if concurrent else []
+
+    def score(self, rollout: Rollout, state: TrainerState) -> Scores:
+        """The reward model and the functions work at the same time."""
+        modelling = self._model.call("score", *rollout.shards) if self._model is not None else None
+        values, columns, metrics = self._run_functions(rollout, state) if self._functions is not None else ([], {}, {})
+        if modelling is not None:
+            shares = modelling.get()
+            values.insert(0, np.sum([share.values for share in shares], axis=0))
+            metrics["reward_model/truncated"] = sum(share.truncated for share in shares)
+        total = mix(values, records.ended(rollout.groups), self._config)
+        return Scores(total, dict(zip(self._names, values, strict=True)), columns, metrics)
+
+    def _run_functions(
+        self, rollout: Rollout, state: TrainerState
+    ) -> tuple[list[PerSample], dict[str, list[Any]], dict[str, float]]:
+        assert self._functions is not None
+        count, samples = len(rollout.groups), len(rollout.groups[0].completions)
+        workers = min(len(self._functions), count)
+        shares = [slice(rank * count // workers, (rank + 1) * count // workers) for rank in range(workers)]
+        values = np.empty((len(self._infos), count, samples))
+        columns: dict[str, list[Any]] = {}
+        logged: dict[str, list[float]] = {}
+        for numbers in self._calls:
+            arguments = [(numbers, share, state, *rollout.shards) for share in shares]
+            pending = self._functions.call_each("score", arguments.__getitem__, workers)
+            for share, result in zip(shares, self._wait(pending, numbers, rollout.groups, shares), strict=True):
+                values[numbers, share] = result.values
+                for name, cells in result.columns.items():
+                    column = columns.setdefault(name, [None] * count * samples)
+                    column[share.start * samples : share.stop * samples] = cells
+                for name, figures in result.metrics.items():
+                    logged.setdefault(name, []).extend(figures)
+        return list(values), columns, {name: float(np.mean(figures)) for name, figures in logged.items()}
+
+    def _wait(
+        self, pending: Pending, numbers: list[int], groups: Sequence[Group], shares: list[slice]
+    ) -> list[FunctionScores]:
+        limit = self._config.reward_timeout
+        try:
+            return pending.get(limit + (_GRACE_SECONDS if self._infos[numbers[0]].is_async else 0))
+        except CallTimeout as late:
+            names = "` or `".join(self._infos[number].name for number in numbers)
+            raise timed_out(names, limit, groups[shares[late.index]]) from None
+
+
+def _distinct(names: list[str]) -> list[str]:
+    seen: Counter[str] = Counter()
+    numbered = []
+    for name in names:
+        seen[name] += 1
+        numbered.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
+    return numbered

@@ -1,0 +1,61 @@
+"""Reserving resources and starting actors on them. Whatever happens, nothing stays reserved."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from cluster.group import Pending, WorkerGroup
+from cluster.placement import Plan, Seat, Supply
+from cluster.worker import TorchWorker, Worker
+from rloom.errors import UserError
+
+
+def cluster_supply() -> Supply:
+    resources = ray.cluster_resources()
+    return Supply(resources.get("CPU", 0), int(resources.get("GPU", 0)))
+
+
+@contextmanager
+def launch(plan: Plan, classes: Mapping[str, type[Worker]], timeout: float) -> Iterator[dict[str, WorkerGroup]]:
+    """One group of actors for each role of the plan. The ranks of a torch role have joined their process group."""
+    with ExitStack() as stack:
+        reservation = placement_group(plan.bundles, strategy="PACK")
+        stack.callback(remove_placement_group, reservation)
+        if not reservation.wait(timeout):
+            free = ray.available_resources()
+            raise UserError(
+                f"The job needs {plan.need.gpus} GPUs and {plan.need.cpus:g} CPUs, with some CPU beside each GPU. After "
+                f"{timeout:g} s, {free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs are free. Wait for other "
+                "jobs with a larger `placement_timeout`, or ask for fewer `workers`."
+            )
+        groups = {}
+        for role, seats in plan.seats.items():
+            actors = [
+                _start(classes[role], reservation, seat, role, rank, len(seats)) for rank, seat in enumerate(seats)
+            ]
+            for actor in actors:
+                stack.callback(ray.kill, actor)
+            groups[role] = WorkerGroup(role, actors)
+        for group in groups.values():
+            group.identify()
+        joining = [_join(group) for role, group in groups.items() if issubclass(classes[role], TorchWorker)]
+        sum(joining, Pending([], [])).get()
+        yield groups
+
+
+def _start(
+    kind: type[Worker], reservation: PlacementGroup, seat: Seat, role: str, rank: int, size: int
+) -> ray.actor.ActorHandle:
+    strategy = PlacementGroupSchedulingStrategy(reservation, placement_group_bundle_index=seat.bundle)
+    actor_class = ray.remote(num_cpus=seat.cpus, num_gpus=seat.gpus, scheduling_strategy=strategy)(kind)
+    return actor_class.remote(role, rank, size)
+
+
+def _join(group: WorkerGroup) -> Pending:
+    [(host, port)] = group.call_each("open_rendezvous", lambda rank: (), ranks=1).get()
+    on_node = Counter(info.node for info in group.infos)
+    return group.call_each("join", lambda rank: (host, port, on_node[group.infos[rank].node]))

@@ -1,0 +1,126 @@
+"""Fitting roles to a cluster. Pure arithmetic: nothing here talks to Ray."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rloom.errors import UserError
+
+
+@dataclass(frozen=True)
+class Supply:
+    cpus: float
+    gpus: int
+
+
+@dataclass(frozen=True)
+class Request:
+    workers: int | None = None
+    gpus_per_worker: float | None = None
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where one worker goes: its bundle of the placement group, and what it takes from it."""
+
+    bundle: int
+    cpus: float
+    gpus: float
+
+
+@dataclass(frozen=True)
+class Plan:
+    bundles: list[dict[str, float]]
+    seats: dict[str, list[Seat]]  # by role, in the order of ranks
+
+    @property
+    def need(self) -> Supply:
+        return Supply(sum(b["CPU"] for b in self.bundles), int(sum(b.get("GPU", 0) for b in self.bundles)))
+
+
+def plan_placement(requests: Mapping[str, Request], supply: Supply, placement: str = "auto") -> Plan:
+    """The first role is the main one: if its size is open, it gets the GPUs that the others leave.
+
+    A bundle holds one whole GPU or one CPU worker. Workers that share a bundle share its GPU.
+    """
+    if supply.cpus <= 0:
+        raise UserError("The job needs CPUs, and the cluster offers none. Add a worker node, or raise `--num-cpus`.")
+    on_gpus = {
+        role: request
+        for role, request in requests.items()
+        if request.gpus_per_worker or (request.gpus_per_worker is None and supply.gpus)
+    }
+    gpus = _share_out_gpus(on_gpus, supply.gpus, placement) if on_gpus else []
+    on_cpus = [
+        [(role, 0.0)] for role, request in requests.items() if role not in on_gpus for _ in range(request.workers or 1)
+    ]
+
+    # Roles mostly take turns, so more workers than cores is no reason to refuse a job. Half of the cluster is left
+    # over, so that fractions always fit on its nodes and a second job can start.
+    occupants = gpus + on_cpus
+    cpus = min(1.0, _rounded_down(supply.cpus / 2 / sum(map(len, occupants))))
+    bundles, seats = [], {role: list[Seat]() for role in requests}
+    for bundle, workers in enumerate(occupants):
+        bundles.append({"CPU": round(cpus * len(workers), 3)} | ({"GPU": 1.0} if bundle < len(gpus) else {}))
+        for role, share in workers:
+            seats[role].append(Seat(bundle, cpus, share))
+    return Plan(bundles, seats)
+
+
+def _share_out_gpus(requests: Mapping[str, Request], gpus: int, placement: str) -> list[list[tuple[str, float]]]:
+    """For each GPU in use, the roles on it and their shares."""
+    least = {role: request.workers or 1 for role, request in requests.items()}
+    if placement == "separate" or (placement == "auto" and sum(least.values()) <= gpus):
+        if sum(least.values()) > gpus:
+            raise _shortage(least, sum(least.values()), gpus, "Lower `workers`, or set `placement: colocated`.")
+        main = next(iter(requests))
+        if requests[main].workers is None:
+            least[main] += gpus - sum(least.values())
+        if all(request.gpus_per_worker in (None, 1) for request in requests.values()) or placement == "separate":
+            return [[(role, requests[role].gpus_per_worker or 1.0)] for role in requests for _ in range(least[role])]
+        return _shared(requests, least, gpus, fewest=True)
+
+    stated = [request.workers for request in requests.values() if request.workers]
+    width = max(stated) if next(iter(requests.values())).workers else gpus
+    counts = {role: request.workers or max(1, min(width, gpus)) for role, request in requests.items()}
+    return _shared(requests, counts, gpus, fewest=placement == "colocated")
+
+
+def _shared(
+    requests: Mapping[str, Request], counts: Mapping[str, int], gpus: int, fewest: bool
+) -> list[list[tuple[str, float]]]:
+    """Put workers on the `fewest` GPUs that hold them, or else spread them over all. NCCL allows a role one rank each."""
+    stated = {role: request.gpus_per_worker for role, request in requests.items() if request.gpus_per_worker}
+    left_over = 1 - sum(share for share in stated.values() if share < 1)
+    open_share = _rounded_down(max(left_over, 0.01) / max(1, len(requests) - len(stated)))
+    shares = {role: stated.get(role, open_share) for role in requests}
+
+    def seated(width: int) -> list[list[tuple[str, float]]] | None:
+        slots: list[list[tuple[str, float]]] = [[] for _ in range(width)]
+        for role in sorted(shares, key=lambda role: -shares[role]):
+            emptiest = sorted(slots, key=_load)[: counts[role]]
+            if len(emptiest) < counts[role] or _load(emptiest[-1]) + shares[role] > 1 + 1e-9:
+                return None
+            for slot in emptiest:
+                slot.append((role, shares[role]))
+        return [slot for slot in slots if slot]
+
+    need = next(width for width in range(1, sum(counts.values()) + 1) if seated(width))
+    if need > gpus:
+        fix = "Lower `workers` or `gpus_per_worker`." if gpus else "Add GPU nodes, or leave `gpus_per_worker` unset."
+        raise _shortage(counts, need, gpus, fix)
+    return (None if fewest else seated(gpus)) or seated(need) or []
+
+
+def _load(slot: Sequence[tuple[str, float]]) -> float:
+    return sum(share for _, share in slot)
+
+
+def _rounded_down(amount: float) -> float:
+    """Ray counts resources in fixed point, so thirds must not be rounded up."""
+    return max(0.001, math.floor(amount * 1000) / 1000)
+
+
+def _shortage(workers: Mapping[str, int], need: int, supply: int, fix: str) -> UserError:
+    roles = ", ".join(f"{role} {count}" for role, count in workers.items())
+    return UserError(f"The job needs {need} GPUs (workers: {roles}), and the cluster has {supply}. {fix}")

@@ -1,0 +1,145 @@
+"""What every actor does before it has a model: claim its device, and join the other ranks of its role.
+
+Torch is imported late, since the environment has to be set first, and since the coordinator imports this module too.
+"""
+
+import ctypes
+import os
+import platform
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+import psutil
+import ray
+
+if TYPE_CHECKING:
+    from rloom.training.ranks import Ranks
+
+# Ranks wait for each other through a whole rollout or a model's download.
+_COLLECTIVE_TIMEOUT = timedelta(hours=1)
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    role: str
+    rank: int
+    node: str
+    pid: int
+    device: str
+
+    def __str__(self) -> str:
+        return f"{self.role} rank {self.rank} on node {self.node}"
+
+
+@dataclass(frozen=True)
+class Abilities:
+    cuda: bool
+    bfloat16: bool
+    unusable_gpu: bool  # Ray gave the worker a GPU that torch cannot see
+
+
+def keep_freed_memory() -> None:
+    """By default glibc returns each large tensor to the kernel, and the next one pays for its page faults again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+class Worker:
+    def __init__(self, role: str, rank: int, size: int) -> None:
+        self._role, self._rank, self._size = role, rank, size
+
+    def __repr__(self) -> str:
+        """Ray puts this before each line that the actor prints."""
+        return f"{self._role} {self._rank}"
+
+    def describe(self) -> WorkerInfo:
+        return WorkerInfo(self._role, self._rank, ray.util.get_node_ip_address(), os.getpid(), self._device_name())
+
+    def _device_name(self) -> str:
+        return "cpu"
+
+
+class TorchWorker(Worker):
+    ranks: "Ranks"
+
+    def __init__(self, role: str, rank: int, size: int) -> None:
+        super().__init__(role, rank, size)
+        self._gpus = ray.get_gpu_ids()
+        if not self._gpus:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        # Roles that share cores would otherwise spin on them while they wait for a thread that has none.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        import torch
+
+        self._cuda = bool(self._gpus) and torch.cuda.is_available()
+        if self._cuda:
+            torch.cuda.set_device(0)  # Ray shows the actor only its own GPU
+        else:
+            os.environ["DS_ACCELERATOR"] = "cpu"  # on a Mac, DeepSpeed would pick MPS
+            keep_freed_memory()
+
+    def abilities(self) -> Abilities:
+        import torch
+
+        bfloat16 = self._cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+        return Abilities(self._cuda, bfloat16, bool(self._gpus) and not self._cuda)
+
+    def open_rendezvous(self) -> tuple[str, int]:
+        """Rank 0 listens on its node's address alone; torch, left to itself, would listen on every interface."""
+        host = ray.util.get_node_ip_address()
+        self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return host, self._listener.getsockname()[1]
+
+    def join(self, host: str, port: int, ranks_on_node: int) -> None:
+        import torch
+        import torch.distributed as dist
+        import transformers
+
+        from rloom.training.ranks import Ranks
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        if not self._cuda:
+            # Ray would allow one thread. The roles mostly take turns, so each may use all of its node's cores.
+            torch.set_num_threads(max(1, _node_cores() // ranks_on_node))
+
+        os.environ.update(
+            RANK=str(self._rank), WORLD_SIZE=str(self._size), LOCAL_RANK="0", MASTER_ADDR=host, MASTER_PORT=str(port)
+        )
+        _use_interface_of(ray.util.get_node_ip_address())
+        if self._size == 1:
+            self._listener.close()
+            store: dist.Store = dist.HashStore()
+        else:
+            listener = self._listener.detach() if self._rank == 0 else None
+            store = dist.TCPStore(host, port, self._size, self._rank == 0, master_listen_fd=listener)
+        backend = "nccl" if self._cuda else "gloo"
+        dist.init_process_group(
+            backend, store=store, rank=self._rank, world_size=self._size, timeout=_COLLECTIVE_TIMEOUT
+        )
+        self.ranks = Ranks(self._rank, self._size, torch.device("cuda:0" if self._cuda else "cpu"))
+
+    def _device_name(self) -> str:
+        if not self._gpus:
+            return "cpu"
+        return f"cuda:{self._gpus[0]}" if self._cuda else f"cpu (logical GPU {self._gpus[0]})"
+
+
+def _node_cores() -> int:
+    node = ray.get_runtime_context().get_node_id()
+    offered = next(entry["Resources"].get("CPU", 1) for entry in ray.nodes() if entry["NodeID"] == node)
+    return int(min(offered, psutil.cpu_count(logical=False) or offered))
+
+
+def _use_interface_of(address: str) -> None:
+    """Gloo would go by the host's name, which may resolve to an address that the other ranks cannot reach."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            if address in ("127.0.0.1", "::1"):
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", name)

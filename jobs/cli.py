@@ -1,0 +1,47 @@
+"""The `rloom` command."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from rloom import __version__
+from rloom.config.flags import parse_flags
+from rloom.errors import RunError, UserError, suggest
+from rloom.runs.terminal import harmless
+
+COMMANDS = {
+    "rloo": "Train a policy with RLOO.",
+    "demo": "A small real RLOO run that needs no arguments.",
+}
+_USAGE = "\n".join(
+    [
+        "usage: rloom COMMAND [--config FILE] [--key value ...]\n",
+        *(f"  {name:<6}{purpose}" for name, purpose in COMMANDS.items()),
+        "\n`rloom COMMAND --help` lists the keys.",
+    ]
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command, *flags = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(__version__ if command == "--version" else _USAGE)
+        return 0
+    try:
+        if command not in COMMANDS:
+            raise UserError(f"There is no command `{command}`.{suggest(command, COMMANDS)}\n\n{_USAGE}")
+        sources = parse_flags(flags, f"rloom {command}", COMMANDS[command])
+        importlib.import_module(f"jobs.{command}").run(*sources)
+    except (UserError, RunError) as error:
+        print(f"Error: {harmless(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def main_of(command: str) -> NoReturn:
+    """For `python -m jobs.COMMAND`."""
+    sys.exit(main([command, *sys.argv[1:]]))

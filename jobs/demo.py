@@ -1,0 +1,67 @@
+"""A small real run: distilgpt2 learns to finish reviews in a way that a sentiment classifier calls positive."""
+
+import itertools
+from collections.abc import Sequence
+
+from jobs import rloo
+from rloom.config.loading import ConfigSource, load_config
+from rloom.runs.reports import Callback, Report, Result
+from rloom.runs.terminal import completion_excerpt, prompt_excerpt, say, show_samples
+
+SETTINGS = {
+    "model_name_or_path": "distilbert/distilgpt2",
+    "reward_model_name_or_path": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "reward_label": "POSITIVE",
+    "prompts_per_step": 8,
+    "num_generations": 4,
+    "max_completion_length": 16,
+    "beta": 0.03,
+    "learning_rate": 5e-5,
+    "lr_scheduler_type": "constant",
+    "max_steps": 20,
+    "eval_dataset_size": 24,
+    "num_print_samples": 0,
+    "run_name": "demo",
+    "seed": 0,
+}
+_OPENINGS = ("The", "I thought the", "To be fair, the", "Last night the")
+_SUBJECTS = ("soup", "hotel", "concert", "novel", "service", "ending", "museum", "train ride", "coffee", "lecture")
+_VERBS = ("was", "seemed", "turned out to be", "struck me as")
+_SHOWN = 6
+
+
+class _Evaluations(Callback):
+    def __init__(self) -> None:
+        self.reports: list[Report] = []
+
+    def on_evaluation(self, report: Report) -> None:
+        self.reports.append(report)
+
+
+def run(*overrides: ConfigSource, callbacks: Sequence[Callback] = ()) -> Result:
+    config = load_config(SETTINGS, *overrides)
+    prompts = [{"prompt": " ".join(words)} for words in itertools.product(_OPENINGS, _SUBJECTS, _VERBS)]
+    evaluations = _Evaluations()
+    result = rloo.run(
+        config, train_dataset=None if config.dataset_name else prompts, callbacks=[evaluations, *callbacks]
+    )
+    if evaluations.reports:
+        _compare(evaluations.reports[0], evaluations.reports[-1])
+    return result
+
+
+def _compare(before: Report, after: Report) -> None:
+    say("\nHeld-out prompts, before and after training, with the same random numbers:\n", "bold")
+    shown = range(0, len(after.groups), max(1, len(after.groups) // _SHOWN))
+    rows = [
+        (prompt_excerpt(after.groups[n].prompt.content), completion_excerpt(before, n), completion_excerpt(after, n))
+        for n in shown
+    ]
+    show_samples(("prompt", "before", "after"), rows)
+    say(f"Mean reward: {before.metrics['eval_reward']:.2f} before, {after.metrics['eval_reward']:.2f} after.", "bold")
+
+
+if __name__ == "__main__":
+    from jobs.cli import main_of
+
+    main_of("demo")

@@ -1,0 +1,54 @@
+"""A causal model as a function from completions to their tokens' log-probs."""
+
+from enum import Enum
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from rloom.models import attention
+from rloom.models.head import ChunkedHead, LogitRule, pick
+from rloom.models.loading import without_peft_wrapper
+from rloom.models.packing import TokenBatch
+
+
+class Route(Enum):
+    PACKED = "packed rows that share their prompt"
+    PADDED = "padded batches"
+    PLAIN = "padded batches and the model's own full logits"
+
+
+class CausalLM(nn.Module):
+    """The module that DeepSpeed wraps. It starts on the plain route; `routing.choose_route` finds a faster one."""
+
+    def __init__(self, model: nn.Module, temperature: float) -> None:
+        super().__init__()
+        self.model = model
+        self.temperature = temperature
+        self.route = Route.PLAIN
+        self._own_attention = self.pretrained.config._attn_implementation
+        output = self.pretrained.get_output_embeddings()
+        # A subclass or a wrapper (LoRA, quantisation) computes more than its `weight` says.
+        chunkable = type(output) is nn.Linear and self.backbone is not self.pretrained
+        self.head = ChunkedHead(output, LogitRule.of(self.pretrained.config, temperature)) if chunkable else None
+
+    @property
+    def pretrained(self) -> PreTrainedModel:
+        return without_peft_wrapper(self.model)
+
+    @property
+    def backbone(self) -> nn.Module:
+        return self.pretrained.base_model
+
+    def take(self, route: Route) -> None:
+        if (route is Route.PACKED) != (self.route is Route.PACKED):
+            packed = route is Route.PACKED
+            self.pretrained.set_attn_implementation(attention.IMPLEMENTATION if packed else self._own_attention)
+        self.route = route
+
+    def forward(self, *, batch: TokenBatch, entropy: bool = False) -> tuple[Tensor, Tensor]:
+        """Log-probs and entropies, [targets] each, in fp32 and after temperature."""
+        if self.route is Route.PLAIN or self.head is None:
+            logits = self.pretrained(**batch.inputs, use_cache=False).logits.flatten(0, 1)
+            return pick(logits.index_select(0, batch.predictors).float() / self.temperature, batch.targets, entropy)
+        hidden = self.backbone(**batch.inputs, use_cache=False)[0].flatten(0, 1)
+        return self.head(hidden.index_select(0, batch.predictors), batch.targets, entropy=entropy)

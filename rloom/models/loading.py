@@ -1,0 +1,158 @@
+"""Loading weights: plain, quantised, and with LoRA adapters."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.activations import NewGELUActivation
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rloom.config.schema import ModelSettings
+from rloom.errors import UserError, first_line
+from rloom.models.spec import ModelSpec
+
+TRAINED_ADAPTER = "default"
+_INITIAL_ADAPTER = "initial"
+
+
+def load_pretrained(
+    architecture: Any, spec: ModelSpec, dtype: str, supplied_elsewhere: tuple[str, ...] = (), **arguments: Any
+) -> PreTrainedModel:
+    """Load the base, in evaluation mode for good: that turns off every kind of dropout, not only `nn.Dropout`."""
+    try:
+        model, report = architecture.from_pretrained(
+            spec.base,
+            revision=spec.base_revision,
+            trust_remote_code=spec.trust_remote_code,
+            dtype=getattr(torch, dtype),
+            output_loading_info=True,
+            **arguments,
+        )
+    except (OSError, ValueError, ImportError) as error:
+        raise UserError(f"Cannot load {spec.base}: {first_line(error)}") from None
+    missing = sorted(key for key in report["missing_keys"] if not key.startswith(supplied_elsewhere))
+    if missing:
+        raise UserError(
+            f"{spec.name} is not a trained {type(model).__name__}: it has no weights for {', '.join(missing[:3])}, "
+            "which would be random. Name a model that was saved with this head."
+        )
+    _fuse_gelu(model)
+    return model.eval()
+
+
+def load_causal(spec: ModelSpec, settings: ModelSettings, device: torch.device) -> nn.Module:
+    """The frozen model that `spec` names, adapter included."""
+    model = _load_causal_base(spec, settings, device)
+    return (with_adapter(model, spec) if spec.adapter else model).requires_grad_(False)
+
+
+def load_policy(
+    spec: ModelSpec, settings: ModelSettings, device: torch.device, seed: int, keeps_initial_adapter: bool
+) -> nn.Module:
+    model = _load_causal_base(spec, settings, device)
+    if settings.gradient_checkpointing:
+        _checkpoint_layers(model)
+    if spec.adapter:
+        model = with_adapter(model, spec, trainable=True)
+        if keeps_initial_adapter:
+            model.load_adapter(
+                spec.adapter, _INITIAL_ADAPTER, revision=spec.adapter_revision, autocast_adapter_dtype=False
+            )
+            model.set_adapter(TRAINED_ADAPTER)
+    elif settings.use_peft:
+        model = _with_new_adapter(model, settings, seed)
+    return model.eval()
+
+
+def with_adapter(model: PreTrainedModel, spec: ModelSpec, trainable: bool = False) -> nn.Module:
+    from peft import PeftModel
+
+    # PEFT would keep the adapter in fp32 while DeepSpeed casts the policy's, and the reference would then differ.
+    return PeftModel.from_pretrained(
+        model, spec.adapter, revision=spec.adapter_revision, is_trainable=trainable, autocast_adapter_dtype=False
+    ).eval()
+
+
+@contextmanager
+def as_at_step_zero(model: Any) -> Iterator[None]:
+    """Make a LoRA policy compute its reference: the adapter that it started from, or none."""
+    if _INITIAL_ADAPTER not in model.peft_config:
+        with model.disable_adapter():
+            yield
+        return
+    model.set_adapter(_INITIAL_ADAPTER, inference_mode=True)
+    try:
+        yield
+    finally:
+        model.set_adapter(TRAINED_ADAPTER)
+
+
+def without_peft_wrapper(model: Any) -> PreTrainedModel:
+    """The transformers model. LoRA layers sit inside it, so they still apply."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _load_causal_base(spec: ModelSpec, settings: ModelSettings, device: torch.device) -> PreTrainedModel:
+    arguments: dict[str, Any] = {"attn_implementation": settings.attn_implementation}
+    if settings.load_in_8bit or settings.load_in_4bit:
+        from trl import get_quantization_config
+
+        arguments |= {"quantization_config": get_quantization_config(_trl_settings(settings)), "device_map": device}
+    model = load_pretrained(AutoModelForCausalLM, spec, settings.dtype, **arguments)
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            # In evaluation mode on such CPUs, bitsandbytes repacks 4-bit weights for a kernel that has no backward.
+            module.support_avx512bf16_for_cpu = False
+    return model
+
+
+def _with_new_adapter(model: PreTrainedModel, settings: ModelSettings, seed: int) -> nn.Module:
+    from peft import get_peft_model
+    from trl import get_peft_config
+
+    torch.manual_seed(seed)  # the same adapter on every rank and in every layout
+    try:
+        return get_peft_model(
+            model,
+            get_peft_config(_trl_settings(settings)),
+            revision=settings.model_revision,
+            autocast_adapter_dtype=False,
+        )
+    except ValueError as error:
+        raise UserError(f"Cannot add LoRA: {first_line(error)} Set `lora_target_modules`, say to all-linear.") from None
+
+
+def _trl_settings(settings: ModelSettings) -> Any:
+    from trl import ModelConfig
+
+    keys = {"dtype", "use_peft", "lora_r", "lora_alpha", "lora_target_modules", "load_in_8bit", "load_in_4bit"}
+    # ZeRO-3 can shard 4-bit weights only if they are stored in the type of the other weights.
+    return ModelConfig(**settings.model_dump(include=keys), lora_dropout=0.0, bnb_4bit_quant_storage=settings.dtype)
+
+
+def _checkpoint_layers(model: PreTrainedModel) -> None:
+    """The switch in transformers works only in training mode, which would bring dropout back."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        raise UserError(f"{type(model).__name__} has no layers to checkpoint. Set `gradient_checkpointing: false`.")
+    for layer in layers:
+        layer.forward = partial(_recomputed_in_backward, layer.forward)
+
+
+def _recomputed_in_backward(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
+
+
+def _fuse_gelu(model: nn.Module) -> None:
+    """GPT-2 spells its GELU as eight operations that each keep an activation. Torch has the same formula as one."""
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, NewGELUActivation):
+                setattr(parent, name, nn.GELU(approximate="tanh"))

@@ -1,0 +1,76 @@
+"""What can be known of a model without its weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.utils import find_adapter_config_file
+
+from rloom.data.files import json_rows
+from rloom.errors import UserError, first_line
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Where a model's weights are: a base, and perhaps a LoRA adapter on top of it."""
+
+    base: str
+    base_revision: str | None = None
+    adapter: str | None = None
+    adapter_revision: str | None = None
+    trust_remote_code: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.adapter or self.base
+
+    @property
+    def tokenizer_places(self) -> list[tuple[str, str | None]]:
+        adapter = [(self.adapter, self.adapter_revision)] if self.adapter else []
+        return [*adapter, (self.base, self.base_revision)]
+
+    def config(self) -> PreTrainedConfig:
+        return AutoConfig.from_pretrained(
+            self.base, revision=self.base_revision, trust_remote_code=self.trust_remote_code
+        )
+
+    def adapter_settings(self) -> dict[str, Any]:
+        return _adapter_settings(self.adapter, self.adapter_revision) if self.adapter else {}
+
+
+def absolute_if_local(name: str) -> str:
+    """Workers need not share the coordinator's working directory."""
+    path = Path(name).expanduser()
+    return str(path.resolve()) if path.exists() else name
+
+
+def find_model(name: str, key: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelSpec:
+    """Look up the model or adapter that the setting `key` names."""
+    name = absolute_if_local(name)
+    if name.startswith(("/", ".", "~")) and not Path(name).is_dir():
+        raise UserError(f"`{key}`: there is no folder {Path(name).absolute()}. Give a model's folder or a Hub id.")
+    try:
+        if adapter := _adapter_settings(name, revision):
+            if adapter.get("peft_type") != "LORA":
+                raise UserError(f"`{key}`: {name} is a {adapter.get('peft_type')} adapter. Only LoRA is supported.")
+            base = absolute_if_local(adapter["base_model_name_or_path"])
+            spec = ModelSpec(base, adapter.get("revision"), name, revision, trust_remote_code)
+        else:
+            spec = ModelSpec(name, revision, trust_remote_code=trust_remote_code)
+        spec.config()
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(
+            f"`{key}`: cannot load {name}: {first_line(error)}\n"
+            "Check the spelling, your network and, for a gated model, `hf auth login`."
+        ) from None
+    return spec
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def _adapter_settings(name: str, revision: str | None) -> dict[str, Any]:
+    file = find_adapter_config_file(name, revision=revision)
+    return next(json_rows(Path(file))).values if file else {}

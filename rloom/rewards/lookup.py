@@ -1,0 +1,97 @@
+"""From an entry of `reward_funcs` to the function that it names."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rloom.config.schema import RewardFactory, RewardFunc
+from rloom.errors import UserError, suggest
+
+
+def pin(entry: RewardFunc) -> RewardFunc:
+    """Check an entry as far as is possible without running it, and make a file's path absolute."""
+    if isinstance(entry, RewardFactory):
+        return RewardFactory(name=_pin_name(entry.name), kwargs=entry.kwargs)
+    return _pin_name(entry) if isinstance(entry, str) else entry
+
+
+def _pin_name(reference: str) -> str:
+    if reference.startswith(("http://", "https://")):
+        raise UserError("`reward_funcs` holds a URL, but this version of rloom cannot call one. Use an async function.")
+    place, _, name = reference.rpartition(":")
+    if not place or not name:
+        raise UserError(f"`reward_funcs` holds {reference!r}. Write `file.py:name` or `module:name`.")
+    if not place.endswith(".py"):
+        return reference
+    file = Path(place).expanduser().resolve()
+    if not file.is_file():
+        raise UserError(f"`reward_funcs`: there is no file {file}. Check the path.")
+    return f"{file}:{name}"
+
+
+def load_function(entry: RewardFunc) -> Callable[..., Any]:
+    if callable(entry):
+        return entry
+    if isinstance(entry, str):
+        return _find(entry)
+    factory = _find(entry.name)
+    try:
+        function = factory(**entry.kwargs)
+    except Exception as error:
+        raise UserError(f"The reward factory {entry.name} failed:\n{users_traceback(error)}") from None
+    if not callable(function):
+        raise UserError(f"The reward factory {entry.name} returned a {type(function).__name__}, not a function.")
+    return function
+
+
+def name_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback below rloom's own frame."""
+    frames = error.__traceback__.tb_next if error.__traceback__ else None
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+
+
+def _find(reference: str) -> Callable[..., Any]:
+    place, _, name = reference.rpartition(":")
+    try:
+        module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+    except Exception as error:
+        lines = traceback.format_exception_only(error)
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]
+        where = f" (line {frames[-1].lineno})" if frames else ""
+        raise UserError(f"`reward_funcs`: cannot import {place}{where}: {''.join(lines).strip()}") from None
+    try:
+        function = functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise UserError(f"`reward_funcs`: {place} has no `{name}`.{suggest(name, dir(module))}") from None
+    if not callable(function):
+        raise UserError(f"`reward_funcs`: {reference} is a {type(function).__name__}, not a function.")
+    return function
+
+
+@functools.cache
+def _import_file(file: Path) -> ModuleType:
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))  # for the modules beside it
+    name = f"rloom_reward_{len(sys.modules)}_{file.stem}"  # the file may be called `math.py`
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,40 @@
+"""What rewards return, and how they become one score for each completion."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rloom.config.schema import RlooConfig
+from rloom.records import PerSample, SampleMask
+
+
+@dataclass(frozen=True)
+class ModelScores:
+    values: PerSample
+    truncated: int  # inputs that were cut to the reward model's limit
+
+
+@dataclass(frozen=True)
+class FunctionScores:
+    values: list[PerSample]  # one array for each function that was called
+    columns: dict[str, list[Any]]  # from `log_extra`: one value for each completion
+    metrics: dict[str, list[float]]  # from `log_metric`
+
+
+@dataclass(frozen=True)
+class Scores:
+    total: PerSample  # NaN where no reward had an opinion
+    by_reward: dict[str, PerSample]
+    columns: dict[str, list[Any]] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+def mix(rewards: list[PerSample], ended: SampleMask, config: RlooConfig) -> PerSample:
+    """The weighted sum without the missing rewards, clamped, minus the penalty for not ending."""
+    stacked = np.stack(rewards, axis=-1)
+    total = np.nansum(stacked * np.array(config.reward_weights or 1.0), axis=-1)
+    total[np.isnan(stacked).all(axis=-1)] = np.nan
+    if config.reward_clip_range is not None:
+        total = total.clip(*config.reward_clip_range)
+    return total - (config.missing_eos_penalty or 0.0) * ~ended

@@ -1,0 +1,65 @@
+"""What a policy worker and a reference worker do, in one process and without Ray."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+from rloom.config.schema import Role
+from rloom.models.causal import CausalLM
+from rloom.models.hosting import HostedModel
+from rloom.models.loading import as_at_step_zero, load_causal, load_policy
+from rloom.records import Group, PerSample, Prompt, every_sample
+from rloom.rloo.learner import Learner
+from rloom.rloo.setup import Setup
+from rloom.sampling.sampler import Sampler
+from rloom.sampling.stream import Stream
+from rloom.training.engine import Engine, TrainingEngine
+from rloom.training.export import export
+from rloom.training.ranks import Ranks
+from rloom.training.zero import partitioned_loading
+
+
+class Policy:
+    def __init__(self, setup: Setup, ranks: Ranks) -> None:
+        config = setup.config
+        self._setup, self._ranks = setup, ranks
+        with _loading(setup, config.policy, ranks):
+            self._weights = load_policy(setup.policy, config, ranks.device, config.seed, setup.shares_reference)
+        module = CausalLM(self._weights, config.temperature)
+        self.engine = TrainingEngine(module, config.policy, config.dtype, ranks, config, config.updates_per_step)
+        self.model = HostedModel(module, self.engine, config.max_tokens_per_microbatch, config.longest_sequence)
+        self.sampler = Sampler(module, setup.tokenizer(), config, setup.stop_ids, ranks.device)
+        self.learn = Learner(self.model, self.engine, config).learn
+
+    def sample(self, prompts: Sequence[Prompt], samples: int, stream: Stream) -> list[Group]:
+        """The groups of this rank's share of the prompts."""
+        by_length = sorted(enumerate(prompts), key=lambda entry: len(entry[1].token_ids))
+        with self.engine.gathered():
+            return self.sampler.sample(by_length[self._ranks.rank :: self._ranks.size], samples, stream)
+
+    def logprobs(self, groups: Sequence[Group], as_reference: bool = False) -> PerSample:
+        """This rank's share of the completions' log-probs. A LoRA policy can also give those of its reference."""
+        with as_at_step_zero(self._weights) if as_reference else nullcontext():
+            return self.model.measure(groups, every_sample(groups)).logprob
+
+    def export(self, folder: Path) -> None:
+        export(self._weights, folder, self._ranks.rank == 0, self._setup.stop_ids)
+
+
+class Reference:
+    def __init__(self, setup: Setup, ranks: Ranks) -> None:
+        config = setup.config
+        assert setup.reference is not None
+        with _loading(setup, config.reference, ranks):
+            module = CausalLM(load_causal(setup.reference, config, ranks.device), config.temperature)
+        self.engine = Engine(module, config.reference, config.dtype, ranks)
+        self.model = HostedModel(module, self.engine, config.max_tokens_per_microbatch, config.longest_sequence)
+
+    def logprobs(self, groups: Sequence[Group]) -> PerSample:
+        """This rank's share of the completions' log-probs."""
+        return self.model.measure(groups, every_sample(groups)).logprob
+
+
+def _loading(setup: Setup, role: Role, ranks: Ranks) -> AbstractContextManager[None]:
+    # bitsandbytes quantises whole tensors, so those are sharded afterwards, by the engine.
+    return nullcontext() if setup.config.load_in_4bit else partitioned_loading(role, setup.config.dtype, ranks.device)

@@ -1,0 +1,225 @@
+"""Everything about a run that can be checked and settled before a worker starts or a weight loads."""
+
+import importlib.util
+import logging
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers import GenerationConfig, PreTrainedTokenizerBase
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from rloom.config.schema import RlooConfig
+from rloom.data.prompts import PromptSet, load_prompts
+from rloom.errors import UserError
+from rloom.models.spec import ModelSpec, absolute_if_local, context_length, find_model
+from rloom.rewards.formatting import RewardModelSpec, find_reward_model
+from rloom.rewards.lookup import pin
+from rloom.text import tokenizers
+from rloom.text.codec import PromptEncoder
+
+log = logging.getLogger(__name__)
+
+_PATHS = (
+    "model_name_or_path",
+    "tokenizer_name_or_path",
+    "chat_template_path",
+    "dataset_name",
+    "eval_dataset_name",
+    "reward_model_name_or_path",
+)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What workers are told. It is small, and holds no data."""
+
+    config: RlooConfig
+    policy: ModelSpec
+    reference: ModelSpec | None  # None if there is none, or if the policy stands in
+    reward_model: RewardModelSpec | None
+    tokenizer_places: list[tuple[str, str | None]]
+    stop_ids: tuple[int, ...]
+    columns: list[str]  # the data's other columns, for reward functions
+
+    @property
+    def shares_reference(self) -> bool:
+        return self.config.beta > 0 and self.reference is None
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return tokenizers.load_tokenizer(self.tokenizer_places, self.config.trust_remote_code)
+
+    def with_config(self, config: RlooConfig) -> "Setup":
+        return replace(self, config=config)
+
+
+@dataclass(frozen=True)
+class Data:
+    """What stays with the coordinator."""
+
+    train: PromptSet
+    held_out: PromptSet
+    tokenizer: PreTrainedTokenizerBase  # with the chat template that the run uses
+
+
+def prepare(
+    config: RlooConfig, train_dataset: Iterable[Any] | None = None, eval_dataset: Iterable[Any] | None = None
+) -> tuple[Setup, Data]:
+    paths = {key: absolute_if_local(value) for key in _PATHS if (value := getattr(config, key))}
+    config = config.model_copy(update=paths | {"reward_funcs": [pin(entry) for entry in config.reward_funcs]})
+    policy = _find_causal(config.model_name_or_path, "model_name_or_path", config.model_revision, config)
+    config = _following_adapter(config, policy)
+    _check_quantisation(config)
+
+    named = config.tokenizer_name_or_path
+    places = [(named, None)] if named else policy.tokenizer_places
+    tokenizer = tokenizers.load_tokenizer(places, config.trust_remote_code)
+    if config.chat_template_path:
+        tokenizer.chat_template = tokenizers.read_chat_template(config.chat_template_path, config.trust_remote_code)
+    reference = _find_reference(config, policy, tokenizer)
+
+    encoder = PromptEncoder(tokenizer, config.prompt_template, config.chat_template_kwargs)
+    limit = _prompt_limit(config, [policy, reference or policy])
+    train, held_out = load_prompts(config, encoder, limit, train_dataset, eval_dataset)
+    prompts = train.prompts + held_out.prompts
+    conversational = any(not isinstance(prompt.content, str) for prompt in prompts)
+    stop_ids = _stop_ids(config, policy, tokenizer, conversational)
+    _check_vocabulary(policy, max(int(prompt.token_ids.max()) for prompt in prompts), config.stop_token_id)
+    if conversational and not tokenizer.chat_template:
+        log.info("The tokenizer has no chat template, so conversations are written as plain text.")
+        tokenizer.chat_template = tokenizers.PLAIN_CHAT_TEMPLATE
+
+    epochs_in_steps = math.ceil(config.num_train_epochs * len(train.prompts) / config.prompts_per_step)
+    settled = {
+        "max_steps": config.max_steps or epochs_in_steps,
+        "max_prompt_length": max(len(prompt.token_ids) for prompt in prompts),
+    }
+    config = config.model_copy(update=settled)
+    reward = find_reward_model(config, conversational, policy, places) if config.reward_model_name_or_path else None
+    _announce(config, train, held_out, limit, stop_ids, reward)
+    columns = list(dict.fromkeys(column for prompt in prompts for column in prompt.columns))
+    return Setup(config, policy, reference, reward, places, stop_ids, columns), Data(train, held_out, tokenizer)
+
+
+def _find_causal(name: str, key: str, revision: str | None, config: RlooConfig) -> ModelSpec:
+    spec = find_model(name, key, revision, config.trust_remote_code)
+    architecture = spec.config()
+    is_causal = architecture.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or hasattr(architecture, "auto_map")
+    # BERT and its kin have a causal class too, but it looks ahead unless the config says `is_decoder`.
+    other_head = [name for name in architecture.architectures or [] if name.endswith(("Classification", "MaskedLM"))]
+    if not is_causal or other_head:
+        kind = other_head[0] if other_head else f"{architecture.model_type} model"
+        raise UserError(f"`{key}`: {spec.name} is a {kind}, not a causal language model.")
+    return spec
+
+
+def _following_adapter(config: RlooConfig, policy: ModelSpec) -> RlooConfig:
+    if not policy.adapter:
+        return config
+    adapter = policy.adapter_settings()
+    log.info("Training goes on in the adapter %s, with its own LoRA settings, over %s.", policy.adapter, policy.base)
+    targets = adapter.get("target_modules")
+    own = {"lora_r": adapter["r"], "lora_alpha": adapter["lora_alpha"]}
+    own["lora_target_modules"] = [targets] if isinstance(targets, str) else targets
+    return config.model_copy(update=own | {"use_peft": True})
+
+
+def _check_quantisation(config: RlooConfig) -> None:
+    if not (config.load_in_8bit or config.load_in_4bit):
+        return
+    if not config.use_peft:
+        raise UserError("Quantised weights cannot be trained. Set `use_peft: true` to train an adapter over them.")
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise UserError("Quantisation needs bitsandbytes. Install it with `pip install bitsandbytes`.")
+    roles = (config.policy, config.reference)
+    if config.load_in_8bit and any(role.zero_stage == 3 or role.offloads_parameters for role in roles):
+        raise UserError("ZeRO-3 cannot shard int8 weights. Use `load_in_4bit`, or a `zero_stage` below 3.")
+
+
+def _find_reference(config: RlooConfig, policy: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> ModelSpec | None:
+    role = config.reference
+    if config.beta == 0:
+        return None
+    can_share = config.use_peft and role.model_name_or_path is None
+    if role.workers == 0 and not can_share:
+        raise UserError(
+            "`reference.workers` is 0, but only a LoRA policy can stand in for its own reference. "
+            "Give the reference a worker, or set `beta: 0`."
+        )
+    if role.model_name_or_path is None:
+        wants_workers = role.workers or (role.workers is None and (role.zero_stage == 3 or role.offloads_parameters))
+        return None if can_share and not wants_workers else policy
+
+    reference = _find_causal(role.model_name_or_path, "reference.model_name_or_path", None, config)
+    places = reference.tokenizer_places + policy.tokenizer_places
+    same_tokens = tokenizers.load_tokenizer(places, config.trust_remote_code).get_vocab() == tokenizer.get_vocab()
+    if not same_tokens or _vocabulary(reference) < _vocabulary(policy):
+        raise UserError(f"The reference {reference.name} lacks the policy's vocabulary, so no KL can be computed.")
+    return reference
+
+
+def _prompt_limit(config: RlooConfig, models: list[ModelSpec]) -> int | None:
+    totals = [limit for limit in (config.max_length, *(context_length(m.config()) for m in models)) if limit]
+    if not totals:
+        return config.max_prompt_length
+    room = min(totals) - config.max_completion_length
+    if room < 1:
+        raise UserError(
+            f"`max_completion_length` is {config.max_completion_length}, which leaves no room for a prompt within "
+            f"{min(totals)} tokens (the model's context, or `max_length`). Lower it."
+        )
+    return min(room, config.max_prompt_length or room)
+
+
+def _stop_ids(
+    config: RlooConfig, policy: ModelSpec, tokenizer: PreTrainedTokenizerBase, conversational: bool
+) -> tuple[int, ...]:
+    try:
+        declared = GenerationConfig.from_pretrained(policy.base, revision=policy.base_revision).eos_token_id
+    except OSError:
+        declared = getattr(policy.config().get_text_config(), "eos_token_id", None)
+    named = tokenizers.stop_ids(tokenizer, config.stop_token, declared, conversational)
+    return tuple(sorted({*named, *config.stop_token_id}))
+
+
+def _vocabulary(model: ModelSpec) -> int:
+    return model.config().get_text_config().vocab_size
+
+
+def _check_vocabulary(policy: ModelSpec, largest_prompt_id: int, stop_token_ids: list[int]) -> None:
+    size = _vocabulary(policy)
+    if largest_prompt_id >= size:
+        raise UserError(
+            f"The tokenizer gives the id {largest_prompt_id}, but {policy.base} has only {size} embeddings. "
+            "Set `tokenizer_name_or_path` to the model's own tokenizer."
+        )
+    if outside := [token_id for token_id in stop_token_ids if not 0 <= token_id < size]:
+        raise UserError(f"`stop_token_id` holds {outside[0]}, but the model's ids run from 0 to {size - 1}.")
+
+
+def _announce(
+    config: RlooConfig,
+    train: PromptSet,
+    held_out: PromptSet,
+    limit: int | None,
+    stop_ids: tuple[int, ...],
+    reward: RewardModelSpec | None,
+) -> None:
+    log.info(
+        "%d prompts to train on, %d held out; %s steps.", len(train.prompts), len(held_out.prompts), config.max_steps
+    )
+    skipped = train.skipped + held_out.skipped
+    if skipped["prompt_too_long"]:
+        log.warning("Skipped %d prompts of more than %s tokens.", skipped["prompt_too_long"], limit)
+    if skipped["empty_prompt"]:
+        log.warning("Skipped %d rows with an empty prompt.", skipped["empty_prompt"])
+    if config.top_k or config.top_p < 1:
+        log.warning(
+            "With `top_k` or `top_p`, samples no longer follow the policy: the gradient is biased, and KL can go "
+            "negative. Prefer a lower `temperature`."
+        )
+    if not stop_ids:
+        log.warning("There is no stop token, so every completion runs to `max_completion_length`.")
+    if reward is not None:
+        log.info("The reward model reads its input as `%s`.", reward.style)

@@ -1,0 +1,127 @@
+"""A run's folder. Nothing that an earlier run finished is ever overwritten."""
+
+import itertools
+import json
+import math
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rloom import __version__
+from rloom.config.loading import dump_config
+from rloom.config.schema import RlooConfig
+from rloom.errors import UserError
+from rloom.runs.reports import Callback, Report
+
+_CONFIG_MARK = "# Written by rloom"
+_RESULTS = ("metrics.jsonl", "completions.jsonl", "results.jsonl", "summary.json", "checkpoints", "final")
+# Part of the path at which Ray unpacks a job's `--working-dir`.
+_RAY_COPY = "working_dir_files"
+
+
+def choose_folder(output_dir: str | None, run_name: str | None) -> Path:
+    """Check, without writing anything, where the run will go."""
+    if output_dir is None:
+        stem = re.sub(r"[^\w.-]+", "-", run_name or "rloo").lstrip(".") + time.strftime("-%Y%m%d-%H%M%S")
+        output_dir = f"runs/{stem}-{os.urandom(2).hex()}"
+    if "://" in output_dir:
+        raise UserError(f"`output_dir` is {output_dir}, but this version of rloom writes only to folders.")
+    path = Path(output_dir).expanduser().resolve()
+    if _RAY_COPY in path.parts:
+        raise UserError(
+            f"`output_dir` would be {path}, inside Ray's temporary copy of the working directory, and would vanish "
+            "with it. Set `output_dir` to an absolute path that all nodes share."
+        )
+    nearest = next(place for place in (path, *path.parents) if place.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise UserError(f"Cannot write to `output_dir` {path}: {nearest} is not a writable folder. Choose another.")
+    # A run that stopped before its first step leaves nothing worth keeping, so its folder may be used again.
+    taken = [name for name in _RESULTS if (path / name).exists()]
+    if (path / "config.yaml").exists() and not (path / "config.yaml").read_bytes().startswith(_CONFIG_MARK.encode()):
+        taken.append("config.yaml")
+    if taken:
+        raise UserError(f"{path} already holds {taken[0]}, which rloom will not overwrite. Set another `output_dir`.")
+    return path
+
+
+class RunFolder(Callback):
+    def __init__(self, config: RlooConfig) -> None:
+        assert config.output_dir is not None
+        self.path = Path(config.output_dir)
+        self._logged_groups = config.num_logged_groups
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            header = f"{_CONFIG_MARK} {__version__}. Run it into a new `output_dir` to repeat this run.\n"
+            self._replace("config.yaml", header + dump_config(config))
+            (self.path / "eval_completions.jsonl").unlink(missing_ok=True)  # of a start that took no step
+        except OSError as error:
+            raise UserError(f"Cannot write to `output_dir` {self.path}: {error.strerror}.") from None
+
+    def on_step(self, report: Report) -> None:
+        samples = report.scores.total.shape[1]
+        self._append("completions.jsonl", itertools.islice(_sample_rows(report), self._logged_groups * samples))
+        self._append("metrics.jsonl", [{"step": report.step, **report.metrics}])
+
+    def on_evaluation(self, report: Report) -> None:
+        self._append("eval_completions.jsonl", _sample_rows(report))
+
+    def write_json(self, name: str, value: Any) -> None:
+        self._replace(name, _json(value, indent=2) + "\n")
+
+    @contextmanager
+    def writing_final(self) -> Iterator[Path]:
+        """`final/` appears only once it is whole."""
+        partial = self.path / "final.partial"
+        partial.mkdir(exist_ok=True)
+        yield partial
+        partial.rename(self.path / "final")
+
+    def _append(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
+        with (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write("".join(_json(row) + "\n" for row in rows))
+
+    def _replace(self, name: str, text: str) -> None:
+        partial = self.path / f"{name}.partial"
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(self.path / name)
+
+
+def _sample_rows(report: Report) -> Iterator[dict[str, Any]]:
+    for flat, at in enumerate(np.ndindex(report.scores.total.shape)):
+        group = report.groups[at[0]]
+        completion = group.completions[at[1]]
+        row = {
+            "step": report.step,
+            "prompt": group.prompt.content,
+            "completion": completion.text,
+            "reward": report.scores.total[at],
+            **({} if report.advantages is None else {"advantage": report.advantages[at]}),
+            "row": group.prompt.row,
+            "ended": completion.ended,
+            "rewards": {name: values[at] for name, values in report.scores.by_reward.items()},
+        }
+        extras = {name: values[flat] for name, values in report.scores.columns.items()}
+        yield row | ({"extra": extras} if extras else {})
+
+
+def _json(value: Any, indent: int | None = None) -> str:
+    text = json.dumps(_plain(value), ensure_ascii=False, indent=indent, default=str)
+    # Some readers end a line at these, and terminals obey the C1 controls.
+    return re.sub("[\x7f-\x9f\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def _plain(value: Any) -> Any:
+    """NaN is not JSON, so it is written as null."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,105 @@
+"""A module under ZeRO, frozen or trained. Its results do not depend on the stage or on the number of ranks."""
+
+import math
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rloom.config.schema import Role, TrainingSettings
+from rloom.errors import RunError
+from rloom.training import zero
+from rloom.training.optimizer import build_optimizer, build_schedule
+from rloom.training.ranks import Ranks
+
+
+class Engine:
+    """Runs a module forward. At stage 3 all ranks must call it equally often."""
+
+    def __init__(
+        self, module: nn.Module, role: Role, dtype: str, ranks: Ranks, optimizer: torch.optim.Optimizer | None = None
+    ) -> None:
+        self.module, self.ranks = module, ranks
+        self.stage = role.zero_stage
+        self._deepspeed: Any = None
+        if optimizer is None and self.stage != 3:
+            module.to(ranks.device)  # a frozen replica has nothing for DeepSpeed to do
+            return
+        config = zero.zero_config(role, dtype, ranks.device)
+        self._deepspeed, *_ = zero.import_deepspeed().initialize(model=module, optimizer=optimizer, config=config)
+
+    def __call__(self, **inputs: Any) -> Any:
+        return (self.module if self._deepspeed is None else self._deepspeed)(**inputs)
+
+    def gathered(self) -> AbstractContextManager[None]:
+        """While this is open, each rank may use `module` by itself."""
+        return zero.gathered(self._deepspeed) if self.stage == 3 else nullcontext()
+
+    def close(self) -> None:
+        if self._deepspeed is not None:
+            self._deepspeed.destroy()
+
+
+@dataclass(frozen=True)
+class Update:
+    grad_norm: float  # before clipping
+    learning_rate: float
+
+
+class TrainingEngine(Engine):
+    """Any number of `backward` calls, the same on every rank, and then one `step`."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        role: Role,
+        dtype: str,
+        ranks: Ranks,
+        settings: TrainingSettings,
+        updates_per_step: int = 1,
+    ) -> None:
+        optimizer = build_optimizer(module, settings)
+        self._schedule = build_schedule(optimizer, settings, updates_per_step)
+        super().__init__(module, role, dtype, ranks, optimizer)
+        if self.stage == 0 and ranks.size == 1:
+            self._deepspeed.enable_backward_allreduce = False  # it would only copy the gradient there and back
+        self._max_norm = settings.max_grad_norm
+        self._scale = 1.0
+        self._norm = math.nan
+        optimizer.register_step_pre_hook(self._scale_and_clip)
+
+    def backward(self, loss: Tensor) -> None:
+        """Accumulate the gradient of this micro-batch's share of the global loss."""
+        self._deepspeed.backward(loss * self.ranks.size)  # DeepSpeed averages over ranks; the shares must add up
+
+    def step(self, scale: float = 1.0) -> Update:
+        """Multiply the accumulated gradient by `scale`, clip it, and update the weights."""
+        learning_rate = float(self._schedule.get_last_lr()[0])
+        self._scale, self._norm = scale, math.nan
+        self._deepspeed.step()
+        if not math.isfinite(self._norm):  # stages 1 to 3 skip such an update without a word
+            raise RunError("The gradient is not finite. Lower `learning_rate`, or check the rewards for huge values.")
+        self._schedule.step()
+        return Update(self._norm, learning_rate)
+
+    def _scale_and_clip(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """The one point where every stage has its fp32 gradients reduced and not yet applied.
+
+        ZeRO steps the optimizer once for each of its partitions, and each time shows it only that one.
+        """
+        gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        norm = _norm(gradients) if self.stage == 0 else float(self._deepspeed.optimizer._global_grad_norm)
+        self._norm = self._scale * norm
+        factor = self._scale * (min(1.0, self._max_norm / (self._norm + 1e-6)) if self._max_norm else 1.0)
+        if not math.isfinite(self._norm):
+            optimizer.zero_grad()
+        elif factor != 1.0:
+            torch._foreach_mul_(gradients, factor)
+
+
+def _norm(gradients: list[Tensor]) -> float:
+    """By rows and then in double: on a CPU, the fp32 norm of a whole embedding matrix loses its later digits."""
+    rows = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients]
+    return float(torch.linalg.vector_norm(torch.cat(rows).double()))

@@ -1,0 +1,45 @@
+"""Writing a trained model as plain transformers or PEFT files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from rloom.models.loading import TRAINED_ADAPTER
+from rloom.training.zero import whole_copy
+
+
+def export(model: Any, folder: Path, writes: bool, stop_ids: Sequence[int] = ()) -> None:
+    """All ranks call this, since sharded weights have to be gathered; one `writes`.
+
+    `save_pretrained` is never left to read the weights itself: at stage 3 it would write empty tensors.
+    """
+    is_adapter = hasattr(model, "peft_config")
+    copies: dict[int, Tensor | None] = {}
+    weights = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if parameter.requires_grad or not is_adapter:
+            if id(parameter) not in copies:  # tied weights stay one tensor
+                copies[id(parameter)] = whole_copy(parameter, writes)
+            weights[name] = copies[id(parameter)]
+    if not writes:
+        return
+    if is_adapter:
+        model.save_pretrained(
+            str(folder), state_dict=weights, selected_adapters=[TRAINED_ADAPTER], save_embedding_layers=False
+        )
+        return
+    _prepare_generation_config(model.generation_config, stop_ids)
+    model.save_pretrained(folder, state_dict=model.state_dict() | weights)
+
+
+def _prepare_generation_config(config: Any, stop_ids: Sequence[int]) -> None:
+    declared = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    if added := [token_id for token_id in stop_ids if token_id not in declared]:
+        config.eos_token_id = [token_id for token_id in declared if token_id is not None] + added
+    try:
+        config.validate(strict=True)
+    except ValueError:
+        # Many published models set a temperature without `do_sample`, which transformers loads but will not save.
+        config.do_sample = True

@@ -1,0 +1,81 @@
+"""Cutting work into micro-batches and dealing them to ranks. Every rank computes the same plan for itself."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The room that one indivisible item takes: `lines` of `width` tokens."""
+
+    width: int
+    lines: int = 1
+
+
+def plan(items: Sequence[Footprint], budget: int, ranks: int, padded: bool) -> list[list[list[int]]]:
+    """For each rank, its micro-batches, as indices into `items`.
+
+    All ranks get the same number, at least one, because sharded ranks that take unequal numbers hang. Some may be
+    empty. Only an item that is larger than the budget, alone in its micro-batch, exceeds it.
+    """
+
+    def cost(batch: list[int]) -> int:
+        if padded:
+            return max((items[i].width for i in batch), default=0) * sum(items[i].lines for i in batch)
+        return sum(items[i].width * items[i].lines for i in batch)
+
+    batches = _fill_padded(items, budget, ranks) if padded else _fill_packed(items, budget, ranks)
+    # Micro-batches of like cost run side by side, since each waits for the slowest.
+    batches.sort(key=cost, reverse=True)
+    rounds = max(1, math.ceil(len(batches) / ranks))
+    batches += [[] for _ in range(rounds * ranks - len(batches))]
+    return [[sorted(batch) for batch in batches[rank::ranks]] for rank in range(ranks)]
+
+
+def _fill_packed(items: Sequence[Footprint], budget: int, ranks: int) -> list[list[int]]:
+    """Largest item first, each into the emptiest micro-batch; with one more round whenever they do not fit."""
+    sizes = [item.width * item.lines for item in items]
+    order = sorted(range(len(items)), key=lambda index: -sizes[index])
+    rounds = max(1, math.ceil(sum(min(size, budget) for size in sizes) / (budget * ranks)))
+    while True:
+        batches: list[list[int]] = [[] for _ in range(rounds * ranks)]
+        loads = [(0, number) for number in range(len(batches))]
+        for index in order:
+            load, number = loads[0]
+            if load and load + sizes[index] > budget:
+                break
+            batches[number].append(index)
+            heapq.heapreplace(loads, (load + sizes[index], number))
+        else:
+            return batches
+        rounds += max(1, rounds // 16)
+
+
+def _fill_padded(items: Sequence[Footprint], budget: int, ranks: int) -> list[list[int]]:
+    """Widest first, so that lines of like width share a micro-batch and little is padding."""
+    most_lines = math.ceil(sum(item.lines for item in items) / ranks)
+    batches: list[list[int]] = []
+    lines = 0
+    for index in sorted(range(len(items)), key=lambda index: -items[index].width):
+        lines += items[index].lines
+        if batches and lines <= most_lines and lines * items[batches[-1][0]].width <= budget:
+            batches[-1].append(index)
+        else:
+            batches.append([index])
+            lines = items[index].lines
+    return batches
+
+
+def runs_within(sizes: Sequence[int], room: int) -> list[list[int]]:
+    """Indices in order, cut into runs whose sizes add up to at most `room`. A larger item is a run of its own."""
+    runs: list[list[int]] = []
+    used = 0
+    for index, size in enumerate(sizes):
+        if not runs or used + size > room:
+            runs.append([])
+            used = 0
+        runs[-1].append(index)
+        used += size
+    return runs

@@ -1,0 +1,95 @@
+"""Everything that is particular to DeepSpeed: its config, its start-up and its ZeRO-3 internals."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from rloom.config.schema import Role
+
+_BUCKET_ELEMENTS = 50_000_000  # DeepSpeed's default is ten times this, and it allocates them whatever the model's size
+
+
+def import_deepspeed() -> Any:
+    import deepspeed
+
+    # On a CPU the first start would compile a shared-memory operator that training does not use.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    return deepspeed
+
+
+def zero_config(role: Role, dtype: str, device: torch.device) -> dict[str, Any]:
+    host = {"device": "cpu", "pin_memory": device.type == "cuda"}
+    zero: dict[str, Any] = {
+        "stage": role.zero_stage,
+        "overlap_comm": False,  # most stages refuse it together with unmanaged accumulation
+        "reduce_bucket_size": _BUCKET_ELEMENTS,
+        "allgather_bucket_size": _BUCKET_ELEMENTS,
+        "stage3_param_persistence_threshold": 0 if device.type == "cpu" else 10_000,
+    }
+    if role.offloads_optimizer:
+        zero["offload_optimizer"] = host
+    if role.offloads_parameters:
+        zero["offload_param"] = host
+    return {
+        "zero_optimization": zero,
+        "bf16": {"enabled": dtype == "bfloat16"},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        # The number of micro-batches varies from update to update, and the loss is already a global mean.
+        "managed_gradient_accumulation": False,
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": 0.0,  # the engine clips; if left out, DeepSpeed would clip at 1
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+    }
+
+
+@contextmanager
+def partitioned_loading(role: Role, dtype: str, device: torch.device) -> Iterator[None]:
+    """At stage 3, have `from_pretrained` shard each weight as it loads, so that no rank holds the whole model."""
+    if role.zero_stage != 3:
+        yield
+        return
+    from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+    import_deepspeed().init_distributed(dist_init_required=False)
+    switch = HfDeepSpeedConfig(zero_config(role, dtype, device))  # on for as long as the object lives
+    try:
+        yield
+    finally:
+        unset_hf_deepspeed_config()
+        del switch
+
+
+@contextmanager
+def gathered(engine: Any) -> Iterator[None]:
+    """Make a stage-3 module whole on every rank, and free of collectives, so that ranks may run it unequally often."""
+    shards = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
+    shards.partition_all_parameters()  # ends prefetches that are still in flight
+    ours = {handle.id for handle in (*shards.forward_hooks, *shards.backward_hooks, shards.fwd_pre_hook)}
+    tables = [table for m in engine.module.modules() for table in (m._forward_pre_hooks, m._forward_hooks)]
+    saved = [dict(table) for table in tables]
+    with import_deepspeed().zero.GatheredParameters(list(engine.module.parameters())):
+        for table in tables:
+            for key in ours.intersection(table):
+                del table[key]
+        try:
+            yield
+        finally:
+            for table, hooks in zip(tables, saved, strict=True):
+                table.clear()
+                table.update(hooks)
+
+
+def whole_copy(parameter: nn.Parameter, wanted: bool) -> torch.Tensor | None:
+    """A parameter's full value in host memory. If it is sharded, all ranks must ask, though few may want it."""
+    if not hasattr(parameter, "ds_id"):
+        return parameter.detach().to("cpu", copy=True) if wanted else None
+    with import_deepspeed().zero.GatheredParameters([parameter]):
+        return parameter.detach().to("cpu", copy=True) if wanted else None
