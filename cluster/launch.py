@@ -28,9 +28,9 @@ def launch(plan: Plan, classes: Mapping[str, type[Worker]], timeout: float) -> I
         if not reservation.wait(timeout):
             free = ray.available_resources()
             raise UserError(
-                f"The job needs {plan.need.gpus} GPUs and {plan.need.cpus:g} CPUs, with some CPU beside each GPU. After "
-                f"{timeout:g} s, {free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs are free. Wait for other "
-                "jobs with a larger `placement_timeout`, or ask for fewer `workers`."
+                f"The job needs {plan.need.gpus} GPUs and {plan.need.cpus:g} CPUs, with some CPU beside each GPU. "
+                f"After {timeout:g} s, {free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs are free. "
+                "Wait for other jobs with a larger `placement_timeout`, or ask for fewer `workers`."
             )
         groups = {}
         for role, seats in plan.seats.items():

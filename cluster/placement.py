@@ -89,7 +89,7 @@ def _share_out_gpus(requests: Mapping[str, Request], gpus: int, placement: str) 
 def _shared(
     requests: Mapping[str, Request], counts: Mapping[str, int], gpus: int, fewest: bool
 ) -> list[list[tuple[str, float]]]:
-    """Put workers on the `fewest` GPUs that hold them, or else spread them over all. NCCL allows a role one rank each."""
+    """Use the `fewest` GPUs that hold the workers, or else all. NCCL allows a role only one rank on each."""
     stated = {role: request.gpus_per_worker for role, request in requests.items() if request.gpus_per_worker}
     left_over = 1 - sum(share for share in stated.values() if share < 1)
     open_share = _rounded_down(max(left_over, 0.01) / max(1, len(requests) - len(stated)))

@@ -53,10 +53,10 @@ def rename(source: dict[str, Any]) -> dict[str, Any]:
         tokenizer = values.pop("model_name_or_path")
         if "tokenizer_name_or_path" not in values:
             _translate(values, "model_name_or_path, beside sft_model_path", "tokenizer_name_or_path", tokenizer)
-    if "reward_model_path" in values and values.get("stop_token") in ("eos", ["eos"]):
+    stops_at_eos = values.get("stop_token") in ("eos", ["eos"])
+    if "reward_model_path" in values and stops_at_eos and "reward_append_eos" not in values:
         # The old script's reward models were trained to give their score at the EOS token.
-        if "reward_append_eos" not in values:
-            _translate(values, "reward_model_path with stop_token eos", "reward_append_eos", True)
+        _translate(values, "reward_model_path with stop_token eos", "reward_append_eos", True)
     for old, new in RENAMED.items():
         if old in values:
             _translate(values, old, new, values.pop(old))

@@ -370,9 +370,3 @@ class RlooConfig(
     @property
     def updates_per_step(self) -> int:
         return self.num_iterations * self.num_mini_batches
-
-    @property
-    def longest_sequence(self) -> int:
-        """Known once the data has been read and `max_prompt_length` resolved."""
-        assert self.max_prompt_length is not None
-        return self.max_prompt_length + self.max_completion_length

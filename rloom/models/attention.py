@@ -20,7 +20,7 @@ IMPLEMENTATION = "rloom_shared_prompt"
 
 class SharedAttention(Protocol):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, extras: dict[str, Any]) -> Tensor:
-        """[batch, heads, tokens, width] each -> [batch, tokens, heads, width]. `extras` are the layer's other wishes."""
+        """[batch, heads, tokens, width] each -> [batch, tokens, heads, width]. `extras` are its other arguments."""
 
 
 def _attention(

@@ -27,7 +27,7 @@ class Policy:
             self._weights = load_policy(setup.policy, config, ranks.device, config.seed, setup.shares_reference)
         module = CausalLM(self._weights, config.temperature)
         self.engine = TrainingEngine(module, config.policy, config.dtype, ranks, config, config.updates_per_step)
-        self.model = HostedModel(module, self.engine, config.max_tokens_per_microbatch, config.longest_sequence)
+        self.model = HostedModel(module, self.engine, config.max_tokens_per_microbatch, setup.longest_sequence)
         self.sampler = Sampler(module, setup.tokenizer(), config, setup.stop_ids, ranks.device)
         self.learn = Learner(self.model, self.engine, config).learn
 
@@ -53,7 +53,7 @@ class Reference:
         with _loading(setup, config.reference, ranks):
             module = CausalLM(load_causal(setup.reference, config, ranks.device), config.temperature)
         self.engine = Engine(module, config.reference, config.dtype, ranks)
-        self.model = HostedModel(module, self.engine, config.max_tokens_per_microbatch, config.longest_sequence)
+        self.model = HostedModel(module, self.engine, config.max_tokens_per_microbatch, setup.longest_sequence)
 
     def logprobs(self, groups: Sequence[Group]) -> PerSample:
         """This rank's share of the completions' log-probs."""

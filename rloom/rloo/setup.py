@@ -41,6 +41,7 @@ class Setup:
     reward_model: RewardModelSpec | None
     tokenizer_places: list[tuple[str, str | None]]
     stop_ids: tuple[int, ...]
+    longest_sequence: int  # prompt and completion, in tokens
     columns: list[str]  # the data's other columns, for reward functions
 
     @property
@@ -91,15 +92,13 @@ def prepare(
         tokenizer.chat_template = tokenizers.PLAIN_CHAT_TEMPLATE
 
     epochs_in_steps = math.ceil(config.num_train_epochs * len(train.prompts) / config.prompts_per_step)
-    settled = {
-        "max_steps": config.max_steps or epochs_in_steps,
-        "max_prompt_length": max(len(prompt.token_ids) for prompt in prompts),
-    }
-    config = config.model_copy(update=settled)
+    config = config.model_copy(update={"max_steps": config.max_steps or epochs_in_steps})
+    longest = max(len(prompt.token_ids) for prompt in prompts) + config.max_completion_length
     reward = find_reward_model(config, conversational, policy, places) if config.reward_model_name_or_path else None
     _announce(config, train, held_out, limit, stop_ids, reward)
     columns = list(dict.fromkeys(column for prompt in prompts for column in prompt.columns))
-    return Setup(config, policy, reference, reward, places, stop_ids, columns), Data(train, held_out, tokenizer)
+    setup = Setup(config, policy, reference, reward, places, stop_ids, longest, columns)
+    return setup, Data(train, held_out, tokenizer)
 
 
 def _find_causal(name: str, key: str, revision: str | None, config: RlooConfig) -> ModelSpec:

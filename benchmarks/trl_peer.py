@@ -1,0 +1,111 @@
+"""TRL's RLOOTrainer on an rloom workload: the same models, prompts, precision, cores and allocator settings."""
+
+import argparse
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import AutoModelForSequenceClassification, TrainerCallback
+from trl import RLOOConfig, RLOOTrainer
+
+from cluster.worker import keep_freed_memory
+from rloom.config.loading import load_config
+from rloom.models.packing import padded
+from rloom.rewards.formatting import RewardFormatter, RewardModelSpec
+from rloom.rloo.setup import prepare
+
+_SAME_NAME = {
+    "num_generations",
+    "max_completion_length",
+    "temperature",
+    "top_p",
+    "top_k",
+    "beta",
+    "epsilon",
+    "learning_rate",
+    "lr_scheduler_type",
+    "max_grad_norm",
+    "max_steps",
+    "shuffle_dataset",
+    "seed",
+}
+
+
+def model_reward(spec: RewardModelSpec, dtype: torch.dtype, microbatch: int) -> Callable[..., list[float]]:
+    """TRL reads only a model's first logit, so a class's probability has to be a reward function."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    formatter = RewardFormatter(spec)
+    model = AutoModelForSequenceClassification.from_pretrained(spec.model.base, dtype=dtype).to(device).eval()
+
+    @torch.inference_mode()
+    def reward(prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
+        texts = [c if isinstance(c, str) else c[0]["content"] for c in completions]
+        lines = [formatter.encode(p, text, False).token_ids for p, text in zip(prompts, texts, strict=True)]
+        scores = []
+        for start in range(0, len(lines), microbatch):
+            input_ids, mask = padded(lines[start : start + microbatch], device, model.config.pad_token_id or 0)
+            logits = model(input_ids=input_ids, attention_mask=mask).logits.float()
+            scores += (logits[:, 0] if spec.label is None else logits.softmax(-1)[:, spec.label]).tolist()
+        return scores
+
+    return reward
+
+
+class StepLog(TrainerCallback):
+    def __init__(self, path: Path, completions: int) -> None:
+        self._path, self._completions = path, completions
+        self._last = time.perf_counter()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if "reward" in logs:
+            now, tokens = time.perf_counter(), logs["completions/mean_length"] * self._completions
+            with self._path.open("a") as file:
+                print(json.dumps({"step_time": now - self._last, "completions/tokens": tokens}), file=file)
+            self._last = now
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    for flag in ("--config", "--max_steps", "--output_dir", "--microbatch"):
+        parser.add_argument(flag, required=True)
+    arguments = parser.parse_args()
+    setup, data = prepare(load_config(arguments.config, {"max_steps": arguments.max_steps}))
+    config, microbatch = setup.config, int(arguments.microbatch)
+    unmatched = config.reward_funcs or config.use_peft or config.prompt_template or config.updates_per_step > 1
+    if setup.reward_model is None or unmatched:
+        parser.error("a workload must be full fine-tuning against one reward model, with one update a step")
+
+    cuda = torch.cuda.is_available()
+    if not cuda:
+        keep_freed_memory()
+    dtype = torch.bfloat16 if config.dtype == "bfloat16" or (config.dtype == "auto" and cuda) else torch.float32
+    completions = config.prompts_per_step * config.num_generations
+    settings = RLOOConfig(
+        **config.model_dump(include=_SAME_NAME),
+        output_dir=arguments.output_dir,
+        per_device_train_batch_size=microbatch,
+        gradient_accumulation_steps=completions // microbatch,
+        model_init_kwargs={"dtype": dtype},
+        bf16=dtype == torch.bfloat16,
+        use_cpu=not cuda,
+        gradient_checkpointing=cuda if config.gradient_checkpointing is None else config.gradient_checkpointing,
+        disable_dropout=True,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+    )
+    RLOOTrainer(
+        model=setup.policy.base,
+        reward_funcs=model_reward(setup.reward_model, dtype, microbatch),
+        args=settings,
+        train_dataset=Dataset.from_list([{"prompt": prompt.content} for prompt in data.train.prompts]),
+        callbacks=[StepLog(Path(arguments.output_dir) / "metrics.jsonl", completions)],
+    ).train()
+
+
+if __name__ == "__main__":
+    main()
