@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
+
+.PHONY: install demo test test-quick lint docs constraints
+
+install: $(INSTALLED)
+
+# Torch goes first, so that nothing else picks its version. On Linux, its usual wheel is the CUDA build.
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rloom needs Python 3.11 or newer: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) $$(grep '^torch==' constraints.txt)
+	@if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/python -c 'import sys, torch; sys.exit(not torch.version.cuda and \
+		"This machine has a GPU, but pip chose a CPU build of torch. Install a CUDA build of the same version into $(VENV).")'; fi
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(PIP) --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/rloom demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+test-quick: $(INSTALLED)
+	$(BIN)/pytest -m 'not ray'
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(INSTALLED)
+	$(BIN)/python -m rloom.config.reference > docs/configuration.md
+
+# Pins what is installed. Torch loses its build tag and brings its own CUDA libraries, so the file suits any machine.
+constraints:
+	{ echo '# The tested set, written by `make constraints`.'; \
+	  $(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' | grep -vE '^(nvidia-|cuda-|triton)'; } > constraints.txt

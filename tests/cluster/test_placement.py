@@ -1,0 +1,76 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cluster.placement import Request, Supply, plan_placement
+from rloom.errors import UserError
+
+ROLES = dict.fromkeys(("policy", "reference", "reward"), Request())
+
+
+def gpus_of(plan):
+    return {role: [seat.bundle for seat in seats if seat.gpus] for role, seats in plan.seats.items()}
+
+
+@pytest.mark.parametrize(
+    ("gpus", "placement", "changes", "expected"),
+    [
+        (0, "auto", {}, ([], [], [])),
+        (1, "auto", {}, ([0], [0], [0])),
+        (2, "auto", {}, ([0, 1], [0, 1], [0, 1])),
+        (3, "auto", {}, ([0], [1], [2])),
+        (6, "auto", {"reward": Request(2)}, ([0, 1, 2], [3], [4, 5])),
+        (2, "auto", {"reward": Request(gpus_per_worker=0)}, ([0], [1], [])),
+        (2, "auto", dict.fromkeys(ROLES, Request(1)), ([0], [1], [1])),
+        (4, "colocated", {"policy": Request(2)}, ([0, 1], [0, 1], [0, 1])),
+        (
+            2,
+            "auto",
+            {"policy": Request(1, 1), "reference": Request(1, 0.5), "reward": Request(1, 0.5)},
+            ([0], [1], [1]),
+        ),
+        (4, "auto", {"reference": Request(1, 0.5), "reward": Request(1, 0.5)}, ([0, 1, 2], [3], [3])),
+    ],
+)
+def test_roles_get_their_own_gpus_where_there_are_enough_and_share_where_not(gpus, placement, changes, expected):
+    assert tuple(gpus_of(plan_placement(ROLES | changes, Supply(16, gpus), placement)).values()) == expected
+
+
+@pytest.mark.parametrize(
+    ("gpus", "placement", "policy", "message"),
+    [
+        (2, "separate", Request(), "needs 3 GPUs .* has 2"),
+        (2, "auto", Request(4), "needs 4 GPUs .* has 2"),
+        (0, "auto", Request(1, 0.5), "needs 1 GPUs .* has 0"),
+    ],
+)
+def test_a_job_that_cannot_fit_is_told_need_and_supply(gpus, placement, policy, message):
+    with pytest.raises(UserError, match=message):
+        plan_placement(ROLES | {"policy": policy}, Supply(16, gpus), placement)
+
+
+requests = st.builds(Request, st.none() | st.integers(1, 4), st.sampled_from([None, None, 0, 0.25, 0.5, 1]))
+
+
+@given(
+    st.tuples(requests, requests, requests),
+    st.integers(1, 9),
+    st.integers(0, 9),
+    st.sampled_from(["auto", "separate", "colocated"]),
+)
+def test_a_plan_keeps_to_the_request_and_the_supply_and_never_puts_two_ranks_on_one_gpu(asked, cpus, gpus, placement):
+    asked = dict(zip(ROLES, asked, strict=True))
+    try:
+        plan = plan_placement(asked, Supply(cpus, gpus), placement)
+    except UserError:
+        assert placement == "separate" or any(r.gpus_per_worker or (r.workers or 0) > gpus for r in asked.values())
+        return
+    assert plan.need.cpus <= cpus
+    assert plan.need.gpus <= gpus
+    for role, seats in plan.seats.items():
+        assert len({seat.bundle for seat in seats}) == len(seats) == (asked[role].workers or len(seats)) > 0
+        assert asked[role].gpus_per_worker in (None, seats[0].gpus)
+    for number, bundle in enumerate(plan.bundles):
+        here = [seat for seats in plan.seats.values() for seat in seats if seat.bundle == number]
+        assert sum(seat.gpus for seat in here) <= bundle.get("GPU", 0) + 1e-9
+        assert sum(seat.cpus for seat in here) <= bundle["CPU"] + 1e-9

@@ -1,0 +1,81 @@
+import logging
+import os
+from types import SimpleNamespace
+
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DS_ACCELERATOR": "cpu"}
+os.environ.pop("RAY_ADDRESS", None)
+
+import pytest
+import torch.distributed as dist
+from hypothesis import settings
+
+from rloom.config.loading import load_config
+from rloom.config.roles import Hardware, settle_roles
+from rloom.rloo.policy import Policy
+from rloom.rloo.setup import prepare
+from rloom.training.ranks import Ranks
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _log_everything(caplog):
+    caplog.set_level(logging.INFO, logger="rloom")
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+    return SimpleNamespace(
+        policy=tiny.save(folder / "policy", tiny.causal(tie_word_embeddings=True), tiny.word_tokenizer()),
+        reward=tiny.save(folder / "reward", tiny.classifier(), tiny.encoder_tokenizer()),
+        prompts=tiny.write_jsonl(folder / "prompts.jsonl", [{"prompt": prompt} for prompt in tiny.PROMPTS]),
+    )
+
+
+@pytest.fixture(scope="session")
+def base(files):
+    """The settings of a tiny run. With plain SGD, the change in the weights shows the gradient, scale included."""
+    return {
+        "model_name_or_path": files.policy,
+        "reward_model_name_or_path": files.reward,
+        "dataset_name": files.prompts,
+        "prompts_per_step": 3,
+        "num_generations": 4,
+        "max_completion_length": 8,
+        "max_steps": 2,
+        "beta": 0.1,
+        "optim": "sgd",
+        "learning_rate": 0.01,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0,
+        "seed": 1,
+    }
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    """A process group of this process alone, for real DeepSpeed without Ray."""
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return Ranks.alone()
+
+
+@pytest.fixture
+def setup_of(base):
+    def build(**changes):
+        setup, _ = prepare(load_config(base, changes))
+        return setup.with_config(
+            settle_roles(setup.config, dict.fromkeys(("policy", "reference", "reward"), Hardware(1)))
+        )
+
+    return build
+
+
+@pytest.fixture
+def policy_of(setup_of, alone):
+    return lambda **changes: Policy(setup_of(**changes), alone)

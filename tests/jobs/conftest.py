@@ -1,0 +1,59 @@
+"""Actors take seconds to start and tiny models none to load, so the tests here share their actors."""
+
+import itertools
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from actors.roles import start_workers
+from cluster.connection import private_ray
+from jobs.rloo import run_on
+from rloom.config.loading import load_config
+from rloom.rloo.setup import prepare
+from rloom.runs.reports import Callback
+
+
+class Run(Callback):
+    def __init__(self, folder):
+        self.folder, self.steps, self.evaluations = Path(folder), [], []
+
+    def on_step(self, report):
+        self.steps.append(report)
+
+    def on_evaluation(self, report):
+        self.evaluations.append(report)
+
+    @property
+    def completions(self):
+        return [[[c.token_ids.tolist() for c in group.completions] for group in step.groups] for step in self.steps]
+
+    def metric(self, name):
+        return [step.metrics[name] for step in self.steps]
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with private_ray(num_cpus=8, num_gpus=0):
+        yield
+
+
+@pytest.fixture(scope="session")
+def train(cluster, base, tmp_path_factory):
+    """Runs the job on `workers` warm actors for each role, and returns what happened."""
+    pools, numbers, runs = {}, itertools.count(), tmp_path_factory.mktemp("runs")
+
+    def run(workers=1, config=base, **changes):
+        if workers not in pools:
+            sizes = {f"{role}.workers": workers for role in ("policy", "reference", "reward")}
+            everything = load_config(base, sizes, {"reward_funcs": "a:b", "reward_func_workers": workers})
+            pools[workers] = stack.enter_context(start_workers(prepare(everything)[0]))
+        record = Run(runs / str(next(numbers)))
+        setup, data = prepare(load_config(config, changes, {"output_dir": record.folder}))
+        needed = {"policy": True, "reference": setup.reference, "reward": setup.reward_model}
+        needed["reward_funcs"] = setup.config.reward_funcs
+        run_on({role: pools[workers][role] for role in needed if needed[role]}, setup, data, [record])
+        return record
+
+    with ExitStack() as stack:
+        yield run

@@ -1,0 +1,74 @@
+import subprocess
+import sys
+
+import pytest
+
+from jobs.cli import main
+from tests import tiny
+
+
+@pytest.fixture
+def config(base, tmp_path):
+    (tmp_path / "config.yaml").write_text("".join(f"{key}: {value}\n" for key, value in base.items()))
+    return ["rloo", "--config", str(tmp_path / "config.yaml"), "--output_dir", str(tmp_path / "run")]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--learnin_rate 1", "Unknown key `learnin_rate`. Did you mean `learning_rate`?"),
+        ("--zero_stage 3", "Did you mean `policy.zero_stage`?"),
+        ("--num_generations 1", "needs at least 2"),
+        ("--max_steps many", "`max_steps` is 'many'"),
+        ("--max_steps", "expected one argument"),
+        ("--model_name_or_path ./nowhere", "there is no folder"),
+        ("--model_name_or_path nobody/nothing", "cannot load nobody/nothing"),
+        ("--model_name_or_path {reward}", "not a causal language model"),
+        ("--reward_model_name_or_path {policy}", "no trained scoring head"),
+        ("--reward_label POSITIVE", "has LABEL_0"),
+        ("--reward_input chat", "has no chat template"),
+        ("--reward_funcs missing.py:f", "there is no file"),
+        ("--reward_weights 1 2", "2 entries for 1 rewards"),
+        ("--dataset_name missing.jsonl", "There is no file or folder"),
+        ("--dataset_name nobody/nothing", "taken for a Hub id"),
+        ("--dataset_test_split validation", "has only 'train'"),
+        ("--max_completion_length 64", "leaves no room for a prompt"),
+        ("--max_prompt_length 1", "the shortest has 2"),
+        ("--stop_token_id 999", "ids run from 0"),
+        ("--load_in_4bit", "use_peft: true"),
+        ("--use_peft --load_in_8bit --policy.zero_stage 3", "cannot shard int8"),
+        ("--reference.workers 0", "only a LoRA policy"),
+        ("--reference.zero_stage 2", "A frozen model"),
+        ("--save_steps 10", "has no checkpoints"),
+        ("--output_dir {prompts}/run", "not a writable folder"),
+    ],
+)
+def test_a_mistake_exits_2_with_its_cause_before_anything_starts(config, files, tmp_path, capsys, flags, message):
+    assert main([*config, *flags.format(**vars(files)).split()]) == 2
+    error = capsys.readouterr().err
+    assert message in error
+    assert "Traceback" not in error
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_reference_with_another_vocabulary_is_refused(config, tmp_path, capsys):
+    other = tiny.save(tmp_path / "other", tiny.causal(), tiny.encoder_tokenizer())
+    assert main([*config, "--reference.model_name_or_path", other]) == 2
+    assert "lacks the policy's vocabulary" in capsys.readouterr().err
+
+
+def test_an_unknown_command_gets_the_nearest_one(capsys):
+    assert main(["rlo"]) == 2
+    assert "Did you mean `rloo`?" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["rloo", "--help"], ["rloo", "--beta", "-1"], ["demo", "--seed", "x"]]
+)
+def test_help_and_config_errors_wait_for_neither_torch_nor_ray(arguments):
+    script = (
+        "import atexit, sys; from jobs.cli import main; "
+        "atexit.register(lambda: print('heavy:', {'torch', 'ray'} & sys.modules.keys())); main()"
+    )
+    output = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True).stdout
+    assert output.endswith("heavy: set()\n")

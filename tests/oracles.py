@@ -1,0 +1,37 @@
+"""Independent answers: plain transformers, one sequence at a time."""
+
+import torch
+
+
+def token_logprobs(model, prompt, completion, temperature=1.0):
+    ids = torch.tensor([[*map(int, prompt), *map(int, completion)]])
+    logits = model(input_ids=ids).logits[0, len(prompt) - 1 : -1].float() / temperature
+    return logits.log_softmax(-1).gather(1, ids[0, len(prompt) :, None]).squeeze(1)
+
+
+def sequence_logprobs(model, groups, temperature=1.0):
+    return torch.stack(
+        [
+            torch.stack(
+                [token_logprobs(model, g.prompt.token_ids, c.token_ids, temperature).sum() for c in g.completions]
+            )
+            for g in groups
+        ]
+    )
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().double().flatten() for tensor in tensors])
+
+
+def weights(model):
+    return flat(parameter for _, parameter in sorted(model.named_parameters()))
+
+
+def gradient(model):
+    return flat(torch.zeros_like(p) if p.grad is None else p.grad for _, p in sorted(model.named_parameters()))
+
+
+def relative_error(actual, expected):
+    assert expected.norm() > 0
+    return float((actual - expected).norm() / expected.norm())

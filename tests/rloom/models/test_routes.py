@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rloom.models import head, routing
+from rloom.models.causal import Route
+from rloom.records import every_sample
+from tests import oracles, tiny
+from tests.rloom.models.hosted import hosted
+
+SHAPES = [(7, [5, 1, 9]), (1, [2, 6, 3]), (4, [1, 1, 1])]
+ROUTES = {
+    **dict.fromkeys(("llama", "qwen2", "gpt2", "gpt_neox", "cohere", "mixtral"), Route.PACKED),
+    **dict.fromkeys(("mistral", "gemma2", "bloom", "mamba", "lfm2"), Route.PADDED),
+}
+
+
+def assert_matches_plain(model, plain, temperature):
+    groups = tiny.random_groups(SHAPES)
+    weights = torch.linspace(-1, 2, 9, dtype=torch.float64)
+    [microbatch] = model.microbatches(groups, every_sample(groups))
+    actual = model.forward(groups, microbatch)[0]
+    expected = oracles.sequence_logprobs(plain, groups, temperature).flatten().double()
+    (actual @ weights).backward()
+    (expected @ weights).backward()
+
+    torch.testing.assert_close(actual, expected, atol=5e-5, rtol=0)
+    assert oracles.relative_error(oracles.gradient(model.model.pretrained), oracles.gradient(plain)) < 1e-5
+
+
+@pytest.mark.parametrize("architecture", ROUTES)
+def test_logprobs_and_gradients_equal_plain_ones(architecture, monkeypatch):
+    monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 4 * tiny.VOCABULARY)
+    model = hosted(tiny.causal(architecture), temperature=0.7)
+    assert model.model.route is ROUTES[architecture]
+    assert_matches_plain(model, tiny.causal(architecture), 0.7)
+
+
+def test_a_sliding_window_falls_back_only_if_a_sequence_can_outgrow_it():
+    assert "sliding window of 16" in hosted(tiny.causal("mistral", sliding_window=16), longest=17).slow_route
+    model = hosted(tiny.causal("mistral", sliding_window=16), longest=16)
+    assert model.slow_route is None
+    assert_matches_plain(model, tiny.causal("mistral", sliding_window=16), 1.0)
+
+
+@pytest.mark.parametrize(("architecture", "reason"), [("mistral", "sliding_window"), ("lfm2", "not attention")])
+def test_the_start_up_trial_catches_what_the_config_does_not_tell(architecture, reason, monkeypatch):
+    monkeypatch.setattr(routing, "packing_obstacle", lambda *_: None)
+    model = hosted(tiny.causal(architecture))
+    assert reason in model.slow_route
+    assert_matches_plain(model, tiny.causal(architecture), 1.0)
+
+
+def test_a_model_that_ignores_position_ids_is_not_packed():
+    def build():
+        model = tiny.causal("gpt2")
+        model.transformer.register_forward_pre_hook(
+            lambda _, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True
+        )
+        return model
+
+    model = hosted(build())
+    assert "packed log-probs differ" in model.slow_route
+    assert_matches_plain(model, build(), 1.0)
+
+
+def test_a_model_that_reworks_its_logits_in_an_unknown_way_keeps_its_own():
+    def build():
+        model = tiny.causal()
+        model.lm_head.register_forward_hook(lambda _, inputs, logits: logits * 0.9)
+        return model
+
+    model = hosted(build())
+    assert model.model.route is Route.PLAIN
+    assert_matches_plain(model, build(), 1.0)
+
+
+def test_an_output_layer_with_a_bias_gets_its_gradient():
+    def build():
+        model = tiny.causal()
+        model.lm_head.bias = torch.nn.Parameter(torch.linspace(-1, 1, tiny.VOCABULARY))
+        return model
+
+    assert_matches_plain(hosted(build(), temperature=1.3), build(), 1.3)
+
+
+def test_entropy_is_that_of_the_tempered_distribution():
+    groups, plain = tiny.random_groups([(3, [1, 1])]), tiny.causal()
+    logits = plain(torch.tensor(groups[0].prompt.token_ids)[None].long()).logits[0, -1] / 0.5
+    measured = hosted(tiny.causal(), temperature=0.5).measure(groups, every_sample(groups), entropy=True)
+    np.testing.assert_allclose(measured.entropy, torch.distributions.Categorical(logits=logits).entropy().item(), 1e-5)
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+def test_no_tensor_grows_with_tokens_squared_or_with_tokens_times_vocabulary(monkeypatch):
+    monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 16 * 2000)
+    model = hosted(tiny.causal(vocab_size=2000))
+    groups = tiny.random_groups([(10, [25] * 32)] * 2)
+    [microbatch] = model.microbatches(groups, every_sample(groups))
+    with LargestTensor() as largest:
+        model.forward(groups, microbatch)[0].sum().backward()
+    tokens = 2 * (10 + 24 * 32)
+    assert largest.elements <= tokens * 64  # the width of the feed-forward layer
+
+
+def test_a_packed_pass_reads_each_prompt_once():
+    model, seen = hosted(tiny.causal()), []
+    model.model.backbone.embed_tokens.register_forward_hook(lambda _, inputs, out: seen.append(inputs[0].numel()))
+    groups = tiny.random_groups([(20, [3, 4, 5, 6])])
+    model.measure(groups, every_sample(groups))
+    assert seen == [20 + 2 + 3 + 4 + 5]

@@ -1,0 +1,36 @@
+import pytest
+
+from tests import tiny
+
+
+@pytest.mark.parametrize(("changes", "warns"), [({"top_k": 5}, True), ({"top_p": 0.9}, True), ({}, False)])
+def test_truncated_sampling_warns_that_kl_can_go_negative(setup_of, caplog, changes, warns):
+    setup_of(**changes)
+    assert ("no longer follow the policy" in caplog.text and "KL can go negative" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("changes", "own_workers", "shared"),
+    [
+        ({}, True, False),
+        ({"beta": 0}, False, False),
+        ({"use_peft": True}, False, True),
+        ({"use_peft": True, "reference.workers": 1}, True, False),
+    ],
+)
+def test_the_reference_has_workers_only_if_it_needs_them(setup_of, changes, own_workers, shared):
+    setup = setup_of(**changes)
+    assert (setup.reference is not None, setup.shares_reference) == (own_workers, shared)
+
+
+def test_the_stop_ids_include_those_of_the_generation_config(setup_of, tmp_path):
+    model = tiny.causal()
+    model.generation_config.eos_token_id = [2, 7]
+    assert setup_of(model_name_or_path=tiny.save(tmp_path, model, tiny.word_tokenizer())).stop_ids == (2, 7)
+
+
+def test_a_chat_template_can_come_from_a_file_and_take_variables(setup_of, tmp_path):
+    (tmp_path / "t.jinja").write_text("{{ messages[0].content }}{{ ' very' * n }}")
+    rows = tiny.write_jsonl(tmp_path / "chat.jsonl", [{"prompt": [{"role": "user", "content": "we"}]}])
+    setup = setup_of(dataset_name=rows, chat_template_path=tmp_path / "t.jinja", chat_template_kwargs={"n": 5})
+    assert setup.longest_sequence == 1 + 1 + 5 + 8

@@ -1,0 +1,71 @@
+import io
+
+import numpy as np
+import pytest
+from rich.console import Console
+
+from rloom.config.loading import load_config
+from rloom.errors import UserError
+from rloom.rewards.scores import Scores
+from rloom.runs import terminal
+from rloom.runs.folder import RunFolder, choose_folder
+from rloom.runs.journal import Journal
+from rloom.runs.model_card import model_card
+from rloom.runs.reports import Report
+from tests import tiny
+
+LEAST = {"model_name_or_path": "m", "reward_funcs": "a:b"}
+HOSTILE = "[bold]x[/oops] \x1b[2J \x9b \u2028 <b>é"
+METRICS = {"reward": 0.5, "kl": 0.25, "eval_reward": np.nan, "step_time": 30.0, "tokens_per_second": 12.0}
+REPORT = Report(
+    1, METRICS, [tiny.text_group(HOSTILE, [HOSTILE, ""])], Scores(np.array([[np.nan, 1]]), {}), np.zeros((1, 2))
+)
+
+
+def test_results_are_never_overwritten_but_a_start_that_took_no_step_may_be(tmp_path):
+    folder = RunFolder(load_config(LEAST, {"output_dir": tmp_path}))
+    assert choose_folder(str(tmp_path), None) == tmp_path
+    folder.on_step(REPORT)
+    with pytest.raises(UserError, match=r"already holds metrics\.jsonl"):
+        choose_folder(str(tmp_path), None)
+
+
+def test_a_users_own_config_is_not_overwritten(tmp_path):
+    (tmp_path / "config.yaml").write_text("beta: 0")
+    with pytest.raises(UserError, match=r"already holds config\.yaml"):
+        choose_folder(str(tmp_path), None)
+
+
+def test_logged_text_reads_back_unchanged_and_a_missing_score_is_null(tmp_path):
+    RunFolder(load_config(LEAST, {"output_dir": tmp_path})).on_step(REPORT)
+    first, _ = tiny.read_jsonl(tmp_path / "completions.jsonl")
+    assert (first["prompt"], first["completion"], first["reward"]) == (HOSTILE, HOSTILE, None)
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_the_display_shows_progress_and_keeps_text_as_text(monkeypatch, is_terminal):
+    screen = io.StringIO()
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(
+        terminal, "console", Console(file=screen, force_terminal=is_terminal, width=200, markup=False, highlight=False)
+    )
+    with terminal.ProgressDisplay(steps=3, samples=1) as display:
+        display.on_evaluation(REPORT)
+        display.on_step(REPORT)
+    assert "step 1/3  reward 0.500  kl 0.2500  12 tokens/s  0:01:00 left" in screen.getvalue()
+    assert r"[bold]x[/oops] \x1b[2J \x9b" in screen.getvalue()
+    assert ("\x1b" in screen.getvalue()) == is_terminal
+
+
+def test_the_model_card_keeps_names_as_text():
+    card = model_card(load_config(LEAST, {"run_name": "<img src=x>\n[a](b)"}), "org/base", {"reward": 0.5})
+    assert "# &lt;img src=x&gt; \\[a\\](b)\n" in card
+    assert "base_model: org/base" in card
+
+
+@pytest.mark.parametrize(
+    ("eval_steps", "due"), [(None, [0, 10]), (4, [0, 4, 8, 10]), (0.5, [0, 5, 10]), ("epoch", [0, 3, 5, 8, 10])]
+)
+def test_evaluations_come_first_last_and_as_often_as_asked(eval_steps, due):
+    journal = Journal(load_config(LEAST, {"max_steps": 10, "eval_steps": eval_steps}), 20, True, [])
+    assert [step for step in range(11) if journal.evaluation_due(step)] == due

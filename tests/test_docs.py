@@ -1,0 +1,35 @@
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import yaml
+
+from rloom.config.flags import parse_flags
+from rloom.config.loading import load_config
+from rloom.config.reference import reference_page
+
+ROOT = Path(__file__).parents[1]
+PAGES = "\n".join(page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
+
+
+def test_the_reference_page_is_current():
+    assert (ROOT / "docs/configuration.md").read_text(encoding="utf-8") == reference_page(), "run `make docs`"
+
+
+@pytest.mark.parametrize(
+    "recipe", sorted([*ROOT.glob("configs/*.yaml"), *ROOT.glob("benchmarks/*/*.yaml")]), ids=lambda p: p.name
+)
+def test_every_recipe_is_a_valid_config(recipe):
+    assert load_config(recipe).dataset_name
+
+
+def test_every_command_and_config_in_the_docs_is_valid(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    commands = re.findall(r"(?:rloom |jobs\.)rloo (--[^`\n]*)$", PAGES.replace("\\\n", ""), re.MULTILINE)
+    snippets = re.findall(r"```yaml\n(.*?)```", PAGES, re.DOTALL)
+    assert commands and snippets
+    for command in commands:
+        load_config(*parse_flags(shlex.split(command), "rloom rloo", ""))
+    for snippet in snippets:
+        load_config({"model_name_or_path": "m"}, yaml.safe_load(snippet))
