@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
@@ -51,7 +52,7 @@ def _start(
     kind: type[Worker], reservation: PlacementGroup, seat: Seat, role: str, rank: int, size: int
 ) -> ray.actor.ActorHandle:
     strategy = PlacementGroupSchedulingStrategy(reservation, placement_group_bundle_index=seat.bundle)
-    actor_class = ray.remote(num_cpus=seat.cpus, num_gpus=seat.gpus, scheduling_strategy=strategy)(kind)
+    actor_class: Any = ray.remote(num_cpus=seat.cpus, num_gpus=seat.gpus, scheduling_strategy=strategy)(kind)
     return actor_class.remote(role, rank, size)
 
 

@@ -1,10 +1,13 @@
 """Fitting roles to a cluster. Pure arithmetic: nothing here talks to Ray."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rloom.errors import UserError
+
+Occupants = list[tuple[str, float]]  # the workers in one bundle: role, and share of its GPU
 
 
 @dataclass(frozen=True)
@@ -67,52 +70,52 @@ def plan_placement(requests: Mapping[str, Request], supply: Supply, placement: s
     return Plan(bundles, seats)
 
 
-def _share_out_gpus(requests: Mapping[str, Request], gpus: int, placement: str) -> list[list[tuple[str, float]]]:
+def _share_out_gpus(requests: Mapping[str, Request], gpus: int, placement: str) -> list[Occupants]:
     """For each GPU in use, the roles on it and their shares."""
-    least = {role: request.workers or 1 for role, request in requests.items()}
-    if placement == "separate" or (placement == "auto" and sum(least.values()) <= gpus):
-        if sum(least.values()) > gpus:
-            raise _shortage(least, sum(least.values()), gpus, "Lower `workers`, or set `placement: colocated`.")
-        main = next(iter(requests))
-        if requests[main].workers is None:
-            least[main] += gpus - sum(least.values())
-        if all(request.gpus_per_worker in (None, 1) for request in requests.values()) or placement == "separate":
-            return [[(role, requests[role].gpus_per_worker or 1.0)] for role in requests for _ in range(least[role])]
-        return _shared(requests, least, gpus, fewest=True)
-
-    stated = [request.workers for request in requests.values() if request.workers]
-    width = max(stated) if next(iter(requests.values())).workers else gpus
-    counts = {role: request.workers or max(1, min(width, gpus)) for role, request in requests.items()}
-    return _shared(requests, counts, gpus, fewest=placement == "colocated")
-
-
-def _shared(
-    requests: Mapping[str, Request], counts: Mapping[str, int], gpus: int, fewest: bool
-) -> list[list[tuple[str, float]]]:
-    """Use the `fewest` GPUs that hold the workers, or else all. NCCL allows a role only one rank on each."""
+    main = next(iter(requests))
+    counts = {role: request.workers or 1 for role, request in requests.items()}
     stated = {role: request.gpus_per_worker for role, request in requests.items() if request.gpus_per_worker}
+
+    if placement == "separate":
+        alone = [[(role, stated.get(role, 1.0))] for role in requests for _ in range(counts[role])]
+    else:
+        alone = _on_fewest_gpus(counts, {role: stated.get(role, 1.0) for role in requests})
+    if placement != "colocated" and len(alone) <= gpus:
+        spare = 0 if requests[main].workers else gpus - len(alone)
+        return [[(main, stated.get(main, 1.0))] for _ in range(spare)] + alone
+    if placement == "separate":
+        raise _shortage(counts, len(alone), gpus, "Lower `workers`, or set `placement: colocated`.")
+
+    # Roles of open size follow the main one onto each of its GPUs, and split what the stated shares leave.
+    width = requests[main].workers or max(1, gpus)
+    counts = {role: request.workers or width for role, request in requests.items()}
     left_over = 1 - sum(share for share in stated.values() if share < 1)
-    open_share = _rounded_down(max(left_over, 0.01) / max(1, len(requests) - len(stated)))
+    open_share = _rounded_down(left_over / max(1, len(requests) - len(stated)))
     shares = {role: stated.get(role, open_share) for role in requests}
-
-    def seated(width: int) -> list[list[tuple[str, float]]] | None:
-        slots: list[list[tuple[str, float]]] = [[] for _ in range(width)]
-        for role in sorted(shares, key=lambda role: -shares[role]):
-            emptiest = sorted(slots, key=_load)[: counts[role]]
-            if len(emptiest) < counts[role] or _load(emptiest[-1]) + shares[role] > 1 + 1e-9:
-                return None
-            for slot in emptiest:
-                slot.append((role, shares[role]))
-        return [slot for slot in slots if slot]
-
-    need = next(width for width in range(1, sum(counts.values()) + 1) if seated(width))
-    if need > gpus:
+    shared = _on_fewest_gpus(counts, shares)
+    if len(shared) > gpus:
         fix = "Lower `workers` or `gpus_per_worker`." if gpus else "Add GPU nodes, or leave `gpus_per_worker` unset."
-        raise _shortage(counts, need, gpus, fix)
-    return (None if fewest else seated(gpus)) or seated(need) or []
+        raise _shortage(counts, len(shared), gpus, fix)
+    return shared if placement == "colocated" else _seated(counts, shares, gpus) or shared
 
 
-def _load(slot: Sequence[tuple[str, float]]) -> float:
+def _on_fewest_gpus(counts: Mapping[str, int], shares: Mapping[str, float]) -> list[Occupants]:
+    return next(seating for gpus in itertools.count(1) if (seating := _seated(counts, shares, gpus)))
+
+
+def _seated(counts: Mapping[str, int], shares: Mapping[str, float], gpus: int) -> list[Occupants] | None:
+    """Each role on the emptiest GPUs, one rank to a GPU since NCCL allows no more. None if they do not fit."""
+    slots: list[Occupants] = [[] for _ in range(gpus)]
+    for role in sorted(shares, key=lambda role: -shares[role]):
+        emptiest = sorted(slots, key=_load)[: counts[role]]
+        if len(emptiest) < counts[role] or _load(emptiest[-1]) + shares[role] > 1 + 1e-9:
+            return None
+        for slot in emptiest:
+            slot.append((role, shares[role]))
+    return [slot for slot in slots if slot]
+
+
+def _load(slot: Occupants) -> float:
     return sum(share for _, share in slot)
 
 

@@ -131,22 +131,22 @@ def _evaluation(values: dict[str, Any]) -> None:
     times = _count(values, "num_sample_generations", 0, NonNegativeInt)
     asked_for_samples = values.pop("num_sample_generations", None) is not None
 
+    given = [f"eval_strategy {strategy}"] * bool(strategy) + [f"num_sample_generations {times}"] * asked_for_samples
+    if not given:
+        return
+    stated = values.pop("eval_steps", None)
+    every: Any
     if strategy == "epoch":
-        _translate(values, "eval_strategy epoch", "eval_steps", "epoch")
+        every = "epoch"
     elif strategy == "no" and not times:
-        values.pop("eval_steps", None)
-        _translate(values, "eval_strategy no", "eval_steps", 0)
-    elif values.get("eval_steps") is not None:
-        for old, given in (("eval_strategy", strategy), ("num_sample_generations", asked_for_samples)):
-            if given:
-                log.info("%s -> not needed: eval_steps is %s", old, values["eval_steps"])
+        every = 0
+    elif stated is not None:
+        every = stated
     elif times:
-        # A share of exactly 1 would read as "every step".
-        _translate(values, f"num_sample_generations {times}", "eval_steps", min(1 / times, 0.999999))
-    elif strategy == "steps":
-        _translate(values, "eval_strategy steps", "eval_steps", 0.1)
-    elif asked_for_samples:
-        _translate(values, "num_sample_generations 0", "eval_steps", 0)
+        every = min(1 / times, 0.999999)  # a share of exactly 1 would read as "every step"
+    else:
+        every = 0.1 if strategy == "steps" else 0
+    _translate(values, " and ".join(given), "eval_steps", every)
 
 
 def _refuse_unavailable(values: dict[str, Any]) -> None:

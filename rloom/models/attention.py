@@ -48,16 +48,18 @@ class _Branches:
 
     block: Tensor  # [count, longest]: which token stands in each cell
     real_cells: Tensor  # [tokens]: the cells that are not padding
+    causal: Tensor  # [longest, prompt + longest]; on CUDA a flag of the fused kernels, never a stored mask
 
     @classmethod
-    def of(cls, lengths: Sequence[int], device: torch.device) -> "_Branches | None":
+    def of(cls, prompt: int, lengths: Sequence[int], device: torch.device) -> "_Branches | None":
         sizes = np.array([length for length in lengths if length], dtype=np.int64)
         if not len(sizes):
             return None
         offsets = np.arange(sizes.max())
         real = offsets < sizes[:, None]
-        block = np.where(real, (np.cumsum(sizes) - sizes)[:, None] + offsets, 0)
-        return cls(torch.from_numpy(block).to(device), torch.from_numpy(np.flatnonzero(real)).to(device))
+        cells = np.where(real, (np.cumsum(sizes) - sizes)[:, None] + offsets, 0)
+        block, real_cells = (torch.from_numpy(index).to(device) for index in (cells, np.flatnonzero(real)))
+        return cls(block, real_cells, causal_lower_right(len(offsets), prompt + len(offsets)))
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, prompt: Sequence[Tensor], scale: float | None
@@ -71,9 +73,8 @@ class _Branches:
             torch.cat([shared.expand(count, -1, -1, -1), own], dim=1)
             for shared, own in zip(prompt, (key, value), strict=True)
         )
-        # On CUDA this is a flag of the fused kernels, not a tensor.
-        causal = causal_lower_right(longest, key.shape[1])
-        return _fused(query, key, value, attn_mask=causal, scale=scale).flatten(0, 1).index_select(0, self.real_cells)
+        output = _fused(query, key, value, attn_mask=self.causal, scale=scale)
+        return output.flatten(0, 1).index_select(0, self.real_cells)
 
 
 class PackedAttention:
@@ -82,7 +83,7 @@ class PackedAttention:
     def __init__(self, rows: Sequence[tuple[int, Sequence[int]]], device: torch.device) -> None:
         """`rows` gives each prompt's length with the lengths of its branches."""
         self._sizes = [size for prompt, branches in rows for size in (prompt, sum(branches))]
-        self._branches = [_Branches.of(branches, device) for _, branches in rows]
+        self._branches = [_Branches.of(prompt, branches, device) for prompt, branches in rows]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, extras: dict[str, Any]) -> Tensor:
         if (repeats := query.shape[1] // key.shape[1]) > 1:

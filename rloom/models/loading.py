@@ -69,7 +69,7 @@ def load_policy(
     return model.eval()
 
 
-def with_adapter(model: PreTrainedModel, spec: ModelSpec, trainable: bool = False) -> nn.Module:
+def with_adapter(model: PreTrainedModel, spec: ModelSpec, trainable: bool = False) -> Any:
     from peft import PeftModel
 
     # PEFT would keep the adapter in fp32 while DeepSpeed casts the policy's, and the reference would then differ.
@@ -111,7 +111,7 @@ def _load_causal_base(spec: ModelSpec, settings: ModelSettings, device: torch.de
     return model
 
 
-def _with_new_adapter(model: PreTrainedModel, settings: ModelSettings, seed: int) -> nn.Module:
+def _with_new_adapter(model: PreTrainedModel, settings: ModelSettings, seed: int) -> Any:
     from peft import get_peft_model
     from trl import get_peft_config
 

@@ -74,7 +74,7 @@ def prepare(
     _check_quantisation(config)
 
     named = config.tokenizer_name_or_path
-    places = [(named, None)] if named else policy.tokenizer_places
+    places = (ModelSpec(named) if named else policy).tokenizer_places
     tokenizer = tokenizers.load_tokenizer(places, config.trust_remote_code)
     if config.chat_template_path:
         tokenizer.chat_template = tokenizers.read_chat_template(config.chat_template_path, config.trust_remote_code)

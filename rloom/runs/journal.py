@@ -17,6 +17,9 @@ from rloom.runs.reports import Callback, Report, rollout_metrics
 
 log = logging.getLogger(__name__)
 
+# Mean gaps per token between sampler and trainer that rounding no longer explains.
+_EXACT_MISMATCH, _ROUNDED_MISMATCH = 0.01, 0.25
+
 
 class Journal:
     def __init__(self, config: RlooConfig, prompts: int, evaluates: bool, callbacks: Sequence[Callback]) -> None:
@@ -65,6 +68,7 @@ class Journal:
         self._since_last_step = {}
         self._count("completions/unscored", metrics, "completions got no reward at all, and so no gradient")
         self._count("reward_model/truncated", metrics, "inputs lost their start to the reward model's length limit")
+        self._watch_sampler(metrics["sampling/sampling_logp_difference/mean"])
         self._totals["tokens"] += int(metrics["completions/tokens"])
         self._totals["tokens"] += sum(len(group.prompt.token_ids) * len(group.completions) for group in groups)
         metrics = {
@@ -91,3 +95,15 @@ class Journal:
         if count and not self._totals[name]:
             log.warning("%d %s. The metric `%s` counts them from here on.", count, meaning, name)
         self._totals[name] += count
+
+    def _watch_sampler(self, mismatch: float) -> None:
+        exact = self._config.dtype == "float32" and not self._config.load_in_8bit
+        if mismatch > (_EXACT_MISMATCH if exact else _ROUNDED_MISMATCH):
+            if not self._totals["mismatched steps"]:
+                log.warning(
+                    "Sampler and trainer differ by %.2g per token in log-prob, so the samples do not follow the policy "
+                    "and the gradient is biased. %s",
+                    mismatch,
+                    "This architecture's cache may be at fault." if exact else "Try `dtype: float32`, without int8.",
+                )
+            self._totals["mismatched steps"] += 1

@@ -55,6 +55,14 @@ class PaddedDecoder:
             str(self._cache_name): self._cache,
         }
         accepted = {name: value for name, value in optional.items() if name in self._arguments}
-        output = self._model(input_ids=self._ids[:, new], attention_mask=self._mask, use_cache=True, **accepted)
+        # Each architecture knows what it needs at each step. Mamba, for one, misreads a mask after the first.
+        inputs = self._model.prepare_inputs_for_generation(
+            self._ids[:, new],
+            attention_mask=self._mask,
+            use_cache=True,
+            is_first_iteration=self._cache is None,
+            **accepted,
+        )
+        output = self._model(**inputs)
         self._cache = next((value for value in output.values() if isinstance(value, Cache)), None)
         return output.logits[:, -1].float() / self._temperature

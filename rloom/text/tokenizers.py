@@ -1,5 +1,6 @@
 """Loading a tokenizer, and finding out which special tokens it uses."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from rloom.data.decoding import open_text
 from rloom.errors import UserError, first_line
+
+log = logging.getLogger(__name__)
 
 # For models that have no template. A lone user turn is left as it is, because prompts written for base models
 # (TL;DR posts, say) already end in their own cue.
@@ -69,9 +72,7 @@ def stop_ids(
         if token == "eos":
             found += [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
             if conversational and tokenizer.chat_template:
-                from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
-
-                found.append(get_chat_template_end_of_turn_token_id(tokenizer))
+                found.append(_end_of_turn(tokenizer))
         elif token in tokenizer.get_vocab():
             found.append(tokenizer.convert_tokens_to_ids(token))
         elif len(ids := tokenizer.encode(token, add_special_tokens=False)) == 1 and ids != [tokenizer.unk_token_id]:
@@ -79,3 +80,15 @@ def stop_ids(
         else:
             raise UserError(f"`stop_token` {token!r} is not one token of this tokenizer. Use `eos`, or a single token.")
     return tuple(sorted({token_id for token_id in found if token_id is not None}))
+
+
+def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
+
+    try:
+        return get_chat_template_end_of_turn_token_id(tokenizer)
+    except Exception:  # a template may refuse TRL's sample conversation, or need `chat_template_kwargs`
+        log.warning(
+            "Cannot tell which token ends a turn in the chat template. If it is not EOS, add it to `stop_token`."
+        )
+        return None

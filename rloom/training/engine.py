@@ -37,10 +37,6 @@ class Engine:
         """While this is open, each rank may use `module` by itself."""
         return zero.gathered(self._deepspeed) if self.stage == 3 else nullcontext()
 
-    def close(self) -> None:
-        if self._deepspeed is not None:
-            self._deepspeed.destroy()
-
 
 @dataclass(frozen=True)
 class Update:

@@ -5,6 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rloom.models import head, routing
 from rloom.models.causal import Route
+from rloom.models.packing import Row, pack
 from rloom.records import every_sample
 from tests import oracles, tiny
 from tests.rloom.models.hosted import hosted
@@ -106,9 +107,9 @@ def test_no_tensor_grows_with_tokens_squared_or_with_tokens_times_vocabulary(mon
     monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 16 * 2000)
     model = hosted(tiny.causal(vocab_size=2000))
     groups = tiny.random_groups([(10, [25] * 32)] * 2)
-    [microbatch] = model.microbatches(groups, every_sample(groups))
+    batch = pack([Row(g.prompt.token_ids, [c.token_ids for c in g.completions]) for g in groups], torch.device("cpu"))
     with LargestTensor() as largest:
-        model.forward(groups, microbatch)[0].sum().backward()
+        model.engine(batch=batch)[0].sum().backward()
     tokens = 2 * (10 + 24 * 32)
     assert largest.elements <= tokens * 64  # the width of the feed-forward layer
 

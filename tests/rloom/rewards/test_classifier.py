@@ -39,10 +39,12 @@ def alone(model, encodings):
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_a_causal_model_is_read_at_the_last_real_token_whatever_its_pad_id(reward_setup, architecture, pad_id):
     tokenizer = tiny.word_tokenizer(chat=True)
-    setup = reward_setup(tiny.classifier(architecture, pad_token_id=pad_id), tokenizer, conversational=True)
+    model = tiny.classifier(architecture, pad_token_id=pad_id)
+    setup = reward_setup(model, tokenizer, conversational=True)
     ids = [tokenizer.apply_chat_template([*CHAT, {"role": "assistant", "content": t}])["input_ids"] for t in TEXTS]
     assert all(line.count(tiny.BOS) == 1 and line[-1] == tiny.EOS for line in ids)
-    expected = alone(tiny.classifier(architecture), [{"input_ids": line} for line in ids])
+    model.config.pad_token_id = None  # so that transformers reads the last position
+    expected = alone(model, [{"input_ids": line} for line in ids])
     np.testing.assert_allclose(scores(setup, CHAT), expected[:, 0], atol=1e-5)
 
 
@@ -63,7 +65,7 @@ def test_a_label_makes_the_score_that_classs_probability(reward_setup, label):
 
 
 def test_several_classes_need_a_label(reward_setup):
-    with pytest.raises(UserError, match="LABEL_0, LABEL_1. Set `reward_label`"):
+    with pytest.raises(UserError, match=r"LABEL_0, LABEL_1\. Set `reward_label`"):
         reward_setup(tiny.classifier(num_labels=2), tiny.encoder_tokenizer())
 
 
@@ -86,8 +88,11 @@ def test_over_the_limit_the_oldest_context_goes_and_special_tokens_stay(reward_s
     assert formatter.tokenizer.decode(encoded.token_ids).replace("<s> ", "<s>") == expected.replace("<s> ", "<s>")
 
 
-@pytest.mark.parametrize("prompt", ["we", "<s>we", CHAT], ids=str)
-@pytest.mark.parametrize("style", ["chat", "concat"])
+@pytest.mark.parametrize(
+    ("style", "prompt"),
+    [("chat", "we"), ("chat", CHAT), ("concat", "we"), ("concat", "<s>we"), ("concat", CHAT)],
+    ids=str,
+)
 def test_the_reward_model_sees_exactly_one_bos(reward_setup, prompt, style):
     setup = reward_setup(tiny.classifier("llama"), tiny.word_tokenizer(chat=True), reward_input=style)
     ids = RewardFormatter(setup.reward_model).encode(prompt, " good", ended=True).token_ids

@@ -7,6 +7,7 @@ from rich.console import Console
 from rloom.config.loading import load_config
 from rloom.errors import UserError
 from rloom.rewards.scores import Scores
+from rloom.rloo.lesson import Lesson
 from rloom.runs import terminal
 from rloom.runs.folder import RunFolder, choose_folder
 from rloom.runs.journal import Journal
@@ -69,3 +70,12 @@ def test_the_model_card_keeps_names_as_text():
 def test_evaluations_come_first_last_and_as_often_as_asked(eval_steps, due):
     journal = Journal(load_config(LEAST, {"max_steps": 10, "eval_steps": eval_steps}), 20, True, [])
     assert [step for step in range(11) if journal.evaluation_due(step)] == due
+
+
+@pytest.mark.parametrize(("dtype", "warnings"), [("float32", 1), ("bfloat16", 0)])
+def test_a_sampler_that_strays_from_the_trainer_by_more_than_rounding_is_reported_once(caplog, dtype, warnings):
+    journal = Journal(load_config(LEAST, {"max_steps": 2, "dtype": dtype}), 20, False, [])
+    lesson = Lesson(REPORT.advantages, {"sampling/sampling_logp_difference/mean": 0.05})
+    for step in (1, 2):
+        journal.record_step(step, REPORT.groups, REPORT.scores, lesson)
+    assert caplog.text.count("do not follow the policy") == warnings

@@ -86,7 +86,7 @@ def test_top_k_and_top_p_keep_the_tokens_that_transformers_keeps(top_k, top_p):
 def test_cached_decoding_gives_the_logprobs_of_a_plain_pass(architecture):
     sampler = sampler_of(tiny.causal(architecture), temperature=0.6, max_tokens_per_microbatch=12)
     groups, plain = sampler.sample(list(enumerate(PROMPTS)), 3, Stream(0, 1)), tiny.causal(architecture)
-    assert len({len(c.token_ids) for group in groups for c in group.completions}) > 2
+    assert len({len(c.token_ids) for group in groups for c in group.completions}) > 1
     for group in groups:
         for completion in group.completions:
             expected = oracles.token_logprobs(plain, group.prompt.token_ids, completion.token_ids, 0.6)

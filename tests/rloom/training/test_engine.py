@@ -34,7 +34,7 @@ def values(module):
 
 @pytest.mark.parametrize(("stage", "offload"), [(0, "none"), *LAYOUTS])
 def test_every_stage_scales_clips_decays_and_schedules_as_torch_does(alone, stage, offload):
-    settings = {"learning_rate": 0.1, "weight_decay": 0.3, "max_grad_norm": 20, "adam_epsilon": 1.0}
+    settings = {"learning_rate": 0.1, "weight_decay": 0.3, "max_grad_norm": 5, "adam_epsilon": 1.0}
     schedule = {"lr_scheduler_type": "linear", "warmup_steps": 1, "max_steps": 5}
     engine = engine_of(Affine(), alone, stage, offload, "float32", **settings, **schedule)
     plain = Affine()
@@ -46,14 +46,14 @@ def test_every_stage_scales_clips_decays_and_schedules_as_torch_does(alone, stag
         for x in torch.randn(count, 4, generator=generator):
             engine.backward(engine(x=x))
             (0.5 * plain(x=x)).backward()
-        norms.append(torch.nn.utils.clip_grad_norm_(plain.parameters(), 20).item())
+        norms.append(torch.nn.utils.clip_grad_norm_(plain.parameters(), 5).item())
         for group in optimizer.param_groups:
             group["lr"] = rate
         optimizer.step()
         optimizer.zero_grad()
         update = engine.step(scale=0.5)
         assert (update.grad_norm, update.learning_rate) == pytest.approx((norms[-1], rate), rel=1e-5)
-    assert min(norms[1:]) < 20 < max(norms[1:])
+    assert min(norms[1:]) < 5 < max(norms[1:])
     assert oracles.relative_error(values(engine.module) - 1, values(plain) - 1) < 1e-5
 
 
