@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,6 +25,8 @@ _OBJECT_STORE_BYTES = 2**30  # only tokens and scores go through it; Ray would t
 @contextmanager
 def connect() -> Iterator[None]:
     """Use the caller's Ray, or the cluster of `RAY_ADDRESS` (which `ray job submit` sets), or else a private one."""
+    if not sys.stdout.isatty():
+        os.environ.setdefault("RAY_COLOR_PREFIX", "0")  # for the lines that workers print
     if ray.is_initialized():
         yield
     elif address := os.environ.get("RAY_ADDRESS"):

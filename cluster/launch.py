@@ -57,6 +57,6 @@ def _start(
 
 
 def _join(group: WorkerGroup) -> Pending:
-    [(host, port)] = group.call_each("open_rendezvous", lambda rank: (), ranks=1).get()
+    [rendezvous] = group.call_each("open_rendezvous", lambda rank: (), ranks=1).get()
     on_node = Counter(info.node for info in group.infos)
-    return group.call_each("join", lambda rank: (host, port, on_node[group.infos[rank].node]))
+    return group.call_each("join", lambda rank: (rendezvous, on_node[group.infos[rank].node]))

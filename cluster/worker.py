@@ -6,13 +6,14 @@ Torch is imported late, since the environment has to be set first, and since the
 import ctypes
 import os
 import platform
-import socket
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import psutil
 import ray
+
+from cluster.rendezvous import Host, Rendezvous, use_interface_of
 
 if TYPE_CHECKING:
     from rloom.training.ranks import Ranks
@@ -89,13 +90,11 @@ class TorchWorker(Worker):
         bfloat16 = self._cuda and torch.cuda.is_bf16_supported(including_emulation=False)
         return Abilities(self._cuda, bfloat16, bool(self._gpus) and not self._cuda)
 
-    def open_rendezvous(self) -> tuple[str, int]:
-        """Rank 0 listens on its node's address alone; torch, left to itself, would listen on every interface."""
-        host = ray.util.get_node_ip_address()
-        self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        return host, self._listener.getsockname()[1]
+    def open_rendezvous(self) -> Rendezvous:
+        self._host = Host(ray.util.get_node_ip_address())
+        return self._host.rendezvous
 
-    def join(self, host: str, port: int, ranks_on_node: int) -> None:
+    def join(self, rendezvous: Rendezvous, ranks_on_node: int) -> None:
         import torch
         import torch.distributed as dist
         import transformers
@@ -108,16 +107,9 @@ class TorchWorker(Worker):
             # Ray would allow one thread. The roles mostly take turns, so each may use all of its node's cores.
             torch.set_num_threads(max(1, _node_cores() // ranks_on_node))
 
-        os.environ.update(
-            RANK=str(self._rank), WORLD_SIZE=str(self._size), LOCAL_RANK="0", MASTER_ADDR=host, MASTER_PORT=str(port)
-        )
-        _use_interface_of(ray.util.get_node_ip_address())
-        if self._size == 1:
-            self._listener.close()
-            store: dist.Store = dist.HashStore()
-        else:
-            listener = self._listener.detach() if self._rank == 0 else None
-            store = dist.TCPStore(host, port, self._size, self._rank == 0, master_listen_fd=listener)
+        os.environ.update(RANK=str(self._rank), WORLD_SIZE=str(self._size), LOCAL_RANK="0")
+        use_interface_of(ray.util.get_node_ip_address())
+        store = rendezvous.store(self._size, self._host if self._rank == 0 else None)
         backend = "nccl" if self._cuda else "gloo"
         dist.init_process_group(
             backend, store=store, rank=self._rank, world_size=self._size, timeout=_COLLECTIVE_TIMEOUT
@@ -134,12 +126,3 @@ def _node_cores() -> int:
     node = ray.get_runtime_context().get_node_id()
     offered = next(entry["Resources"].get("CPU", 1) for entry in ray.nodes() if entry["NodeID"] == node)
     return int(min(offered, psutil.cpu_count(logical=False) or offered))
-
-
-def _use_interface_of(address: str) -> None:
-    """Gloo would go by the host's name, which may resolve to an address that the other ranks cannot reach."""
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(entry.address == address for entry in addresses):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-            if address in ("127.0.0.1", "::1"):
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", name)

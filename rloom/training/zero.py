@@ -1,6 +1,7 @@
 """Everything that is particular to DeepSpeed: its config, its start-up and its ZeRO-3 internals."""
 
 import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +20,8 @@ def import_deepspeed() -> Any:
     # On a CPU the first start would compile a shared-memory operator that training does not use.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.utils.logger.setLevel(logging.ERROR)
+    # DeepSpeed calls collectives that torch has renamed, and users can do nothing about it.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     return deepspeed
 
 

@@ -1,0 +1,59 @@
+"""Where the ranks of one role find each other."""
+
+import ipaddress
+import os
+import socket
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    address: str
+    port: int = 0
+    file: str | None = None
+
+    def store(self, size: int, host: "Host | None") -> Any:
+        """The ranks' shared store. Rank 0 passes its `host`."""
+        import torch.distributed as dist
+
+        if self.file is not None:
+            return dist.FileStore(self.file, size)
+        listener = host.listener.detach() if host else None
+        return dist.TCPStore(self.address, self.port, size, host is not None, master_listen_fd=listener)
+
+
+class Host:
+    """Rank 0's side, which holds the place until all ranks come."""
+
+    def __init__(self, address: str) -> None:
+        if _is_loopback(address):
+            # A TCP store would ask a DNS server for the name of each connection, even of one on loopback.
+            folder = ray._private.worker.global_worker.node.get_session_dir_path()
+            self.rendezvous = Rendezvous(address, file=str(Path(tempfile.mkdtemp(dir=folder)) / "rendezvous"))
+        else:
+            # Left to itself, torch would listen on every interface, at a port that might be taken by then.
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            self.listener = socket.create_server((address, 0), family=family)
+            self.rendezvous = Rendezvous(address, self.listener.getsockname()[1])
+
+
+def use_interface_of(address: str) -> None:
+    """Gloo would go by the host's name, which may resolve to an address that the other ranks cannot reach."""
+    loopback = _is_loopback(address)
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == ("127.0.0.1" if loopback else address) for entry in entries):
+            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if loopback else ("GLOO_SOCKET_IFNAME",):
+                os.environ.setdefault(variable, name)
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:  # Ray also takes a host name for a node's address
+        return address == "localhost"
