@@ -74,7 +74,10 @@ def table_rows(path: Path, expected: Collection[str]) -> Iterator[Row]:
         if not "".join(top).strip():
             return
         skipped, delimiter = _find_header(top, expected, path)
-        reader = csv.reader(itertools.chain(top[skipped:], file), delimiter=delimiter, strict=True)
+        # A space after the delimiter is text, unless the header shows that the file is typed that way.
+        spaced = 0 < top[skipped].count(delimiter) == top[skipped].count(f"{delimiter} ")
+        lines = itertools.chain(top[skipped:], file)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         header = [name.strip() for name in next(reader)]
         named = [name for name in header if name]
         if len(set(named)) < len(named):
@@ -94,7 +97,9 @@ def table_rows(path: Path, expected: Collection[str]) -> Iterator[Row]:
                     f"{origin}: {len(cells)} cells under {len(header)} columns. "
                     f"Put quotes around text that holds {delimiter!r}."
                 )
-            yield Row(origin, {name: cell for name, cell in itertools.zip_longest(header, cells) if name})
+            if missing := [name for name in header[len(cells) :] if name]:
+                raise UserError(f"{origin}: the row ends before the column `{missing[0]}`. Complete or remove it.")
+            yield Row(origin, {name: cell for name, cell in zip(header, cells, strict=False) if name})
 
 
 def _find_header(lines: list[str], expected: Collection[str], path: Path) -> tuple[int, str]:
