@@ -14,6 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rloom.config.schema import ModelSettings
 from rloom.errors import UserError, first_line
+from rloom.models.quantization import import_bitsandbytes, keep_differentiable
 from rloom.models.spec import ModelSpec
 
 TRAINED_ADAPTER = "default"
@@ -70,6 +71,7 @@ def load_policy(
 
 
 def with_adapter(model: PreTrainedModel, spec: ModelSpec, trainable: bool = False) -> Any:
+    import_bitsandbytes()
     from peft import PeftModel
 
     # PEFT would keep the adapter in fp32 while DeepSpeed casts the policy's, and the reference would then differ.
@@ -100,18 +102,17 @@ def without_peft_wrapper(model: Any) -> PreTrainedModel:
 def _load_causal_base(spec: ModelSpec, settings: ModelSettings, device: torch.device) -> PreTrainedModel:
     arguments: dict[str, Any] = {"attn_implementation": settings.attn_implementation}
     if settings.load_in_8bit or settings.load_in_4bit:
+        import_bitsandbytes()
         from trl import get_quantization_config
 
         arguments |= {"quantization_config": get_quantization_config(_trl_settings(settings)), "device_map": device}
     model = load_pretrained(AutoModelForCausalLM, spec, settings.dtype, **arguments)
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            # In evaluation mode on such CPUs, bitsandbytes repacks 4-bit weights for a kernel that has no backward.
-            module.support_avx512bf16_for_cpu = False
+    keep_differentiable(model)
     return model
 
 
 def _with_new_adapter(model: PreTrainedModel, settings: ModelSettings, seed: int) -> Any:
+    import_bitsandbytes()
     from peft import get_peft_model
     from trl import get_peft_config
 
