@@ -19,7 +19,8 @@ _LEVELS = 3
 def noise_for(generators: Sequence[np.random.Generator], tokens: int, vocabulary: int, device: torch.device) -> Tensor:
     """The noise for each generator's next `tokens` draws: [sequences, tokens, levels, children]."""
     shape = (tokens, _LEVELS, math.ceil(vocabulary ** (1 / _LEVELS)))
-    noise = np.stack([generator.standard_exponential(shape, dtype=np.float32) for generator in generators])
+    # Drawn in double precision. A float32 draw is exactly 0 once in 2^23, and would win for the unlikeliest token.
+    noise = np.stack([generator.standard_exponential(shape) for generator in generators]).astype(np.float32)
     return torch.from_numpy(np.maximum(noise, 1e-30)).to(device)
 
 

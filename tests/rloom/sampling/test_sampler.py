@@ -66,6 +66,12 @@ def test_the_draw_is_exact_for_any_vocabulary_size(vocabulary):
     assert_follows(np.bincount(tokens, minlength=vocabulary), weights.double().numpy())
 
 
+def test_no_noise_is_so_small_that_an_impossible_token_wins():
+    generator = np.random.default_rng(0)
+    smallest = min(noise_for([generator], 20_000, 10**6, torch.device("cpu")).min() for _ in range(8))
+    assert smallest > 1e-12  # of 48 million draws, the least should be near 2e-8
+
+
 def test_rounding_errors_do_not_change_the_draw_in_a_large_vocabulary():
     generator = torch.Generator().manual_seed(0)
     logits = torch.randn(500, 50_000, generator=generator)
