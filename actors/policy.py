@@ -23,16 +23,20 @@ class PolicyActor(TorchWorker):
         return self._policy.model.slow_route
 
     def sample(self, prompts: list[Prompt], samples: int, stream: Stream) -> list[Group]:
-        return self._policy.sample(prompts, samples, stream)
+        with self.taking_turn():
+            return self._policy.sample(prompts, samples, stream)
 
     def logprobs(self, *shards: list[Group]) -> PerSample:
-        return self._policy.logprobs(join_shards(shards))
+        with self.taking_turn():
+            return self._policy.logprobs(join_shards(shards))
 
     def reference_logprobs(self, *shards: list[Group]) -> PerSample:
-        return self._policy.logprobs(join_shards(shards), as_reference=True)
+        with self.taking_turn():
+            return self._policy.logprobs(join_shards(shards), as_reference=True)
 
     def learn(self, scores: PerSample, reference: PerSample | None, *shards: list[Group]) -> Lesson:
-        return self._policy.learn(join_shards(shards), scores, reference)
+        with self.taking_turn():
+            return self._policy.learn(join_shards(shards), scores, reference)
 
     def can_see(self, path: Path) -> bool:
         return path.exists()

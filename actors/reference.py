@@ -20,4 +20,5 @@ class ReferenceActor(TorchWorker):
         return self._reference.model.slow_route
 
     def reference_logprobs(self, *shards: list[Group]) -> PerSample:
-        return self._reference.logprobs(join_shards(shards))
+        with self.taking_turn():
+            return self._reference.logprobs(join_shards(shards))

@@ -24,11 +24,12 @@ class RewardActor(TorchWorker):
         )
 
     def score(self, *shards: list[Group]) -> ModelScores:
-        return self._scorer.score(join_shards(shards))
+        with self.taking_turn():
+            return self._scorer.score(join_shards(shards))
 
 
 class FunctionActor(Worker):
-    def load(self, entries: list[RewardFunc], columns: list[str], timeout: float) -> list[FunctionInfo]:
+    def load(self, entries: list[RewardFunc], columns: dict[str, bool], timeout: float) -> list[FunctionInfo]:
         self._functions = RewardFunctions(entries, columns, timeout)
         return self._functions.infos
 

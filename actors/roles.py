@@ -51,6 +51,7 @@ class Roles:
         self.config = settle_roles(setup.config, {name: _hardware(name, g) for name, g in self._models.items()})
         self.workers: list[WorkerInfo] = [info for group in groups.values() for info in group.infos]
         self._setup = setup.with_config(self.config)
+        self.steps_learned = 0
         self._policy = groups["policy"]
         self._reference = self._policy if setup.shares_reference else groups.get("reference")
         self.score = Rewards(self.config, setup.columns, groups.get("reward"), groups.get("reward_funcs")).score
@@ -89,7 +90,9 @@ class Roles:
         return np.sum(self._policy.call("logprobs", *rollout.shards).get(), axis=0)
 
     def learn(self, rollout: Rollout, scores: Scores, reference: PerSample | None) -> Lesson:
-        return self._policy.call("learn", scores.total, reference, *rollout.shards).get()[0]
+        lessons = self._policy.call("learn", scores.total, reference, *rollout.shards).get()
+        self.steps_learned += 1
+        return lessons[0]
 
     def export(self, folder: Path) -> None:
         self._policy.call("export", folder).get()

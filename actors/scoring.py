@@ -27,7 +27,7 @@ class Rollout:
 
 class Rewards:
     def __init__(
-        self, config: RlooConfig, columns: list[str], model: WorkerGroup | None, functions: WorkerGroup | None
+        self, config: RlooConfig, columns: dict[str, bool], model: WorkerGroup | None, functions: WorkerGroup | None
     ) -> None:
         self._config, self._model, self._functions = config, model, functions
         self._infos = []

@@ -43,7 +43,9 @@ def launch(plan: Plan, classes: Mapping[str, type[Worker]], timeout: float) -> I
             groups[role] = WorkerGroup(role, actors)
         for group in groups.values():
             group.identify()
-        joining = [_join(group) for role, group in groups.items() if issubclass(classes[role], TorchWorker)]
+        joining = [
+            _join(group, plan.seats[role]) for role, group in groups.items() if issubclass(classes[role], TorchWorker)
+        ]
         sum(joining, Pending([], [])).get()
         yield groups
 
@@ -56,7 +58,7 @@ def _start(
     return actor_class.remote(role, rank, size)
 
 
-def _join(group: WorkerGroup) -> Pending:
+def _join(group: WorkerGroup, seats: list[Seat]) -> Pending:
     [rendezvous] = group.call_each("open_rendezvous", lambda rank: (), ranks=1).get()
     on_node = Counter(info.node for info in group.infos)
-    return group.call_each("join", lambda rank: (rendezvous, on_node[group.infos[rank].node]))
+    return group.call_each("join", lambda rank: (rendezvous, on_node[group.infos[rank].node], seats[rank].gpus < 1))

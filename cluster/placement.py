@@ -86,17 +86,17 @@ def _share_out_gpus(requests: Mapping[str, Request], gpus: int, placement: str) 
     if placement == "separate":
         raise _shortage(counts, len(alone), gpus, "Lower `workers`, or set `placement: colocated`.")
 
-    # Roles of open size follow the main one onto each of its GPUs, and split what the stated shares leave.
-    width = requests[main].workers or max(1, gpus)
-    counts = {role: request.workers or width for role, request in requests.items()}
+    # Roles of open size follow the main one onto as many GPUs as fit, and split what the stated shares leave.
     left_over = 1 - sum(share for share in stated.values() if share < 1)
     open_share = _rounded_down(left_over / max(1, len(requests) - len(stated)))
     shares = {role: stated.get(role, open_share) for role in requests}
-    shared = _on_fewest_gpus(counts, shares)
-    if len(shared) > gpus:
-        fix = "Lower `workers` or `gpus_per_worker`." if gpus else "Add GPU nodes, or leave `gpus_per_worker` unset."
-        raise _shortage(counts, len(shared), gpus, fix)
-    return shared if placement == "colocated" else _seated(counts, shares, gpus) or shared
+    for width in range(requests[main].workers or max(1, gpus), 0, -1):
+        counts = {role: request.workers or width for role, request in requests.items()}
+        shared = _on_fewest_gpus(counts, shares)
+        if len(shared) <= gpus:
+            return shared if placement == "colocated" else _seated(counts, shares, gpus) or shared
+    fix = "Lower `workers` or `gpus_per_worker`." if gpus else "Add GPU nodes, or leave `gpus_per_worker` unset."
+    raise _shortage(counts, len(shared), gpus, fix)
 
 
 def _on_fewest_gpus(counts: Mapping[str, int], shares: Mapping[str, float]) -> list[Occupants]:

@@ -6,6 +6,8 @@ Torch is imported late, since the environment has to be set first, and since the
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -80,6 +82,7 @@ class TorchWorker(Worker):
         self._cuda = bool(self._gpus) and torch.cuda.is_available()
         if self._cuda:
             torch.cuda.set_device(0)  # Ray shows the actor only its own GPU
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new shape, and ours keep changing
         else:
             os.environ["DS_ACCELERATOR"] = "cpu"  # on a Mac, DeepSpeed would pick MPS
             keep_freed_memory()
@@ -94,7 +97,7 @@ class TorchWorker(Worker):
         self._host = Host(ray.util.get_node_ip_address())
         return self._host.rendezvous
 
-    def join(self, rendezvous: Rendezvous, ranks_on_node: int) -> None:
+    def join(self, rendezvous: Rendezvous, ranks_on_node: int, shares_gpu: bool) -> None:
         import torch
         import torch.distributed as dist
         import transformers
@@ -103,9 +106,10 @@ class TorchWorker(Worker):
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        if not self._cuda:
-            # Ray would allow one thread. The roles mostly take turns, so each may use all of its node's cores.
-            torch.set_num_threads(max(1, _node_cores() // ranks_on_node))
+        self._shares_gpu = shares_gpu
+        # Ray would allow one thread, also to an offloaded optimizer. The roles mostly take turns, so each may use all
+        # of its node's cores.
+        torch.set_num_threads(max(1, _node_cores() // ranks_on_node))
 
         os.environ.update(RANK=str(self._rank), WORLD_SIZE=str(self._size), LOCAL_RANK="0")
         use_interface_of(ray.util.get_node_ip_address())
@@ -115,6 +119,15 @@ class TorchWorker(Worker):
             backend, store=store, rank=self._rank, world_size=self._size, timeout=_COLLECTIVE_TIMEOUT
         )
         self.ranks = Ranks(self._rank, self._size, torch.device("cuda:0" if self._cuda else "cpu"))
+
+    @contextmanager
+    def taking_turn(self) -> Iterator[None]:
+        """Afterwards, hand back the GPU memory that torch has cached, if another role may need it."""
+        import torch
+
+        yield
+        if self._cuda and self._shares_gpu:
+            torch.cuda.empty_cache()
 
     def _device_name(self) -> str:
         if not self._gpus:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from rloom.config.loading import ConfigSource, load_config
 from rloom.data.order import prompts_for_step
-from rloom.runs.folder import RunFolder, choose_folder
+from rloom.runs.folder import choose_folder, claim_folder
 from rloom.runs.journal import Journal
 from rloom.runs.model_card import model_card
 from rloom.runs.reports import Callback, Result
@@ -84,24 +84,29 @@ def run_on(workers: Mapping[str, WorkerGroup], setup: Setup, data: Data, callbac
     from actors.roles import Roles
 
     roles = Roles(setup, workers)
-    config, folder = roles.config, RunFolder(roles.config)
-    say(f"Run folder: {folder.path}")
-    folder.write_json("workers.json", [asdict(worker) for worker in roles.workers])
-    roles.load_models(folder.path / "workers.json")
-
+    config = roles.config
     assert config.max_steps is not None
-    with ProgressDisplay(config.max_steps, config.num_print_samples) as display:
-        journal = Journal(config, len(data.train.prompts), bool(data.held_out.prompts), [folder, display, *callbacks])
-        train(roles, data, journal)
+    with claim_folder(config) as folder:
+        say(f"Run folder: {folder.path}")
+        folder.write_json("workers.json", [asdict(worker) for worker in roles.workers])
+        roles.load_models(folder.path / "workers.json")
 
-    summary = data.train.accounts() | (data.held_out.accounts("eval_") if data.held_out.prompts else {})
-    summary |= journal.summary
-    with folder.writing_final() as final:
-        roles.export(final)
-        data.tokenizer.save_pretrained(final)
-        (final / "README.md").write_text(model_card(config, setup.policy.base, summary), encoding="utf-8")
-    folder.write_json("summary.json", summary)
-    say(f"Finished. The model is in {folder.path / 'final'}")
+        display = ProgressDisplay(config.max_steps, config.num_print_samples)
+        journal = Journal(config, len(data.train.prompts), bool(data.held_out.prompts), [folder, display, *callbacks])
+        try:
+            with display:
+                train(roles, data, journal)
+        finally:
+            if roles.steps_learned == config.max_steps:  # even if the last evaluation, or a callback, then failed
+                with folder.writing_final() as final:
+                    roles.export(final)
+                    data.tokenizer.save_pretrained(final)
+                    (final / "README.md").write_text(model_card(config, setup.policy.base, journal.summary), "utf-8")
+                say(f"The trained model is in {folder.path / 'final'}")
+
+        held_out = data.held_out.accounts("eval_") if data.held_out.prompts else {}
+        summary = data.train.accounts() | held_out | journal.summary
+        folder.write_json("summary.json", summary)
     return Result(str(folder.path), summary)
 
 

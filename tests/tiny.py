@@ -31,6 +31,7 @@ ARCHITECTURES = {
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
+    "nemotron": _GROUPED,
     "bert": _SHAPE | {"max_position_embeddings": 64},
     "deberta-v2": _SHAPE | {"max_position_embeddings": 64, "pooler_hidden_size": 32},
 }

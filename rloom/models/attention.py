@@ -35,7 +35,9 @@ def _attention(
     **extras: Any,
 ) -> tuple[Tensor, None]:
     if shared_attention is None:
-        raise TypeError("this architecture does not pass keyword arguments on to its attention function")
+        # Some architectures drop keyword arguments on the way. NaN fails the start-up trial, whereas an exception
+        # would leave ZeRO-3 in the middle of a pass.
+        return query.new_full((len(query), query.shape[2], query.shape[1], value.shape[3]), torch.nan), None
     return shared_attention.attend(query, key, value, scaling, extras | {"attention_mask": attention_mask}), None
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, PreTrainedModel
@@ -13,7 +14,7 @@ from transformers.activations import NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rloom.config.schema import ModelSettings
-from rloom.errors import UserError, first_line
+from rloom.errors import UserError, first_line, suggest
 from rloom.models.quantization import import_bitsandbytes, keep_differentiable
 from rloom.models.spec import ModelSpec
 
@@ -34,6 +35,8 @@ def load_pretrained(
             output_loading_info=True,
             **arguments,
         )
+    except SafetensorError as error:
+        raise UserError(f"The weights of {spec.base} are damaged ({error}). Copy or download them again.") from None
     except (OSError, ValueError, ImportError) as error:
         raise UserError(f"Cannot load {spec.base}: {first_line(error)}") from None
     missing = sorted(key for key in report["missing_keys"] if not key.startswith(supplied_elsewhere))
@@ -116,6 +119,11 @@ def _with_new_adapter(model: PreTrainedModel, settings: ModelSettings, seed: int
     from peft import get_peft_model
     from trl import get_peft_config
 
+    targets, names = settings.lora_target_modules or [], [f".{name}" for name, _ in model.named_modules()]
+    # PEFT complains only if no target at all matches. A lone one may be a pattern, and is left to it.
+    if len(targets) > 1 and (unknown := [t for t in targets if not any(name.endswith(f".{t}") for name in names)]):
+        hint = suggest(unknown[0], {name.rpartition(".")[2] for name in names})
+        raise UserError(f"`lora_target_modules` holds `{unknown[0]}`, which is no module of the model.{hint}")
     torch.manual_seed(seed)  # the same adapter on every rank and in every layout
     try:
         return get_peft_model(

@@ -74,7 +74,7 @@ def choose_route(model: CausalLM, forward: Forward, longest: int, device: torch.
     if spy.unmet:
         return settle(Route.PADDED, f"its attention uses {', '.join(sorted(spy.unmet))}")
     if spy.calls < getattr(model.pretrained.config.get_text_config(), "num_hidden_layers", 1):
-        return settle(Route.PADDED, "some of its layers are not attention")
+        return settle(Route.PADDED, "not all of its layers use the shared attention")
     gap = (packed - plain).abs().mean()
     rounded = rounded or getattr(model.pretrained, "is_loaded_in_8bit", False)  # int8 rounds activations too
     if not gap <= (_ROUNDED_PACKING_TOLERANCE if rounded else _EXACT_TOLERANCE):

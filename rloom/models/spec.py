@@ -1,9 +1,10 @@
 """What can be known of a model without its weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import find_adapter_config_file
 
@@ -20,6 +21,9 @@ class ModelSpec:
     adapter: str | None = None
     adapter_revision: str | None = None
     trust_remote_code: bool = False
+    # The adapter is more than LoRA matrices beside linear layers: it rewrites the base (as PiSSA does when it loads),
+    # or brings embeddings, biases or whole modules.
+    adapter_alters_base: bool = False
 
     @property
     def name(self) -> str:
@@ -37,6 +41,11 @@ class ModelSpec:
 
     def adapter_settings(self) -> dict[str, Any]:
         return _adapter_settings(self.adapter, self.adapter_revision) if self.adapter else {}
+
+    def adapter_weights(self) -> dict[str, Any]:
+        from peft import load_peft_weights
+
+        return load_peft_weights(self.adapter, device="cpu", revision=self.adapter_revision)
 
 
 def absolute_if_local(name: str) -> str:
@@ -56,10 +65,14 @@ def find_model(name: str, key: str, revision: str | None = None, trust_remote_co
                 raise UserError(f"`{key}`: {name} is a {adapter.get('peft_type')} adapter. Only LoRA is supported.")
             base = absolute_if_local(adapter["base_model_name_or_path"])
             spec = ModelSpec(base, adapter.get("revision"), name, revision, trust_remote_code)
+            plain = adapter.get("init_lora_weights", True) in (True, False, "gaussian") and all(
+                ".lora_A." in tensor or ".lora_B." in tensor for tensor in spec.adapter_weights()
+            )
+            spec = replace(spec, adapter_alters_base=not plain)
         else:
             spec = ModelSpec(name, revision, trust_remote_code=trust_remote_code)
         spec.config()
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, SafetensorError) as error:
         raise UserError(
             f"`{key}`: cannot load {name}: {first_line(error)}\n"
             "Check the spelling, your network and, for a gated model, `hf auth login`."

@@ -34,7 +34,8 @@ class Scorer:
                 base = load_pretrained(AutoModelForSequenceClassification, spec.model, role.dtype)
         self._config = base.config.get_text_config()
         self._config.use_cache = False
-        self._pad_id = self._config.pad_token_id
+        pad_id = self._config.pad_token_id
+        self._pad_id = pad_id if pad_id in range(getattr(self._config, "vocab_size", 1)) else 0
         model = with_adapter(base, spec.model) if spec.model.adapter else base
         self.engine = Engine(model.requires_grad_(False), role, role.dtype, ranks)
 
@@ -77,9 +78,7 @@ class Scorer:
         """
         endings = {line[-1] for line in lines}
         candidates = (self._pad_id, *range(len(endings) + 1))
-        self._config.pad_token_id = next(
-            id_ for id_ in candidates if id_ is not None and id_ >= 0 and id_ not in endings
-        )
+        self._config.pad_token_id = next(id_ for id_ in candidates if id_ not in endings)
         return self._config.pad_token_id
 
 

@@ -50,6 +50,13 @@ def find_reward_model(
     same_family = all(getattr(architecture, k, 0) == getattr(theirs, k, 1) for k in ("model_type", "vocab_size"))
     places = model.tokenizer_places + (policy_tokenizer if same_family else [])
     tokenizer = load_tokenizer(places, config.trust_remote_code)
+    embeddings = getattr(architecture.get_text_config(), "vocab_size", len(tokenizer))
+    # A pad token that was added later does no harm: the scorer picks its own.
+    if max(id_ for id_ in tokenizer.get_vocab().values() if id_ != tokenizer.pad_token_id) >= embeddings:
+        raise UserError(
+            f"The tokenizer of {model.name} has {len(tokenizer)} tokens, but the model has only {embeddings} "
+            "embeddings. Save it with the tokenizer that it was trained with."
+        )
 
     style = config.reward_input
     if style == "auto":
@@ -98,9 +105,7 @@ def _labels(model: ModelSpec, architecture: PreTrainedConfig) -> list[str]:
 
 
 def _adapter_outputs(model: ModelSpec) -> int:
-    from peft import load_peft_weights
-
-    weights = load_peft_weights(model.adapter, device="cpu", revision=model.adapter_revision)
+    weights = model.adapter_weights()
     for ending in (".score.weight", ".classifier.weight", ".classifier.out_proj.weight"):
         if heads := [tensor for name, tensor in weights.items() if name.endswith(ending)]:
             return len(heads[0])

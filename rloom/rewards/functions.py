@@ -4,7 +4,7 @@ import asyncio
 import copy
 import inspect
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,8 +49,9 @@ def timed_out(name: str, seconds: float, groups: Sequence[Group]) -> RunError:
 
 
 class RewardFunctions:
-    def __init__(self, entries: Sequence[RewardFunc], columns: Collection[str], timeout: float) -> None:
-        """`columns` are the data's columns besides the prompt."""
+    def __init__(self, entries: Sequence[RewardFunc], columns: Mapping[str, bool], timeout: float) -> None:
+        """`columns` are the data's columns besides the prompt, each with whether all of its splits have it."""
+        self._patchy = {column for column, everywhere in columns.items() if not everywhere}
         self._functions = [load_function(entry) for entry in entries]
         self._columns = [column for column in columns if column not in _PROVIDED]
         self._timeout = timeout
@@ -71,7 +72,13 @@ class RewardFunctions:
         offered = [*_PROVIDED, *self._columns]
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        if missing := [p.name for p in named if p.default is p.empty and p.name not in offered]:
+        required = [p.name for p in named if p.default is p.empty]
+        if patchy := self._patchy.intersection(required):
+            raise UserError(
+                f"The reward function `{name_of(function)}` needs `{min(patchy)}`, but only one of the training and "
+                "the held-out data has that column. Add it to the other."
+            )
+        if missing := [name for name in required if name not in offered]:
             raise UserError(
                 f"The reward function `{name_of(function)}` needs `{missing[0]}`, but it can be given only "
                 f"{', '.join(offered)}. Map a column to it (`columns: {{{missing[0]}: NAME}}`) or, if it makes a "

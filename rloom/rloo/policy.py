@@ -8,13 +8,14 @@ from rloom.config.schema import Role
 from rloom.models.causal import CausalLM
 from rloom.models.hosting import HostedModel
 from rloom.models.loading import as_at_step_zero, load_causal, load_policy
+from rloom.models.spec import ModelSpec
 from rloom.records import Group, PerSample, Prompt, every_sample
 from rloom.rloo.learner import Learner
 from rloom.rloo.setup import Setup
 from rloom.sampling.sampler import Sampler
 from rloom.sampling.stream import Stream
 from rloom.training.engine import Engine, TrainingEngine
-from rloom.training.export import export
+from rloom.training.export import complete_adapter, export
 from rloom.training.ranks import Ranks
 from rloom.training.zero import partitioned_loading
 
@@ -23,7 +24,7 @@ class Policy:
     def __init__(self, setup: Setup, ranks: Ranks) -> None:
         config = setup.config
         self._setup, self._ranks = setup, ranks
-        with _loading(setup, config.policy, ranks):
+        with _loading(setup, setup.policy, config.policy, ranks):
             self._weights = load_policy(setup.policy, config, ranks.device, config.seed, setup.shares_reference)
         module = CausalLM(self._weights, config.temperature)
         self.engine = TrainingEngine(module, config.policy, config.dtype, ranks, config, config.updates_per_step)
@@ -44,13 +45,15 @@ class Policy:
 
     def export(self, folder: Path) -> None:
         export(self._weights, folder, self._ranks.rank == 0, self._setup.stop_ids)
+        if self._ranks.rank == 0 and self._setup.policy.adapter_alters_base:
+            complete_adapter(folder, self._setup.policy.adapter_weights())
 
 
 class Reference:
     def __init__(self, setup: Setup, ranks: Ranks) -> None:
         config = setup.config
         assert setup.reference is not None
-        with _loading(setup, config.reference, ranks):
+        with _loading(setup, setup.reference, config.reference, ranks):
             module = CausalLM(load_causal(setup.reference, config, ranks.device), config.temperature)
         self.engine = Engine(module, config.reference, config.dtype, ranks)
         self.model = HostedModel(module, self.engine, config.max_tokens_per_microbatch, setup.longest_sequence)
@@ -60,6 +63,7 @@ class Reference:
         return self.model.measure(groups, every_sample(groups)).logprob
 
 
-def _loading(setup: Setup, role: Role, ranks: Ranks) -> AbstractContextManager[None]:
-    # bitsandbytes quantises whole tensors, so those are sharded afterwards, by the engine.
-    return nullcontext() if setup.config.load_in_4bit else partitioned_loading(role, setup.config.dtype, ranks.device)
+def _loading(setup: Setup, spec: ModelSpec, role: Role, ranks: Ranks) -> AbstractContextManager[None]:
+    # Quantising and such adapters work on whole tensors, so these models are sharded afterwards, by the engine.
+    whole = setup.config.load_in_4bit or spec.adapter_alters_base
+    return nullcontext() if whole else partitioned_loading(role, setup.config.dtype, ranks.device)

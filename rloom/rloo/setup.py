@@ -42,7 +42,7 @@ class Setup:
     tokenizer_places: list[tuple[str, str | None]]
     stop_ids: tuple[int, ...]
     longest_sequence: int  # prompt and completion, in tokens
-    columns: list[str]  # the data's other columns, for reward functions
+    columns: dict[str, bool]  # the data's other columns, and whether training and held-out data both have each
 
     @property
     def shares_reference(self) -> bool:
@@ -86,7 +86,7 @@ def prepare(
     prompts = train.prompts + held_out.prompts
     conversational = any(not isinstance(prompt.content, str) for prompt in prompts)
     stop_ids = _stop_ids(config, policy, tokenizer, conversational)
-    _check_vocabulary(policy, max(int(prompt.token_ids.max()) for prompt in prompts), config.stop_token_id)
+    _check_vocabulary(policy, max(int(prompt.token_ids.max()) for prompt in prompts), stop_ids)
     if conversational and not tokenizer.chat_template:
         log.info("The tokenizer has no chat template, so conversations are written as plain text.")
         tokenizer.chat_template = tokenizers.PLAIN_CHAT_TEMPLATE
@@ -96,7 +96,8 @@ def prepare(
     longest = max(len(prompt.token_ids) for prompt in prompts) + config.max_completion_length
     reward = find_reward_model(config, conversational, policy, places) if config.reward_model_name_or_path else None
     _announce(config, train, held_out, limit, stop_ids, reward)
-    columns = list(dict.fromkeys(column for prompt in prompts for column in prompt.columns))
+    parts = [{name for prompt in part.prompts for name in prompt.columns} for part in (train, held_out) if part.prompts]
+    columns = {name: all(name in part for part in parts) for name in sorted(set().union(*parts))}
     setup = Setup(config, policy, reference, reward, places, stop_ids, longest, columns)
     return setup, Data(train, held_out, tokenizer)
 
@@ -115,6 +116,13 @@ def _find_causal(name: str, key: str, revision: str | None, config: RlooConfig) 
 
 def _following_adapter(config: RlooConfig, policy: ModelSpec) -> RlooConfig:
     if not policy.adapter:
+        lora = [
+            key
+            for key, field in type(config).model_fields.items()
+            if key.startswith("lora_") and getattr(config, key) != field.default
+        ]
+        if lora and not config.use_peft:
+            log.warning("`%s` has no effect without `use_peft: true`: all weights will be trained.", lora[0])
         return config
     adapter = policy.adapter_settings()
     log.info("Training goes on in the adapter %s, with its own LoRA settings, over %s.", policy.adapter, policy.base)
@@ -140,11 +148,11 @@ def _find_reference(config: RlooConfig, policy: ModelSpec, tokenizer: PreTrained
     role = config.reference
     if config.beta == 0:
         return None
-    can_share = config.use_peft and role.model_name_or_path is None
+    can_share = config.use_peft and role.model_name_or_path is None and not policy.adapter_alters_base
     if role.workers == 0 and not can_share:
         raise UserError(
-            "`reference.workers` is 0, but only a LoRA policy can stand in for its own reference. "
-            "Give the reference a worker, or set `beta: 0`."
+            "`reference.workers` is 0, but only a LoRA policy that leaves its base weights alone can be its own "
+            "reference. Give the reference a worker, or set `beta: 0`."
         )
     if role.model_name_or_path is None:
         wants_workers = role.workers or (role.workers is None and (role.zero_stage == 3 or role.offloads_parameters))
@@ -186,15 +194,18 @@ def _vocabulary(model: ModelSpec) -> int:
     return model.config().get_text_config().vocab_size
 
 
-def _check_vocabulary(policy: ModelSpec, largest_prompt_id: int, stop_token_ids: list[int]) -> None:
+def _check_vocabulary(policy: ModelSpec, largest_prompt_id: int, stop_ids: tuple[int, ...]) -> None:
     size = _vocabulary(policy)
     if largest_prompt_id >= size:
         raise UserError(
             f"The tokenizer gives the id {largest_prompt_id}, but {policy.base} has only {size} embeddings. "
             "Set `tokenizer_name_or_path` to the model's own tokenizer."
         )
-    if outside := [token_id for token_id in stop_token_ids if not 0 <= token_id < size]:
-        raise UserError(f"`stop_token_id` holds {outside[0]}, but the model's ids run from 0 to {size - 1}.")
+    if outside := [token_id for token_id in stop_ids if not 0 <= token_id < size]:
+        raise UserError(
+            f"The stop token {outside[0]} can never come: the model's ids run from 0 to {size - 1}. "
+            "Check `stop_token`, `stop_token_id` and the tokenizer."
+        )
 
 
 def _announce(

@@ -1,5 +1,6 @@
 """A run's folder. Nothing that an earlier run finished is ever overwritten."""
 
+import fcntl
 import itertools
 import json
 import math
@@ -41,27 +42,47 @@ def choose_folder(output_dir: str | None, run_name: str | None) -> Path:
     nearest = next(place for place in (path, *path.parents) if place.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise UserError(f"Cannot write to `output_dir` {path}: {nearest} is not a writable folder. Choose another.")
+    _check_unused(path)
+    return path
+
+
+def _check_unused(path: Path) -> None:
     # A run that stopped before its first step leaves nothing worth keeping, so its folder may be used again.
     taken = [name for name in _RESULTS if (path / name).exists()]
     if (path / "config.yaml").exists() and not (path / "config.yaml").read_bytes().startswith(_CONFIG_MARK.encode()):
         taken.append("config.yaml")
     if taken:
         raise UserError(f"{path} already holds {taken[0]}, which rloom will not overwrite. Set another `output_dir`.")
-    return path
+
+
+@contextmanager
+def claim_folder(config: RlooConfig) -> Iterator["RunFolder"]:
+    """Create the folder, and keep other runs out of it. The lock ends with the process, however that ends."""
+    assert config.output_dir is not None
+    path = Path(config.output_dir)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = (path / ".lock").open("w")
+    except OSError as error:
+        raise UserError(f"Cannot write to `output_dir` {path}: {error.strerror}.") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another run is writing to {path}. Set another `output_dir`.") from None
+        except OSError:
+            pass  # some cluster file systems have no locks
+        _check_unused(path)
+        yield RunFolder(path, config)
 
 
 class RunFolder(Callback):
-    def __init__(self, config: RlooConfig) -> None:
-        assert config.output_dir is not None
-        self.path = Path(config.output_dir)
+    def __init__(self, path: Path, config: RlooConfig) -> None:
+        self.path = path
         self._logged_groups = config.num_logged_groups
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            header = f"{_CONFIG_MARK} {__version__}. Run it into a new `output_dir` to repeat this run.\n"
-            self._replace("config.yaml", header + dump_config(config))
-            (self.path / "eval_completions.jsonl").unlink(missing_ok=True)  # of a start that took no step
-        except OSError as error:
-            raise UserError(f"Cannot write to `output_dir` {self.path}: {error.strerror}.") from None
+        header = f"{_CONFIG_MARK} {__version__}. Run it into a new `output_dir` to repeat this run.\n"
+        self._replace("config.yaml", header + dump_config(config))
+        (path / "eval_completions.jsonl").unlink(missing_ok=True)  # of a start that took no step
 
     def on_step(self, report: Report) -> None:
         samples = report.scores.total.shape[1]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rloom.models.loading import TRAINED_ADAPTER
@@ -32,6 +33,13 @@ def export(model: Any, folder: Path, writes: bool, stop_ids: Sequence[int] = ())
         return
     _prepare_generation_config(model.generation_config, stop_ids)
     model.save_pretrained(folder, state_dict=model.state_dict() | weights)
+
+
+def complete_adapter(folder: Path, initial: dict[str, Tensor]) -> None:
+    """Add the tensors that the initial adapter brought and training left frozen, such as its own embeddings."""
+    file = folder / "adapter_model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in (initial | load_file(file)).items()}
+    save_file(tensors, file, metadata={"format": "pt"})
 
 
 def _prepare_generation_config(config: Any, stop_ids: Sequence[int]) -> None:

@@ -22,6 +22,7 @@ def gpus_of(plan):
         (6, "auto", {"reward": Request(2)}, ([0, 1, 2], [3], [4, 5])),
         (2, "auto", {"reward": Request(gpus_per_worker=0)}, ([0], [1], [])),
         (2, "auto", dict.fromkeys(ROLES, Request(1)), ([0], [1], [0])),
+        (2, "auto", {"policy": Request(gpus_per_worker=1)}, ([0], [1], [1])),
         (4, "colocated", {"policy": Request(2)}, ([0, 1], [0, 1], [0, 1])),
         (
             2,

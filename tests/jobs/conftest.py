@@ -48,7 +48,7 @@ def train(cluster, base, tmp_path_factory):
             sizes = {f"{role}.workers": workers for role in ("policy", "reference", "reward")}
             everything = load_config(base, sizes, {"reward_funcs": "a:b", "reward_func_workers": workers})
             pools[workers] = stack.enter_context(start_workers(prepare(everything)[0]))
-        record = Run(runs / str(next(numbers)))
+        record = Run(changes.get("output_dir", runs / str(next(numbers))))
         setup, data = prepare(load_config(config, changes, {"output_dir": record.folder}))
         needed = {"policy": True, "reference": setup.reference, "reward": setup.reward_model}
         needed["reward_funcs"] = setup.config.reward_funcs

@@ -175,6 +175,15 @@ def test_evaluations_use_held_out_prompts_and_leave_training_as_it_is(train, fil
     assert AutoTokenizer.from_pretrained(run.folder / "final").encode("we") == tiny.word_tokenizer().encode("we")
 
 
+def test_a_failure_in_the_last_evaluation_does_not_lose_the_model(train, tmp_path):
+    def fails_at_the_end(completions, trainer_state, **_):
+        return [1 / (trainer_state.max_steps - trainer_state.global_step)] * len(completions)
+
+    with pytest.raises(RunError, match="ZeroDivisionError"):
+        train(reward_funcs=fails_at_the_end, eval_dataset_size=1, output_dir=tmp_path)
+    assert (tmp_path / "final/model.safetensors").exists()
+
+
 def test_python_callers_pass_data_and_functions_and_a_dead_worker_is_named(cluster, base, tmp_path):
     def fatal_at_the_second_step(completions, trainer_state, **_):
         return os._exit(1) if trainer_state.global_step else [len(text) for text in completions]

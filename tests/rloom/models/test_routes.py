@@ -13,7 +13,7 @@ from tests.rloom.models.hosted import hosted
 SHAPES = [(7, [5, 1, 9]), (1, [2, 6, 3]), (4, [1, 1, 1])]
 ROUTES = {
     **dict.fromkeys(("llama", "qwen2", "gpt2", "gpt_neox", "cohere", "mixtral"), Route.PACKED),
-    **dict.fromkeys(("mistral", "gemma2", "bloom", "mamba", "lfm2"), Route.PADDED),
+    **dict.fromkeys(("mistral", "gemma2", "bloom", "mamba", "lfm2", "nemotron"), Route.PADDED),
 }
 
 
@@ -45,7 +45,7 @@ def test_a_sliding_window_falls_back_only_if_a_sequence_can_outgrow_it():
     assert_matches_plain(model, tiny.causal("mistral", sliding_window=16), 1.0)
 
 
-@pytest.mark.parametrize(("architecture", "reason"), [("mistral", "sliding_window"), ("lfm2", "not attention")])
+@pytest.mark.parametrize(("architecture", "reason"), [("mistral", "sliding_window"), ("lfm2", "not all of its layers")])
 def test_the_start_up_trial_catches_what_the_config_does_not_tell(architecture, reason, monkeypatch):
     monkeypatch.setattr(routing, "packing_obstacle", lambda *_: None)
     model = hosted(tiny.causal(architecture))

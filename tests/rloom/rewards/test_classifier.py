@@ -113,3 +113,8 @@ def test_a_lora_reward_model_brings_its_own_head_or_is_refused(reward_setup, fil
     headless = get_peft_model(type(base).from_pretrained(files.policy, num_labels=1), LoraConfig())
     with pytest.raises(UserError, match="no trained scoring head"):
         reward_setup(headless, None)
+
+
+def test_a_tokenizer_with_more_tokens_than_the_model_is_refused(reward_setup):
+    with pytest.raises(UserError, match="only 10 embeddings"):
+        reward_setup(tiny.classifier(vocab_size=10), tiny.encoder_tokenizer())

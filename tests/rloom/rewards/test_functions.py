@@ -28,7 +28,7 @@ TRL_REWARDS = {
 
 
 def call(*entries, timeout=10):
-    functions = RewardFunctions(entries, ["solution"], timeout)
+    functions = RewardFunctions(entries, {"solution": True}, timeout)
     return np.concatenate(functions.call(range(len(entries)), [GROUP], TrainerState(0, 1, 0)).values)
 
 
@@ -92,13 +92,14 @@ def test_a_function_cannot_change_what_the_next_one_sees():
     [
         ("rloom.rewards.gsm8k:gsm8k_reward", "needs `answer`"),
         ("trl.rewards:get_cosine_scaled_reward", "needs `max_len`.*kwargs"),
+        ("trl.rewards:accuracy_reward", "only one of the training and the held-out data"),
         ("no_such_module:f", "No module named"),
         (RewardFactory(name="trl.rewards:get_cosine_scaled_reward"), "max_len"),
     ],
 )
 def test_a_function_that_cannot_be_called_is_refused_at_the_start(entry, message):
     with pytest.raises(UserError, match=message):
-        RewardFunctions([entry], [], 1)
+        RewardFunctions([entry], {"solution": False}, 1)
 
 
 def test_a_score_is_the_weighted_sum_of_what_is_known_clamped_and_then_penalised():

@@ -152,6 +152,50 @@ def test_a_lora_policy_is_its_own_reference_as_it_was_at_step_zero(
     np.testing.assert_allclose(oracles.sequence_logprobs(exported, GROUPS).detach(), policy.logprobs(GROUPS), atol=5e-5)
 
 
+@pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.parametrize(
+    "lora",
+    [
+        {"init_lora_weights": "pissa"},
+        {"target_modules": ["embed_tokens", "q_proj"]},
+        {"modules_to_save": ["norm"]},
+        {},
+    ],
+    ids=str,
+)
+def test_an_adapter_that_alters_its_base_gets_a_true_reference_and_is_exported_whole(
+    setup_of, alone, tmp_path, lora, stage
+):
+    base = tiny.save(tmp_path / "base", tiny.causal(), tiny.word_tokenizer())
+    start = get_peft_model(load(base), LoraConfig(r=4, task_type="CAUSAL_LM", **lora))
+    start.get_input_embeddings().weight.data.mul_(1.5)
+    start.save_pretrained(tmp_path / "start", save_embedding_layers=True)
+
+    def plain(name):
+        return oracles.sequence_logprobs(PeftModel.from_pretrained(load(base), tmp_path / name).eval(), GROUPS).detach()
+
+    setup = setup_of(model_name_or_path=tmp_path / "start", **{"policy.zero_stage": stage})
+    policy = Policy(setup, alone)
+    np.testing.assert_allclose(Reference(setup, alone).logprobs(GROUPS), plain("start"), atol=5e-5)
+    np.testing.assert_allclose(policy.logprobs(GROUPS), plain("start"), atol=5e-5)
+    policy.learn(GROUPS, SCORES, REFERENCE)
+    policy.export(tmp_path / "end")
+    np.testing.assert_allclose(plain("end"), policy.logprobs(GROUPS), atol=5e-5)
+    assert (plain("end") - plain("start")).abs().max() > 0.01
+
+
+def test_a_mistyped_lora_target_is_refused(policy_of):
+    with pytest.raises(UserError, match=r"`v_prj`.*Did you mean `v_proj`"):
+        policy_of(use_peft=True, lora_target_modules=["q_proj", "v_prj"])
+
+
+def test_damaged_weights_are_named(policy_of, tmp_path):
+    folder = tiny.save(tmp_path, tiny.causal(), tiny.word_tokenizer())
+    (tmp_path / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes()[:5000])
+    with pytest.raises(UserError, match="damaged"):
+        policy_of(model_name_or_path=folder)
+
+
 def test_a_separate_reference_includes_the_starting_adapter(setup_of, files, adapter, alone):
     reference = Reference(setup_of(model_name_or_path=adapter, **{"reference.workers": 1}), alone)
     expected = oracles.sequence_logprobs(PeftModel.from_pretrained(load(files.policy), adapter).eval(), GROUPS)

@@ -34,3 +34,13 @@ def test_a_chat_template_can_come_from_a_file_and_take_variables(setup_of, tmp_p
     rows = tiny.write_jsonl(tmp_path / "chat.jsonl", [{"prompt": [{"role": "user", "content": "we"}]}])
     setup = setup_of(dataset_name=rows, chat_template_path=tmp_path / "t.jinja", chat_template_kwargs={"n": 5})
     assert setup.longest_sequence == 1 + 1 + 5 + 8
+
+
+def test_lora_settings_without_use_peft_are_pointed_out(setup_of, caplog):
+    setup_of(lora_r=4)
+    assert "`lora_r` has no effect" in caplog.text
+
+
+def test_a_column_that_only_the_held_out_data_has_is_marked(setup_of, tmp_path):
+    held_out = tiny.write_jsonl(tmp_path / "eval.jsonl", [{"prompt": "we", "answer": 1}])
+    assert setup_of(eval_dataset_name=held_out).columns == {"answer": False}

@@ -9,7 +9,7 @@ from rloom.errors import UserError
 from rloom.rewards.scores import Scores
 from rloom.rloo.lesson import Lesson
 from rloom.runs import terminal
-from rloom.runs.folder import RunFolder, choose_folder
+from rloom.runs.folder import choose_folder, claim_folder
 from rloom.runs.journal import Journal
 from rloom.runs.model_card import model_card
 from rloom.runs.reports import Report
@@ -24,9 +24,12 @@ REPORT = Report(
 
 
 def test_results_are_never_overwritten_but_a_start_that_took_no_step_may_be(tmp_path):
-    folder = RunFolder(load_config(LEAST, {"output_dir": tmp_path}))
+    config = load_config(LEAST, {"output_dir": tmp_path})
+    with claim_folder(config), pytest.raises(UserError, match="Another run is writing"), claim_folder(config):
+        pass
     assert choose_folder(str(tmp_path), None) == tmp_path
-    folder.on_step(REPORT)
+    with claim_folder(config) as folder:
+        folder.on_step(REPORT)
     with pytest.raises(UserError, match=r"already holds metrics\.jsonl"):
         choose_folder(str(tmp_path), None)
 
@@ -38,7 +41,8 @@ def test_a_users_own_config_is_not_overwritten(tmp_path):
 
 
 def test_logged_text_reads_back_unchanged_and_a_missing_score_is_null(tmp_path):
-    RunFolder(load_config(LEAST, {"output_dir": tmp_path})).on_step(REPORT)
+    with claim_folder(load_config(LEAST, {"output_dir": tmp_path})) as folder:
+        folder.on_step(REPORT)
     first, _ = tiny.read_jsonl(tmp_path / "completions.jsonl")
     assert (first["prompt"], first["completion"], first["reward"]) == (HOSTILE, HOSTILE, None)
 
