@@ -1,10 +1,13 @@
 """A small real run: distilgpt2 learns to finish reviews in a way that a sentiment classifier calls positive."""
 
 import itertools
+import json
 from collections.abc import Sequence
+from pathlib import Path
 
 from jobs import rloo
 from rloom.config.loading import ConfigSource, load_config
+from rloom.runs.folder import choose_folder
 from rloom.runs.reports import Callback, Report, Result
 from rloom.runs.terminal import completion_excerpt, prompt_excerpt, say, show_samples
 
@@ -40,14 +43,22 @@ class _Evaluations(Callback):
 
 def run(*overrides: ConfigSource, callbacks: Sequence[Callback] = ()) -> Result:
     config = load_config(SETTINGS, *overrides)
-    prompts = [{"prompt": " ".join(words)} for words in itertools.product(_OPENINGS, _SUBJECTS, _VERBS)]
+    folder = choose_folder(config.output_dir, config.run_name)
     evaluations = _Evaluations()
-    result = rloo.run(
-        config, train_dataset=None if config.dataset_name else prompts, callbacks=[evaluations, *callbacks]
-    )
+    places = {"output_dir": folder, "dataset_name": config.dataset_name or _write_prompts(folder)}
+    result = rloo.run(config, places, callbacks=[evaluations, *callbacks])
     if evaluations.reports:
         _compare(evaluations.reports[0], evaluations.reports[-1])
     return result
+
+
+def _write_prompts(folder: Path) -> Path:
+    """As a file of the run, so that its `config.yaml` repeats it and can serve as the start of one's own."""
+    rows = ({"prompt": " ".join(words)} for words in itertools.product(_OPENINGS, _SUBJECTS, _VERBS))
+    folder.mkdir(parents=True, exist_ok=True)
+    file = folder / "demo-prompts.jsonl"
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
 
 
 def _compare(before: Report, after: Report) -> None:

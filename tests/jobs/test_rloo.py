@@ -11,6 +11,9 @@ import yaml
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from cluster.launch import launch
+from cluster.placement import Request, Supply, plan_placement
+from cluster.worker import Worker
 from jobs import rloo
 from rloom.errors import RunError, UserError
 from tests import oracles, tiny
@@ -201,6 +204,15 @@ def test_python_callers_pass_data_and_functions_and_a_dead_worker_is_named(clust
     probe = ray.util.placement_group([{"CPU": free}])  # fits only if the failed job left nothing reserved
     assert probe.wait(20)
     ray.util.remove_placement_group(probe)
+
+
+def test_resources_that_never_come_free_end_the_wait_with_need_and_supply(cluster):
+    plan = plan_placement({"policy": Request(2)}, Supply(cpus=4, gpus=2))
+    with (
+        pytest.raises(UserError, match=r"needs 2 GPUs .* 0 GPUs and .* are free"),
+        launch(plan, {"policy": Worker}, 0.2),
+    ):
+        pass
 
 
 def test_gpus_asked_of_a_cpu_cluster_are_refused_with_need_and_supply(cluster, base, tmp_path):
