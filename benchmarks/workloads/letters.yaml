@@ -1,4 +1,4 @@
-# Prompts of about 250 tokens and short answers, for timing. The letters are model-written. Run from the project's root.
+# Prompts of about 235 tokens and short answers, for timing. The letters are model-written. Run from the project's root.
 model_name_or_path: distilbert/distilgpt2
 dataset_name: benchmarks/workloads/letters.jsonl
 reward_model_name_or_path: distilbert/distilbert-base-uncased-finetuned-sst-2-english
