@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from cluster.worker import TorchWorker, Worker
-from rloom.config.schema import RewardFunc
+from rloom.config.rloo import RewardFunc
 from rloom.records import Group, join_shards
 from rloom.rewards.functions import FunctionInfo, RewardFunctions, TrainerState
 from rloom.rewards.scores import FunctionScores, ModelScores

@@ -10,7 +10,7 @@ import numpy as np
 
 from cluster.group import CallTimeout, Pending, WorkerGroup
 from rloom import records
-from rloom.config.schema import RlooConfig
+from rloom.config.rloo import RlooConfig
 from rloom.records import Group, PerSample
 from rloom.rewards.functions import TrainerState, timed_out
 from rloom.rewards.scores import FunctionScores, Scores, mix

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rloom.config.loading import load_config
+from rloom.config.rloo import RlooConfig
 from rloom.errors import UserError
 
 
@@ -51,7 +52,7 @@ def main() -> None:
     parser.add_argument("--trl-microbatch", type=int, nargs="+", help="sizes to try; default: all, half and a quarter")
     arguments = parser.parse_args()
     try:
-        config = load_config(arguments.workload)
+        config = load_config(RlooConfig, arguments.workload)
     except UserError as error:
         parser.error(str(error))
     steps = arguments.steps or config.max_steps or 4

@@ -14,6 +14,7 @@ from trl import RLOOConfig, RLOOTrainer
 
 from cluster.worker import keep_freed_memory
 from rloom.config.loading import load_config
+from rloom.config.rloo import RlooConfig
 from rloom.models.packing import padded
 from rloom.rewards.formatting import RewardFormatter, RewardModelSpec
 from rloom.rloo.setup import prepare
@@ -73,7 +74,7 @@ def main() -> None:
     for flag in ("--config", "--max_steps", "--output_dir", "--microbatch"):
         parser.add_argument(flag, required=True)
     arguments = parser.parse_args()
-    setup, data = prepare(load_config(arguments.config, {"max_steps": arguments.max_steps}))
+    setup, data = prepare(load_config(RlooConfig, arguments.config, {"max_steps": arguments.max_steps}))
     config, microbatch = setup.config, int(arguments.microbatch)
     unmatched = config.reward_funcs or config.use_peft or config.prompt_template or config.updates_per_step > 1
     if setup.reward_model is None or unmatched:

@@ -7,17 +7,21 @@ from typing import NoReturn
 
 from rloom import __version__
 from rloom.config.flags import parse_flags
+from rloom.config.reward import RewardConfig
+from rloom.config.rloo import RlooConfig
+from rloom.config.schema import JobConfig
 from rloom.errors import RunError, UserError, suggest
 from rloom.runs.terminal import harmless
 
-COMMANDS = {
-    "rloo": "Train a policy with RLOO.",
-    "demo": "A small real RLOO run that needs no arguments.",
+COMMANDS: dict[str, tuple[type[JobConfig], str]] = {
+    "rloo": (RlooConfig, "Train a policy with RLOO."),
+    "reward": (RewardConfig, "Train a reward model on preferences."),
+    "demo": (RlooConfig, "A small real RLOO run that needs no arguments."),
 }
 _USAGE = "\n".join(
     [
         "usage: rloom COMMAND [--config FILE] [--key value ...]\n",
-        *(f"  {name:<6}{purpose}" for name, purpose in COMMANDS.items()),
+        *(f"  {name:<8}{purpose}" for name, (_, purpose) in COMMANDS.items()),
         "\n`rloom COMMAND --help` lists the keys.",
     ]
 )
@@ -31,7 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if command not in COMMANDS:
             raise UserError(f"There is no command `{command}`.{suggest(command, COMMANDS)}\n\n{_USAGE}")
-        sources = parse_flags(flags, f"rloom {command}", COMMANDS[command])
+        schema, purpose = COMMANDS[command]
+        sources = parse_flags(schema, flags, f"rloom {command}", purpose)
         importlib.import_module(f"jobs.{command}").run(*sources)
     except (UserError, RunError) as error:
         print(f"Error: {harmless(str(error))}", file=sys.stderr)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jobs import rloo
 from rloom.config.loading import ConfigSource, load_config
+from rloom.config.rloo import RlooConfig
 from rloom.runs.folder import choose_folder
 from rloom.runs.reports import Callback, Report, Result
 from rloom.runs.terminal import completion_excerpt, prompt_excerpt, say, show_samples
@@ -42,7 +43,7 @@ class _Evaluations(Callback):
 
 
 def run(*overrides: ConfigSource, callbacks: Sequence[Callback] = ()) -> Result:
-    config = load_config(SETTINGS, *overrides)
+    config = load_config(RlooConfig, SETTINGS, *overrides)
     folder = choose_folder(config.output_dir, config.run_name)
     evaluations = _Evaluations()
     places = {"output_dir": folder, "dataset_name": config.dataset_name or _write_prompts(folder)}

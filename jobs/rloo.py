@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from rloom.config.loading import ConfigSource, load_config
+from rloom.config.rloo import RlooConfig
 from rloom.data.order import prompts_for_step
 from rloom.runs.folder import choose_folder, claim_folder
 from rloom.runs.journal import Journal
@@ -66,7 +67,7 @@ def run(
     The data sets, and `reward_funcs` if any are given, take the place of those that the config names.
     """
     show_messages()
-    settings = load_config(config, *overrides, {"reward_funcs": list(reward_funcs)} if reward_funcs else {})
+    settings = load_config(RlooConfig, config, *overrides, {"reward_funcs": list(reward_funcs)} if reward_funcs else {})
     folder = choose_folder(settings.output_dir, settings.run_name)
 
     # Torch and Ray take seconds to import, and a mistake in the config should not wait for them.

@@ -1,5 +1,7 @@
 """The records that travel between roles. They hold NumPy arrays, which Ray passes without copying."""
 
+import hashlib
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +16,22 @@ TokenIds = NDArray[np.int32]
 # One value for each completion of a step, shaped [groups, completions per group].
 PerSample = NDArray[np.float64]
 SampleMask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """What the reader makes of a row, in any layout: a prompt, and perhaps responses and their scores."""
+
+    origin: str  # file and line
+    prompt: Content
+    responses: Sequence[Content] = ()
+    scores: Sequence[float] | None = None  # only their order matters
+    margin: float = 0.0
+    apo: bool = False
+    token_ids: Sequence[TokenIds] | None = None  # of each whole text, in place of prompt and responses
+    rows: int = 1  # of the file
+    number: int = 0  # in its data set, from 0; this and `columns` only for jobs that hand rows on
+    columns: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +55,11 @@ class Group:
     position: int  # among the prompts of its step
     prompt: Prompt
     completions: tuple[Completion, ...]
+
+
+def fingerprint(value: Any) -> bytes:
+    """Stands for a prompt where keeping all prompts would take too much memory."""
+    return hashlib.blake2b(json.dumps(value, sort_keys=True, default=str).encode(), digest_size=12).digest()
 
 
 def join_shards(shards: Iterable[Sequence[Group]]) -> list[Group]:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from hypothesis import settings
 
 from rloom.config.loading import load_config
+from rloom.config.rloo import RlooConfig
 from rloom.config.roles import Hardware, settle_roles
 from rloom.rloo.policy import Policy
 from rloom.rloo.setup import prepare
@@ -68,7 +69,7 @@ def alone(monkeypatch):
 @pytest.fixture
 def setup_of(base):
     def build(**changes):
-        setup, _ = prepare(load_config(base, changes))
+        setup, _ = prepare(load_config(RlooConfig, base, changes))
         return setup.with_config(
             settle_roles(setup.config, dict.fromkeys(("policy", "reference", "reward"), Hardware(1)))
         )

@@ -8,6 +8,7 @@ import yaml
 from rloom.config.flags import parse_flags
 from rloom.config.loading import load_config
 from rloom.config.reference import reference_page
+from rloom.config.rloo import RlooConfig
 
 ROOT = Path(__file__).parents[1]
 PAGES = "\n".join(page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
@@ -21,7 +22,7 @@ def test_the_reference_page_is_current():
     "recipe", sorted([*ROOT.glob("configs/*.yaml"), *ROOT.glob("benchmarks/*/*.yaml")]), ids=lambda p: p.name
 )
 def test_every_recipe_is_a_valid_config(recipe):
-    assert load_config(recipe).dataset_name
+    assert load_config(RlooConfig, recipe).dataset_name
 
 
 def test_every_command_and_config_in_the_docs_is_valid(monkeypatch):
@@ -30,6 +31,6 @@ def test_every_command_and_config_in_the_docs_is_valid(monkeypatch):
     snippets = re.findall(r"```yaml\n(.*?)```", PAGES, re.DOTALL)
     assert commands and snippets
     for command in commands:
-        load_config(*parse_flags(shlex.split(command), "rloom rloo", ""))
+        load_config(RlooConfig, *parse_flags(RlooConfig, shlex.split(command), "rloom rloo", ""))
     for snippet in snippets:
-        load_config({"model_name_or_path": "m"}, yaml.safe_load(snippet))
+        load_config(RlooConfig, {"model_name_or_path": "m"}, yaml.safe_load(snippet))

@@ -2,52 +2,69 @@
 
 import logging
 import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
-from rloom.config.schema import RlooConfig
+from rloom.config.reward import RewardConfig
+from rloom.config.rloo import RlooConfig
+from rloom.config.schema import JobConfig
 from rloom.errors import UserError
 
 log = logging.getLogger(__name__)
 
-RENAMED = {
-    "sft_model_path": "model_name_or_path",
-    "reward_model_path": "reward_model_name_or_path",
-    "rloo_k": "num_generations",
-    "kl_coef": "beta",
-    "cliprange": "epsilon",
-    "num_ppo_epochs": "num_iterations",
-    "response_length": "max_completion_length",
-    "local_rollout_forward_batch_size": "rollout.max_batch_size",
-    "activation_checkpointing": "gradient_checkpointing",
-}
-COMPUTED = (
-    "per_device_train_batch_size",
-    "gradient_accumulation_steps",
-    "total_episodes",
-    "eval_strategy",
-    "num_sample_generations",
-    "dataset_num_proc",
-)
+Settings = dict[str, Any]
+
+_BATCH_FACTORS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 # Key -> the feature that it asks for, and the values that ask for nothing. Any other value is refused, because a
 # user who believes that checkpoints are being written is worse off than one who is told.
-UNAVAILABLE = {
+_UNAVAILABLE = {
     "save_steps": ("checkpoints", ()),
     "save_total_limit": ("checkpoints", ()),
     "report_to": ("experiment trackers", ("none", "[]", "['none']")),
     "push_to_hub": ("uploads to the Hub", ("false",)),
     "hub_model_id": ("uploads to the Hub", ()),
-    "max_staleness": ("sampling ahead of training", ("0",)),
-    "rollout.workers": ("dedicated samplers", ("0",)),
-    "rollout.engine": ("sampling engines other than `native`", ("native",)),
 }
-KEYS = (*RENAMED, *COMPUTED, *UNAVAILABLE)
 
 
-def rename(source: dict[str, Any]) -> dict[str, Any]:
-    """Apply the plain renames to one source of settings, so that a flag overrides the file under either name."""
-    values = dict(source)
+@dataclass(frozen=True)
+class Aliases:
+    renamed: Mapping[str, str]
+    computed: tuple[str, ...]  # their meaning depends on other settings, and `rules` replace them
+    rules: tuple[Callable[[Settings], None], ...]
+    needless: Mapping[str, str]  # key -> why it is not needed
+    unavailable: Mapping[str, tuple[str, tuple[str, ...]]]
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (*self.renamed, *self.computed, *self.needless, *self.unavailable)
+
+    def rename(self, source: Settings) -> Settings:
+        """Apply the plain renames to one source of settings, so that a flag overrides the file under either name."""
+        values = dict(source)
+        _old_script_conventions(values)
+        for old, new in self.renamed.items():
+            if old in values:
+                _translate(values, old, new, values.pop(old))
+        return values
+
+    def compute(self, merged: Settings) -> Settings:
+        values = dict(merged)
+        for key, (feature, harmless) in self.unavailable.items():
+            value = values.pop(key, None)
+            if value is not None and str(value).lower() not in harmless:
+                raise UserError(f"`{key}` is {value!r}, but this version of rloom has no {feature}. Remove the key.")
+        for rule in self.rules:
+            rule(values)
+        for key, reason in self.needless.items():
+            if values.pop(key, None) is not None:
+                log.info("%s -> not needed: %s", key, reason)
+        return values
+
+
+def _old_script_conventions(values: Settings) -> None:
     if "sft_model_path" in values and "model_name_or_path" in values:
         # The old script took only the tokenizer from `model_name_or_path`.
         tokenizer = values.pop("model_name_or_path")
@@ -57,32 +74,16 @@ def rename(source: dict[str, Any]) -> dict[str, Any]:
     if "reward_model_path" in values and stops_at_eos and "reward_append_eos" not in values:
         # The old script's reward models were trained to give their score at the EOS token.
         _translate(values, "reward_model_path with stop_token eos", "reward_append_eos", True)
-    for old, new in RENAMED.items():
-        if old in values:
-            _translate(values, old, new, values.pop(old))
-    return values
 
 
-def compute(merged: dict[str, Any]) -> dict[str, Any]:
-    """Replace the aliases whose meaning depends on other settings."""
-    values = dict(merged)
-    _refuse_unavailable(values)
-    _batch(values)
-    _episodes(values)
-    _evaluation(values)
-    if values.pop("dataset_num_proc", None) is not None:
-        log.info("dataset_num_proc -> not needed: the tokenizer already uses all cores")
-    return values
-
-
-def _translate(values: dict[str, Any], old: str, new: str, value: Any) -> None:
+def _translate(values: Settings, old: str, new: str, value: Any) -> None:
     if values.get(new) is not None and str(values[new]) != str(value):
         raise UserError(f"`{old}` means `{new}: {value}`, but `{new}` is set to {values[new]}. Keep one of them.")
     values[new] = value
     log.info("%s -> %s: %s", old, new, value)
 
 
-def _count(values: dict[str, Any], key: str, default: int | None = None, kind: Any = PositiveInt) -> int:
+def _count(values: Settings, key: str, default: int | None = None, kind: Any = PositiveInt) -> int:
     value = values.get(key)
     if value is None:
         return RlooConfig.model_fields[key].default if default is None else default
@@ -92,30 +93,40 @@ def _count(values: dict[str, Any], key: str, default: int | None = None, kind: A
         raise UserError(f"`{key}` is {value!r}: {error.errors()[0]['msg']}.") from None
 
 
-def _batch(values: dict[str, Any]) -> None:
-    aliases = ("per_device_train_batch_size", "gradient_accumulation_steps")
-    if not any(key in values for key in aliases):
-        return
+def _global_batch(values: Settings, role: str, *more_factors: str) -> tuple[int, str] | None:
+    """TRL's batch over all devices, and how it came about, if any of its factors is given."""
+    if not any(key in values for key in _BATCH_FACTORS):
+        return None
     factors = {
-        aliases[0]: _count(values, aliases[0], 8),
-        aliases[1]: _count(values, aliases[1], 1),
-        "num_mini_batches": _count(values, "num_mini_batches"),
+        _BATCH_FACTORS[0]: _count(values, _BATCH_FACTORS[0], 8),
+        _BATCH_FACTORS[1]: _count(values, _BATCH_FACTORS[1], 1),
+        **{key: _count(values, key) for key in more_factors},
         # The stated number only: what the cluster happens to hold must not change the batch.
-        "policy.workers": _count(values, "policy.workers", 1),
+        f"{role}.workers": _count(values, f"{role}.workers", 1),
     }
-    completions, generations = math.prod(factors.values()), _count(values, "num_generations")
-    product = " x ".join(f"{key} {factor}" for key, factor in factors.items())
+    for key in _BATCH_FACTORS:
+        values.pop(key, None)
+    return math.prod(factors.values()), " x ".join(f"{key} {factor}" for key, factor in factors.items())
+
+
+def _prompts_per_step(values: Settings) -> None:
+    if (batch := _global_batch(values, "policy", "num_mini_batches")) is None:
+        return
+    (completions, product), generations = batch, _count(values, "num_generations")
     if completions % generations:
         raise UserError(
             f"{product} makes {completions} completions a step, which is no multiple of num_generations "
             f"{generations}. Set `prompts_per_step` instead."
         )
     _translate(values, f"{product} / num_generations {generations}", "prompts_per_step", completions // generations)
-    for key in aliases:
-        values.pop(key, None)
 
 
-def _episodes(values: dict[str, Any]) -> None:
+def _batch_size(values: Settings) -> None:
+    if (batch := _global_batch(values, "reward")) is not None:
+        _translate(values, batch[1], "batch_size", batch[0])
+
+
+def _episodes(values: Settings) -> None:
     if values.get("total_episodes") is not None:
         episodes = _count(values, "total_episodes")
         per_step = _count(values, "prompts_per_step") * _count(values, "num_generations")
@@ -123,7 +134,7 @@ def _episodes(values: dict[str, Any]) -> None:
     values.pop("total_episodes", None)
 
 
-def _evaluation(values: dict[str, Any]) -> None:
+def _evaluation(values: Settings) -> None:
     strategy = values.pop("eval_strategy", None)
     strategy = "no" if strategy is False else strategy  # YAML reads a bare `no` as false
     if strategy not in (None, "no", "steps", "epoch"):
@@ -149,8 +160,41 @@ def _evaluation(values: dict[str, Any]) -> None:
     _translate(values, " and ".join(given), "eval_steps", every)
 
 
-def _refuse_unavailable(values: dict[str, Any]) -> None:
-    for key, (feature, harmless) in UNAVAILABLE.items():
-        value = values.pop(key, None)
-        if value is not None and str(value).lower() not in harmless:
-            raise UserError(f"`{key}` is {value!r}, but this version of rloom has no {feature}. Remove the key.")
+_NEEDLESS = {"dataset_num_proc": "the tokenizer already uses all cores"}
+
+ALIASES: dict[type[JobConfig], Aliases] = {
+    RlooConfig: Aliases(
+        renamed={
+            "sft_model_path": "model_name_or_path",
+            "reward_model_path": "reward_model_name_or_path",
+            "rloo_k": "num_generations",
+            "kl_coef": "beta",
+            "cliprange": "epsilon",
+            "num_ppo_epochs": "num_iterations",
+            "response_length": "max_completion_length",
+            "local_rollout_forward_batch_size": "rollout.max_batch_size",
+            "activation_checkpointing": "gradient_checkpointing",
+        },
+        computed=(*_BATCH_FACTORS, "total_episodes", "eval_strategy", "num_sample_generations"),
+        rules=(_prompts_per_step, _episodes, _evaluation),
+        needless=_NEEDLESS,
+        unavailable=_UNAVAILABLE
+        | {
+            "max_staleness": ("sampling ahead of training", ("0",)),
+            "rollout.workers": ("dedicated samplers", ("0",)),
+            "rollout.engine": ("sampling engines other than `native`", ("native",)),
+        },
+    ),
+    RewardConfig: Aliases(
+        renamed={"activation_checkpointing": "gradient_checkpointing"},
+        computed=(*_BATCH_FACTORS, "eval_strategy"),
+        rules=(_batch_size, _evaluation),
+        needless=_NEEDLESS
+        | {
+            "per_device_eval_batch_size": "`max_tokens_per_microbatch` sizes the passes",
+            "lora_task_type": "the scoring head is always trained and saved",
+            "logging_steps": "every step is logged",
+        },
+        unavailable=_UNAVAILABLE,
+    ),
+}

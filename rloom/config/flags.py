@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import yaml
-
-from rloom.config import aliases
-from rloom.config.loading import OPTIONS, ConfigSource, check_key
-from rloom.config.options import Option
+from rloom.config.aliases import ALIASES
+from rloom.config.loading import ConfigSource, check_key
+from rloom.config.options import Option, options
+from rloom.config.schema import JobConfig
+from rloom.config.yaml_text import parse_yaml
 from rloom.errors import UserError
 
 
@@ -28,21 +28,21 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
-def parse_flags(arguments: Sequence[str], prog: str, description: str) -> list[ConfigSource]:
+def parse_flags(schema: type[JobConfig], arguments: Sequence[str], prog: str, description: str) -> list[ConfigSource]:
     """The sources of settings that a command line names: its config file, if any, then its flags."""
-    parser = _Parser(prog, description)
+    parser, known = _Parser(prog, description), options(schema)
     parser.add_argument("--config", metavar="FILE", help="A YAML file of these keys. Flags override it.")
-    subjects = dict.fromkeys(option.subject for option in OPTIONS.values())
+    subjects = dict.fromkeys(option.subject for option in known.values())
     groups = {subject: parser.add_argument_group(subject) for subject in subjects}
-    for key, option in OPTIONS.items():
+    for key, option in known.items():
         text = option.help + (f" [{option.default}]" if option.default else "")
         groups[option.subject].add_argument(f"--{key}", dest=key, metavar="V", help=text, **_arity(option))
-    for key in aliases.KEYS:
+    for key in ALIASES[schema].keys:
         parser.add_argument(f"--{key}", dest=key, nargs="?", const=True, help=argparse.SUPPRESS)
 
-    flags = vars(parser.parse_args([_with_underscores(argument) for argument in arguments]))
+    flags = vars(parser.parse_args([_with_underscores(schema, argument) for argument in arguments]))
     files = [flags.pop("config")] if "config" in flags else []
-    return [*files, {key: _value(OPTIONS[key], text) if key in OPTIONS else text for key, text in flags.items()}]
+    return [*files, {key: _value(known[key], text) if key in known else text for key, text in flags.items()}]
 
 
 def _arity(option: Option) -> dict[str, Any]:
@@ -51,13 +51,13 @@ def _arity(option: Option) -> dict[str, Any]:
     return {"nargs": "*"} if option.accepts(list, tuple) else {}
 
 
-def _with_underscores(argument: str) -> str:
+def _with_underscores(schema: type[JobConfig], argument: str) -> str:
     flag = re.fullmatch(r"--([\w.-]+)(=.*)?", argument, re.DOTALL)
     if flag is None:
         return argument
     key = flag[1].replace("-", "_")
     if key not in ("config", "help"):
-        check_key(key)
+        check_key(schema, key)
     return f"--{key}{flag[2] or ''}"
 
 
@@ -74,7 +74,4 @@ def _value(option: Option, text: str | list[str]) -> Any:
 
 
 def _yaml(option: Option, text: str) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError:
-        raise UserError(f"`--{option.key}` is {text!r}, which is neither YAML nor JSON. Check its brackets.") from None
+    return parse_yaml(text, f"`--{option.key}`")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -46,8 +47,12 @@ class Option:
         return "" if value is None or value == {} else str(value).lower()
 
 
+@cache
 def options(schema: type[Section]) -> dict[str, Option]:
-    return {option.key: option for option in _walk(schema)}
+    """Those of one subject stand together."""
+    found = list(_walk(schema))
+    subjects = [option.subject for option in found]
+    return {option.key: option for option in sorted(found, key=lambda option: subjects.index(option.subject))}
 
 
 def _walk(schema: type[Section], prefix: str = "", subject: str | None = None) -> Iterator[Option]:

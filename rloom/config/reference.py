@@ -1,15 +1,18 @@
 """Writes docs/configuration.md from the schema: `make docs`."""
 
+from collections.abc import Iterator
 from itertools import groupby
 
-from rloom.config.loading import OPTIONS
+from rloom.config.aliases import ALIASES
+from rloom.config.options import Option, options
+from rloom.config.schema import JobConfig
 
 _INTRODUCTION = """\
 # Configuration
 
-<!-- Written by `make docs` from rloom/config/schema.py. -->
+<!-- Written by `make docs` from the classes in rloom/config/. -->
 
-`rloom rloo [--config FILE] [--key value ...]`. Flags override the YAML file, key by key.
+`rloom COMMAND [--config FILE] [--key value ...]`. Flags override the YAML file, key by key.
 
 | To set | In the file | As a flag |
 |---|---|---|
@@ -20,16 +23,30 @@ _INTRODUCTION = """\
 | A key back to unset | `max_steps: null` | `--max_steps null` |
 
 Relative paths start at the working directory. An unknown key is refused with the nearest known one.
-[Coming from TRL](trl.md) lists the aliases.
+[Coming from TRL](trl.md) lists the aliases. A config may have 262,144 characters, 32 levels of nesting and, with its
+YAML aliases written out, 100,000 values.
 """
 
 
 def reference_page() -> str:
-    page = [_INTRODUCTION]
-    for subject, options in groupby(OPTIONS.values(), key=lambda option: option.subject):
-        rows = "".join(f"| `{option.key}` | {option.default} | {option.help} |\n" for option in options)
-        page.append(f"## {subject}\n\n| Key | Default | Meaning |\n|---|---|---|\n{rows}")
+    jobs = {schema.command: options(schema) for schema in ALIASES}
+    shared = [
+        option
+        for key, option in options(JobConfig).items()
+        if all(own[key].default == option.default for own in jobs.values())
+    ]
+    page = [_INTRODUCTION, *_section("Every job", shared)]
+    for command, own in jobs.items():
+        rest = [option for key, option in own.items() if key not in {common.key for common in shared}]
+        page += _section(f"`rloom {command}`", rest)
     return "\n".join(page)
+
+
+def _section(title: str, listed: list[Option]) -> Iterator[str]:
+    yield f"## {title}\n"
+    for subject, members in groupby(listed, key=lambda option: option.subject):
+        rows = "".join(f"| `{option.key}` | {option.default} | {option.help} |\n" for option in members)
+        yield f"### {subject}\n\n| Key | Default | Meaning |\n|---|---|---|\n{rows}"
 
 
 if __name__ == "__main__":

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rloom.config.schema import RlooConfig, Role
+from rloom.config.loading import Config
+from rloom.config.rloo import RlooConfig
+from rloom.config.schema import Role
 
 log = logging.getLogger(__name__)
 
@@ -17,22 +19,24 @@ class Hardware:
     bfloat16: bool = False
 
 
+def settle_trained(config: Config, name: str, hardware: Hardware) -> Config:
+    """Settle the precision, and the role that is trained."""
+    dtype = config.dtype if config.dtype != "auto" else "bfloat16" if hardware.bfloat16 else "float32"
+    checkpointing = hardware.cuda if config.gradient_checkpointing is None else config.gradient_checkpointing
+    role = getattr(config, name)
+    role = _settled(role, hardware, _trained_stage(role, hardware.workers, dtype))
+    return config.model_copy(update={"dtype": dtype, "gradient_checkpointing": checkpointing, name: role})
+
+
 def settle_roles(config: RlooConfig, hardware: Mapping[str, Hardware]) -> RlooConfig:
     """`hardware` has an entry for each of policy, reference and reward that has workers."""
-    policy = hardware["policy"]
-    dtype = config.dtype if config.dtype != "auto" else "bfloat16" if policy.bfloat16 else "float32"
-    settled: dict[str, Any] = {
-        "dtype": dtype,
-        "gradient_checkpointing": policy.cuda
-        if config.gradient_checkpointing is None
-        else config.gradient_checkpointing,
-        "policy": _settled(config.policy, policy, _policy_stage(config.policy, policy.workers, dtype)),
-    }
+    config = settle_trained(config, "policy", hardware["policy"])
+    settled: dict[str, Any] = {}
     for name in hardware.keys() & {"reference", "reward"}:
         role = getattr(config, name)
         settled[name] = _settled(role, hardware[name], 3 if role.offloads_parameters else role.zero_stage or 0)
     if "reward" in hardware and config.reward.dtype == "auto":
-        reward_dtype = dtype if hardware["reward"].bfloat16 else "float32"
+        reward_dtype = config.dtype if hardware["reward"].bfloat16 else "float32"
         settled["reward"] = settled["reward"].model_copy(update={"dtype": reward_dtype})
     return config.model_copy(update=settled)
 
@@ -41,9 +45,9 @@ def _settled(role: Role, hardware: Hardware, stage: int) -> Role:
     return role.model_copy(update={"workers": hardware.workers, "zero_stage": stage})
 
 
-def _policy_stage(role: Role, workers: int, dtype: str) -> int:
+def _trained_stage(role: Role, workers: int, dtype: str) -> int:
     if role.zero_stage == 0 and dtype != "float32":
-        log.info("DeepSpeed's stage 0 cannot accumulate bfloat16 gradients in fp32, so the policy runs at stage 1.")
+        log.info("DeepSpeed's stage 0 cannot accumulate bfloat16 gradients in fp32, so training runs at stage 1.")
         return 1
     if role.zero_stage is not None:
         return role.zero_stage

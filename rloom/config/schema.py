@@ -1,18 +1,26 @@
-"""Every option, declared once. The CLI, the validation and docs/configuration.md come from these classes."""
+"""The options that all jobs share. The CLI, the validation and docs/configuration.md come from these classes."""
 
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 Dtype = Literal["auto", "float32", "bfloat16"]
+Quantization = Literal["8bit", "4bit"]
+InputStyle = Literal["auto", "chat", "concat", "pair"]
 
 
 def _listed(value: Any) -> Any:
     return value if value is None or isinstance(value, list | tuple) else [value]
 
 
+def _unlisted(value: Any) -> Any:
+    if isinstance(value, list | tuple) and len(value) < 2:
+        return value[0] if value else None
+    return None if value == {} else value
+
+
 OneOrMany = BeforeValidator(_listed)
+LoneItem = BeforeValidator(_unlisted)
 
 
 class Section(BaseModel):
@@ -25,7 +33,7 @@ class ModelSettings(Section):
     """Model"""
 
     model_name_or_path: str = Field(min_length=1)
-    """A causal model, or a LoRA adapter to go on training: a Hub id or a folder."""
+    """The model to train, or a LoRA adapter to go on training: a Hub id or a folder."""
     model_revision: str | None = None
     """Its Hub branch, tag or commit."""
     tokenizer_name_or_path: str | None = None
@@ -55,6 +63,10 @@ class ModelSettings(Section):
     load_in_4bit: bool = False
     """Quantise the base weights to NF4. Needs LoRA."""
 
+    @property
+    def quantization(self) -> Quantization | None:
+        return "8bit" if self.load_in_8bit else "4bit" if self.load_in_4bit else None
+
     @model_validator(mode="after")
     def _one_quantisation(self) -> Self:
         if self.load_in_8bit and self.load_in_4bit:
@@ -65,35 +77,24 @@ class ModelSettings(Section):
 class DataSettings(Section):
     """Data"""
 
-    dataset_name: str | None = None
-    """The prompts: a file, a folder or a Hub id."""
+    dataset_name: Annotated[str | list[str] | None, LoneItem] = None
+    """The training data: a file, a pattern, a folder or a Hub id; or several."""
     dataset_config: str | None = None
     """The configuration of a Hub data set."""
     dataset_train_split: str = "train"
     """The split to train on."""
     dataset_test_split: str | None = None
     """The split to evaluate on."""
-    eval_dataset_name: str | None = None
-    """Held-out prompts from another file, folder or Hub id."""
+    eval_dataset_name: Annotated[str | list[str] | dict[str, str] | None, LoneItem] = None
+    """Held-out data from elsewhere: one source, several, or names mapped to sources."""
     eval_dataset_size: float | None = Field(None, gt=0)
     """Hold out this many distinct prompts of the training data, or this share if below 1."""
     columns: dict[str, str] = {}
     """rloom's name for a column, mapped to the data's: `{prompt: question}`."""
-    prompt_template: str | None = None
-    """Text around each prompt, with `{}` for the prompt. Only the policy sees it."""
+    skip_bad_rows: bool = False
+    """Skip and count malformed rows, instead of stopping at the first."""
     shuffle_dataset: bool = True
-    """Take the prompts in a new seeded order in each epoch."""
-    max_prompt_length: int | None = Field(None, ge=1)
-    """Skip prompts of more tokens. Unset: what the context leaves beside a whole completion."""
-    max_length: int | None = Field(None, ge=2)
-    """Limit on prompt plus completion, in tokens. Unset: the model's context."""
-
-    @field_validator("prompt_template")
-    @classmethod
-    def _has_a_slot(cls, template: str | None) -> str | None:
-        if template is not None and template.count("{}") != 1:
-            raise ValueError("It must hold `{}` exactly once, where the prompt goes.")
-        return template
+    """Take the rows in a new seeded order in each epoch."""
 
     @field_validator("eval_dataset_size")
     @classmethod
@@ -101,107 +102,6 @@ class DataSettings(Section):
         if size is not None and size > 1 and size % 1:
             raise ValueError("Give a whole number of prompts, or a share below 1.")
         return size
-
-
-class RewardFactory(Section):
-    name: str
-    kwargs: dict[str, Any] = {}
-
-
-RewardFunc = str | RewardFactory | Callable[..., Any]
-
-
-class RewardSettings(Section):
-    """Rewards"""
-
-    reward_model_name_or_path: str | None = None
-    """A sequence-classification model, or a LoRA adapter of one."""
-    reward_label: str | None = None
-    """Score with this class's probability (a name or an index). Needed with several classes."""
-    reward_input: Literal["auto", "chat", "concat", "pair"] = "auto"
-    """How the reward model reads prompt and completion."""
-    reward_append_eos: bool = False
-    """With `concat`, close a completion that ended with the reward model's EOS token."""
-    reward_max_length: int | None = Field(None, ge=8)
-    """The reward model's input limit, in tokens; the oldest context is cut. Unset: its context."""
-    reward_funcs: Annotated[list[RewardFunc], OneOrMany] = []
-    """Functions with TRL's signature: `file.py:name`, `module:name`, or `{name, kwargs}` for a factory."""
-    reward_weights: Annotated[list[float] | None, OneOrMany] = None
-    """One weight per reward, the reward model's first. Unset: all 1."""
-    reward_func_workers: int | None = Field(None, ge=1)
-    """CPU actors that run the functions. Unset: one per core, up to 8."""
-    reward_timeout: float = Field(300, gt=0)
-    """Seconds that one call of a function may take."""
-
-    @model_validator(mode="after")
-    def _weights_fit(self) -> Self:
-        count = (self.reward_model_name_or_path is not None) + len(self.reward_funcs)
-        if count == 0:
-            raise ValueError("There is no reward. Set `reward_model_name_or_path`, `reward_funcs`, or both.")
-        if self.reward_weights is not None and len(self.reward_weights) != count:
-            raise ValueError(
-                f"`reward_weights` has {len(self.reward_weights)} entries for {count} rewards. "
-                "Give one for each, the reward model's first."
-            )
-        return self
-
-
-class SamplingSettings(Section):
-    """Sampling"""
-
-    num_generations: int = 2
-    """Completions per prompt; at least 2."""
-    max_completion_length: int = Field(512, ge=1)
-    """Limit on a completion, in tokens."""
-    temperature: float = Field(1.0, gt=0)
-    """Divides the logits of sampler, policy and reference alike."""
-    top_p: float = Field(1.0, gt=0, le=1)
-    """Nucleus sampling. Below 1, samples no longer follow the policy."""
-    top_k: int = Field(0, ge=0)
-    """Sample among the k likeliest tokens; 0 is off. Above 0, samples no longer follow the policy."""
-    stop_token: Annotated[list[str], OneOrMany] = ["eos"]
-    """Tokens that end a completion. `eos` stands for all of the model's end-of-text and end-of-turn tokens."""
-    stop_token_id: Annotated[list[int], OneOrMany] = []
-    """More such tokens, by id."""
-
-    @field_validator("num_generations")
-    @classmethod
-    def _has_a_baseline(cls, count: int) -> int:
-        if count < 2:
-            raise ValueError("RLOO compares each completion with the others of its prompt, so it needs at least 2.")
-        return count
-
-
-class ObjectiveSettings(Section):
-    """RLOO"""
-
-    prompts_per_step: int = Field(8, ge=1)
-    """Prompts in one rollout, over all workers."""
-    beta: float = Field(0.05, ge=0)
-    """Weight of the KL penalty. At 0 there is no reference."""
-    epsilon: float = Field(0.2, gt=0)
-    """The ratio is clipped below at 1 - epsilon."""
-    epsilon_high: float | None = Field(None, gt=0)
-    """The ratio is clipped above at 1 + epsilon_high. Unset: epsilon."""
-    num_iterations: int = Field(1, ge=1)
-    """Passes over each rollout."""
-    num_mini_batches: int = Field(1, ge=1)
-    """Updates in each pass."""
-    missing_eos_penalty: float | None = Field(None, ge=0)
-    """Subtracted from the score of a completion that did not end."""
-    mask_truncated_completions: bool = False
-    """Give no gradient and no KL penalty to completions that did not end. Their scores stay in the baseline."""
-    normalize_advantages: bool = False
-    """Standardise the advantages over the step."""
-    reward_clip_range: tuple[float, float] | None = None
-    """Clamp the weighted sum of the rewards to this minimum and maximum."""
-
-    @field_validator("reward_clip_range")
-    @classmethod
-    def _ascending(cls, bounds: tuple[float, float] | None) -> tuple[float, float] | None:
-        if bounds is not None and bounds[0] >= bounds[1]:
-            raise ValueError("Give the minimum first, then a larger maximum.")
-        return bounds
 
 
 class TrainingSettings(Section):
@@ -232,7 +132,7 @@ class TrainingSettings(Section):
     max_tokens_per_microbatch: int = Field(4096, ge=1)
     """Tokens in one forward pass on one worker. It changes memory and speed, never the gradient."""
     seed: int = Field(42, ge=0, lt=2**63)
-    """Decides the order of prompts, the samples and a new adapter's weights."""
+    """Decides the order of rows, what is held out, the samples and any new weights."""
 
 
 class RunSettings(Section):
@@ -244,15 +144,9 @@ class RunSettings(Section):
     """Names that new folder, and the model card."""
     eval_steps: Annotated[float, Field(ge=0)] | Literal["epoch"] | None = None
     """Evaluate every so many steps, at this share of the run if below 1, or each `epoch`; 0 is never.
-    Unset: before and after training, if there are held-out prompts."""
-    max_eval_prompts: int = Field(256, ge=1)
-    """Evaluate on at most this many of the held-out prompts."""
-    num_generations_eval: int = Field(1, ge=1)
-    """Completions per held-out prompt."""
+    Held-out data is always evaluated at the end, unless this is 0."""
     num_print_samples: int = Field(3, ge=0)
-    """Completions to show after each evaluation."""
-    num_logged_groups: int = Field(32, ge=0)
-    """Groups of each step to write to `completions.jsonl`."""
+    """Samples to show after each evaluation."""
 
     @field_validator("eval_steps")
     @classmethod
@@ -314,59 +208,15 @@ class FrozenRole(Role):
         return stage
 
 
-class ReferenceRole(FrozenRole):
-    workers: int | None = Field(None, ge=0)
-    """Actors in the role; 0 uses a LoRA policy's own base weights. Unset: 0 with LoRA, else fitted."""
-    model_name_or_path: str | None = None
-    """The reference, if not the policy as it was at step 0. It must have the policy's vocabulary."""
-
-
-class RewardRole(FrozenRole):
-    dtype: Dtype = "auto"
-    """The reward model's precision. `auto` is the run's `dtype` on a GPU and float32 on the CPU."""
-
-
-class RolloutRole(Section):
-    max_batch_size: int = Field(128, ge=1)
-    """Sequences that one worker decodes together, in whole groups."""
-
-
-class LayoutSettings(Section):
+class PlacementSettings(Section):
     """Roles"""
 
-    placement: Literal["auto", "separate", "colocated"] = "auto"
-    """Whether roles get GPUs of their own or share them. `auto` separates them where there are enough."""
     placement_timeout: float = Field(45, gt=0)
     """Seconds to wait for resources that other jobs hold."""
-    policy: Role = Role()
-    reference: ReferenceRole = ReferenceRole()
-    reward: RewardRole = RewardRole()
-    rollout: RolloutRole = RolloutRole()
 
 
 # Pydantic lists the fields of the last base first.
-class RlooConfig(
-    LayoutSettings,
-    RunSettings,
-    TrainingSettings,
-    ObjectiveSettings,
-    SamplingSettings,
-    RewardSettings,
-    DataSettings,
-    ModelSettings,
-):
-    """The settings of `rloom rloo`."""
+class JobConfig(PlacementSettings, RunSettings, TrainingSettings, DataSettings, ModelSettings):
+    """What every training job is told."""
 
-    @model_validator(mode="after")
-    def _mini_batches_fit(self) -> Self:
-        completions = self.prompts_per_step * self.num_generations
-        if self.num_mini_batches > completions:
-            raise ValueError(
-                f"A step's {completions} completions cannot fill {self.num_mini_batches} mini-batches. "
-                "Lower `num_mini_batches` or raise `prompts_per_step`."
-            )
-        return self
-
-    @property
-    def updates_per_step(self) -> int:
-        return self.num_iterations * self.num_mini_batches
+    command: ClassVar[str]

@@ -1,12 +1,14 @@
-"""Which prompts a step takes. It follows from the seed and the step alone."""
+"""Which rows a step takes. It follows from the seed and the step alone."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rloom.config.schema import RlooConfig
+from rloom.config.reward import RewardConfig
+from rloom.config.rloo import RlooConfig
 from rloom.records import Prompt
 
 
@@ -15,6 +17,13 @@ def prompts_for_step(prompts: Sequence[Prompt], step: int, config: RlooConfig) -
     per_step, seed, shuffle = config.prompts_per_step, config.seed, config.shuffle_dataset
     places = (divmod(index, len(prompts)) for index in range((step - 1) * per_step, step * per_step))
     return [prompts[_order(len(prompts), seed, epoch)[place] if shuffle else place] for epoch, place in places]
+
+
+def rows_for_step(count: int, step: int, config: RewardConfig) -> NDArray[np.int64]:
+    """Indices below `count`. An epoch's last step may be short, so that the epoch takes each row exactly once."""
+    epoch, place = divmod(step - 1, math.ceil(count / config.batch_size))
+    places = np.arange(place * config.batch_size, min(count, (place + 1) * config.batch_size))
+    return _order(count, config.seed, epoch)[places] if config.shuffle_dataset else places
 
 
 @lru_cache(maxsize=2)

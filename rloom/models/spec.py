@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import find_adapter_config_file
 
-from rloom.data.files import json_rows
+from rloom.data.json_files import read_json
 from rloom.errors import UserError, first_line
 
 
@@ -86,4 +86,4 @@ def context_length(config: PreTrainedConfig) -> int | None:
 
 def _adapter_settings(name: str, revision: str | None) -> dict[str, Any]:
     file = find_adapter_config_file(name, revision=revision)
-    return next(json_rows(Path(file))).values if file else {}
+    return read_json(Path(file)) if file else {}

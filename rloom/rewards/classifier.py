@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
-from rloom.config.schema import RewardRole
+from rloom.config.rloo import RewardRole
 from rloom.errors import RunError
 from rloom.models.loading import load_pretrained, with_adapter
 from rloom.models.packing import padded

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from rloom.config.schema import RlooConfig
+from rloom.config.rloo import RlooConfig
 from rloom.errors import UserError, first_line, suggest
 from rloom.models.spec import ModelSpec, context_length, find_model
 from rloom.records import Content, Message

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rloom.config.schema import RewardFunc
+from rloom.config.rloo import RewardFunc
 from rloom.errors import RunError, UserError
 from rloom.records import Group, PerSample
 from rloom.rewards.lookup import is_async, load_function, name_of, users_traceback

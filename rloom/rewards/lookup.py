@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rloom.config.schema import RewardFactory, RewardFunc
+from rloom.config.rloo import RewardFactory, RewardFunc
 from rloom.errors import UserError, suggest
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rloom.config.schema import RlooConfig
+from rloom.config.rloo import RlooConfig
 from rloom.records import PerSample, SampleMask
 
 

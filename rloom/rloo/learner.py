@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rloom import records
-from rloom.config.schema import RlooConfig
+from rloom.config.rloo import RlooConfig
 from rloom.models.hosting import HostedModel, Measures, sample_index
 from rloom.records import Group, PerSample, SampleMask
 from rloom.rloo import objective

@@ -10,7 +10,7 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from rloom.config.schema import RlooConfig
+from rloom.config.rloo import RlooConfig
 from rloom.data.prompts import PromptSet, load_prompts
 from rloom.errors import UserError
 from rloom.models.spec import ModelSpec, absolute_if_local, context_length, find_model
@@ -219,7 +219,7 @@ def _announce(
     log.info(
         "%d prompts to train on, %d held out; %s steps.", len(train.prompts), len(held_out.prompts), config.max_steps
     )
-    skipped = train.skipped + held_out.skipped
+    skipped = train.tally.skipped + held_out.tally.skipped
     if skipped["prompt_too_long"]:
         log.warning("Skipped %d prompts of more than %s tokens.", skipped["prompt_too_long"], limit)
     if skipped["empty_prompt"]:

@@ -16,7 +16,7 @@ import numpy as np
 
 from rloom import __version__
 from rloom.config.loading import dump_config
-from rloom.config.schema import RlooConfig
+from rloom.config.rloo import RlooConfig
 from rloom.errors import UserError
 from rloom.runs.reports import Callback, Report
 

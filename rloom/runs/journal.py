@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from rloom.config.schema import RlooConfig
+from rloom.config.rloo import RlooConfig
 from rloom.records import Group, PerSample, lengths
 from rloom.rewards.functions import TrainerState
 from rloom.rewards.scores import Scores

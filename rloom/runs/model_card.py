@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from rloom import __version__
-from rloom.config.schema import RlooConfig
+from rloom.config.rloo import RlooConfig
 
 _SETTINGS = ("max_steps", "prompts_per_step", "num_generations", "max_completion_length", "beta", "learning_rate")
 _RESULTS = ("reward", "kl", "initial_eval_reward", "eval_reward")

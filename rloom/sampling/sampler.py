@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from rloom.config.schema import RlooConfig
+from rloom.config.rloo import RlooConfig
 from rloom.errors import RunError
 from rloom.models.causal import CausalLM, Route
 from rloom.records import Completion, Group, Prompt, TokenIds

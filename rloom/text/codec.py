@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from rloom.errors import UserError, first_line
+from rloom.data.rows import BadRow
+from rloom.errors import first_line
 from rloom.records import Content, Message, Prompt, TokenIds
 from rloom.text.tokenizers import PLAIN_CHAT_TEMPLATE, special_frame, starting_with
 
@@ -42,7 +43,7 @@ class PromptEncoder:
         try:
             return render_chat(self._tokenizer, messages, **{turn: True, **self._chat_variables})
         except Exception as error:  # templates raise what they like
-            raise UserError(f"{origin}: the chat template fails on this prompt: {first_line(error)}") from None
+            raise BadRow(origin, f"the chat template fails on this prompt: {first_line(error)}") from None
 
     def encode(self, texts: Sequence[str]) -> list[TokenIds]:
         encoded = self._tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"] if texts else []

@@ -10,6 +10,7 @@ from actors.roles import start_workers
 from cluster.connection import private_ray
 from jobs.rloo import run_on
 from rloom.config.loading import load_config
+from rloom.config.rloo import RlooConfig
 from rloom.rloo.setup import prepare
 from rloom.runs.reports import Callback
 
@@ -46,10 +47,10 @@ def train(cluster, base, tmp_path_factory):
     def run(workers=1, config=base, **changes):
         if workers not in pools:
             sizes = {f"{role}.workers": workers for role in ("policy", "reference", "reward")}
-            everything = load_config(base, sizes, {"reward_funcs": "a:b", "reward_func_workers": workers})
+            everything = load_config(RlooConfig, base, sizes, {"reward_funcs": "a:b", "reward_func_workers": workers})
             pools[workers] = stack.enter_context(start_workers(prepare(everything)[0]))
         record = Run(changes.get("output_dir", runs / str(next(numbers))))
-        setup, data = prepare(load_config(config, changes, {"output_dir": record.folder}))
+        setup, data = prepare(load_config(RlooConfig, config, changes, {"output_dir": record.folder}))
         needed = {"policy": True, "reference": setup.reference, "reward": setup.reward_model}
         needed["reward_funcs"] = setup.config.reward_funcs
         run_on({role: pools[workers][role] for role in needed if needed[role]}, setup, data, [record])

@@ -5,15 +5,15 @@ import yaml
 
 from rloom.config.flags import parse_flags
 from rloom.config.loading import dump_config, load_config
+from rloom.config.rloo import RewardFactory, RlooConfig
 from rloom.config.roles import Hardware, settle_roles
-from rloom.config.schema import RewardFactory
 from rloom.errors import UserError
 
 LEAST = {"model_name_or_path": "m", "reward_model_name_or_path": "r"}
 
 
 def from_flags(line, *under):
-    return load_config(*under, *parse_flags(shlex.split(line), "rloom rloo", ""))
+    return load_config(RlooConfig, *under, *parse_flags(RlooConfig, shlex.split(line), "rloom rloo", ""))
 
 
 def test_flags_override_the_file_key_by_key_and_under_either_name(tmp_path):
@@ -45,7 +45,7 @@ def test_flags_override_the_file_key_by_key_and_under_either_name(tmp_path):
 def test_a_flag_is_read_by_its_keys_type(line, key, value):
     config = from_flags(line, LEAST)
     assert getattr(config, key) == value
-    assert load_config(yaml.safe_load(dump_config(config))) == config == load_config(config)
+    assert load_config(RlooConfig, yaml.safe_load(dump_config(config))) == config == load_config(RlooConfig, config)
 
 
 def test_a_command_of_trls_earlier_script_can_be_pasted(caplog):
@@ -80,7 +80,7 @@ def test_a_command_of_trls_earlier_script_can_be_pasted(caplog):
     )
     assert [alias for alias in aliases.split() if alias not in caplog.text] == []
     # Resolved once: another worker count does not change the saved batch.
-    assert load_config(yaml.safe_load(dump_config(config)), {"policy.workers": 1}).prompts_per_step == 48
+    assert load_config(RlooConfig, yaml.safe_load(dump_config(config)), {"policy.workers": 1}).prompts_per_step == 48
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_a_command_of_trls_earlier_script_can_be_pasted(caplog):
     ],
 )
 def test_the_evaluation_aliases_become_eval_steps(settings, eval_steps):
-    assert load_config(LEAST, settings).eval_steps == eval_steps
+    assert load_config(RlooConfig, LEAST, settings).eval_steps == eval_steps
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_the_evaluation_aliases_become_eval_steps(settings, eval_steps):
 def test_a_bad_file_names_its_cause(tmp_path, text, message):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
-        load_config(LEAST, tmp_path / "c.yaml")
+        load_config(RlooConfig, LEAST, tmp_path / "c.yaml")
 
 
 @pytest.mark.parametrize(
@@ -135,6 +135,6 @@ def test_a_bad_file_names_its_cause(tmp_path, text, message):
     ],
 )
 def test_open_settings_follow_the_hardware(settings, hardware, expected):
-    config = settle_roles(load_config(LEAST, settings), {"policy": hardware, "reward": Hardware(1)})
+    config = settle_roles(load_config(RlooConfig, LEAST, settings), {"policy": hardware, "reward": Hardware(1)})
     assert (config.dtype, config.policy.zero_stage, config.gradient_checkpointing) == expected
     assert config.reward.dtype == "float32"

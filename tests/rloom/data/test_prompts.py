@@ -8,9 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rloom.config.loading import load_config
-from rloom.data.files import table_rows
+from rloom.config.rloo import RlooConfig
 from rloom.data.order import prompts_for_step
 from rloom.data.prompts import load_prompts
+from rloom.data.reader import Reader
+from rloom.data.tables import table_rows
 from rloom.errors import UserError
 from rloom.text.codec import PromptEncoder
 from tests import tiny
@@ -27,7 +29,7 @@ CSV = 'prompt,answer\n2020-01-01,007\nNA,"1,5"\n"é ""x""\ny",\n'
 
 
 def load(name=None, limit=None, rows=None, **settings):
-    return load_prompts(load_config(LEAST, {"dataset_name": name}, settings), ENCODER, limit, rows)
+    return load_prompts(load_config(RlooConfig, LEAST, {"dataset_name": name}, settings), ENCODER, limit, rows)
 
 
 def as_rows(prompts):
@@ -63,7 +65,7 @@ def test_any_text_survives_a_csv_file(tmp_path_factory, texts):
     path = tmp_path_factory.getbasetemp() / "any.csv"
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([["prompt"], *([text] for text in texts)])
-    assert [row.values["prompt"] for row in table_rows(path, ["prompt"])] == texts
+    assert [row.values["prompt"] for row in table_rows(path, Reader.of_prompts({}))] == texts
 
 
 def test_parquet_saved_data_sets_and_hub_style_folders_are_read(tmp_path):
@@ -117,7 +119,7 @@ def test_a_repeated_prompt_is_never_on_both_sides():
     ("name", "content", "message"),
     [
         ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt": ', "a.jsonl, line 3: not valid JSON"),
-        ("a.jsonl", b'{"question": "a"}', r"line 1: no `prompt` or `messages` column among \['question'\]"),
+        ("a.jsonl", b'{"question": "a"}', r"line 1: the columns \['question'\] fit no layout. Prompts go in `prompt`"),
         ("a.jsonl", b'{"prompt": 5}', "must be text or a list of messages"),
         ("a.jsonl", b'{"prompt": [{"from": "human"}]}', "needs `role` and `content`"),
         ("a.jsonl", b'{"prompt": "\\ud83d"}', "half a surrogate pair"),
@@ -126,7 +128,7 @@ def test_a_repeated_prompt_is_never_on_both_sides():
         ("a.csv", b"prompt\nHello, world", "line 2: 2 cells under 1 columns"),
         ("a.csv", b'prompt\n"open\nnext', "line 2: not valid CSV"),
         ("a.csv", b"prompt,answer\nwe,1\n```", "line 3: the row ends before the column `answer`"),
-        ("a.csv", b"text\nwe", "no header that names `prompt`"),
+        ("a.csv", b"text\nwe", "no header that rloom knows.*`prompt`"),
         ("a.csv", "prompt\ncafé au lait".encode("cp1252"), "Save it as UTF-8"),
         ("a.parquet", b"text", "Cannot read .* as Parquet"),
         ("a.txt", b"text", "Cannot tell the format"),
@@ -139,8 +141,8 @@ def test_a_bad_file_is_an_error_that_names_place_and_cause(tmp_path, name, conte
 
 
 def test_each_epoch_takes_every_prompt_once_in_a_new_order():
-    config = load_config(LEAST, {"prompts_per_step": 4})
+    config = load_config(RlooConfig, LEAST, {"prompts_per_step": 4})
     taken = [prompt for step in range(1, 6) for prompt in prompts_for_step(range(10), step, config)]
     assert sorted(taken[:10]) == sorted(taken[10:]) == list(range(10))
     assert taken[:10] != taken[10:]
-    assert prompts_for_step(range(10), 3, load_config(config, {"shuffle_dataset": False})) == [8, 9, 0, 1]
+    assert prompts_for_step(range(10), 3, load_config(RlooConfig, config, {"shuffle_dataset": False})) == [8, 9, 0, 1]

@@ -6,7 +6,7 @@ import torch
 import trl.rewards
 
 from rloom.config.loading import load_config
-from rloom.config.schema import RewardFactory
+from rloom.config.rloo import RewardFactory, RlooConfig
 from rloom.errors import RunError, UserError
 from rloom.rewards.functions import RewardFunctions, TrainerState
 from rloom.rewards.gsm8k import gsm8k_reward
@@ -104,7 +104,7 @@ def test_a_function_that_cannot_be_called_is_refused_at_the_start(entry, message
 
 def test_a_score_is_the_weighted_sum_of_what_is_known_clamped_and_then_penalised():
     settings = {"reward_weights": [2, 1], "reward_clip_range": [-1, 4], "missing_eos_penalty": 10}
-    config = load_config({"model_name_or_path": "m", "reward_funcs": ["a:b", "a:c"]}, settings)
+    config = load_config(RlooConfig, {"model_name_or_path": "m", "reward_funcs": ["a:b", "a:c"]}, settings)
     rewards = [np.array([[1, np.nan, np.nan, 3]]), np.array([[1, -5, np.nan, 3]])]
     total = mix(rewards, np.array([[True, True, False, False]]), config)
     np.testing.assert_array_equal(total, [[3, -1, np.nan, -6]])

@@ -5,6 +5,7 @@ import pytest
 from rich.console import Console
 
 from rloom.config.loading import load_config
+from rloom.config.rloo import RlooConfig
 from rloom.errors import UserError
 from rloom.rewards.scores import Scores
 from rloom.rloo.lesson import Lesson
@@ -24,7 +25,7 @@ REPORT = Report(
 
 
 def test_results_are_never_overwritten_but_a_start_that_took_no_step_may_be(tmp_path):
-    config = load_config(LEAST, {"output_dir": tmp_path})
+    config = load_config(RlooConfig, LEAST, {"output_dir": tmp_path})
     with claim_folder(config), pytest.raises(UserError, match="Another run is writing"), claim_folder(config):
         pass
     assert choose_folder(str(tmp_path), None) == tmp_path
@@ -41,7 +42,7 @@ def test_a_users_own_config_is_not_overwritten(tmp_path):
 
 
 def test_logged_text_reads_back_unchanged_and_a_missing_score_is_null(tmp_path):
-    with claim_folder(load_config(LEAST, {"output_dir": tmp_path})) as folder:
+    with claim_folder(load_config(RlooConfig, LEAST, {"output_dir": tmp_path})) as folder:
         folder.on_step(REPORT)
     first, _ = tiny.read_jsonl(tmp_path / "completions.jsonl")
     assert (first["prompt"], first["completion"], first["reward"]) == (HOSTILE, HOSTILE, None)
@@ -63,7 +64,7 @@ def test_the_display_shows_progress_and_keeps_text_as_text(monkeypatch, is_termi
 
 
 def test_the_model_card_keeps_names_as_text():
-    card = model_card(load_config(LEAST, {"run_name": "<img src=x>\n[a](b)"}), "org/base", {"reward": 0.5})
+    card = model_card(load_config(RlooConfig, LEAST, {"run_name": "<img src=x>\n[a](b)"}), "org/base", {"reward": 0.5})
     assert "# &lt;img src=x&gt; \\[a\\](b)\n" in card
     assert "base_model: org/base" in card
 
@@ -72,13 +73,13 @@ def test_the_model_card_keeps_names_as_text():
     ("eval_steps", "due"), [(None, [0, 10]), (4, [0, 4, 8, 10]), (0.5, [0, 5, 10]), ("epoch", [0, 3, 5, 8, 10])]
 )
 def test_evaluations_come_first_last_and_as_often_as_asked(eval_steps, due):
-    journal = Journal(load_config(LEAST, {"max_steps": 10, "eval_steps": eval_steps}), 20, True, [])
+    journal = Journal(load_config(RlooConfig, LEAST, {"max_steps": 10, "eval_steps": eval_steps}), 20, True, [])
     assert [step for step in range(11) if journal.evaluation_due(step)] == due
 
 
 @pytest.mark.parametrize(("dtype", "warnings"), [("float32", 1), ("bfloat16", 0)])
 def test_a_sampler_that_strays_from_the_trainer_by_more_than_rounding_is_reported_once(caplog, dtype, warnings):
-    journal = Journal(load_config(LEAST, {"max_steps": 2, "dtype": dtype}), 20, False, [])
+    journal = Journal(load_config(RlooConfig, LEAST, {"max_steps": 2, "dtype": dtype}), 20, False, [])
     lesson = Lesson(REPORT.advantages, {"sampling/sampling_logp_difference/mean": 0.05})
     for step in (1, 2):
         journal.record_step(step, REPORT.groups, REPORT.scores, lesson)

@@ -7,6 +7,7 @@ from scipy import stats
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rloom.config.loading import load_config
+from rloom.config.rloo import RlooConfig
 from rloom.records import Prompt
 from rloom.sampling.draw import draw, noise_for, truncate
 from rloom.sampling.sampler import Sampler
@@ -23,7 +24,7 @@ MANY_STOPS = (2, 7, 9, 12)
 
 def sampler_of(model, stop_ids=MANY_STOPS, **changes):
     settings = {"model_name_or_path": "-", "reward_funcs": "a:b", "max_completion_length": 12}
-    config = load_config(settings, changes)
+    config = load_config(RlooConfig, settings, changes)
     module = hosted(model, config.temperature).model
     return Sampler(module, tiny.word_tokenizer(), config, stop_ids, torch.device("cpu"))
 
