@@ -38,8 +38,5 @@ class PolicyActor(TorchWorker):
         with self.taking_turn():
             return self._policy.learn(join_shards(shards), scores, reference)
 
-    def can_see(self, path: Path) -> bool:
-        return path.exists()
-
     def export(self, folder: Path) -> None:
         self._policy.export(folder)

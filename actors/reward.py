@@ -15,13 +15,14 @@ if TYPE_CHECKING:
 
 
 class RewardActor(TorchWorker):
-    def load(self, setup: Setup) -> None:
-        from rloom.rewards.classifier import Scorer
+    def load(self, setup: Setup) -> str | None:
+        from rloom.rewards.scorer import Scorer
 
         assert setup.reward_model is not None
         self._scorer = Scorer(
             setup.reward_model, setup.config.reward, setup.config.max_tokens_per_microbatch, self.ranks
         )
+        return self._scorer.model.slow_route
 
     def score(self, *shards: list[Group]) -> ModelScores:
         with self.taking_turn():

@@ -1,30 +1,26 @@
 """The coordinator's handle on the roles of an RLOO run: starting them, and one method for each thing they do."""
 
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import ray
 
+from actors.models import ModelRoles
 from actors.policy import PolicyActor
 from actors.reference import ReferenceActor
 from actors.reward import FunctionActor, RewardActor
 from actors.scoring import Rewards, Rollout
-from cluster.group import Pending, WorkerGroup
+from cluster.group import WorkerGroup
 from cluster.launch import cluster_supply, launch
 from cluster.placement import Request, plan_placement
-from cluster.worker import WorkerInfo
-from rloom.config.roles import Hardware, settle_roles
-from rloom.errors import RunError, UserError
+from rloom.config.rloo import RlooConfig
+from rloom.config.roles import settle_roles
 from rloom.records import PerSample, Prompt, join_shards
 from rloom.rewards.scores import Scores
 from rloom.rloo.lesson import Lesson
 from rloom.rloo.setup import Setup
 from rloom.sampling.stream import Stream
-
-log = logging.getLogger("rloom.roles")
 
 _ACTORS = {"policy": PolicyActor, "reference": ReferenceActor, "reward": RewardActor, "reward_funcs": FunctionActor}
 _MOST_FUNCTION_WORKERS = 8
@@ -44,36 +40,18 @@ def start_workers(setup: Setup) -> Iterator[dict[str, WorkerGroup]]:
         yield groups
 
 
-class Roles:
+class Roles(ModelRoles):
+    config: RlooConfig
+    setup: Setup
+
     def __init__(self, setup: Setup, groups: Mapping[str, WorkerGroup]) -> None:
         """Settles the config for the devices that the workers got, and imports the reward functions."""
-        self._models = {name: group for name, group in groups.items() if name != "reward_funcs"}
-        self.config = settle_roles(setup.config, {name: _hardware(name, g) for name, g in self._models.items()})
-        self.workers: list[WorkerInfo] = [info for group in groups.values() for info in group.infos]
-        self._setup = setup.with_config(self.config)
-        self.steps_learned = 0
+        super().__init__(groups, trained="policy")
+        self.config = settle_roles(setup.config, self.hardware)
+        self.setup = setup.with_config(self.config)
         self._policy = groups["policy"]
         self._reference = self._policy if setup.shares_reference else groups.get("reference")
         self.score = Rewards(self.config, setup.columns, groups.get("reward"), groups.get("reward_funcs")).score
-
-    def load_models(self, run_file: Path) -> None:
-        """`run_file` is a file of the run's folder, where the policy will have to write its weights."""
-        if not self._policy.call_each("can_see", lambda rank: (run_file,), ranks=1).get()[0]:
-            raise UserError(
-                f"The worker {self._policy.infos[0]} cannot see {run_file.parent}. "
-                "Set `output_dir` to a folder that all nodes share."
-            )
-        for name, group in self._models.items():
-            devices = ", ".join(sorted({info.device for info in group.infos}))
-            log.info("%s: %d x ZeRO-%d on %s", name, len(group), getattr(self.config, name).zero_stage, devices)
-        loading = {name: group.call("load", self._setup) for name, group in self._models.items()}
-        sum(loading.values(), Pending([], [])).get()
-        for name, pending in loading.items():
-            slow_routes = pending.get()
-            if len({route is None for route in slow_routes}) > 1:  # they would cut their micro-batches differently
-                raise RunError(f"The {name} ranks disagree on whether the model can be packed: {slow_routes}")
-            if slow_routes[0]:
-                log.warning("The %s %s. That is slower, and as exact.", name, slow_routes[0])
 
     def sample(self, prompts: Sequence[Prompt], samples: int, stream: Stream) -> Rollout:
         sampling = self._policy.call("sample", ray.put(prompts), samples, stream)
@@ -93,16 +71,3 @@ class Roles:
         lessons = self._policy.call("learn", scores.total, reference, *rollout.shards).get()
         self.steps_learned += 1
         return lessons[0]
-
-    def export(self, folder: Path) -> None:
-        self._policy.call("export", folder).get()
-
-
-def _hardware(name: str, group: WorkerGroup) -> Hardware:
-    abilities = group.call("abilities").get()
-    if any(rank.unusable_gpu for rank in abilities):
-        if any(rank.cuda for rank in abilities):
-            lacking = next(info for info, rank in zip(group.infos, abilities, strict=True) if not rank.cuda)
-            raise UserError(f"Torch cannot use the GPU of the worker {lacking}. Check that node's driver and torch.")
-        log.warning("Torch cannot use the GPUs that Ray gave the %s, so it runs on the CPU. Is it a CUDA build?", name)
-    return Hardware(len(group), all(rank.cuda for rank in abilities), all(rank.bfloat16 for rank in abilities))

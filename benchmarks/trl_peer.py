@@ -16,7 +16,7 @@ from cluster.worker import keep_freed_memory
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
 from rloom.models.packing import padded
-from rloom.rewards.formatting import RewardFormatter, RewardModelSpec
+from rloom.rewards.spec import RewardModelSpec
 from rloom.rloo.setup import prepare
 
 _SAME_NAME = {
@@ -39,7 +39,7 @@ _SAME_NAME = {
 def model_reward(spec: RewardModelSpec, dtype: torch.dtype, microbatch: int) -> Callable[..., list[float]]:
     """TRL reads only a model's first logit, so a class's probability has to be a reward function."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    formatter = RewardFormatter(spec)
+    formatter = spec.formatter()
     model = AutoModelForSequenceClassification.from_pretrained(spec.model.base, dtype=dtype).to(device).eval()
 
     @torch.inference_mode()

@@ -9,7 +9,7 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError, RayTaskError
 
 from cluster.worker import WorkerInfo
-from rloom.errors import RunError, UserError, first_line
+from rloom.errors import RunError, UserError
 
 
 class CallTimeout(Exception):
@@ -43,7 +43,7 @@ class Pending:
 
 def _explained(error: RayError, worker: object) -> Exception:
     if not isinstance(error, RayTaskError):
-        return RunError(f"The worker {worker} died, perhaps for lack of memory: {first_line(error)}\n{error}")
+        return RunError(f"The worker {worker} died, perhaps for lack of memory: {error}")
     if isinstance(error.cause, UserError):
         return UserError(str(error.cause))
     detail = error.cause if isinstance(error.cause, RunError) else f"\n{error.traceback_str}"

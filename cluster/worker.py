@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
@@ -62,6 +63,9 @@ class Worker:
 
     def describe(self) -> WorkerInfo:
         return WorkerInfo(self._role, self._rank, ray.util.get_node_ip_address(), os.getpid(), self._device_name())
+
+    def can_see(self, path: Path) -> bool:
+        return path.exists()
 
     def _device_name(self) -> str:
         return "cpu"

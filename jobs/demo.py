@@ -8,9 +8,10 @@ from pathlib import Path
 from jobs import rloo
 from rloom.config.loading import ConfigSource, load_config
 from rloom.config.rloo import RlooConfig
+from rloom.rloo.journal import RolloutReport
 from rloom.runs.folder import choose_folder
-from rloom.runs.reports import Callback, Report, Result
-from rloom.runs.terminal import completion_excerpt, prompt_excerpt, say, show_samples
+from rloom.runs.reports import Callback, Report, Result, prompt_excerpt
+from rloom.runs.terminal import say, show_samples
 
 SETTINGS = {
     "model_name_or_path": "distilbert/distilgpt2",
@@ -36,15 +37,16 @@ _SHOWN = 6
 
 class _Evaluations(Callback):
     def __init__(self) -> None:
-        self.reports: list[Report] = []
+        self.reports: list[RolloutReport] = []
 
     def on_evaluation(self, report: Report) -> None:
+        assert isinstance(report, RolloutReport)
         self.reports.append(report)
 
 
 def run(*overrides: ConfigSource, callbacks: Sequence[Callback] = ()) -> Result:
     config = load_config(RlooConfig, SETTINGS, *overrides)
-    folder = choose_folder(config.output_dir, config.run_name)
+    folder = choose_folder(config.output_dir, config.run_name or "demo")
     evaluations = _Evaluations()
     places = {"output_dir": folder, "dataset_name": config.dataset_name or _write_prompts(folder)}
     result = rloo.run(config, places, callbacks=[evaluations, *callbacks])
@@ -62,14 +64,19 @@ def _write_prompts(folder: Path) -> Path:
     return file
 
 
-def _compare(before: Report, after: Report) -> None:
+def _compare(before: RolloutReport, after: RolloutReport) -> None:
     say("\nHeld-out prompts, before and after training, with the same random numbers:\n", "bold")
     shown = range(0, len(after.groups), max(1, len(after.groups) // _SHOWN))
-    rows = [
-        (prompt_excerpt(after.groups[n].prompt.content), completion_excerpt(before, n), completion_excerpt(after, n))
-        for n in shown
-    ]
-    show_samples(("prompt", "before", "after"), rows)
+    show_samples(
+        [
+            {
+                "prompt": prompt_excerpt(after.groups[n].prompt.content),
+                "before": before.first_completion(n),
+                "after": after.first_completion(n),
+            }
+            for n in shown
+        ]
+    )
     say(f"Mean reward: {before.metrics['eval_reward']:.2f} before, {after.metrics['eval_reward']:.2f} after.", "bold")
 
 

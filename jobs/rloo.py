@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jobs.training import train
 from rloom.config.loading import ConfigSource, load_config
 from rloom.config.rloo import RlooConfig
 from rloom.data.order import prompts_for_step
-from rloom.runs.folder import choose_folder, claim_folder
-from rloom.runs.journal import Journal
-from rloom.runs.model_card import model_card
+from rloom.rloo.journal import RolloutJournal, RolloutReport
+from rloom.runs.folder import choose_folder
+from rloom.runs.model_card import CardText, model_card
 from rloom.runs.reports import Callback, Result
-from rloom.runs.terminal import ProgressDisplay, say, show_messages
+from rloom.runs.terminal import show_messages
 from rloom.sampling.stream import Purpose, Stream
 
 if TYPE_CHECKING:
@@ -21,14 +22,31 @@ if TYPE_CHECKING:
     from cluster.group import WorkerGroup
     from rloom.rloo.setup import Data, Setup
 
+CARD = CardText(
+    "RLOO policy",
+    "text-generation",
+    "`reward` and `kl` are those of the last step.",
+    (
+        "reward_model_name_or_path",
+        "max_steps",
+        "prompts_per_step",
+        "num_generations",
+        "max_completion_length",
+        "beta",
+        "learning_rate",
+    ),
+    ("reward", "kl", "initial_eval_reward", "eval_reward"),
+)
 
-def train(roles: Roles, data: Data, journal: Journal) -> None:
-    config = roles.config
-    if journal.evaluation_due(0):
-        evaluate(roles, data, journal, 0)
 
-    for step in range(1, journal.steps + 1):
-        prompts = prompts_for_step(data.train.prompts, step, config)
+class Rloo:
+    def __init__(self, roles: Roles, data: Data) -> None:
+        self.roles, self._data = roles, data
+        self.journal = RolloutJournal(roles.config, len(data.train.prompts), bool(data.held_out.prompts))
+
+    def take_step(self, step: int) -> RolloutReport:
+        roles, journal, config = self.roles, self.journal, self.roles.config
+        prompts = prompts_for_step(self._data.train.prompts, step, config)
         with journal.timing("sample"):
             rollout = roles.sample(prompts, config.num_generations, Stream(config.seed, step))
         with journal.timing("score"):
@@ -37,21 +55,28 @@ def train(roles: Roles, data: Data, journal: Journal) -> None:
             reference = wait_for_reference()
         with journal.timing("train"):
             lesson = roles.learn(rollout, scores, reference)
-        if journal.evaluation_due(step):
-            with journal.timing("evaluate"):
-                evaluate(roles, data, journal, step)
-        journal.record_step(step, rollout.groups, scores, lesson)
+        return journal.rollout(step, rollout.groups, scores, lesson)
 
+    def evaluate(self, step: int) -> RolloutReport:
+        """Every evaluation has the same random streams, so a change in its completions is a change in the policy."""
+        roles, config = self.roles, self.roles.config
+        stream = Stream(config.seed, 0, Purpose.EVALUATION)
+        rollout = roles.sample(self._data.held_out.prompts, config.num_generations_eval, stream)
+        wait_for_reference = roles.start_reference(rollout)
+        scores = roles.score(rollout, self.journal.state(step))
+        reference = wait_for_reference()
+        kl = None if reference is None else roles.logprobs(rollout) - reference
+        return self.journal.evaluation(step, rollout.groups, scores, kl)
 
-def evaluate(roles: Roles, data: Data, journal: Journal, step: int) -> None:
-    """Every evaluation has the same random streams, so a change in its completions is a change in the policy."""
-    stream = Stream(roles.config.seed, 0, Purpose.EVALUATION)
-    rollout = roles.sample(data.held_out.prompts, roles.config.num_generations_eval, stream)
-    wait_for_reference = roles.start_reference(rollout)
-    scores = roles.score(rollout, journal.state(step))
-    reference = wait_for_reference()
-    kl = None if reference is None else roles.logprobs(rollout) - reference
-    journal.record_evaluation(step, rollout.groups, scores, kl)
+    def write_final(self, folder: Path) -> None:
+        self.roles.export(folder)
+        self._data.tokenizer.save_pretrained(folder)
+        card = model_card(CARD, self.roles.config, self.roles.setup.policy.base, self.journal.summary)
+        (folder / "README.md").write_text(card, "utf-8")
+
+    def accounts(self) -> dict[str, Any]:
+        held_out = self._data.held_out
+        return self._data.train.accounts() | (held_out.accounts("eval_") if held_out.prompts else {})
 
 
 def run(
@@ -68,7 +93,7 @@ def run(
     """
     show_messages()
     settings = load_config(RlooConfig, config, *overrides, {"reward_funcs": list(reward_funcs)} if reward_funcs else {})
-    folder = choose_folder(settings.output_dir, settings.run_name)
+    folder = choose_folder(settings.output_dir, settings.run_name or settings.command)
 
     # Torch and Ray take seconds to import, and a mistake in the config should not wait for them.
     from actors.roles import start_workers
@@ -84,31 +109,7 @@ def run_on(workers: Mapping[str, WorkerGroup], setup: Setup, data: Data, callbac
     """Load the models into started workers, train, and write the results."""
     from actors.roles import Roles
 
-    roles = Roles(setup, workers)
-    config = roles.config
-    assert config.max_steps is not None
-    with claim_folder(config) as folder:
-        say(f"Run folder: {folder.path}")
-        folder.write_json("workers.json", [asdict(worker) for worker in roles.workers])
-        roles.load_models(folder.path / "workers.json")
-
-        display = ProgressDisplay(config.max_steps, config.num_print_samples)
-        journal = Journal(config, len(data.train.prompts), bool(data.held_out.prompts), [folder, display, *callbacks])
-        try:
-            with display:
-                train(roles, data, journal)
-        finally:
-            if roles.steps_learned == config.max_steps:  # even if the last evaluation, or a callback, then failed
-                with folder.writing_final() as final:
-                    roles.export(final)
-                    data.tokenizer.save_pretrained(final)
-                    (final / "README.md").write_text(model_card(config, setup.policy.base, journal.summary), "utf-8")
-                say(f"The trained model is in {folder.path / 'final'}")
-
-        held_out = data.held_out.accounts("eval_") if data.held_out.prompts else {}
-        summary = data.train.accounts() | held_out | journal.summary
-        folder.write_json("summary.json", summary)
-    return Result(str(folder.path), summary)
+    return train(Rloo(Roles(setup, workers), data), callbacks)
 
 
 if __name__ == "__main__":

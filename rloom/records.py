@@ -57,6 +57,28 @@ class Group:
     completions: tuple[Completion, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class RewardInput:
+    """A prompt with one response, as a reward model reads them."""
+
+    token_ids: TokenIds
+    token_types: TokenIds | None = None
+    truncated: bool = False
+
+    def identity(self) -> bytes:
+        return self.token_ids.tobytes() + (b"" if self.token_types is None else self.token_types.tobytes())
+
+
+@dataclass(frozen=True, slots=True)
+class Ranking:
+    """A row of a reward model's data."""
+
+    texts: Sequence[RewardInput]
+    scores: Sequence[float]  # only their order matters
+    margin: float = 0.0
+    apo: bool = False
+
+
 def fingerprint(value: Any) -> bytes:
     """Stands for a prompt where keeping all prompts would take too much memory."""
     return hashlib.blake2b(json.dumps(value, sort_keys=True, default=str).encode(), digest_size=12).digest()

@@ -45,7 +45,7 @@ def check_key(schema: type[JobConfig], key: str) -> None:
     if key in known:
         return
     in_a_role = [name for name in options(schema) if name.endswith(f".{key.rpartition('.')[2]}")]
-    hint = suggest(key, in_a_role or known, cutoff=0)
+    hint = suggest(key, in_a_role[:1] or known, cutoff=0)
     if owners := [other.command for other in ALIASES if key in options(other) or key in _roles(other)]:
         raise UserError(f"`{key}` is a key of `rloom {owners[0]}`, not of `rloom {schema.command}`.{hint}")
     raise UserError(f"Unknown key `{key}`.{hint}")

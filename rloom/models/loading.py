@@ -1,6 +1,6 @@
 """Loading weights: plain, quantised, and with LoRA adapters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -15,17 +15,20 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rloom.config.schema import ModelSettings
 from rloom.errors import UserError, first_line, suggest
-from rloom.models.quantization import import_bitsandbytes, keep_differentiable
+from rloom.models.quantization import import_bitsandbytes, keep_differentiable, quantization_arguments
 from rloom.models.spec import ModelSpec
 
 TRAINED_ADAPTER = "default"
 _INITIAL_ADAPTER = "initial"
 
 
-def load_pretrained(
-    architecture: Any, spec: ModelSpec, dtype: str, supplied_elsewhere: tuple[str, ...] = (), **arguments: Any
-) -> PreTrainedModel:
-    """Load the base, in evaluation mode for good: that turns off every kind of dropout, not only `nn.Dropout`."""
+def load_incomplete(
+    architecture: Any, spec: ModelSpec, dtype: str, **arguments: Any
+) -> tuple[PreTrainedModel, list[str]]:
+    """The base, and the names of the weights that its files lack.
+
+    It is in evaluation mode for good: that turns off every kind of dropout, not only `nn.Dropout`.
+    """
     try:
         model, report = architecture.from_pretrained(
             spec.base,
@@ -39,14 +42,17 @@ def load_pretrained(
         raise UserError(f"The weights of {spec.base} are damaged ({error}). Copy or download them again.") from None
     except (OSError, ValueError, ImportError) as error:
         raise UserError(f"Cannot load {spec.base}: {first_line(error)}") from None
-    missing = sorted(key for key in report["missing_keys"] if not key.startswith(supplied_elsewhere))
+    _fuse_gelu(model)
+    keep_differentiable(model)
+    return model.eval(), sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+
+
+def refuse_missing(spec: ModelSpec, model: PreTrainedModel, missing: list[str]) -> None:
     if missing:
         raise UserError(
             f"{spec.name} is not a trained {type(model).__name__}: it has no weights for {', '.join(missing[:3])}, "
-            "which would be random. Name a model that was saved with this head."
+            "which would be random. Name a model that was saved with them."
         )
-    _fuse_gelu(model)
-    return model.eval()
 
 
 def load_causal(spec: ModelSpec, settings: ModelSettings, device: torch.device) -> nn.Module:
@@ -60,7 +66,7 @@ def load_policy(
 ) -> nn.Module:
     model = _load_causal_base(spec, settings, device)
     if settings.gradient_checkpointing:
-        _checkpoint_layers(model)
+        checkpoint_layers(model)
     if spec.adapter:
         model = with_adapter(model, spec, trainable=True)
         if keeps_initial_adapter:
@@ -69,7 +75,7 @@ def load_policy(
             )
             model.set_adapter(TRAINED_ADAPTER)
     elif settings.use_peft:
-        model = _with_new_adapter(model, settings, seed)
+        model = with_new_adapter(model, settings, seed)
     return model.eval()
 
 
@@ -103,32 +109,36 @@ def without_peft_wrapper(model: Any) -> PreTrainedModel:
 
 
 def _load_causal_base(spec: ModelSpec, settings: ModelSettings, device: torch.device) -> PreTrainedModel:
-    arguments: dict[str, Any] = {"attn_implementation": settings.attn_implementation}
-    if settings.load_in_8bit or settings.load_in_4bit:
-        import_bitsandbytes()
-        from trl import get_quantization_config
-
-        arguments |= {"quantization_config": get_quantization_config(_trl_settings(settings)), "device_map": device}
-    model = load_pretrained(AutoModelForCausalLM, spec, settings.dtype, **arguments)
-    keep_differentiable(model)
+    arguments = quantization_arguments(settings.quantization, settings.dtype, device)
+    arguments["attn_implementation"] = settings.attn_implementation
+    model, missing = load_incomplete(AutoModelForCausalLM, spec, settings.dtype, **arguments)
+    refuse_missing(spec, model, missing)
     return model
 
 
-def _with_new_adapter(model: PreTrainedModel, settings: ModelSettings, seed: int) -> Any:
+def with_new_adapter(
+    model: PreTrainedModel,
+    settings: ModelSettings,
+    seed: int,
+    task: str = "CAUSAL_LM",
+    trained_whole: Sequence[str] = (),
+) -> Any:
     import_bitsandbytes()
     from peft import get_peft_model
-    from trl import get_peft_config
+    from trl import ModelConfig, get_peft_config
 
     targets, names = settings.lora_target_modules or [], [f".{name}" for name, _ in model.named_modules()]
     # PEFT complains only if no target at all matches. A lone one may be a pattern, and is left to it.
     if len(targets) > 1 and (unknown := [t for t in targets if not any(name.endswith(f".{t}") for name in names)]):
         hint = suggest(unknown[0], {name.rpartition(".")[2] for name in names})
         raise UserError(f"`lora_target_modules` holds `{unknown[0]}`, which is no module of the model.{hint}")
+    keys = settings.model_dump(include={"use_peft", "lora_r", "lora_alpha", "lora_target_modules"})
+    lora = ModelConfig(**keys, lora_dropout=0.0, lora_task_type=task, lora_modules_to_save=list(trained_whole) or None)
     torch.manual_seed(seed)  # the same adapter on every rank and in every layout
     try:
         return get_peft_model(
             model,
-            get_peft_config(_trl_settings(settings)),
+            get_peft_config(lora),
             revision=settings.model_revision,
             autocast_adapter_dtype=False,
         )
@@ -136,15 +146,7 @@ def _with_new_adapter(model: PreTrainedModel, settings: ModelSettings, seed: int
         raise UserError(f"Cannot add LoRA: {first_line(error)} Set `lora_target_modules`, say to all-linear.") from None
 
 
-def _trl_settings(settings: ModelSettings) -> Any:
-    from trl import ModelConfig
-
-    keys = {"dtype", "use_peft", "lora_r", "lora_alpha", "lora_target_modules", "load_in_8bit", "load_in_4bit"}
-    # ZeRO-3 can shard 4-bit weights only if they are stored in the type of the other weights.
-    return ModelConfig(**settings.model_dump(include=keys), lora_dropout=0.0, bnb_4bit_quant_storage=settings.dtype)
-
-
-def _checkpoint_layers(model: PreTrainedModel) -> None:
+def checkpoint_layers(model: PreTrainedModel) -> None:
     """The switch in transformers works only in training mode, which would bring dropout back."""
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     if not layers:

@@ -1,18 +1,47 @@
-"""Keeping bitsandbytes away from its inference-only kernel for CPUs that have AVX-512 bfloat16."""
+"""Quantising base weights with bitsandbytes, and keeping it from its inference-only kernel for some CPUs."""
 
 import importlib
 import importlib.util
 import logging
 import sys
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
+
+from rloom.config.schema import Quantization, Role
+from rloom.errors import UserError
+
+
+def check_quantization(kind: Quantization | None, roles: Sequence[Role]) -> None:
+    if kind and importlib.util.find_spec("bitsandbytes") is None:
+        raise UserError("Quantisation needs bitsandbytes. Install it with `pip install bitsandbytes`.")
+    if kind == "8bit" and any(role.zero_stage == 3 or role.offloads_parameters for role in roles):
+        raise UserError("ZeRO-3 cannot shard int8 weights. Use `load_in_4bit`, or a `zero_stage` below 3.")
+
+
+def quantization_arguments(
+    kind: Quantization | None, dtype: str, device: torch.device, spared: list[str] | None = None
+) -> dict[str, Any]:
+    """For `from_pretrained`. The modules in `spared`, or else the output layer, keep their precision."""
+    if kind is None:
+        return {}
+    import_bitsandbytes()
+    from trl import ModelConfig, get_quantization_config
+
+    # ZeRO-3 can shard 4-bit weights only if they are stored in the type of the other weights.
+    settings = ModelConfig(dtype=dtype, bnb_4bit_quant_storage=dtype, **{f"load_in_{kind}": True})
+    config = get_quantization_config(settings)
+    config.llm_int8_skip_modules = spared
+    return {"quantization_config": config, "device_map": device}
 
 
 def import_bitsandbytes() -> None:
     """Call this before PEFT or transformers imports it, which PEFT does whenever it is installed.
 
-    On such CPUs the import downloads that kernel from the Hub and runs it, whatever `trust_remote_code` says.
+    On CPUs with AVX-512 bfloat16 the import downloads that kernel from the Hub and runs it, whatever
+    `trust_remote_code` says.
     """
     if "bitsandbytes" in sys.modules or importlib.util.find_spec("bitsandbytes") is None:
         return

@@ -69,12 +69,10 @@ def choose_route(model: CausalLM, forward: Forward, longest: int, device: torch.
         return settle(Route.PADDED, obstacle)
 
     batch = pack(rows, device)
-    spy = _Spy(batch.inputs["shared_attention"], longest)
+    spy = Spy(batch.inputs["shared_attention"], longest)
     packed = logprobs(Route.PACKED, replace(batch, inputs=batch.inputs | {"shared_attention": spy}))
-    if spy.unmet:
-        return settle(Route.PADDED, f"its attention uses {', '.join(sorted(spy.unmet))}")
-    if spy.calls < getattr(model.pretrained.config.get_text_config(), "num_hidden_layers", 1):
-        return settle(Route.PADDED, "not all of its layers use the shared attention")
+    if objection := spy.objection(model.pretrained):
+        return settle(Route.PADDED, objection)
     gap = (packed - plain).abs().mean()
     rounded = rounded or getattr(model.pretrained, "is_loaded_in_8bit", False)  # int8 rounds activations too
     if not gap <= (_ROUNDED_PACKING_TOLERANCE if rounded else _EXACT_TOLERANCE):
@@ -92,7 +90,7 @@ def _probe_rows(vocabulary: int, longest: int) -> list[Row]:
     return [Row(tokens(9), [tokens(7), tokens(1), tokens(10)]), Row(tokens(4), [tokens(8), tokens(6)])]
 
 
-class _Spy:
+class Spy:
     """Notes what the layers ask of attention. A soft cap or a sink can change a short probe by less than rounding."""
 
     def __init__(self, attention: SharedAttention, longest: int) -> None:
@@ -106,3 +104,10 @@ class _Spy:
         self.unmet |= asked - _HARMLESS
         self.unmet |= {name for name in asked.intersection(_WINDOWS) if extras[name] < self._longest}
         return self._attention.attend(query, key, value, scale, extras)
+
+    def objection(self, model: PreTrainedModel) -> str | None:
+        if self.unmet:
+            return f"its attention uses {', '.join(sorted(self.unmet))}"
+        if self.calls < getattr(model.config.get_text_config(), "num_hidden_layers", 1):
+            return "not all of its layers use the shared attention"
+        return None

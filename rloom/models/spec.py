@@ -1,5 +1,6 @@
 """What can be known of a model without its weights."""
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from transformers.utils import find_adapter_config_file
 
 from rloom.data.json_files import read_json
 from rloom.errors import UserError, first_line
+
+_LORA_OR_HEAD = re.compile(r"\.(lora_A|lora_B|score|classifier|pre_classifier|pooler)\.")
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class ModelSpec:
     adapter_revision: str | None = None
     trust_remote_code: bool = False
     # The adapter is more than LoRA matrices beside linear layers: it rewrites the base (as PiSSA does when it loads),
-    # or brings embeddings, biases or whole modules.
+    # or brings embeddings, biases or whole modules other than a classifier's head.
     adapter_alters_base: bool = False
 
     @property
@@ -66,7 +69,7 @@ def find_model(name: str, key: str, revision: str | None = None, trust_remote_co
             base = absolute_if_local(adapter["base_model_name_or_path"])
             spec = ModelSpec(base, adapter.get("revision"), name, revision, trust_remote_code)
             plain = adapter.get("init_lora_weights", True) in (True, False, "gaussian") and all(
-                ".lora_A." in tensor or ".lora_B." in tensor for tensor in spec.adapter_weights()
+                _LORA_OR_HEAD.search(tensor) for tensor in spec.adapter_weights()
             )
             spec = replace(spec, adapter_alters_base=not plain)
         else:

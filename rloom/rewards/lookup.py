@@ -1,4 +1,4 @@
-"""From an entry of `reward_funcs` to the function that it names."""
+"""From a `file.py:name` or `module:name` in the config to the function that it names."""
 
 import functools
 import importlib
@@ -18,21 +18,21 @@ from rloom.errors import UserError, suggest
 def pin(entry: RewardFunc) -> RewardFunc:
     """Check an entry as far as is possible without running it, and make a file's path absolute."""
     if isinstance(entry, RewardFactory):
-        return RewardFactory(name=_pin_name(entry.name), kwargs=entry.kwargs)
-    return _pin_name(entry) if isinstance(entry, str) else entry
+        return RewardFactory(name=pin_name(entry.name), kwargs=entry.kwargs)
+    return pin_name(entry) if isinstance(entry, str) else entry
 
 
-def _pin_name(reference: str) -> str:
+def pin_name(reference: str, key: str = "reward_funcs") -> str:
     if reference.startswith(("http://", "https://")):
-        raise UserError("`reward_funcs` holds a URL, but this version of rloom cannot call one. Use an async function.")
+        raise UserError(f"`{key}` holds a URL, but this version of rloom cannot call one. Use an async function.")
     place, _, name = reference.rpartition(":")
     if not place or not name:
-        raise UserError(f"`reward_funcs` holds {reference!r}. Write `file.py:name` or `module:name`.")
+        raise UserError(f"`{key}` holds {reference!r}. Write `file.py:name` or `module:name`.")
     if not place.endswith(".py"):
         return reference
     file = Path(place).expanduser().resolve()
     if not file.is_file():
-        raise UserError(f"`reward_funcs`: there is no file {file}. Check the path.")
+        raise UserError(f"`{key}`: there is no file {file}. Check the path.")
     return f"{file}:{name}"
 
 
@@ -40,8 +40,8 @@ def load_function(entry: RewardFunc) -> Callable[..., Any]:
     if callable(entry):
         return entry
     if isinstance(entry, str):
-        return _find(entry)
-    factory = _find(entry.name)
+        return find_function(entry)
+    factory = find_function(entry.name)
     try:
         function = factory(**entry.kwargs)
     except Exception as error:
@@ -67,7 +67,7 @@ def users_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
-def _find(reference: str) -> Callable[..., Any]:
+def find_function(reference: str, key: str = "reward_funcs") -> Callable[..., Any]:
     place, _, name = reference.rpartition(":")
     try:
         module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
@@ -75,13 +75,13 @@ def _find(reference: str) -> Callable[..., Any]:
         lines = traceback.format_exception_only(error)
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]
         where = f" (line {frames[-1].lineno})" if frames else ""
-        raise UserError(f"`reward_funcs`: cannot import {place}{where}: {''.join(lines).strip()}") from None
+        raise UserError(f"`{key}`: cannot import {place}{where}: {''.join(lines).strip()}") from None
     try:
         function = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
-        raise UserError(f"`reward_funcs`: {place} has no `{name}`.{suggest(name, dir(module))}") from None
+        raise UserError(f"`{key}`: {place} has no `{name}`.{suggest(name, dir(module))}") from None
     if not callable(function):
-        raise UserError(f"`reward_funcs`: {reference} is a {type(function).__name__}, not a function.")
+        raise UserError(f"`{key}`: {reference} is a {type(function).__name__}, not a function.")
     return function
 
 

@@ -15,7 +15,7 @@ from rloom.rloo.setup import Setup
 from rloom.sampling.sampler import Sampler
 from rloom.sampling.stream import Stream
 from rloom.training.engine import Engine, TrainingEngine
-from rloom.training.export import complete_adapter, export
+from rloom.training.export import export
 from rloom.training.ranks import Ranks
 from rloom.training.zero import partitioned_loading
 
@@ -44,9 +44,7 @@ class Policy:
             return self.model.measure(groups, every_sample(groups)).logprob
 
     def export(self, folder: Path) -> None:
-        export(self._weights, folder, self._ranks.rank == 0, self._setup.stop_ids)
-        if self._ranks.rank == 0 and self._setup.policy.adapter_alters_base:
-            complete_adapter(folder, self._setup.policy.adapter_weights())
+        export(self._weights, self._setup.policy, folder, self._ranks.rank == 0, self._setup.stop_ids)
 
 
 class Reference:
@@ -64,6 +62,5 @@ class Reference:
 
 
 def _loading(setup: Setup, spec: ModelSpec, role: Role, ranks: Ranks) -> AbstractContextManager[None]:
-    # Quantising and such adapters work on whole tensors, so these models are sharded afterwards, by the engine.
     whole = setup.config.load_in_4bit or spec.adapter_alters_base
-    return nullcontext() if whole else partitioned_loading(role, setup.config.dtype, ranks.device)
+    return partitioned_loading(role, setup.config.dtype, ranks.device, whole)

@@ -1,6 +1,5 @@
 """Everything about a run that can be checked and settled before a worker starts or a weight loads."""
 
-import importlib.util
 import logging
 import math
 from collections.abc import Iterable
@@ -14,21 +13,13 @@ from rloom.config.rloo import RlooConfig
 from rloom.data.prompts import PromptSet, load_prompts
 from rloom.errors import UserError
 from rloom.models.spec import ModelSpec, absolute_if_local, context_length, find_model
-from rloom.rewards.formatting import RewardModelSpec, find_reward_model
 from rloom.rewards.lookup import pin
+from rloom.rewards.spec import RewardModelSpec, find_reward_model
 from rloom.text import tokenizers
 from rloom.text.codec import PromptEncoder
+from rloom.training.preparation import check_trainable, find_tokenizer, following_adapter, with_absolute_paths
 
 log = logging.getLogger(__name__)
-
-_PATHS = (
-    "model_name_or_path",
-    "tokenizer_name_or_path",
-    "chat_template_path",
-    "dataset_name",
-    "eval_dataset_name",
-    "reward_model_name_or_path",
-)
 
 
 @dataclass(frozen=True)
@@ -67,17 +58,17 @@ class Data:
 def prepare(
     config: RlooConfig, train_dataset: Iterable[Any] | None = None, eval_dataset: Iterable[Any] | None = None
 ) -> tuple[Setup, Data]:
-    paths = {key: absolute_if_local(value) for key in _PATHS if (value := getattr(config, key))}
-    config = config.model_copy(update=paths | {"reward_funcs": [pin(entry) for entry in config.reward_funcs]})
+    config = with_absolute_paths(config)
+    role = config.reference
+    named = role.model_name_or_path and absolute_if_local(role.model_name_or_path)
+    pinned = [pin(entry) for entry in config.reward_funcs]
+    config = config.model_copy(
+        update={"reward_funcs": pinned, "reference": role.model_copy(update={"model_name_or_path": named})}
+    )
     policy = _find_causal(config.model_name_or_path, "model_name_or_path", config.model_revision, config)
-    config = _following_adapter(config, policy)
-    _check_quantisation(config)
-
-    named = config.tokenizer_name_or_path
-    places = (ModelSpec(named) if named else policy).tokenizer_places
-    tokenizer = tokenizers.load_tokenizer(places, config.trust_remote_code)
-    if config.chat_template_path:
-        tokenizer.chat_template = tokenizers.read_chat_template(config.chat_template_path, config.trust_remote_code)
+    config = following_adapter(config, policy)
+    check_trainable(config, [config.policy, config.reference])
+    tokenizer, places = find_tokenizer(config, policy)
     reference = _find_reference(config, policy, tokenizer)
 
     encoder = PromptEncoder(tokenizer, config.prompt_template, config.chat_template_kwargs)
@@ -112,36 +103,6 @@ def _find_causal(name: str, key: str, revision: str | None, config: RlooConfig) 
         kind = other_head[0] if other_head else f"{architecture.model_type} model"
         raise UserError(f"`{key}`: {spec.name} is a {kind}, not a causal language model.")
     return spec
-
-
-def _following_adapter(config: RlooConfig, policy: ModelSpec) -> RlooConfig:
-    if not policy.adapter:
-        lora = [
-            key
-            for key, field in type(config).model_fields.items()
-            if key.startswith("lora_") and getattr(config, key) != field.default
-        ]
-        if lora and not config.use_peft:
-            log.warning("`%s` has no effect without `use_peft: true`: all weights will be trained.", lora[0])
-        return config
-    adapter = policy.adapter_settings()
-    log.info("Training goes on in the adapter %s, with its own LoRA settings, over %s.", policy.adapter, policy.base)
-    targets = adapter.get("target_modules")
-    own = {"lora_r": adapter["r"], "lora_alpha": adapter["lora_alpha"]}
-    own["lora_target_modules"] = [targets] if isinstance(targets, str) else targets
-    return config.model_copy(update=own | {"use_peft": True})
-
-
-def _check_quantisation(config: RlooConfig) -> None:
-    if not (config.load_in_8bit or config.load_in_4bit):
-        return
-    if not config.use_peft:
-        raise UserError("Quantised weights cannot be trained. Set `use_peft: true` to train an adapter over them.")
-    if importlib.util.find_spec("bitsandbytes") is None:
-        raise UserError("Quantisation needs bitsandbytes. Install it with `pip install bitsandbytes`.")
-    roles = (config.policy, config.reference)
-    if config.load_in_8bit and any(role.zero_stage == 3 or role.offloads_parameters for role in roles):
-        raise UserError("ZeRO-3 cannot shard int8 weights. Use `load_in_4bit`, or a `zero_stage` below 3.")
 
 
 def _find_reference(config: RlooConfig, policy: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> ModelSpec | None:
@@ -224,6 +185,8 @@ def _announce(
         log.warning("Skipped %d prompts of more than %s tokens.", skipped["prompt_too_long"], limit)
     if skipped["empty_prompt"]:
         log.warning("Skipped %d rows with an empty prompt.", skipped["empty_prompt"])
+    if skipped["bad_row"]:
+        log.warning("Skipped %d bad rows.", skipped["bad_row"])
     if config.top_k or config.top_p < 1:
         log.warning(
             "With `top_k` or `top_p`, samples no longer follow the policy: the gradient is biased, and KL can go "
@@ -232,4 +195,4 @@ def _announce(
     if not stop_ids:
         log.warning("There is no stop token, so every completion runs to `max_completion_length`.")
     if reward is not None:
-        log.info("The reward model reads its input as `%s`.", reward.style)
+        log.info("The reward model reads its input as `%s`.", reward.format.style)

@@ -1,7 +1,6 @@
 """A run's folder. Nothing that an earlier run finished is ever overwritten."""
 
 import fcntl
-import itertools
 import json
 import math
 import os
@@ -16,20 +15,21 @@ import numpy as np
 
 from rloom import __version__
 from rloom.config.loading import dump_config
-from rloom.config.rloo import RlooConfig
+from rloom.config.schema import JobConfig
 from rloom.errors import UserError
 from rloom.runs.reports import Callback, Report
 
 _CONFIG_MARK = "# Written by rloom"
 _RESULTS = ("metrics.jsonl", "completions.jsonl", "results.jsonl", "summary.json", "checkpoints", "final")
+_EVALUATIONS = ("eval_completions.jsonl", "eval_scores.jsonl")
 # Part of the path at which Ray unpacks a job's `--working-dir`.
 _RAY_COPY = "working_dir_files"
 
 
-def choose_folder(output_dir: str | None, run_name: str | None) -> Path:
+def choose_folder(output_dir: str | None, run_name: str) -> Path:
     """Check, without writing anything, where the run will go."""
     if output_dir is None:
-        stem = re.sub(r"[^\w.-]+", "-", run_name or "rloo").lstrip(".") + time.strftime("-%Y%m%d-%H%M%S")
+        stem = re.sub(r"[^\w.-]+", "-", run_name).lstrip(".") + time.strftime("-%Y%m%d-%H%M%S")
         output_dir = f"runs/{stem}-{os.urandom(2).hex()}"
     if "://" in output_dir:
         raise UserError(f"`output_dir` is {output_dir}, but this version of rloom writes only to folders.")
@@ -51,12 +51,14 @@ def _check_unused(path: Path) -> None:
     taken = [name for name in _RESULTS if (path / name).exists()]
     if (path / "config.yaml").exists() and not (path / "config.yaml").read_bytes().startswith(_CONFIG_MARK.encode()):
         taken.append("config.yaml")
+    if not (path / "config.yaml").exists():
+        taken += [name for name in _EVALUATIONS if (path / name).exists()]
     if taken:
         raise UserError(f"{path} already holds {taken[0]}, which rloom will not overwrite. Set another `output_dir`.")
 
 
 @contextmanager
-def claim_folder(config: RlooConfig) -> Iterator["RunFolder"]:
+def claim_folder(config: JobConfig) -> Iterator["RunFolder"]:
     """Create the folder, and keep other runs out of it. The lock ends with the process, however that ends."""
     assert config.output_dir is not None
     path = Path(config.output_dir)
@@ -77,20 +79,23 @@ def claim_folder(config: RlooConfig) -> Iterator["RunFolder"]:
 
 
 class RunFolder(Callback):
-    def __init__(self, path: Path, config: RlooConfig) -> None:
+    def __init__(self, path: Path, config: JobConfig) -> None:
         self.path = path
-        self._logged_groups = config.num_logged_groups
+        restarted = (path / "config.yaml").exists()
         header = f"{_CONFIG_MARK} {__version__}. Run it into a new `output_dir` to repeat this run.\n"
         self._replace("config.yaml", header + dump_config(config))
-        (path / "eval_completions.jsonl").unlink(missing_ok=True)  # of a start that took no step
+        if restarted:  # after a start that took no step
+            for name in _EVALUATIONS:
+                (path / name).unlink(missing_ok=True)
 
     def on_step(self, report: Report) -> None:
-        samples = report.scores.total.shape[1]
-        self._append("completions.jsonl", itertools.islice(_sample_rows(report), self._logged_groups * samples))
+        for name, rows in report.logged_rows().items():
+            self._append(name, rows)
         self._append("metrics.jsonl", [{"step": report.step, **report.metrics}])
 
     def on_evaluation(self, report: Report) -> None:
-        self._append("eval_completions.jsonl", _sample_rows(report))
+        for name, rows in report.logged_rows().items():
+            self._append(f"eval_{name}", rows)
 
     def write_json(self, name: str, value: Any) -> None:
         self._replace(name, _json(value, indent=2) + "\n")
@@ -105,30 +110,12 @@ class RunFolder(Callback):
 
     def _append(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
         with (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
-            file.write("".join(_json(row) + "\n" for row in rows))
+            file.writelines(_json(row) + "\n" for row in rows)
 
     def _replace(self, name: str, text: str) -> None:
         partial = self.path / f"{name}.partial"
         partial.write_text(text, encoding="utf-8")
         partial.replace(self.path / name)
-
-
-def _sample_rows(report: Report) -> Iterator[dict[str, Any]]:
-    for flat, at in enumerate(np.ndindex(report.scores.total.shape)):
-        group = report.groups[at[0]]
-        completion = group.completions[at[1]]
-        row = {
-            "step": report.step,
-            "prompt": group.prompt.content,
-            "completion": completion.text,
-            "reward": report.scores.total[at],
-            **({} if report.advantages is None else {"advantage": report.advantages[at]}),
-            "row": group.prompt.row,
-            "ended": completion.ended,
-            "rewards": {name: values[at] for name, values in report.scores.by_reward.items()},
-        }
-        extras = {name: values[flat] for name, values in report.scores.columns.items()}
-        yield row | ({"extra": extras} if extras else {})
 
 
 def _json(value: Any, indent: int | None = None) -> str:

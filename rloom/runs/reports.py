@@ -1,23 +1,30 @@
-"""What the coordinator tells its callbacks."""
+"""What the coordinator tells its callbacks. Each job's reports add what it has: completions, say, or scores."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+from rloom.records import Content
 
-from rloom import records
-from rloom.records import Group, PerSample
-from rloom.rewards.scores import Scores
+_SHOWN_CHARACTERS = 300
 
 
 @dataclass(frozen=True)
 class Report:
     step: int  # 0 for the evaluation before training
     metrics: dict[str, float]  # NaN where there was nothing to measure
-    groups: Sequence[Group]
-    scores: Scores
-    advantages: PerSample | None = None  # None in an evaluation
+
+    def headline(self, prefix: str = "") -> str:
+        """The few figures for a line on the terminal. An evaluation's have the prefix `eval_`."""
+        return f"loss {self.metrics[f'{prefix}loss']:.4f}"
+
+    def samples(self, count: int) -> list[dict[str, str]]:
+        """Rows of a table for the terminal."""
+        return []
+
+    def logged_rows(self) -> dict[str, Iterator[dict[str, Any]]]:
+        """Lines for the files of the run's folder, by file name."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -34,34 +41,10 @@ class Callback:
     def on_evaluation(self, report: Report) -> None: ...
 
 
-def rollout_metrics(groups: Sequence[Group], scores: Scores) -> dict[str, float]:
-    """The figures that training and evaluation share, under TRL's names."""
-    lengths, ended = records.lengths(groups), records.ended(groups)
-    metrics = {"reward": _mean(scores.total), "reward_std": _std(scores.total)}
-    for name, values in scores.by_reward.items():
-        metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = _mean(values), _std(values)
-        metrics[f"rewards/{name}/missing"] = int(np.isnan(values).sum())
-    return (
-        scores.metrics
-        | metrics
-        | {
-            "frac_reward_zero_std": float(np.mean([not _std(group) > 1e-8 for group in scores.total])),
-            "completions/unscored": int(np.isnan(scores.total).sum()),
-            "completions/mean_length": float(lengths.mean()),
-            "completions/min_length": int(lengths.min()),
-            "completions/max_length": int(lengths.max()),
-            "completions/clipped_ratio": float(1 - ended.mean()),
-            "completions/mean_terminated_length": _mean(np.where(ended, lengths, np.nan)),
-            "completions/tokens": int(lengths.sum()),
-        }
-    )
+def prompt_excerpt(prompt: Content) -> str:
+    text = prompt if isinstance(prompt, str) else "".join(message["content"] for message in prompt[-1:])
+    return text if len(text) <= _SHOWN_CHARACTERS else "..." + text[-_SHOWN_CHARACTERS:]
 
 
-def _mean(values: PerSample) -> float:
-    known = values[~np.isnan(values)]
-    return float(known.mean()) if len(known) else np.nan
-
-
-def _std(values: PerSample) -> float:
-    known = values[~np.isnan(values)]
-    return float(known.std(ddof=1)) if len(known) > 1 else np.nan
+def response_excerpt(text: str, score: float) -> str:
+    return f"({score:.2f}) " + (text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "...")

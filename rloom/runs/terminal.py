@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from types import TracebackType
 from typing import Self
@@ -14,11 +14,9 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
-from rloom.records import Content
 from rloom.runs.reports import Callback, Report
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_SHOWN_CHARACTERS = 300
 
 console = Console(markup=False, emoji=False, highlight=False)
 
@@ -47,27 +45,16 @@ class _Handler(logging.Handler):
         say(("Warning: " if warns else "") + record.getMessage(), "yellow" if warns else None)
 
 
-def show_samples(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+def show_samples(samples: Sequence[Mapping[str, str]]) -> None:
+    """Each sample maps the same headings to its cells."""
     if not console.is_terminal:
-        for row in rows:
-            say("\n".join(f"  {heading}: {cell!r}" for heading, cell in zip(headings, row, strict=True)) + "\n")
-        return
-    table = Table(*headings, show_lines=True)
-    for row in rows:
-        table.add_row(*(Text(harmless(cell)) for cell in row))
-    console.print(table)
-
-
-def prompt_excerpt(prompt: Content) -> str:
-    text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
-    return text if len(text) <= _SHOWN_CHARACTERS else "..." + text[-_SHOWN_CHARACTERS:]
-
-
-def completion_excerpt(report: Report, group: int) -> str:
-    """A group's first completion, after its score."""
-    text = report.groups[group].completions[0].text
-    cut = text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."
-    return f"({report.scores.total[group, 0]:.2f}) {cut}"
+        for sample in samples:
+            say("\n".join(f"  {heading}: {cell!r}" for heading, cell in sample.items()) + "\n")
+    elif samples:
+        table = Table(*samples[0], show_lines=True)
+        for sample in samples:
+            table.add_row(*(Text(harmless(cell)) for cell in sample.values()))
+        console.print(table)
 
 
 class ProgressDisplay(Callback):
@@ -90,7 +77,7 @@ class ProgressDisplay(Callback):
         self._recent_times.append(metrics["step_time"])
         left = (self._steps - report.step) * sum(self._recent_times) / len(self._recent_times)
         line = (
-            f"step {report.step}/{self._steps}  {_reward_and_kl(metrics)}  "
+            f"step {report.step}/{self._steps}  {report.headline()}  "
             f"{metrics['tokens_per_second']:.0f} tokens/s  {timedelta(seconds=math.ceil(left))} left"
         )
         self._bar.update(self._task, completed=report.step, description=line)
@@ -98,13 +85,5 @@ class ProgressDisplay(Callback):
             say(line)
 
     def on_evaluation(self, report: Report) -> None:
-        say(f"evaluation at step {report.step}: {_reward_and_kl(report.metrics, 'eval_')}", "bold")
-        shown = range(min(self._samples, len(report.groups)))
-        rows = [(prompt_excerpt(report.groups[n].prompt.content), completion_excerpt(report, n)) for n in shown]
-        if rows:
-            show_samples(("prompt", "(reward) completion"), rows)
-
-
-def _reward_and_kl(metrics: dict[str, float], prefix: str = "") -> str:
-    kl = metrics.get(f"{prefix}kl")
-    return f"reward {metrics[f'{prefix}reward']:.3f}" + ("" if kl is None else f"  kl {kl:z.4f}")
+        say(f"evaluation at step {report.step}: {report.headline('eval_')}", "bold")
+        show_samples(report.samples(self._samples))

@@ -8,10 +8,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rloom.models.loading import TRAINED_ADAPTER
+from rloom.models.spec import ModelSpec
 from rloom.training.zero import whole_copy
 
 
-def export(model: Any, folder: Path, writes: bool, stop_ids: Sequence[int] = ()) -> None:
+def export(model: Any, origin: ModelSpec, folder: Path, writes: bool, stop_ids: Sequence[int] = ()) -> None:
     """All ranks call this, since sharded weights have to be gathered; one `writes`.
 
     `save_pretrained` is never left to read the weights itself: at stage 3 it would write empty tensors.
@@ -30,12 +31,15 @@ def export(model: Any, folder: Path, writes: bool, stop_ids: Sequence[int] = ())
         model.save_pretrained(
             str(folder), state_dict=weights, selected_adapters=[TRAINED_ADAPTER], save_embedding_layers=False
         )
+        if origin.adapter_alters_base:
+            _complete_adapter(folder, origin.adapter_weights())
         return
-    _prepare_generation_config(model.generation_config, stop_ids)
+    if model.can_generate():
+        _prepare_generation_config(model.generation_config, stop_ids)
     model.save_pretrained(folder, state_dict=model.state_dict() | weights)
 
 
-def complete_adapter(folder: Path, initial: dict[str, Tensor]) -> None:
+def _complete_adapter(folder: Path, initial: dict[str, Tensor]) -> None:
     """Add the tensors that the initial adapter brought and training left frozen, such as its own embeddings."""
     file = folder / "adapter_model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in (initial | load_file(file)).items()}

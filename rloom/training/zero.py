@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -54,9 +54,12 @@ def zero_config(role: Role, dtype: str, device: torch.device) -> dict[str, Any]:
 
 
 @contextmanager
-def partitioned_loading(role: Role, dtype: str, device: torch.device) -> Iterator[None]:
-    """At stage 3, have `from_pretrained` shard each weight as it loads, so that no rank holds the whole model."""
-    if role.zero_stage != 3:
+def partitioned_loading(role: Role, dtype: str, device: torch.device, whole: bool = False) -> Iterator[None]:
+    """At stage 3, have `from_pretrained` shard each weight as it loads, so that no rank holds the whole model.
+
+    Quantising and some adapters work on `whole` tensors. The engine shards such a model afterwards.
+    """
+    if role.zero_stage != 3 or whole:
         yield
         return
     from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
@@ -88,6 +91,14 @@ def gathered(engine: Any) -> Iterator[None]:
             for table, hooks in zip(tables, saved, strict=True):
                 table.clear()
                 table.update(hooks)
+
+
+@torch.no_grad()
+def overwrite(parameter: nn.Parameter, value: torch.Tensor) -> None:
+    """If the parameter is sharded, all ranks must call this together."""
+    sharded = hasattr(parameter, "ds_id")
+    with import_deepspeed().zero.GatheredParameters([parameter], modifier_rank=0) if sharded else nullcontext():
+        parameter.copy_(value)
 
 
 def whole_copy(parameter: nn.Parameter, wanted: bool) -> torch.Tensor | None:

@@ -4,22 +4,22 @@ import numpy as np
 import pytest
 from rich.console import Console
 
+from jobs.rloo import CARD
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
 from rloom.errors import UserError
 from rloom.rewards.scores import Scores
+from rloom.rloo.journal import RolloutJournal, RolloutReport
 from rloom.rloo.lesson import Lesson
 from rloom.runs import terminal
 from rloom.runs.folder import choose_folder, claim_folder
-from rloom.runs.journal import Journal
 from rloom.runs.model_card import model_card
-from rloom.runs.reports import Report
 from tests import tiny
 
 LEAST = {"model_name_or_path": "m", "reward_funcs": "a:b"}
 HOSTILE = "[bold]x[/oops] \x1b[2J \x9b \u2028 <b>é"
 METRICS = {"reward": 0.5, "kl": 0.25, "eval_reward": np.nan, "step_time": 30.0, "tokens_per_second": 12.0}
-REPORT = Report(
+REPORT = RolloutReport(
     1, METRICS, [tiny.text_group(HOSTILE, [HOSTILE, ""])], Scores(np.array([[np.nan, 1]]), {}), np.zeros((1, 2))
 )
 
@@ -28,17 +28,17 @@ def test_results_are_never_overwritten_but_a_start_that_took_no_step_may_be(tmp_
     config = load_config(RlooConfig, LEAST, {"output_dir": tmp_path})
     with claim_folder(config), pytest.raises(UserError, match="Another run is writing"), claim_folder(config):
         pass
-    assert choose_folder(str(tmp_path), None) == tmp_path
+    assert choose_folder(str(tmp_path), "rloo") == tmp_path
     with claim_folder(config) as folder:
         folder.on_step(REPORT)
     with pytest.raises(UserError, match=r"already holds metrics\.jsonl"):
-        choose_folder(str(tmp_path), None)
+        choose_folder(str(tmp_path), "rloo")
 
 
 def test_a_users_own_config_is_not_overwritten(tmp_path):
     (tmp_path / "config.yaml").write_text("beta: 0")
     with pytest.raises(UserError, match=r"already holds config\.yaml"):
-        choose_folder(str(tmp_path), None)
+        choose_folder(str(tmp_path), "rloo")
 
 
 def test_logged_text_reads_back_unchanged_and_a_missing_score_is_null(tmp_path):
@@ -64,7 +64,9 @@ def test_the_display_shows_progress_and_keeps_text_as_text(monkeypatch, is_termi
 
 
 def test_the_model_card_keeps_names_as_text():
-    card = model_card(load_config(RlooConfig, LEAST, {"run_name": "<img src=x>\n[a](b)"}), "org/base", {"reward": 0.5})
+    card = model_card(
+        CARD, load_config(RlooConfig, LEAST, {"run_name": "<img src=x>\n[a](b)"}), "org/base", {"reward": 0.5}
+    )
     assert "# &lt;img src=x&gt; \\[a\\](b)\n" in card
     assert "base_model: org/base" in card
 
@@ -73,14 +75,14 @@ def test_the_model_card_keeps_names_as_text():
     ("eval_steps", "due"), [(None, [0, 10]), (4, [0, 4, 8, 10]), (0.5, [0, 5, 10]), ("epoch", [0, 3, 5, 8, 10])]
 )
 def test_evaluations_come_first_last_and_as_often_as_asked(eval_steps, due):
-    journal = Journal(load_config(RlooConfig, LEAST, {"max_steps": 10, "eval_steps": eval_steps}), 20, True, [])
+    journal = RolloutJournal(load_config(RlooConfig, LEAST, {"max_steps": 10, "eval_steps": eval_steps}), 20, True)
     assert [step for step in range(11) if journal.evaluation_due(step)] == due
 
 
 @pytest.mark.parametrize(("dtype", "warnings"), [("float32", 1), ("bfloat16", 0)])
 def test_a_sampler_that_strays_from_the_trainer_by_more_than_rounding_is_reported_once(caplog, dtype, warnings):
-    journal = Journal(load_config(RlooConfig, LEAST, {"max_steps": 2, "dtype": dtype}), 20, False, [])
+    journal = RolloutJournal(load_config(RlooConfig, LEAST, {"max_steps": 2, "dtype": dtype}), 20, False)
     lesson = Lesson(REPORT.advantages, {"sampling/sampling_logp_difference/mean": 0.05})
     for step in (1, 2):
-        journal.record_step(step, REPORT.groups, REPORT.scores, lesson)
+        journal.rollout(step, REPORT.groups, REPORT.scores, lesson)
     assert caplog.text.count("do not follow the policy") == warnings

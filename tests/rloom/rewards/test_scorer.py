@@ -4,8 +4,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from rloom.errors import UserError
-from rloom.rewards.classifier import Scorer
-from rloom.rewards.formatting import RewardFormatter
+from rloom.rewards.scorer import Scorer
 from rloom.training.ranks import Ranks
 from tests import tiny
 
@@ -82,7 +81,7 @@ def test_over_the_limit_the_oldest_context_goes_and_special_tokens_stay(reward_s
     parts = (
         (tiny.classifier(), tiny.encoder_tokenizer()) if encoder else (tiny.classifier("llama"), tiny.word_tokenizer())
     )
-    formatter = RewardFormatter(reward_setup(*parts, reward_max_length=8, **changes).reward_model)
+    formatter = reward_setup(*parts, reward_max_length=8, **changes).reward_model.formatter()
     encoded = formatter.encode("<s>we liked the long cold film", " was good", ended=True)
     assert encoded.truncated
     assert formatter.tokenizer.decode(encoded.token_ids).replace("<s> ", "<s>") == expected.replace("<s> ", "<s>")
@@ -95,7 +94,7 @@ def test_over_the_limit_the_oldest_context_goes_and_special_tokens_stay(reward_s
 )
 def test_the_reward_model_sees_exactly_one_bos(reward_setup, prompt, style):
     setup = reward_setup(tiny.classifier("llama"), tiny.word_tokenizer(chat=True), reward_input=style)
-    ids = RewardFormatter(setup.reward_model).encode(prompt, " good", ended=True).token_ids
+    ids = setup.reward_model.formatter().encode(prompt, " good", ended=True).token_ids.tolist()
     assert (ids[0], ids.count(tiny.BOS)) == (tiny.BOS, 1)
 
 

@@ -1,0 +1,58 @@
+"""The coordinator's handle on the roles that host models, as far as it is the same in every training job."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from cluster.group import Pending, WorkerGroup
+from rloom.config.roles import Hardware
+from rloom.config.schema import JobConfig
+from rloom.errors import RunError, UserError
+
+log = logging.getLogger("rloom.roles")
+
+_MODEL_ROLES = ("policy", "reference", "reward")
+
+
+class ModelRoles:
+    config: JobConfig  # settled for `hardware`
+    setup: object  # what each worker's `load` is given
+
+    def __init__(self, groups: Mapping[str, WorkerGroup], trained: str) -> None:
+        self._models = {name: group for name, group in groups.items() if name in _MODEL_ROLES}
+        self._trained = groups[trained]
+        self.hardware = {name: _hardware(name, group) for name, group in self._models.items()}
+        self.workers = [info for group in groups.values() for info in group.infos]
+        self.steps_learned = 0
+
+    def load_models(self, run_file: Path) -> None:
+        """`run_file` is a file of the run's folder, where a worker will have to write its weights."""
+        if not self._trained.call_each("can_see", lambda rank: (run_file,), ranks=1).get()[0]:
+            raise UserError(
+                f"The worker {self._trained.infos[0]} cannot see {run_file.parent}. "
+                "Set `output_dir` to a folder that all nodes share."
+            )
+        for name, group in self._models.items():
+            devices = ", ".join(sorted({info.device for info in group.infos}))
+            log.info("%s: %d x ZeRO-%d on %s", name, len(group), getattr(self.config, name).zero_stage, devices)
+        loading = {name: group.call("load", self.setup) for name, group in self._models.items()}
+        sum(loading.values(), Pending([], [])).get()
+        for name, pending in loading.items():
+            slow_routes = pending.get()
+            if len({route is None for route in slow_routes}) > 1:  # they would cut their micro-batches differently
+                raise RunError(f"The {name} ranks disagree on whether the model can be packed: {slow_routes}")
+            if slow_routes[0]:
+                log.warning("The %s %s. That is slower, and as exact.", name, slow_routes[0])
+
+    def export(self, folder: Path) -> None:
+        self._trained.call("export", folder).get()
+
+
+def _hardware(name: str, group: WorkerGroup) -> Hardware:
+    abilities = group.call("abilities").get()
+    if any(rank.unusable_gpu for rank in abilities):
+        if any(rank.cuda for rank in abilities):
+            lacking = next(info for info, rank in zip(group.infos, abilities, strict=True) if not rank.cuda)
+            raise UserError(f"Torch cannot use the GPU of the worker {lacking}. Check that node's driver and torch.")
+        log.warning("Torch cannot use the GPUs that Ray gave the %s, so it runs on the CPU. Is it a CUDA build?", name)
+    return Hardware(len(group), all(rank.cuda for rank in abilities), all(rank.bfloat16 for rank in abilities))

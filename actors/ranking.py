@@ -1,0 +1,65 @@
+"""The actor that trains a reward model, and the coordinator's handle on its ranks."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from actors.models import ModelRoles
+from cluster.group import WorkerGroup
+from cluster.launch import cluster_supply, launch
+from cluster.placement import Request, plan_placement
+from cluster.worker import TorchWorker
+from rloom.config.reward import RewardConfig
+from rloom.config.roles import settle_trained
+from rloom.records import Ranking
+
+if TYPE_CHECKING:  # it imports torch, and a worker has to set its environment first
+    from rloom.ranking.setup import Setup
+
+
+class RankingActor(TorchWorker):
+    def load(self, setup: "Setup") -> str | None:
+        """Returns why a causal model is not on the fast route, if it is not."""
+        from rloom.ranking.learner import Learner
+
+        self._learner = Learner(setup, self.ranks)
+        return self._learner.model.slow_route
+
+    def learn(self, rows: Sequence[Ranking]) -> dict[str, float]:
+        return self._learner.learn(rows)
+
+    def score(self, rows: Sequence[Ranking]) -> NDArray[np.float64]:
+        return self._learner.model.measure([row.texts for row in rows])
+
+    def export(self, folder: Path) -> None:
+        self._learner.export(folder)
+
+
+def start_workers(config: RewardConfig) -> AbstractContextManager[dict[str, WorkerGroup]]:
+    request = Request(config.reward.workers, config.reward.gpus_per_worker)
+    plan = plan_placement({"reward": request}, cluster_supply())
+    return launch(plan, {"reward": RankingActor}, config.placement_timeout)
+
+
+class RankingRoles(ModelRoles):
+    config: RewardConfig
+    setup: "Setup"
+
+    def __init__(self, setup: "Setup", groups: Mapping[str, WorkerGroup]) -> None:
+        super().__init__(groups, trained="reward")
+        self.config = settle_trained(setup.config, "reward", self.hardware["reward"])
+        self.setup = replace(setup, config=self.config)
+
+    def learn(self, rows: Sequence[Ranking]) -> dict[str, float]:
+        metrics = self._trained.call("learn", rows).get()[0]
+        self.steps_learned += 1
+        return metrics
+
+    def score(self, rows: Sequence[Ranking]) -> NDArray[np.float64]:
+        """One score for each text, through all rows."""
+        return np.sum(self._trained.call("score", rows).get(), axis=0)

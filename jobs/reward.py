@@ -1,0 +1,106 @@
+"""Train a reward model on preferences."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jobs.training import train
+from rloom.config.loading import ConfigSource, load_config
+from rloom.config.reward import RewardConfig
+from rloom.data.order import rows_for_step
+from rloom.runs.folder import choose_folder
+from rloom.runs.journal import Journal
+from rloom.runs.model_card import CardText, model_card
+from rloom.runs.reports import Callback, Report, Result
+from rloom.runs.terminal import show_messages
+
+if TYPE_CHECKING:
+    from actors.ranking import RankingRoles
+    from cluster.group import WorkerGroup
+    from rloom.ranking.setup import Data, Setup
+
+CARD = CardText(
+    "Reward model",
+    "text-classification",
+    "`reward_model.json` says how its input is formatted, and how its scores are spread.",
+    ("max_steps", "batch_size", "learning_rate", "max_length", "reward_input", "center_rewards_coefficient"),
+    ("eval_accuracy", "eval_accuracy_low", "eval_accuracy_high", "eval_longer_wins_accuracy", "eval_ece"),
+)
+
+
+class RewardTraining:
+    def __init__(self, roles: RankingRoles, data: Data) -> None:
+        from rloom.ranking.evaluation import Evaluator
+
+        self.roles, self._data = roles, data
+        steps_per_epoch = Fraction(math.ceil(len(data.train) / roles.config.batch_size))
+        self.journal = Journal(roles.config, steps_per_epoch, bool(data.held_out), "tokens", roles.setup.has_head)
+        self._evaluator = Evaluator(data, roles.config, roles.score)
+        self._tokens = 0
+
+    def take_step(self, step: int) -> Report:
+        rows = self._data.train.rankings(rows_for_step(len(self._data.train), step, self.roles.config))
+        metrics = self.roles.learn(rows)
+        self._tokens += int(metrics["tokens"])
+        return Report(step, metrics | {"num_tokens": self._tokens})
+
+    def evaluate(self, step: int) -> Report:
+        return self._evaluator.evaluate(step)
+
+    def write_final(self, folder: Path) -> None:
+        roles, setup = self.roles, self.roles.setup
+        roles.export(folder)
+        self._data.tokenizer.save_pretrained(folder)
+        spread = self._evaluator.spread(roles.steps_learned)
+        setup.record(spread).save(folder)
+        self.journal.summary |= {"score_mean": spread.mean, "score_std": spread.std}
+        (folder / "README.md").write_text(
+            model_card(CARD, roles.config, setup.model.base, self.journal.summary), "utf-8"
+        )
+
+    def accounts(self) -> dict[str, Any]:
+        return self._data.accounts()
+
+
+def run(
+    config: ConfigSource,
+    *overrides: ConfigSource,
+    train_dataset: Iterable[Any] | None = None,
+    eval_dataset: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
+    compute_metrics: Callable[..., Mapping[str, float]] | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> Result:
+    """Run the job. `config` is a YAML file's path, a mapping or a `RewardConfig`, and so is each override.
+
+    The data sets and `compute_metrics`, if given, take the place of those that the config names.
+    """
+    show_messages()
+    function = {"compute_metrics": compute_metrics} if compute_metrics else {}
+    settings = load_config(RewardConfig, config, *overrides, function)
+    folder = choose_folder(settings.output_dir, settings.run_name or settings.command)
+
+    # Torch and Ray take seconds to import, and a mistake in the config should not wait for them.
+    from actors.ranking import start_workers
+    from cluster.connection import connect
+    from rloom.ranking.setup import prepare
+
+    setup, data = prepare(settings.model_copy(update={"output_dir": str(folder)}), train_dataset, eval_dataset)
+    with connect(), start_workers(setup.config) as workers:
+        return run_on(workers, setup, data, callbacks)
+
+
+def run_on(workers: Mapping[str, WorkerGroup], setup: Setup, data: Data, callbacks: Sequence[Callback] = ()) -> Result:
+    """Load the model into started workers, train, and write the results."""
+    from actors.ranking import RankingRoles
+
+    return train(RewardTraining(RankingRoles(setup, workers), data), callbacks)
+
+
+if __name__ == "__main__":
+    from jobs.cli import main_of
+
+    main_of("reward")

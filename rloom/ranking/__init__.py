@@ -1,0 +1,1 @@
+"""Training a reward model on ranked responses."""

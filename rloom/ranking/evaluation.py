@@ -1,0 +1,138 @@
+"""Evaluating a reward model on held-out rows, in the coordinator."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from transformers import EvalPrediction
+
+from rloom.config.reward import RewardConfig
+from rloom.errors import RunError
+from rloom.ranking.dataset import RankingSet
+from rloom.ranking.objective import Pairs
+from rloom.ranking.setup import Data
+from rloom.ranking.statistics import Values, evaluation_figures
+from rloom.records import Example, Ranking
+from rloom.rewards.lookup import users_traceback
+from rloom.rewards.record import ScoreSpread
+from rloom.runs.reports import Report, prompt_excerpt, response_excerpt
+from rloom.text.dialogue import plain_text
+
+_ROWS_PER_CALL = 1024
+_TRAINING_ROWS_FOR_SPREAD = 256
+
+
+@dataclass(frozen=True)
+class RankingReport(Report):
+    sets: Mapping[str, RankingSet]
+    scores: Mapping[str, Values]  # for each set, one score per response, through all its rows
+    decode: Callable[[Any], str]
+
+    def rows(self) -> Iterator[tuple[str, Example, Values]]:
+        """Each row with the name of its set, and the scores of its responses."""
+        for name, rows in self.sets.items():
+            start = 0
+            for example, ranking in rows.entries():
+                yield name, example, self.scores[name][start : start + len(ranking.texts)]
+                start += len(ranking.texts)
+
+    def headline(self, prefix: str = "eval_") -> str:
+        def line(prefix: str) -> str:
+            figures = {
+                name.removeprefix(prefix): value for name, value in self.metrics.items() if name.startswith(prefix)
+            }
+            return (
+                "accuracy {accuracy:.3f} ({accuracy_low:.3f} to {accuracy_high:.3f}) on {pairs} pairs, {ties} ties; "
+                "longer wins {longer_wins_accuracy:.3f}; margin {margin:.3f}  ece {ece:.3f}  "
+                "length correlation {length_correlation:.2f}"
+            ).format(**figures)
+
+        each = [f"\n  {name}: {line(f'{prefix}{name}_')}" for name in self.sets if len(self.sets) > 1]
+        return line(prefix) + "".join(each)
+
+    def samples(self, count: int) -> list[dict[str, str]]:
+        samples = []
+        for _, (_, example, scores) in zip(range(count), self.rows(), strict=False):
+            texts = [*map(plain_text, example.responses), *map(self.decode, example.token_ids or ())]
+            best, worst = (int(pick(np.array(example.scores))) for pick in (np.argmax, np.argmin))
+            chosen, rejected = (response_excerpt(texts[at], scores[at]) for at in (best, worst))
+            samples.append(
+                {"prompt": prompt_excerpt(example.prompt), "(score) chosen": chosen, "(score) rejected": rejected}
+            )
+        return samples
+
+    def logged_rows(self) -> dict[str, Iterator[dict[str, Any]]]:
+        lines = (
+            {"step": self.step, "set": name, "origin": example.origin, "labels": example.scores, "scores": list(scores)}
+            for name, example, scores in self.rows()
+        )
+        return {"scores.jsonl": lines}
+
+
+class Evaluator:
+    def __init__(self, data: Data, config: RewardConfig, score: Callable[[Sequence[Ranking]], Values]) -> None:
+        self._data, self._config, self._score = data, config, score
+        self._latest: dict[int, Values] = {}  # by step
+
+    def evaluate(self, step: int) -> RankingReport:
+        sets = self._data.held_out
+        scores = {name: self._scores(rows, np.arange(len(rows))) for name, rows in sets.items()}
+        self._latest = {step: np.concatenate(list(scores.values()))}
+        # The figures without a name are those of all sets together.
+        groups = {"eval_": list(sets)} | {f"eval_{name}_": [name] for name in sets if len(sets) > 1}
+        metrics: dict[str, float] = {}
+        for prefix, names in groups.items():
+            pairs = Pairs.of(ranking for name in names for _, ranking in sets[name].entries())
+            values, lengths = (np.concatenate([part[name] for name in names]) for part in (scores, self._lengths))
+            figures = evaluation_figures(values, lengths, pairs, self._config)
+            own = self._users_figures(values, pairs)
+            figures |= {f"custom_{name}" if name in figures else name: value for name, value in own.items()}
+            metrics |= {prefix + name: value for name, value in figures.items()}
+        return RankingReport(step, metrics, sets, scores, self._data.tokenizer.decode)
+
+    def spread(self, step: int) -> ScoreSpread:
+        """Of the held-out responses if they were scored at this step, or else of some training rows."""
+        scores, train = self._latest.get(step), self._data.train
+        if scores is None:
+            sample = np.random.default_rng(self._config.seed).permutation(len(train))[:_TRAINING_ROWS_FOR_SPREAD]
+            scores = self._scores(train, sample)
+        source = "held_out" if step in self._latest else "train"
+        return ScoreSpread.model_validate(
+            {"mean": scores.mean(), "std": scores.std(ddof=1), "responses": len(scores), "measured_on": source}
+        )
+
+    def _scores(self, rows: RankingSet, numbers: Any) -> Values:
+        starts = range(0, len(numbers), _ROWS_PER_CALL)
+        scores = np.concatenate([self._score(rows.rankings(numbers[at : at + _ROWS_PER_CALL])) for at in starts])
+        if not np.isfinite(scores).all():
+            raise RunError("The model gives scores that are not finite. Lower `learning_rate`.")
+        return scores
+
+    @cached_property
+    def _lengths(self) -> dict[str, Values]:
+        """In tokens: of each response by itself, or of the whole text if the data came tokenised."""
+
+        def of(example: Example) -> list[int]:
+            texts = [plain_text(response) for response in example.responses]
+            tokens = example.token_ids or self._data.tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
+            return [len(ids) for ids in tokens]
+
+        return {
+            name: np.array([length for example, _ in rows.entries() for length in of(example)], dtype=float)
+            for name, rows in self._data.held_out.items()
+        }
+
+    def _users_figures(self, scores: Values, pairs: Pairs) -> dict[str, float]:
+        if self._data.compute_metrics is None:
+            return {}
+        predictions = np.stack([scores[pairs.better], scores[pairs.worse]], axis=1)
+        try:
+            figures = self._data.compute_metrics(EvalPrediction(predictions, np.zeros(len(predictions), dtype=int)))
+        except Exception as error:
+            raise RunError(f"`compute_metrics` failed:\n{users_traceback(error)}") from None
+        try:
+            return {str(name): float(value) for name, value in figures.items()}
+        except (AttributeError, TypeError, ValueError):
+            raise RunError(f"`compute_metrics` must map names to numbers, and returned {figures!r:.200}.") from None

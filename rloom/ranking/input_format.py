@@ -1,0 +1,82 @@
+"""Choosing how a reward model that is about to be trained will read its input."""
+
+import logging
+from collections.abc import Sequence
+
+from transformers import PreTrainedTokenizerBase
+
+from rloom.config.reward import RewardConfig
+from rloom.data.layouts import SEPARATOR
+from rloom.errors import UserError
+from rloom.models.spec import ModelSpec
+from rloom.records import Example
+from rloom.rewards.record import InputFormat, Style, read_record
+from rloom.rewards.spec import longest_input, usual_style
+from rloom.text.dialogue import is_transcript
+from rloom.text.tokenizers import PLAIN_CHAT_TEMPLATE
+
+log = logging.getLogger(__name__)
+
+
+def choose_format(
+    config: RewardConfig, model: ModelSpec, tokenizer: PreTrainedTokenizerBase, first: Sequence[Example], has_head: bool
+) -> InputFormat:
+    """`first` are the data's first rows. A model that rloom trained keeps its format, unless the config says more."""
+    context = longest_input(model, tokenizer)
+    if config.max_length is not None and config.max_length > context:
+        log.warning("`max_length` is lowered to %d tokens, the most that the model takes.", context)
+    earlier = record.input if (record := read_record(model)) else None
+    style = (
+        _style(config, model, first, has_head) if earlier is None or config.reward_input != "auto" else earlier.style
+    )
+    if config.add_sep_token and style != "concat":
+        raise UserError(f"`add_sep_token` needs `reward_input: concat`, and this input is `{style}`. Set one of them.")
+
+    stated: dict[str, object] = {
+        "max_length": min(config.max_length or (earlier.max_length if earlier else context), context)
+    }
+    stated |= {"separator": tokenizer.sep_token or SEPARATOR} if config.add_sep_token else {}
+    stated |= {"last_turn_only": True} if config.last_turn_only else {}
+    stated |= {"chat_template_kwargs": config.chat_template_kwargs} if config.chat_template_kwargs else {}
+    if earlier is not None and earlier.style == style and not config.chat_template_path:
+        return earlier.model_copy(update=stated)
+
+    if style == "chat" and not tokenizer.chat_template:
+        log.info("The tokenizer has no chat template, so conversations are written as plain text.")
+        tokenizer.chat_template = PLAIN_CHAT_TEMPLATE
+    template = tokenizer.get_chat_template() if style == "chat" else None
+    closes = template in (None, PLAIN_CHAT_TEMPLATE)  # a real template ends its turns itself
+    if given := [tokens for example in first for tokens in example.token_ids or ()]:
+        closes = closes and all(tokens[-1] == tokenizer.eos_token_id for tokens in given)
+        log.warning("The rows are tokenised already. Later jobs will format text as `%s`: see `reward_input`.", style)
+    transcripts = style != "chat" and any(is_transcript(example.prompt) for example in first)
+    eos = "always" if closes else "never"
+    return InputFormat.model_validate(
+        {"style": style, "eos": eos, "chat_template": template, "transcripts": transcripts} | stated
+    )
+
+
+def _style(config: RewardConfig, model: ModelSpec, first: Sequence[Example], has_head: bool) -> Style:
+    if config.reward_input != "auto":
+        return config.reward_input
+    parts = [part for example in first for part in (example.prompt, *example.responses)]
+    conversational = not all(isinstance(part, str) for part in parts)
+    return usual_style(model.config(), conversational) if has_head else "chat" if conversational else "concat"
+
+
+def choose_pad_token(model: ModelSpec, tokenizer: PreTrainedTokenizerBase, input_format: InputFormat) -> int | None:
+    """Give the tokenizer a pad token with which plain transformers reads a causal model where rloom does.
+
+    It reads the last token that is not the pad id, so that cannot be EOS or another token that closes a text. With no
+    special token to spare the id stays unset, and transformers then scores one text at a time.
+    """
+    embeddings = getattr(model.config().get_text_config(), "vocab_size", len(tokenizer))
+    special = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
+    closing = [tokenizer.eos_token_id, tokenizer.bos_token_id]
+    named_pad = sorted(special, key=lambda id_: "pad" not in special[id_].lower())
+    for id_ in (tokenizer.pad_token_id, *named_pad):
+        in_template = special.get(id_, "\0") in (input_format.chat_template or "")
+        if id_ is not None and id_ < embeddings and id_ not in closing and not in_template:
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(id_)
+            return id_
+    return None

@@ -1,0 +1,146 @@
+"""The figures and samples of an RLOO run."""
+
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from rloom import records
+from rloom.config.rloo import RlooConfig
+from rloom.records import Group, PerSample
+from rloom.rewards.functions import TrainerState
+from rloom.rewards.scores import Scores
+from rloom.rloo.lesson import Lesson
+from rloom.runs.journal import Journal
+from rloom.runs.reports import Report, prompt_excerpt, response_excerpt
+
+log = logging.getLogger(__name__)
+
+# Mean gaps per token between sampler and trainer that rounding no longer explains.
+_EXACT_MISMATCH, _ROUNDED_MISMATCH = 0.01, 0.25
+
+
+@dataclass(frozen=True)
+class RolloutReport(Report):
+    groups: Sequence[Group]
+    scores: Scores
+    advantages: PerSample | None = None  # None in an evaluation
+    logged_groups: int | None = None  # None: all
+
+    def headline(self, prefix: str = "") -> str:
+        kl = self.metrics.get(f"{prefix}kl")
+        return f"reward {self.metrics[f'{prefix}reward']:.3f}" + ("" if kl is None else f"  kl {kl:z.4f}")
+
+    def first_completion(self, group: int) -> str:
+        return response_excerpt(self.groups[group].completions[0].text, self.scores.total[group, 0])
+
+    def samples(self, count: int) -> list[dict[str, str]]:
+        return [
+            {"prompt": prompt_excerpt(group.prompt.content), "(reward) completion": self.first_completion(number)}
+            for number, group in enumerate(self.groups[:count])
+        ]
+
+    def logged_rows(self) -> dict[str, Iterator[dict[str, Any]]]:
+        most = None if self.logged_groups is None else self.logged_groups * self.scores.total.shape[1]
+        return {"completions.jsonl": itertools.islice(self._sample_rows(), most)}
+
+    def _sample_rows(self) -> Iterator[dict[str, Any]]:
+        for flat, at in enumerate(np.ndindex(self.scores.total.shape)):
+            group = self.groups[at[0]]
+            completion = group.completions[at[1]]
+            row = {
+                "step": self.step,
+                "prompt": group.prompt.content,
+                "completion": completion.text,
+                "reward": self.scores.total[at],
+                **({} if self.advantages is None else {"advantage": self.advantages[at]}),
+                "row": group.prompt.row,
+                "ended": completion.ended,
+                "rewards": {name: values[at] for name, values in self.scores.by_reward.items()},
+            }
+            extras = {name: values[flat] for name, values in self.scores.columns.items()}
+            yield row | ({"extra": extras} if extras else {})
+
+
+class RolloutJournal(Journal):
+    def __init__(self, config: RlooConfig, prompts: int, evaluates: bool) -> None:
+        super().__init__(config, Fraction(prompts, config.prompts_per_step), evaluates, "completions/tokens")
+        self._logged_groups = config.num_logged_groups
+        self._totals: Counter[str] = Counter()
+
+    def state(self, finished_steps: int) -> TrainerState:
+        return TrainerState(finished_steps, self.steps, self.epoch(finished_steps))
+
+    def evaluation(self, step: int, groups: Sequence[Group], scores: Scores, kl: PerSample | None) -> RolloutReport:
+        metrics = _rollout_metrics(groups, scores)
+        if kl is not None:
+            metrics |= {"kl": float(kl.sum() / records.lengths(groups).sum()), "kl_per_sequence": float(kl.mean())}
+        return RolloutReport(step, {f"eval_{name}": value for name, value in metrics.items()}, groups, scores)
+
+    def rollout(self, step: int, groups: Sequence[Group], scores: Scores, lesson: Lesson) -> RolloutReport:
+        metrics = _rollout_metrics(groups, scores) | lesson.metrics
+        self._count("completions/unscored", metrics, "completions got no reward at all, and so no gradient")
+        self._count("reward_model/truncated", metrics, "inputs lost their start to the reward model's length limit")
+        self._watch_sampler(metrics["sampling/sampling_logp_difference/mean"])
+        self._totals["tokens"] += int(metrics["completions/tokens"])
+        self._totals["tokens"] += sum(len(group.prompt.token_ids) * len(group.completions) for group in groups)
+        self.summary["total_unscored"] = self._totals["completions/unscored"]
+        self.summary["total_reward_model_truncated"] = self._totals["reward_model/truncated"]
+        metrics["num_tokens"] = self._totals["tokens"]
+        return RolloutReport(step, metrics, groups, scores, lesson.advantages, self._logged_groups)
+
+    def _count(self, name: str, metrics: dict[str, float], meaning: str) -> None:
+        count = int(metrics.get(name, 0))
+        if count and not self._totals[name]:
+            log.warning("%d %s. The metric `%s` counts them from here on.", count, meaning, name)
+        self._totals[name] += count
+
+    def _watch_sampler(self, mismatch: float) -> None:
+        exact = self.config.dtype == "float32" and not self.config.load_in_8bit
+        if mismatch > (_EXACT_MISMATCH if exact else _ROUNDED_MISMATCH):
+            if not self._totals["mismatched steps"]:
+                log.warning(
+                    "Sampler and trainer differ by %.2g per token in log-prob, so the samples do not follow the policy "
+                    "and the gradient is biased. %s",
+                    mismatch,
+                    "This architecture's cache may be at fault." if exact else "Try `dtype: float32`, without int8.",
+                )
+            self._totals["mismatched steps"] += 1
+
+
+def _rollout_metrics(groups: Sequence[Group], scores: Scores) -> dict[str, float]:
+    """The figures that training and evaluation share, under TRL's names."""
+    lengths, ended = records.lengths(groups), records.ended(groups)
+    metrics = {"reward": _mean(scores.total), "reward_std": _std(scores.total)}
+    for name, values in scores.by_reward.items():
+        metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = _mean(values), _std(values)
+        metrics[f"rewards/{name}/missing"] = int(np.isnan(values).sum())
+    return (
+        scores.metrics
+        | metrics
+        | {
+            "frac_reward_zero_std": float(np.mean([not _std(group) > 1e-8 for group in scores.total])),
+            "completions/unscored": int(np.isnan(scores.total).sum()),
+            "completions/mean_length": float(lengths.mean()),
+            "completions/min_length": int(lengths.min()),
+            "completions/max_length": int(lengths.max()),
+            "completions/clipped_ratio": float(1 - ended.mean()),
+            "completions/mean_terminated_length": _mean(np.where(ended, lengths, np.nan)),
+            "completions/tokens": int(lengths.sum()),
+        }
+    )
+
+
+def _mean(values: PerSample) -> float:
+    known = values[~np.isnan(values)]
+    return float(known.mean()) if len(known) else np.nan
+
+
+def _std(values: PerSample) -> float:
+    known = values[~np.isnan(values)]
+    return float(known.std(ddof=1)) if len(known) > 1 else np.nan
