@@ -1,0 +1,75 @@
+"""TRL's RewardTrainer on the flags of `rloom reward`: the same model, pairs, precision, cores and allocator settings."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import trl
+from datasets import Dataset
+
+from cluster.worker import keep_freed_memory
+from rloom.config.flags import parse_flags
+from rloom.config.loading import load_config
+from rloom.config.reward import RewardConfig
+from rloom.data.json_files import json_rows
+from rloom.data.rows import Row
+
+_SAME_NAME = {
+    "output_dir",
+    "learning_rate",
+    "lr_scheduler_type",
+    "warmup_steps",
+    "weight_decay",
+    "max_grad_norm",
+    "num_train_epochs",
+    "max_length",
+    "center_rewards_coefficient",
+    "optim",
+    "seed",
+}
+
+
+def pairs(name: object) -> Dataset:
+    return Dataset.from_list([row.values for row in json_rows(Path(str(name))) if isinstance(row, Row)])
+
+
+def main() -> None:
+    parts, *flags = sys.argv[1:]
+    config = load_config(RewardConfig, *parse_flags(RewardConfig, flags, "trl_reward_peer", ""))
+    if config.use_peft or config.batch_size % int(parts):
+        sys.exit("A workload must be full fine-tuning, and its batch must divide into the parts.")
+    cuda = torch.cuda.is_available()
+    if not cuda:
+        keep_freed_memory()
+    dtype = torch.bfloat16 if config.dtype == "bfloat16" or (config.dtype == "auto" and cuda) else torch.float32
+    settings = trl.RewardConfig(
+        **config.model_dump(include=_SAME_NAME),
+        max_steps=config.max_steps or -1,
+        per_device_train_batch_size=config.batch_size // int(parts),
+        gradient_accumulation_steps=int(parts),
+        model_init_kwargs={"dtype": dtype},
+        bf16=dtype == torch.bfloat16,
+        use_cpu=not cuda,
+        gradient_checkpointing=cuda if config.gradient_checkpointing is None else config.gradient_checkpointing,
+        save_strategy="no",
+        report_to="none",
+    )
+    held_out = pairs(config.eval_dataset_name) if config.eval_dataset_name else None
+    trainer = trl.RewardTrainer(
+        config.model_name_or_path, settings, train_dataset=pairs(config.dataset_name), eval_dataset=held_out
+    )
+    result = trainer.train()
+    summary = {
+        "train_time": result.metrics["train_runtime"],
+        "steps": result.global_step,
+        "rows_used": len(trainer.train_dataset),
+    }
+    if held_out is not None:
+        trainer.evaluate()
+        summary["eval_accuracy"] = trainer.state.log_history[-1]["eval_accuracy"]
+    (Path(settings.output_dir) / "summary.json").write_text(json.dumps(summary))
+
+
+if __name__ == "__main__":
+    main()
