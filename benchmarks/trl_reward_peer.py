@@ -1,4 +1,4 @@
-"""TRL's RewardTrainer on the flags of `rloom reward`: the same model, pairs, precision, cores and allocator settings."""
+"""TRL's RewardTrainer on the flags of `rloom reward`: the same model, pairs, precision, cores and allocator."""
 
 import json
 import sys

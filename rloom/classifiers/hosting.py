@@ -72,7 +72,7 @@ class HostedClassifier:
         pieces = [[work.texts[at] for at in piece] for piece in microbatch]
         pieces = pieces or [[min(work.texts, key=lambda text: len(text.token_ids))]]
         if self.module.packs:
-            packed = pack_texts([[text.token_ids for text in piece] for piece in pieces], device)
+            packed = pack_texts([[text.token_ids for text in piece] for piece in pieces], device, self.module.layers)
             logits = self._engine(batch=packed, device=device)
         else:
             logits = self._engine(batch=[text for piece in pieces for text in piece], device=device)

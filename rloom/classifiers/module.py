@@ -22,6 +22,7 @@ class Classifier(nn.Module):
         self.model, self.packs = model, False
         self.config = self.pretrained.config.get_text_config()
         self.config.use_cache = False
+        self.layers: int = getattr(self.config, "num_hidden_layers", 0)
         self._own_attention = self.pretrained.config._attn_implementation
 
     @property

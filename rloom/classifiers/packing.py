@@ -31,7 +31,7 @@ def shared_length(texts: Sequence[TokenIds]) -> int:
     return length
 
 
-def pack_texts(rows: Sequence[Sequence[TokenIds]], device: torch.device) -> PackedTexts:
+def pack_texts(rows: Sequence[Sequence[TokenIds]], device: torch.device, layers: int) -> PackedTexts:
     tokens, positions, shapes, ends = [], [], [], []
     offset = 0
     for texts in (part for row in rows for part in ([row] if shared_length(row) else [[text] for text in row])):
@@ -47,6 +47,6 @@ def pack_texts(rows: Sequence[Sequence[TokenIds]], device: torch.device) -> Pack
     inputs = {
         "input_ids": joined(tokens, device)[None],
         "position_ids": joined(positions, device)[None],
-        "shared_attention": PackedAttention(shapes, device),
+        "shared_attention": PackedAttention(shapes, device, last_layer=layers - 1),
     }
     return PackedTexts(inputs, torch.tensor(ends, device=device))

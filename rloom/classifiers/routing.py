@@ -34,7 +34,7 @@ def _trial(model: Classifier, forward: Callable[..., Tensor], longest: int, devi
     """Compares what goes into the head as well as what comes out: a new head can be blind to a difference."""
     rows = _probe_rows(model.config.vocab_size, longest)
     texts = [RewardInput(text) for row in rows for text in row]
-    batch = pack_texts(rows, device)
+    batch = pack_texts(rows, device, model.layers)
     spy = Spy(batch.inputs["shared_attention"], longest)
     states: list[Tensor] = []
     with model.head.register_forward_pre_hook(lambda _, arguments: states.append(arguments[0].float())):

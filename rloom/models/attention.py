@@ -4,8 +4,8 @@ Transformers hands each layer's queries, keys and values to a registered functio
 given to the model as `shared_attention`, so one registration serves training passes, prefill and decoding.
 """
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +16,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "rloom_shared_prompt"
+_LONG_BRANCH = 64
+
+Span = tuple[Tensor, ...]  # queries, keys and values of some tokens: [1, tokens, heads, width] each
 
 
 class SharedAttention(Protocol):
@@ -38,66 +41,99 @@ def _attention(
         # Some architectures drop keyword arguments on the way. NaN fails the start-up trial, whereas an exception
         # would leave ZeRO-3 in the middle of a pass.
         return query.new_full((len(query), query.shape[2], query.shape[1], value.shape[3]), torch.nan), None
-    return shared_attention.attend(query, key, value, scaling, extras | {"attention_mask": attention_mask}), None
+    extras |= {"attention_mask": attention_mask, "layer": getattr(module, "layer_idx", None)}
+    return shared_attention.attend(query, key, value, scaling, extras), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
 
 
-@dataclass(frozen=True)
-class _Branches:
+class _Block:
     """Lays a row's branches out as a right-padded [count, longest] block. Causality keeps the padding unseen."""
 
-    block: Tensor  # [count, longest]: which token stands in each cell
-    real_cells: Tensor  # [tokens]: the cells that are not padding
-    causal: Tensor  # [longest, prompt + longest]; on CUDA a flag of the fused kernels, never a stored mask
-
-    @classmethod
-    def of(cls, prompt: int, lengths: Sequence[int], device: torch.device) -> "_Branches | None":
-        sizes = np.array([length for length in lengths if length], dtype=np.int64)
-        if not len(sizes):
-            return None
+    def __init__(self, prompt: int, lengths: Sequence[int], device: torch.device) -> None:
+        sizes = np.array(lengths, dtype=np.int64)
         offsets = np.arange(sizes.max())
         real = offsets < sizes[:, None]
         cells = np.where(real, (np.cumsum(sizes) - sizes)[:, None] + offsets, 0)
-        block, real_cells = (torch.from_numpy(index).to(device) for index in (cells, np.flatnonzero(real)))
-        return cls(block, real_cells, causal_lower_right(len(offsets), prompt + len(offsets)))
+        # Which token stands in each cell, and which cells are not padding.
+        self._cells, self._real = (torch.from_numpy(index).to(device) for index in (cells, np.flatnonzero(real)))
+        self._causal = causal_lower_right(len(offsets), prompt + len(offsets))  # on CUDA a flag, never a stored mask
 
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, prompt: Sequence[Tensor], scale: float | None
-    ) -> Tensor:
-        """[tokens, heads, width] each, with the prompt's keys and values -> [tokens, heads, width]."""
-        count, longest = self.block.shape
+    def attend(self, own: Span, prompt: Span, scale: float | None) -> Tensor:
+        count, longest = self._cells.shape
         query, key, value = (
-            part.index_select(0, self.block.flatten()).unflatten(0, (count, longest)) for part in (query, key, value)
+            x.squeeze(0).index_select(0, self._cells.flatten()).unflatten(0, (count, longest)) for x in own
         )
-        key, value = (
-            torch.cat([shared.expand(count, -1, -1, -1), own], dim=1)
-            for shared, own in zip(prompt, (key, value), strict=True)
-        )
-        output = _fused(query, key, value, attn_mask=self.causal, scale=scale)
-        return output.flatten(0, 1).index_select(0, self.real_cells)
+        output = _fused(query, *_after(prompt, key, value), attn_mask=self._causal, scale=scale)
+        return output.flatten(0, 1).index_select(0, self._real)[None]
 
 
 class PackedAttention:
     """For one long row: a prompt, its branches, the next prompt, and so on. No mask ever spans two branches."""
 
-    def __init__(self, rows: Sequence[tuple[int, Sequence[int]]], device: torch.device) -> None:
-        """`rows` gives each prompt's length with the lengths of its branches."""
-        self._sizes = [size for prompt, branches in rows for size in (prompt, sum(branches))]
-        self._branches = [_Branches.of(prompt, branches, device) for prompt, branches in rows]
+    def __init__(
+        self, rows: Sequence[tuple[int, Sequence[int]]], device: torch.device, last_layer: int | None = None
+    ) -> None:
+        """`rows` gives each prompt's length with the lengths of its branches.
+
+        Give `last_layer` if only the last position of each prompt and branch is read: no other is computed there.
+        """
+        self._rows = [(prompt, [length for length in branches if length]) for prompt, branches in rows]
+        self._last_layer, self._device = last_layer, device
+        # A block is one call for all branches. On a CPU, long ones gain less by that than its copies and padding cost.
+        self._blocks = [
+            _Block(prompt, branches, device)
+            if branches and (device.type != "cpu" or max(branches) < _LONG_BRANCH)
+            else None
+            for prompt, branches in self._rows
+        ]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, extras: dict[str, Any]) -> Tensor:
         if (repeats := query.shape[1] // key.shape[1]) > 1:
             key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
+        ends_only = self._last_layer is not None and extras.get("layer") == self._last_layer
+        blocks = [None] * len(self._rows) if ends_only else self._blocks
+        sizes = [
+            [prompt, sum(branches)] if block else [prompt, *branches]
+            for (prompt, branches), block in zip(self._rows, blocks, strict=True)
+        ]
+        flat = [size for row in sizes for size in row]
         # One `split`, because the backward of each slice would fill a tensor as large as the whole row.
-        spans = list(zip(*(x.squeeze(0).transpose(0, 1).split(self._sizes) for x in (query, key, value)), strict=True))
+        spans = zip(*(x.transpose(1, 2).split(flat, dim=1) for x in (query, key, value)), strict=True)
+        alone = _last_position if ends_only else _every_position
         outputs = []
-        for prompt, own, branches in zip(spans[0::2], spans[1::2], self._branches, strict=True):
-            outputs.append(_fused(*(part[None] for part in prompt), is_causal=True, scale=scale).squeeze(0))
-            if branches is not None:
-                outputs.append(branches.attend(own[0], own[1], own[2], prompt[1:], scale))
-        return torch.cat(outputs)[None]
+        for row, block in zip(sizes, blocks, strict=True):
+            prompt, *branches = itertools.islice(spans, len(row))
+            outputs.append(alone(prompt[0], prompt[1], prompt[2], scale))
+            for own in branches:
+                outputs.append(
+                    block.attend(own, prompt, scale) if block else alone(own[0], *_after(prompt, own[1], own[2]), scale)
+                )
+        output = torch.cat(outputs, dim=1)
+        if not ends_only:
+            return output
+        ends = torch.from_numpy(np.cumsum(flat) - 1).to(self._device)
+        return output.new_zeros(1, query.shape[2], *output.shape[2:]).index_copy(1, ends, output)
+
+
+def _after(prompt: Span, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Each branch's keys and values, with the prompt's in front."""
+    shared_key, shared_value = (x.expand(len(key), -1, -1, -1) for x in prompt[1:])
+    return torch.cat([shared_key, key], dim=1), torch.cat([shared_value, value], dim=1)
+
+
+def _every_position(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """The queries are the last of the keys' positions."""
+    queries, keys = query.shape[1], key.shape[1]
+    if queries == keys:
+        return _fused(query, key, value, is_causal=True, scale=scale)
+    mask = torch.full((queries, keys), -torch.inf, dtype=query.dtype, device=query.device).triu_(keys - queries + 1)
+    return _fused(query, key, value, attn_mask=mask, scale=scale)
+
+
+def _last_position(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    return _fused(query[:, -1:], key, value, scale=scale)
 
 
 def _fused(*query_key_value: Tensor, **arguments: Any) -> Tensor:

@@ -21,7 +21,16 @@ _ROUNDED_PACKING_TOLERANCE = 0.3
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 # What a layer may hand to its attention function without asking for more than softmax(QK)V.
-_HARMLESS = {"dropout", "position_ids", "cache_position", "use_cache", "is_causal", "position_embeddings", *_WINDOWS}
+_HARMLESS = {
+    "layer",
+    "dropout",
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "is_causal",
+    "position_embeddings",
+    *_WINDOWS,
+}
 
 Forward = Callable[..., tuple[Tensor, Tensor]]
 
