@@ -5,17 +5,21 @@ from types import SimpleNamespace
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DS_ACCELERATOR": "cpu"}
 os.environ.pop("RAY_ADDRESS", None)
 
+from dataclasses import replace
+
 import pytest
 import torch.distributed as dist
 from hypothesis import settings
 
 from rloom.config.loading import load_config
+from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
-from rloom.config.roles import Hardware, settle_roles
+from rloom.config.roles import Hardware, settle_roles, settle_trained
+from rloom.ranking import setup as ranking
 from rloom.rloo.policy import Policy
 from rloom.rloo.setup import prepare
 from rloom.training.ranks import Ranks
-from tests import tiny
+from tests import preferences, tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -80,3 +84,29 @@ def setup_of(base):
 @pytest.fixture
 def policy_of(setup_of, alone):
     return lambda **changes: Policy(setup_of(**changes), alone)
+
+
+@pytest.fixture(scope="session")
+def reward_base(files, tmp_path_factory):
+    """The settings of one SGD step on a causal model that has a head already, with all rows in the batch."""
+    folder = tmp_path_factory.mktemp("preferences")
+    return {
+        "model_name_or_path": tiny.save(folder / "model", tiny.classifier("llama"), tiny.word_tokenizer()),
+        "dataset_name": tiny.write_jsonl(folder / "pairs.jsonl", preferences.PAIRS),
+        "max_steps": 1,
+        "optim": "sgd",
+        "learning_rate": 1.0,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0,
+    }
+
+
+@pytest.fixture
+def ranking_of(reward_base):
+    """The setup and the data of `rloom reward`."""
+
+    def build(rows=None, held_out=None, **changes):
+        setup, data = ranking.prepare(load_config(RewardConfig, reward_base, changes), rows, held_out)
+        return replace(setup, config=settle_trained(setup.config, "reward", Hardware(1))), data
+
+    return build

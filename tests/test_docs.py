@@ -5,9 +5,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+from jobs.cli import COMMANDS
 from rloom.config.flags import parse_flags
 from rloom.config.loading import load_config
 from rloom.config.reference import reference_page
+from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
 
 ROOT = Path(__file__).parents[1]
@@ -22,15 +24,16 @@ def test_the_reference_page_is_current():
     "recipe", sorted([*ROOT.glob("configs/*.yaml"), *ROOT.glob("benchmarks/*/*.yaml")]), ids=lambda p: p.name
 )
 def test_every_recipe_is_a_valid_config(recipe):
-    assert load_config(RlooConfig, recipe).dataset_name
+    assert load_config(RewardConfig if recipe.name.startswith("reward-") else RlooConfig, recipe).dataset_name
 
 
 def test_every_command_and_config_in_the_docs_is_valid(monkeypatch):
     monkeypatch.chdir(ROOT)
-    commands = re.findall(r"(?:rloom |jobs\.)rloo (--[^`\n]*)$", PAGES.replace("\\\n", ""), re.MULTILINE)
+    commands = re.findall(r"(?:rloom |jobs\.)(rloo|reward) (--[^`\n]*)$", PAGES.replace("\\\n", ""), re.MULTILINE)
     snippets = re.findall(r"```yaml\n(.*?)```", PAGES, re.DOTALL)
     assert commands and snippets
-    for command in commands:
-        load_config(RlooConfig, *parse_flags(RlooConfig, shlex.split(command), "rloom rloo", ""))
+    for name, flags in commands:
+        schema, _ = COMMANDS[name]
+        load_config(schema, *parse_flags(schema, shlex.split(flags), name, ""))
     for snippet in snippets:
         load_config(RlooConfig, {"model_name_or_path": "m"}, yaml.safe_load(snippet))

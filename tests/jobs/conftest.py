@@ -6,11 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from actors import ranking
 from actors.roles import start_workers
 from cluster.connection import private_ray
+from jobs import reward
 from jobs.rloo import run_on
 from rloom.config.loading import load_config
+from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
+from rloom.ranking.setup import prepare as prepare_ranking
 from rloom.rloo.setup import prepare
 from rloom.runs.reports import Callback
 
@@ -54,6 +58,25 @@ def train(cluster, base, tmp_path_factory):
         needed = {"policy": True, "reference": setup.reference, "reward": setup.reward_model}
         needed["reward_funcs"] = setup.config.reward_funcs
         run_on({role: pools[workers][role] for role in needed if needed[role]}, setup, data, [record])
+        return record
+
+    with ExitStack() as stack:
+        yield run
+
+
+@pytest.fixture(scope="session")
+def train_reward(cluster, reward_base, tmp_path_factory):
+    """The same for `rloom reward`."""
+    pools, numbers, runs = {}, itertools.count(), tmp_path_factory.mktemp("reward-runs")
+
+    def run(workers=1, rows=None, held_out=None, **changes):
+        record = Run(changes.get("output_dir", runs / str(next(numbers))))
+        config = load_config(
+            RewardConfig, reward_base, changes, {"output_dir": record.folder, "reward.workers": workers}
+        )
+        if workers not in pools:
+            pools[workers] = stack.enter_context(ranking.start_workers(config))
+        record.summary = reward.run_on(pools[workers], *prepare_ranking(config, rows, held_out), [record]).summary
         return record
 
     with ExitStack() as stack:

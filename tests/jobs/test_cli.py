@@ -51,6 +51,27 @@ def test_a_mistake_exits_2_with_its_cause_before_anything_starts(config, files, 
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--beta 0.1", "`beta` is a key of `rloom rloo`, not of `rloom reward`."),
+        ("--policy.zero_stage 3", "Did you mean `reward.zero_stage`?"),
+        ("--batch_size 4 --per_device_train_batch_size 2", "but `batch_size` is set to 4"),
+        ("--dataset_name {prompts}", "the columns ['prompt'] fit no layout"),
+        ("--compute_metrics math:nothing", "`compute_metrics`: math has no `nothing`"),
+        ("--add_sep_token --reward_input pair", "needs `reward_input: concat`"),
+        ("--eval_dataset_size 5", "leaves none to train on"),
+        ("--eval_dataset_name a/dev.jsonl b/dev.csv", "have the same name"),
+        ("--load_in_8bit", "use_peft: true"),
+    ],
+)
+def test_a_mistake_in_reward_training_exits_2_too(reward_base, files, tmp_path, capsys, flags, message):
+    settings = [str(part) for key, value in reward_base.items() for part in (f"--{key}", value)]
+    assert main(["reward", *settings, "--output_dir", str(tmp_path / "run"), *flags.format(**vars(files)).split()]) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_reference_with_another_vocabulary_is_refused(config, tmp_path, capsys):
     other = tiny.save(tmp_path / "other", tiny.causal(), tiny.encoder_tokenizer())
     assert main([*config, "--reference.model_name_or_path", other]) == 2
@@ -63,7 +84,8 @@ def test_an_unknown_command_gets_the_nearest_one(capsys):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["--help"], ["rloo", "--help"], ["rloo", "--beta", "-1"], ["demo", "--seed", "x"]]
+    "arguments",
+    [["--help"], ["rloo", "--help"], ["rloo", "--beta", "-1"], ["demo", "--seed", "x"], ["reward", "--seed", "x"]],
 )
 def test_help_and_config_errors_wait_for_neither_torch_nor_ray(arguments):
     script = (

@@ -138,3 +138,20 @@ def test_open_settings_follow_the_hardware(settings, hardware, expected):
     config = settle_roles(load_config(RlooConfig, LEAST, settings), {"policy": hardware, "reward": Hardware(1)})
     assert (config.dtype, config.policy.zero_stage, config.gradient_checkpointing) == expected
     assert config.reward.dtype == "float32"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("#" * 300_000, "over the limit of 262,144 characters"),
+        ("columns: " + "[" * 100_000, "deeper than the limit of 32 levels"),
+        ("columns: &self [*self]", "deeper than the limit"),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12)), "100,000 values"),
+        ("run_name: 2026-02-31", "not valid YAML"),
+    ],
+    ids=["size", "nesting", "cycle", "aliases", "date"],
+)
+def test_a_config_beyond_the_limits_is_refused(tmp_path, text, message):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_config(RlooConfig, tmp_path / "c.yaml")

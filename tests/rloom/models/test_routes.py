@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rloom.models import head, routing
+from rloom.models import attention, head, routing
 from rloom.models.causal import Route
 from rloom.models.packing import Row, pack
 from rloom.records import every_sample
@@ -30,8 +30,10 @@ def assert_matches_plain(model, plain, temperature):
     assert oracles.relative_error(oracles.gradient(model.model.pretrained), oracles.gradient(plain)) < 1e-5
 
 
+@pytest.mark.parametrize("long_branch", [1, 64], ids=["branch by branch", "in blocks"])
 @pytest.mark.parametrize("architecture", ROUTES)
-def test_logprobs_and_gradients_equal_plain_ones(architecture, monkeypatch):
+def test_logprobs_and_gradients_equal_plain_ones(architecture, long_branch, monkeypatch):
+    monkeypatch.setattr(attention, "_LONG_BRANCH", long_branch)
     monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 4 * tiny.VOCABULARY)
     model = hosted(tiny.causal(architecture), temperature=0.7)
     assert model.model.route is ROUTES[architecture]
