@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
 from rloom.config.schema import JobConfig, Quantization, Role
 from rloom.errors import UserError
-from rloom.models.loading import checkpoint_layers, load_incomplete, refuse_missing, with_adapter, with_new_adapter
+from rloom.models.loading import load_incomplete, refuse_missing, with_adapter, with_new_adapter
 from rloom.models.quantization import import_bitsandbytes, quantization_arguments
 from rloom.models.spec import ModelSpec
 from rloom.training.zero import overwrite, partitioned_loading
@@ -33,8 +33,6 @@ def load_trainable(spec: ModelSpec, config: JobConfig, role: Role, device: torch
     refuse_missing(spec, model, [name for name in new if name.startswith(backbone) and ".pooler." not in name])
     _initialise(model, new, config.seed)
     model.config.problem_type = None  # that of a head which has been replaced
-    if config.gradient_checkpointing:
-        checkpoint_layers(model)
     # PEFT saves `score` and `classifier` by itself, but not such layers as a pooler, which would load as random.
     head = sorted({"pooler" if ".pooler." in name else name.partition(".")[0] for name in new})
     if spec.adapter and spec.adapter_settings().get("task_type") != "SEQ_CLS":

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from rloom.classifiers.last_layer import spare_last_feed_forward
 from rloom.classifiers.packing import PackedTexts
 from rloom.models import attention
-from rloom.models.loading import without_peft_wrapper
+from rloom.models.loading import checkpoint_layers, without_peft_wrapper
 from rloom.models.packing import padded
 from rloom.records import RewardInput
 
@@ -17,13 +18,17 @@ from rloom.records import RewardInput
 class Classifier(nn.Module):
     """The module that DeepSpeed wraps. It starts on padded batches; `routing.choose_route` may find that it packs."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, checkpointing: bool = False) -> None:
         super().__init__()
         self.model, self.packs = model, False
         self.config = self.pretrained.config.get_text_config()
         self.config.use_cache = False
         self.layers: int = getattr(self.config, "num_hidden_layers", 0)
         self._own_attention = self.pretrained.config._attn_implementation
+        if self.head is not None:
+            spare_last_feed_forward(self.pretrained.base_model, self.layers)
+        if checkpointing:
+            checkpoint_layers(self.pretrained)
 
     @property
     def pretrained(self) -> PreTrainedModel:

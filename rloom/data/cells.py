@@ -18,7 +18,7 @@ _LONGEST_LITERAL = 2**20
 def our_names(theirs: Iterable[str], columns: Mapping[str, str]) -> dict[str, str]:
     """rloom's name for each column -> the data's. A column that `columns` takes goes by its new name only."""
     theirs = list(theirs)
-    names = {plain_name(name): name for name in reversed(theirs)} | {n: n for n in theirs if n == plain_name(n)}
+    names = {plain_name(name): name for name in theirs} | {name: name for name in theirs if name == plain_name(name)}
     found = {ours: name if name in theirs else names.get(plain_name(name)) for ours, name in columns.items()}
     mapped = {plain_name(ours): name for ours, name in found.items() if name is not None}
     return {ours: name for ours, name in names.items() if name not in mapped.values()} | mapped

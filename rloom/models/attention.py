@@ -6,6 +6,7 @@ given to the model as `shared_attention`, so one registration serves training pa
 
 import itertools
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -80,7 +81,10 @@ class PackedAttention:
         Give `last_layer` if only the last position of each prompt and branch is read: no other is computed there.
         """
         self._rows = [(prompt, [length for length in branches if length]) for prompt, branches in rows]
-        self._last_layer, self._device = last_layer, device
+        self._last_layer, self.ends = last_layer, None
+        if last_layer is not None:
+            spans = [size for prompt, branches in self._rows for size in (prompt, *branches)]
+            self.ends = torch.from_numpy(np.cumsum(spans) - 1).to(device)
         # A block is one call for all branches. On a CPU, long ones gain less by that than its copies and padding cost.
         self._blocks = [
             _Block(prompt, branches, device)
@@ -111,10 +115,9 @@ class PackedAttention:
                     block.attend(own, prompt, scale) if block else alone(own[0], *_after(prompt, own[1], own[2]), scale)
                 )
         output = torch.cat(outputs, dim=1)
-        if not ends_only:
+        if self.ends is None or not ends_only:
             return output
-        ends = torch.from_numpy(np.cumsum(flat) - 1).to(self._device)
-        return output.new_zeros(1, query.shape[2], *output.shape[2:]).index_copy(1, ends, output)
+        return output.new_zeros(1, query.shape[2], *output.shape[2:]).index_copy(1, self.ends, output)
 
 
 def _after(prompt: Span, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -128,8 +131,15 @@ def _every_position(query: Tensor, key: Tensor, value: Tensor, scale: float | No
     queries, keys = query.shape[1], key.shape[1]
     if queries == keys:
         return _fused(query, key, value, is_causal=True, scale=scale)
-    mask = torch.full((queries, keys), -torch.inf, dtype=query.dtype, device=query.device).triu_(keys - queries + 1)
+    mask = _staircase(1 << (queries - 1).bit_length(), 1 << (keys - 1).bit_length(), query.dtype)[-queries:, -keys:]
     return _fused(query, key, value, attn_mask=mask, scale=scale)
+
+
+@lru_cache(maxsize=32)
+def _staircase(height: int, width: int, dtype: torch.dtype) -> Tensor:
+    """Every lower right corner of it is a causal mask. Only CPUs take long branches one by one, and need that."""
+    with torch.inference_mode(False):
+        return torch.full((height, width), -torch.inf, dtype=dtype).triu_(width - height + 1)
 
 
 def _last_position(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:

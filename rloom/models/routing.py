@@ -104,6 +104,7 @@ class Spy:
 
     def __init__(self, attention: SharedAttention, longest: int) -> None:
         self._attention, self._longest = attention, longest
+        self.ends = getattr(attention, "ends", None)
         self.calls = 0
         self.unmet: set[str] = set()
 

@@ -23,7 +23,9 @@ class Learner:
     def __init__(self, setup: Setup, ranks: Ranks) -> None:
         config = setup.config
         self._setup, self._ranks = setup, ranks
-        module = Classifier(load_trainable(setup.model, config, config.reward, ranks.device))
+        module = Classifier(
+            load_trainable(setup.model, config, config.reward, ranks.device), bool(config.gradient_checkpointing)
+        )
         self.engine = TrainingEngine(module, config.reward, config.dtype, ranks, config)
         self.model = HostedClassifier(module, self.engine, config.max_tokens_per_microbatch, setup.longest_text)
 

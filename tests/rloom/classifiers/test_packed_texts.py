@@ -83,6 +83,14 @@ def test_scores_and_gradients_equal_plain_ones(architecture, packs, long_branch,
     assert oracles.relative_error(oracles.gradient(ours.module.model), oracles.gradient(theirs)) < 1e-4
 
 
+def test_the_last_feed_forward_runs_only_where_a_text_or_a_shared_start_ends():
+    model, widths = hosted(tiny.classifier("llama")), []
+    for layer in model.module.pretrained.base_model.layers:
+        layer.mlp.up_proj.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+    model.measure(inputs([[[1, 5, 6, 7, 2], [1, 5, 6, 9, 9, 8, 2]]]))
+    assert widths == [3 + 2 + 4, 3]
+
+
 def test_a_model_that_ignores_position_ids_is_not_packed_even_if_its_head_is_zero():
     model = tiny.classifier("gpt2")
     model.score.weight.data.zero_()
@@ -103,6 +111,8 @@ def test_a_model_that_pools_in_its_own_way_is_not_packed():
 def test_a_short_text_scores_the_same_beside_a_long_one_and_is_read_at_its_last_token(architecture, pad_id):
     short, long = [1, 5, 2, 6, 2], [1, *range(3, 25), 2, *range(3, 25), 7, 8, 9, 2]
     model = hosted(tiny.classifier(architecture, pad_token_id=pad_id), longest=50)
-    expected = one_by_one(tiny.classifier(architecture), [[short, long]]).detach()
+    plain = tiny.classifier(architecture, pad_token_id=pad_id)
+    plain.config.pad_token_id = None  # so that transformers reads the last position
+    expected = one_by_one(plain, [[short, long]]).detach()
     np.testing.assert_allclose(model.measure(inputs([[short], [long]])), expected, atol=1e-5)
     assert model.module.config.pad_token_id == pad_id

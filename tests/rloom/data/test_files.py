@@ -18,7 +18,8 @@ from rloom.errors import UserError
 GOOD = '{"chosen": "a", "rejected": "b"}'
 TEXTS = st.text(st.characters(codec="utf-8"), max_size=12) | st.sampled_from(["NA", "007", "1,5", "null", "[1]", ""])
 SCORES = st.integers(-9999, 9999).map(lambda number: number / 100)
-ROWS = st.lists(st.fixed_dictionaries({"prompt": TEXTS, "response": TEXTS, "score": SCORES}), min_size=1, max_size=6)
+ROW = st.tuples(TEXTS, TEXTS, SCORES).map(lambda cells: dict(zip(("prompt", "response", "score"), cells, strict=True)))
+ROWS = st.lists(ROW, min_size=1, max_size=6)
 
 
 def read(path, skips=False):
