@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from rloom.data.rows import BadRow, Row, plain_name
 from rloom.records import Content, Message, TokenIds
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "chatgpt": "assistant"}
+_SPELLED_MESSAGE = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value|name|tool_calls)["']\s*:""")
 _LONGEST_LITERAL = 2**20
 
 
@@ -81,8 +83,7 @@ class Cells:
         """Text or a conversation. A table's cell is a conversation only if it spells one out."""
         value = self.required(name)
         if isinstance(value, str):
-            spelled = _from_text(value) if self._row.delimiter else None
-            if not (isinstance(spelled, list) and spelled and all(map(_is_message, spelled))):
+            if not (self._row.delimiter and _spells_messages(value)):
                 return self._text(value, name)
         elif not isinstance(value, list | dict):
             raise self._wrong(name, value, "text or a list of messages")
@@ -139,16 +140,30 @@ def _is_message(value: Any) -> bool:
     return isinstance(value.get("role"), str) or (isinstance(value.get("from"), str) and "value" in value)
 
 
+def _spells_messages(cell: str) -> bool:
+    """One that starts like messages and cannot be parsed counts, so that it is refused and not trained on."""
+    if not _SPELLED_MESSAGE.match(cell):
+        return False
+    value = _from_text(cell)
+    if isinstance(value, str):
+        return bool(re.search(r"""["'](role|from)["']\s*:""", cell))
+    return all(map(_is_message, value if isinstance(value, list) else [value]))
+
+
 def _from_text(value: Any) -> Any:
     """A table holds a list as JSON text or, if pandas wrote it, as Python's."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
-    for parse in (json.loads, ast.literal_eval) if len(value) < _LONGEST_LITERAL else (json.loads,):
+    for parse in (json.loads, _python_literal) if len(value) < _LONGEST_LITERAL else (json.loads,):
         try:
             return parse(value.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return value
+
+
+def _python_literal(text: str) -> Any:
+    return ast.literal_eval(text.replace("}\n {", "}, {"))  # NumPy prints no commas
 
 
 def _shown(value: Any) -> str:

@@ -6,16 +6,18 @@ A layout's `read` gives an `Example`, or raises `BadRow`.
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+
+import numpy as np
 
 from rloom.data.cells import Cells
+from rloom.data.context import PROMPT_COLUMNS, Context, before_the_answer
 from rloom.errors import UserError
 from rloom.records import Content, Example, TokenIds
-from rloom.text.dialogue import as_conversation, is_transcript, shared_start, split_prompt
+from rloom.text.dialogue import shared_start
 
 SEPARATOR = "<sep>"
 _PAIR = (1.0, 0.0)
-_PROMPTS = ("prompt", "query", "instruction", "question", "conversations", "messages", "input")
+_CANDIDATE = re.compile(r"(sample_|ans_|gpt4)(?!.*(_id|_?score|_?reward|_?source|_?model|_?rationale)s?$)")
 _TIES = {"tie", "tie (bothbad)", "equal", "same", "both", "neither", "draw"}
 
 
@@ -27,6 +29,9 @@ class Header:
     def first(self, *wanted: str) -> str | None:
         """A column that the user named goes before the others."""
         return min((name for name in wanted if name in self.names), key=lambda n: n not in self.mapped, default=None)
+
+    def context(self, *wanted: str) -> Context:
+        return Context(self.first(*wanted or PROMPT_COLUMNS), self.names)
 
 
 @dataclass(frozen=True)
@@ -47,8 +52,7 @@ def prompts(header: Header) -> Layout | None:
             cells.required(names[0])
         if name != "messages":
             return Example(cells.origin, cells.content(name) if name else "")
-        messages = cells.conversation(name)
-        return Example(cells.origin, messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages)
+        return Example(cells.origin, before_the_answer(cells.conversation(name)))
 
     return Layout("prompts", names, read) if names else None
 
@@ -57,6 +61,7 @@ def tokenised_pairs(header: Header) -> Layout | None:
     sides = ("chosen", "rejected")
     ids = [header.first(f"input_ids_{side}", f"{side}_input_ids", f"{side}_ids") or "" for side in sides]
     masks = [header.first(f"attention_mask_{side}", f"{side}_attention_mask") for side in sides]
+    prompt, prompt_mask = header.first("prompt_input_ids", "prompt_ids"), header.first("prompt_attention_mask")
 
     def unmasked(cells: Cells, name: str, mask_name: str | None) -> TokenIds:
         tokens = cells.integers(name)
@@ -71,21 +76,29 @@ def tokenised_pairs(header: Header) -> Layout | None:
 
     def read(cells: Cells) -> Example:
         tokens = [unmasked(cells, name, mask) for name, mask in zip(ids, masks, strict=True)]
+        if prompt is not None:  # as DPO trainers leave them: the responses may or may not include it
+            start = unmasked(cells, prompt, prompt_mask)
+            if not all(
+                np.array_equal(own[: len(start) - 1], start[:-1]) and len(own) > len(start) > 1 for own in tokens
+            ):
+                tokens = [np.concatenate([start, own]) for own in tokens]
         return _weighted(cells, Example(cells.origin, "", (), _PAIR, token_ids=tokens))
 
-    return Layout("pre-tokenised pairs", [*ids, *masks, "margin", "type"], read) if all(ids) else None
+    return (
+        Layout("pre-tokenised pairs", [prompt, prompt_mask, *ids, *masks, "margin", "type"], read) if all(ids) else None
+    )
 
 
 def pairs(header: Header) -> Layout | None:
     if not {"chosen", "rejected"} <= set(header.names):
         return None
-    prompt = header.first(*_PROMPTS)
+    context = header.context()
     kinds = {None: "pairs of whole texts", "conversations": "ShareGPT pairs", "instruction": "Alpaca pairs"}
 
     def read(cells: Cells) -> Example:
-        return _ranked(cells, prompt, [cells.content("chosen"), cells.content("rejected")], _PAIR)
+        return _ranked(cells, context, [cells.content("chosen"), cells.content("rejected")], _PAIR)
 
-    return Layout(kinds.get(prompt, "pairs"), [*_context(prompt), "chosen", "rejected", "margin", "type"], read)
+    return Layout(kinds.get(context.column, "pairs"), [*context.columns, "chosen", "rejected", "margin", "type"], read)
 
 
 def labelled_pairs(header: Header) -> Layout | None:
@@ -95,65 +108,68 @@ def labelled_pairs(header: Header) -> Layout | None:
     label = header.first("better_response_id", "label", "preference", "winner", "choice")
     if answers is None or label is None:
         return None
-    prompt = header.first(*_PROMPTS)
+    context = header.context()
 
     def read(cells: Cells) -> Example:
         scores = _scores_by_label(cells, label, answers)
-        return _ranked(cells, prompt, [cells.content(name) for name in answers], scores)
+        return _ranked(cells, context, [cells.content(name) for name in answers], scores)
 
-    return Layout("two answers and a label", [*_context(prompt), *answers, label, "margin", "type"], read)
+    return Layout("two answers and a label", [*context.columns, *answers, label, "margin", "type"], read)
 
 
 def scored_lists(header: Header) -> Layout | None:
     texts, scores = header.first("text", "responses"), header.first("scores", "score")
     if texts is None or scores is None:
         return None
-    prompt = header.first(*_PROMPTS) if texts == "responses" or "prompt" in header.mapped else None
+    context = header.context()
 
     def read(cells: Cells) -> Example:
         responses, values = cells.texts(texts), cells.numbers(scores)
         if len(responses) != len(values):
             raise cells.bad(f"`{texts}` has {len(responses)} entries, but `{scores}` has {len(values)}.")
-        if prompt or not any(SEPARATOR in text for text in responses):
-            return _ranked(cells, prompt, responses, values)
+        if texts == "responses" or not any(SEPARATOR in text for text in responses):
+            prompt = context.prompt(cells)
+            if texts == "text" and isinstance(prompt, str) and all(text.startswith(prompt) for text in responses):
+                responses = [text.removeprefix(prompt) for text in responses]
+            return _ranked(cells, context, responses, values)
         end = shared_start(responses).rfind(SEPARATOR)
         if end < 0:
             raise cells.bad(f"the entries of `{texts}` do not all start with the same query and {SEPARATOR}.")
         answers = [text[end + len(SEPARATOR) :] for text in responses]
         return _weighted(cells, Example(cells.origin, responses[0][:end], answers, values))
 
-    return Layout("scored lists", [*_context(prompt), texts, scores, "margin", "type"], read)
+    return Layout("scored lists", [*context.columns, texts, scores, "margin", "type"], read)
 
 
 def scored_responses(header: Header) -> Layout | None:
-    prompt = header.first(*_PROMPTS)
+    context = header.context()
     response, score = header.first("response", "completion", "output", "answer"), header.first("score", "reward")
-    if prompt is None or response is None or score is None:
+    if context.column is None or response is None or score is None:
         return None
 
     def read(cells: Cells) -> Example:
-        return Example(cells.origin, _prompt(cells, prompt), [cells.content(response)], [cells.number(score)])
+        return Example(cells.origin, context.prompt(cells), [cells.content(response)], [cells.number(score)])
 
-    return Layout("one scored response per row", [*_context(prompt), response, score], read, grouped=True)
+    return Layout("one scored response per row", [*context.columns, response, score], read, grouped=True)
 
 
 def candidates(header: Header) -> Layout | None:
     """Without a gold `answer` they have no order. With one, it goes above each of them, as in APO."""
-    prompt = header.first("query", "instruction", "prompt")
-    names = [name for name in header.names if re.match(r"sample_|ans_|gpt4", name) and not name.endswith("_id")]
-    if prompt is None or not names:
+    context = header.context("query", "instruction", "prompt")
+    names = [name for name in header.names if _CANDIDATE.match(name)]
+    if context.column is None or not names:
         return None
     gold = header.first("answer")
 
     def read(cells: Cells) -> Example:
         answers = [cells.content(name) for name in names if cells.filled(name)]
         if gold is None:
-            return Example(cells.origin, _prompt(cells, prompt), answers)
+            return Example(cells.origin, context.prompt(cells), answers)
         scores = [1.0] + [0.0] * len(answers)
-        return Example(cells.origin, _prompt(cells, prompt), [cells.content(gold), *answers], scores, apo=True)
+        return Example(cells.origin, context.prompt(cells), [cells.content(gold), *answers], scores, apo=True)
 
     name = "candidates, ranked below their gold answer as `type: apo`" if gold else "candidates"
-    return Layout(name, [*_context(prompt), *names, gold], read)
+    return Layout(name, [*context.columns, *names, gold], read)
 
 
 Recogniser = Callable[[Header], Layout | None]
@@ -165,49 +181,11 @@ WITH_RESPONSES: tuple[Recogniser, ...] = (
     scored_lists,
     candidates,
 )
-WITH_PROMPTS: tuple[Recogniser, ...] = (prompts, *WITH_RESPONSES[1:])
+WITH_PROMPTS: tuple[Recogniser, ...] = (pairs, labelled_pairs, prompts, scored_responses, scored_lists, candidates)
 
 
-def _context(prompt: str | None) -> list[str | None]:
-    """The columns that make up the prompt."""
-    return ["system", "history", prompt, "input" if prompt == "instruction" else None] if prompt else []
-
-
-def _prompt(cells: Cells, name: str) -> Content:
-    prompt = cells.conversation(name) if name in ("conversations", "messages") else cells.content(name)
-    if name == "instruction" and isinstance(prompt, str):
-        prompt = as_conversation(prompt + "\n\n" + cells.text("input") if cells.filled("input") else prompt)
-    earlier = [{"role": "system", "content": cells.text("system")}] if cells.filled("system") else []
-    for exchange in cells.items("history") if cells.filled("history") else []:
-        if not (isinstance(exchange, list) and [type(turn) for turn in exchange] == [str, str]):
-            raise cells.bad("`history` must list pairs of texts: a user's turn and the answer to it.")
-        earlier += [{"role": "user", "content": exchange[0]}, {"role": "assistant", "content": exchange[1]}]
-    return earlier + as_conversation(prompt) if earlier else prompt
-
-
-def _ranked(cells: Cells, column: str | None, responses: Sequence[Any], scores: Sequence[float]) -> Example:
-    if len({isinstance(response, str) for response in responses}) > 1:
-        raise cells.bad("one response is text and another is a conversation.")
-    if any(response == [] for response in responses):
-        raise cells.bad("a response is a conversation without messages.")
-    column = column or ("prompt" if cells.filled("prompt") else None)  # perhaps the first rows had none
-    prompt = _prompt(cells, column) if column else ""
-    if responses and (not prompt or all(_repeats(prompt, response) for response in responses)):
-        system = [] if isinstance(prompt, str) else [turn for turn in prompt if turn["role"] == "system"]
-        prompt, responses = split_prompt(responses)
-        if system and isinstance(prompt, list) and not any(turn["role"] == "system" for turn in prompt):
-            prompt = system + prompt
-    return _weighted(cells, Example(cells.origin, prompt, responses, scores))
-
-
-def _repeats(prompt: Content, response: Content) -> bool:
-    """Whether the response is a whole conversation, with the prompt in it again."""
-    if isinstance(response, str):
-        return isinstance(prompt, str) and is_transcript(response) and response.startswith(prompt)
-    if isinstance(prompt, str):
-        return response[0]["role"] != "assistant"
-    spoken = [[turn for turn in turns if turn["role"] != "system"] for turns in (prompt, response)]
-    return (bool(spoken[0]) and spoken[1][: len(spoken[0])] == spoken[0]) or response[0]["role"] == "system"
+def _ranked(cells: Cells, context: Context, responses: Sequence[Content], scores: Sequence[float]) -> Example:
+    return _weighted(cells, Example(cells.origin, *context.with_responses(cells, responses), scores))
 
 
 def _weighted(cells: Cells, example: Example) -> Example:

@@ -19,6 +19,7 @@ from rloom.text.dialogue import is_transcript
 log = logging.getLogger(__name__)
 
 _ROWS_THAT_SHOW_THE_LAYOUT = 100
+_LIKE_CONTEXT = ("input", "context", "system", "history", "post", "article")
 
 
 @dataclass(frozen=True)
@@ -124,4 +125,8 @@ class Reader:
         used = [names[name] for name in layout.columns if name in names]
         unused = [] if self.keeps_rows else [str(name) for name in theirs if name not in used]
         log.info("%s: %s (%s)%s.", part.name, kind, ", ".join(used), f"; not read: {', '.join(unused)}" * bool(unused))
+        if context := [name for name in unused if plain_name(name) in _LIKE_CONTEXT]:
+            log.warning(
+                "`%s` is not part of what the model reads. If it is the prompt, map it in `columns`.", context[0]
+            )
         return layout

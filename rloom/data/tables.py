@@ -49,6 +49,8 @@ def table_rows(path: Path, wanted: Wanted) -> Iterator[Row | BadRow]:
             if cells is None:
                 return
             if any(cell.strip() for cell in cells) and [cell.lstrip("\ufeff").strip() for cell in cells] != header:
+                if top[skipped].endswith("\r\n"):  # whatever changed the rows' line ends changed those within cells
+                    cells = [cell.replace("\r\n", "\n") for cell in cells]
                 yield _as_row(cells, header, delimiter, origin)
 
 
@@ -60,6 +62,9 @@ def _bounded_lines(file: IO[str], path: Path) -> Iterator[str]:
 
 
 def _as_row(cells: list[str], header: list[str], delimiter: str, origin: str) -> Row | BadRow:
+    lines = "\t".join(cells).split("\n") if delimiter == "\t" and len(header) > 1 else []
+    if len(lines) > 1 and all(line.count("\t") == len(header) - 1 for line in lines):
+        raise UserError(f"{origin}: a quote joins {len(lines)} lines that each look like a row. Save it with quoting.")
     if any(cell.strip() for cell in cells[len(header) :]):
         problem = f"{len(cells)} cells under {len(header)} columns. Put quotes around text that holds {delimiter!r}."
         return BadRow(origin, problem)

@@ -22,7 +22,8 @@ _ROWS_PER_TOKENIZER_CALL = 1024
 _CHARACTERS_PER_TOKENIZER_CALL = 2**21
 
 # `prompt` is a hash. `rows` counts those of the file, which are several where responses were grouped by their prompt.
-_INDEX = np.dtype([(name, np.int64) for name in ("place", "prompt", "rows", "longest", "truncated")])
+# The last three say whether a text was cut, a response is empty, and the prompt is a conversation.
+_INDEX = np.dtype([(name, np.int64) for name in ("place", "prompt", "rows", "longest", "truncated", "blank", "turns")])
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ class SetBuilder:
                 continue
             place = spill.add((example, Ranking(texts, example.scores, example.margin, example.apo)))
             longest, truncated = max(len(text.token_ids) for text in texts), any(text.truncated for text in texts)
-            index.extend((place, _prompt_hash(example), example.rows, longest, truncated))
+            blank, turns = any(map(is_blank, example.responses)), not isinstance(example.prompt, str)
+            index.extend((place, _prompt_hash(example), example.rows, longest, truncated, blank, turns))
         if not index:
             too_long = tally.skipped["too_long"] or tally.skipped["identical_after_truncation"]
             raise UserError(
@@ -82,8 +84,8 @@ class SetBuilder:
         for example in examples:
             if example.scores is None:
                 raise UserError(
-                    f"{example.origin}: these candidates have no order to learn. Give them `scores`, or a gold "
-                    "`answer` to rank above them."
+                    f"{example.origin}: these candidates have no order to learn. Give them a gold `answer` to rank "
+                    "above them, or write them as `responses` with `scores`."
                 )
             if len(set(example.scores)) < 2:
                 tally.skipped["all_tied" if len(example.scores) > 1 else "too_few_responses"] += example.rows

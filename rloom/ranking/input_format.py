@@ -38,8 +38,12 @@ def choose_format(
     stated |= {"separator": tokenizer.sep_token or SEPARATOR} if config.add_sep_token else {}
     stated |= {"last_turn_only": True} if config.last_turn_only else {}
     stated |= {"chat_template_kwargs": config.chat_template_kwargs} if config.chat_template_kwargs else {}
-    if earlier is not None and earlier.style == style and not config.chat_template_path:
+    if config.chat_template_path and style != "chat":
+        log.warning("`chat_template_path` has no effect on `%s` input. Set `reward_input: chat`.", style)
+    if earlier is not None and earlier.style == style and not (config.chat_template_path and style == "chat"):
         return earlier.model_copy(update=stated)
+    if earlier is not None:
+        stated = earlier.model_dump(include={"last_turn_only", "chat_template_kwargs"}) | stated
 
     if style == "chat" and not tokenizer.chat_template:
         log.info("The tokenizer has no chat template, so conversations are written as plain text.")

@@ -134,5 +134,9 @@ def _announce(config: RewardConfig, data: Data) -> None:
             log.warning("Skipped %s rows: %s.", name, ", ".join(reasons))
         if truncated := accounts.get(f"{prefix}rows_truncated"):
             log.warning("%d %s rows lose their start to the limit of %s tokens.", truncated, name, config.max_length)
+    if blank := int(data.train.index["blank"].sum()):
+        log.warning("%d training rows have an empty response, and are used. Remove those where it is missing.", blank)
+    if config.reward_input != "chat" and (turns := int(data.train.index["turns"].sum())):
+        log.warning("%d training rows are conversations, but get no chat template: see `reward_input`.", turns)
     if config.compute_metrics is not None and not data.held_out:
         log.warning("`compute_metrics` has no effect without held-out data. Set `eval_dataset_size`.")

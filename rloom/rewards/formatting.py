@@ -33,17 +33,16 @@ class RewardFormatter:
             prompt = dialogue.last_turn(prompt)
         if self.format.style == "chat":
             return self._chat(prompt, response)
-        if self.format.transcripts and not isinstance(prompt, str):
-            cue = "" if prompt and prompt[-1]["role"] == "assistant" else "\n\nAssistant:"
-            question = dialogue.as_transcript(prompt) + cue
-        else:
-            question = dialogue.plain_text(prompt)
-        answer = dialogue.plain_text(response)
+        question, answer = dialogue.plain_text(prompt), dialogue.plain_text(response)
+        new_turn = not isinstance(prompt, str) and bool(prompt) and prompt[-1]["role"] != "assistant"
+        if self.format.transcripts and prompt and not dialogue.opens_transcript(prompt):
+            turns = dialogue.as_conversation(prompt)
+            new_turn = turns[-1]["role"] != "assistant"
+            question = dialogue.as_transcript(turns) + ("\n\nAssistant:" if new_turn else "")
         if self.format.style == "pair":
             return question, answer
-        new_turn = not isinstance(prompt, str) and bool(prompt) and prompt[-1]["role"] != "assistant"
         needs_space = new_turn and not question[-1:].isspace() and answer[:1].strip()
-        return question + (self.format.separator or (" " if needs_space else "")) + answer
+        return question + self.format.separator + (" " if needs_space else "") + answer
 
     def tokenize(self, texts: Sequence[Rendered], ended: Sequence[bool] | None = None) -> list[RewardInput]:
         if not texts:
@@ -78,12 +77,13 @@ class RewardFormatter:
         if self._after and self.format.style == "concat":
             return self._after
         closes = self.format.eos == "always" or (self.format.eos == "if_ended" and ended)
-        has_one = len(body) > 1 and body[-1] == self._eos
-        return self._after or [self._eos] if closes and self._eos is not None and not has_one else []
+        if not closes or (len(body) > 1 and body[-1] == self._eos):
+            return []
+        return self._after or ([] if self._eos is None else [self._eos])
 
     def _chat(self, prompt: Content, response: Content) -> str:
         if isinstance(prompt, str) and isinstance(response, str) and dialogue.is_transcript(prompt):
-            prompt, response = dialogue.from_transcript(prompt), response.removeprefix(" ")
+            prompt = dialogue.from_transcript(prompt)
         try:
             return self.tokenizer.apply_chat_template(
                 dialogue.with_response(prompt, response),

@@ -28,7 +28,7 @@ class InputFormat(_Stored):
     # Which texts are closed with EOS. A head that was trained to read it needs it after a cut-off completion too.
     eos: Literal["never", "if_ended", "always"] = "never"
     separator: str = ""
-    transcripts: bool = False  # under `concat`, conversations are written as Human/Assistant transcripts
+    transcripts: bool = False  # other prompts are written as Human/Assistant transcripts
     last_turn_only: bool = False
     chat_template: str | None = None  # None: the tokenizer's
     chat_template_kwargs: dict[str, Any] = {}

@@ -14,6 +14,10 @@ _ASSISTANT = re.compile(r"\nAssistant:")
 _SPEAKERS = {"user": "Human", "assistant": "Assistant"}
 
 
+def opens_transcript(content: Content) -> bool:
+    return isinstance(content, str) and bool(_HUMAN.match(content))
+
+
 def is_transcript(content: Content) -> bool:
     return isinstance(content, str) and bool(_HUMAN.match(content) and _ASSISTANT.search(content))
 
@@ -33,13 +37,13 @@ def as_conversation(prompt: Content) -> list[Message]:
 
 
 def with_response(prompt: Content, response: Content) -> list[Message]:
-    """Text after an assistant's turn goes on within that turn."""
+    """Text after an assistant's turn goes on within that turn. A new turn does without the space after a cue."""
     messages = as_conversation(prompt)
     if not isinstance(response, str):
         return messages + response
     if messages and messages[-1]["role"] == "assistant":
         return [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + response}]
-    return [*messages, {"role": "assistant", "content": response}]
+    return [*messages, {"role": "assistant", "content": response.removeprefix(" ")}]
 
 
 def as_transcript(messages: list[Message]) -> str:

@@ -78,7 +78,7 @@ def test_rloo_refuses_settings_that_contradict_the_record(trained, setup_of, tmp
             {"prompt": [{"role": "user", "content": "we"}], "chosen": "good", "rejected": "bad"},
             {},
             "we",
-            "User: we\n\nAssistant:  good",
+            "User: we\n\nAssistant: good",
         ),
         (
             {side: f"\n\nHuman: we\n\nAssistant: {text}" for side, text in (("chosen", "good"), ("rejected", "bad"))},
@@ -86,8 +86,14 @@ def test_rloo_refuses_settings_that_contradict_the_record(trained, setup_of, tmp
             [{"role": role, "content": role} for role in ("user", "assistant", "user")],
             "\n\nHuman: user\n\nAssistant: good",
         ),
+        (
+            {side: f"\n\nHuman: we\n\nAssistant: {text}" for side, text in (("chosen", "good"), ("rejected", "bad"))},
+            {},
+            "we",
+            "\n\nHuman: we\n\nAssistant: good",
+        ),
     ],
-    ids=["separator", "no chat template", "transcripts"],
+    ids=["separator", "no chat template", "transcripts and turns", "transcripts and text"],
 )
 def test_scoring_formats_text_as_training_did(train_reward, setup_of, row, settings, prompt, expected):
     final = train_reward(1, [row], **settings).folder / "final"

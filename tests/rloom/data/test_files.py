@@ -16,7 +16,9 @@ from rloom.data.sources import open_source
 from rloom.errors import UserError
 
 GOOD = '{"chosen": "a", "rejected": "b"}'
-TEXTS = st.text(st.characters(codec="utf-8"), max_size=12) | st.sampled_from(["NA", "007", "1,5", "null", "[1]", ""])
+TEXTS = st.text(st.characters(codec="utf-8"), max_size=12).map(lambda text: text.replace("\r", "\n")) | st.sampled_from(
+    ["NA", "007", "1,5", "null", "[1]", ""]
+)
 SCORES = st.integers(-9999, 9999).map(lambda number: number / 100)
 ROW = st.tuples(TEXTS, TEXTS, SCORES).map(lambda cells: dict(zip(("prompt", "response", "score"), cells, strict=True)))
 ROWS = st.lists(ROW, min_size=1, max_size=6)
@@ -126,6 +128,37 @@ def test_an_unclosed_quote_is_never_skipped_since_it_swallows_rows(tmp_path):
     (tmp_path / "a.csv").write_text('chosen,rejected\na,b\n"c,d\ne,f\n')
     with pytest.raises(UserError, match="line 3: not valid CSV"):
         read(tmp_path / "a.csv", skips=True)
+
+
+def test_quotes_that_join_the_rows_of_an_unquoted_tsv_are_refused(tmp_path):
+    (tmp_path / "a.tsv").write_text('chosen\trejected\na\t"He said\nb\tit is 5"\n')
+    with pytest.raises(UserError, match="line 2: a quote joins 2 lines"):
+        read(tmp_path / "a.tsv", skips=True)
+
+
+def test_crlf_within_a_cell_is_a_line_end_too(tmp_path):
+    (tmp_path / "a.csv").write_bytes(b'chosen,rejected\r\n"a\r\nb",c\r\n')
+    assert read(tmp_path / "a.csv")[0][0].responses == ["a\nb", "c"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "roles"),
+    [
+        ('[{"role": "assistant", "content": "a"}]', ["assistant"]),
+        ("{'from': 'gpt', 'value': 'a'}", ["assistant"]),
+        ("[{'content': 'a', 'role': 'assistant'}\n {'content': 'b', 'role': 'tool'}]", ["assistant", "tool"]),
+        ('{"name": "Ada", "role": 3}', None),
+        ("[{'role': 'assistant', 'content': 'cut of", UserError),
+    ],
+)
+def test_a_cell_is_a_conversation_only_if_it_spells_one(tmp_path, cell, roles):
+    (tmp_path / "a.csv").write_text(table([{"prompt": "Q", "response": cell, "score": 1}], ","))
+    if roles is UserError:
+        with pytest.raises(UserError, match="must be a list of messages"):
+            read(tmp_path / "a.csv")
+        return
+    [response] = read(tmp_path / "a.csv")[0][0].responses
+    assert response == cell if roles is None else [turn["role"] for turn in response] == roles
 
 
 def nested(levels):

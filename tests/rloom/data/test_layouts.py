@@ -43,6 +43,18 @@ def gist(example):
             (HH, [" Yes now", " Yes later"], PAIR),
         ),
         ({"prompt": HH, "chosen": HH + " a", "rejected": HH + " b"}, "transcripts", (HH, [" a", " b"], PAIR)),
+        ({"system": "", "question": "Q"} | AB, "pairs (", ([user("Q")], ["a", "b"], PAIR)),
+        ({"messages": WHOLE["chosen"]} | WHOLE, "pairs (", ([user("Q")], list(TURNS.values()), PAIR)),
+        ({"messages": WHOLE["chosen"]} | TURNS, "pairs (", ([user("Q")], list(TURNS.values()), PAIR)),
+        ({"system": "S", "prompt": "Q?"} | WHOLE, "pairs (", ([system("S"), user("Q")], list(TURNS.values()), PAIR)),
+        (
+            {"prompt": [user("h"), assistant("i")]} | WHOLE,
+            "pairs (",
+            ([user("h"), assistant("i")], list(WHOLE.values()), PAIR),
+        ),
+        ({"prompt": "Tea?", "chosen": HH + " a", "rejected": HH + " b"}, "transcripts", (HH, [" a", " b"], PAIR)),
+        ({"query": "Q", "text": ["a", "b"], "scores": PAIR}, "scored lists (query", ("Q", ["a", "b"], PAIR)),
+        ({"query": "Q", "text": ["Qa", "Qb"], "scores": PAIR}, "scored lists", ("Q", ["a", "b"], PAIR)),
         ({"chosen": "Yes ", "rejected": "No"}, "whole texts", ("", ["Yes ", "No"], PAIR)),
         ({"chosen": "It is", "rejected": "It is red"}, "whole texts", ("It is", ["", " red"], PAIR)),
         ({"chosen": "It is real", "rejected": "It is red"}, "whole texts", ("It is", [" real", " red"], PAIR)),
@@ -74,7 +86,7 @@ def gist(example):
         ),
         ({"prompt": "Q", "responses": ["a", "b"], "scores": PAIR}, "scored lists", ("Q", ["a", "b"], PAIR)),
         (
-            {"query": "Q", "query_id": 1, "sample_0": "a", "ans_x": None, "gpt4": "b"},
+            {"query": "Q", "query_id": 1, "sample_0": "a", "ans_x": None, "gpt4_rationale": "c", "gpt4": "b"},
             "candidates",
             ("Q", ["a", "b"], None),
         ),
@@ -90,6 +102,17 @@ def test_a_layouts_prompts_serve_rloo_too():
     rows = [{"chosen": HH + " a", "rejected": HH + " b"}]
     [example] = read(rows, reader=Reader.of_prompts)
     assert (example.prompt, example.columns) == (HH, rows[0])
+
+
+@pytest.mark.parametrize("row", [{"prompt": "Q"} | WHOLE, {"system": "S", "history": [["h", "i"]], "prompt": "Q"} | AB])
+def test_both_jobs_find_the_same_prompt_in_a_pair(row):
+    assert read([row], reader=Reader.of_prompts)[0].prompt == read([row])[0].prompt != "Q"
+
+
+@pytest.mark.parametrize("start", [[], [7, 8]], ids=["apart", "included"])
+def test_tokenised_responses_get_their_prompt_once(start):
+    [example] = read([{"prompt_ids": [7, 8], "chosen_ids": [*start, 1], "rejected_ids": [*start, 2, 3]}])
+    assert [tokens.tolist() for tokens in example.token_ids] == [[7, 8, 1], [7, 8, 2, 3]]
 
 
 def test_transcripts_that_part_before_the_last_turn_keep_the_rest_in_their_responses():

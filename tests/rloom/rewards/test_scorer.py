@@ -40,7 +40,9 @@ def test_a_causal_model_is_read_at_the_last_real_token_whatever_its_pad_id(rewar
     tokenizer = tiny.word_tokenizer(chat=True)
     model = tiny.classifier(architecture, pad_token_id=pad_id)
     setup = reward_setup(model, tokenizer, conversational=True)
-    ids = [tokenizer.apply_chat_template([*CHAT, {"role": "assistant", "content": t}])["input_ids"] for t in TEXTS]
+    ids = [
+        tokenizer.apply_chat_template([*CHAT, {"role": "assistant", "content": t.lstrip()}])["input_ids"] for t in TEXTS
+    ]
     assert all(line.count(tiny.BOS) == 1 and line[-1] == tiny.EOS for line in ids)
     model.config.pad_token_id = None  # so that transformers reads the last position
     expected = alone(model, [{"input_ids": line} for line in ids])
