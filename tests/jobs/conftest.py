@@ -39,7 +39,7 @@ class Run(Callback):
 
 @pytest.fixture(scope="session")
 def cluster():
-    with private_ray(num_cpus=14, num_gpus=0):
+    with private_ray(num_cpus=24, num_gpus=0):
         yield
 
 
