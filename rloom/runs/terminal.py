@@ -22,8 +22,12 @@ console = Console(markup=False, emoji=False, highlight=False)
 
 
 def harmless(text: str) -> str:
-    """Control characters as escapes, so that a prompt or a completion cannot drive the terminal."""
-    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    """Control characters as escapes, so that a prompt or a completion cannot drive the terminal.
+
+    So too what the terminal cannot encode, which would otherwise end the run.
+    """
+    text = _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
 def say(text: str, style: str | None = None) -> None:

@@ -63,6 +63,13 @@ def test_the_display_shows_progress_and_keeps_text_as_text(monkeypatch, is_termi
     assert ("\x1b" in screen.getvalue()) == is_terminal
 
 
+def test_text_that_the_terminal_cannot_encode_is_escaped(monkeypatch):
+    screen = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    monkeypatch.setattr(terminal, "console", Console(file=screen))
+    terminal.say("café")
+    assert screen.buffer.getvalue() == b"caf\\xe9\n"
+
+
 def test_the_model_card_keeps_names_as_text():
     card = model_card(
         CARD, load_config(RlooConfig, LEAST, {"run_name": "<img src=x>\n[a](b)"}), "org/base", {"reward": 0.5}
