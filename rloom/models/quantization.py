@@ -46,6 +46,7 @@ def import_bitsandbytes() -> None:
     if "bitsandbytes" in sys.modules or importlib.util.find_spec("bitsandbytes") is None:
         return
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)  # it warns at every int8 product
     modules: dict[str, Any] = sys.modules
     downloader, modules["kernels"] = modules.get("kernels"), None  # None makes its import fail
     try:
