@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from jobs.training import train
 from rloom.config.loading import ConfigSource, load_config
 from rloom.config.reward import RewardConfig
-from rloom.data.order import rows_for_step
+from rloom.data.order import rows_for_step, steps_per_epoch
 from rloom.runs.folder import choose_folder
 from rloom.runs.journal import Journal
 from rloom.runs.model_card import CardText, model_card
@@ -37,8 +36,8 @@ class RewardTraining:
         from rloom.ranking.evaluation import Evaluator
 
         self.roles, self._data = roles, data
-        steps_per_epoch = Fraction(math.ceil(len(data.train) / roles.config.batch_size))
-        self.journal = Journal(roles.config, steps_per_epoch, bool(data.held_out), "tokens", roles.setup.has_head)
+        epoch = Fraction(steps_per_epoch(len(data.train), roles.config))
+        self.journal = Journal(roles.config, epoch, bool(data.held_out), "tokens", roles.setup.has_head)
         self._evaluator = Evaluator(data, roles.config, roles.score)
         self._tokens = 0
 

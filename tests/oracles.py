@@ -1,6 +1,7 @@
 """Independent answers: plain transformers, one sequence at a time."""
 
 import torch
+from safetensors.torch import load_file
 
 
 def token_logprobs(model, prompt, completion, temperature=1.0):
@@ -35,3 +36,10 @@ def gradient(model):
 def relative_error(actual, expected):
     assert expected.norm() > 0
     return float((actual - expected).norm() / expected.norm())
+
+
+def saved(folder):
+    [file] = folder.glob("*.safetensors")
+    tensors = load_file(file)
+    assert all(tensor.numel() for tensor in tensors.values())
+    return flat(tensors[name] for name in sorted(tensors))

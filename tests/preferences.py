@@ -5,9 +5,8 @@ import math
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 
-from tests import oracles, tiny
+from tests import tiny
 
 PAIRS = [
     {"prompt": "the film was", "chosen": " very good", "rejected": " very bad and long", "margin": 0.5},
@@ -70,10 +69,3 @@ def trl_loss(model_path, rows, centring, folder):
     )
     trainer = RewardTrainer(model_path, settings, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
     return trainer.model, trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))
-
-
-def saved(folder):
-    [file] = folder.glob("*.safetensors")
-    tensors = load_file(file)
-    assert all(tensor.numel() for tensor in tensors.values())
-    return oracles.flat(tensors[name] for name in sorted(tensors))

@@ -19,9 +19,13 @@ def prompts_for_step(prompts: Sequence[Prompt], step: int, config: RlooConfig) -
     return [prompts[_order(len(prompts), seed, epoch)[place] if shuffle else place] for epoch, place in places]
 
 
+def steps_per_epoch(count: int, config: RewardConfig) -> int:
+    return math.ceil(count / config.batch_size)
+
+
 def rows_for_step(count: int, step: int, config: RewardConfig) -> NDArray[np.int64]:
     """Indices below `count`. An epoch's last step may be short, so that the epoch takes each row exactly once."""
-    epoch, place = divmod(step - 1, math.ceil(count / config.batch_size))
+    epoch, place = divmod(step - 1, steps_per_epoch(count, config))
     places = np.arange(place * config.batch_size, min(count, (place + 1) * config.batch_size))
     return _order(count, config.seed, epoch)[places] if config.shuffle_dataset else places
 

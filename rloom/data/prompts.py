@@ -2,9 +2,8 @@
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -31,8 +30,7 @@ class PromptSet:
         return self.tally.accounts(len(self.prompts), prefix)
 
     def keeping(self, prompts: list[Prompt], reason: str) -> "PromptSet":
-        skipped = self.tally.skipped + Counter({reason: len(self.prompts) - len(prompts)})
-        return PromptSet(prompts, replace(self.tally, skipped=skipped))
+        return PromptSet(prompts, self.tally.also_skipping(reason, len(self.prompts) - len(prompts)))
 
 
 def load_prompts(

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -66,6 +66,9 @@ class Tally:
         if self.skipped["bad_row"] < _BAD_ROWS_SHOWN:
             log.warning("Skipped %s", error)
         self.skipped["bad_row"] += rows
+
+    def also_skipping(self, reason: str, rows: int) -> "Tally":
+        return replace(self, skipped=self.skipped + Counter({reason: rows}))
 
     def accounts(self, used: int, prefix: str = "") -> dict[str, Any]:
         assert self.read == used + self.skipped.total()

@@ -107,8 +107,9 @@ def _is_data_file(file: Path) -> bool:
 
 def _split_files(folder: Path) -> dict[str, list[Part]]:
     """The files of a folder that are named for their splits, such as train-01.jsonl, train-02.jsonl and test.csv."""
-    files = {source_label(file.name): file for file in sorted(filter(_is_data_file, folder.iterdir()))}
-    if len(files) < sum(map(_is_data_file, folder.iterdir())):
+    found = sorted(filter(_is_data_file, folder.iterdir()))
+    files = {source_label(file.name): file for file in found}
+    if len(files) < len(found):
         raise UserError(f"{folder} holds files that differ only in their endings. Name the one to read.")
     splits: dict[str, list[Part]] = {}
     for label, file in files.items():

@@ -48,8 +48,8 @@ def find_splits(config: JobConfig, train_dataset: Iterable[Any] | None = None, e
 
 def choose_held_out(prompts: NDArray[Any], config: JobConfig, most: int) -> NDArray[np.bool_]:
     """A seeded part of the rows, given a key for each one's prompt. `most` caps the part that nobody asked for."""
-    _, firsts, owners = np.unique(prompts, return_index=True, return_inverse=True)
-    distinct, size = len(firsts), config.eval_dataset_size
+    keys, owners = np.unique(prompts, return_inverse=True)
+    distinct, size = len(keys), config.eval_dataset_size
     if size is None:
         size = min(_DEFAULT_SHARE, most / len(prompts))
         log.info("No held-out data is named, so %.2g%% of the training data is set aside for evaluation.", 100 * size)

@@ -3,7 +3,7 @@
 import itertools
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -48,9 +48,7 @@ class RankingSet:
     def split(self, chosen: NDArray[np.bool_]) -> tuple["RankingSet", "RankingSet"]:
         """The rest, and the chosen rows."""
         moved = int(self.index["rows"][chosen].sum())
-        tally = replace(self.tally, skipped=self.tally.skipped.copy())
-        tally.skipped["held_out"] += moved
-        rest = RankingSet(self._spill, self.index[~chosen], tally)
+        rest = RankingSet(self._spill, self.index[~chosen], self.tally.also_skipping("held_out", moved))
         return rest, RankingSet(self._spill, self.index[chosen], Tally(read=moved))
 
 

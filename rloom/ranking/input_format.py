@@ -26,9 +26,9 @@ def choose_format(
     if config.max_length is not None and config.max_length > context:
         log.warning("`max_length` is lowered to %d tokens, the most that the model takes.", context)
     earlier = record.input if (record := read_record(model)) else None
-    style = (
-        _style(config, model, first, has_head) if earlier is None or config.reward_input != "auto" else earlier.style
-    )
+    style = config.reward_input
+    if style == "auto":
+        style = earlier.style if earlier else _style_for(model, first, has_head)
     if config.add_sep_token and style != "concat":
         raise UserError(f"`add_sep_token` needs `reward_input: concat`, and this input is `{style}`. Set one of them.")
 
@@ -60,21 +60,18 @@ def choose_format(
     )
 
 
-def _style(config: RewardConfig, model: ModelSpec, first: Sequence[Example], has_head: bool) -> Style:
-    if config.reward_input != "auto":
-        return config.reward_input
+def _style_for(model: ModelSpec, first: Sequence[Example], has_head: bool) -> Style:
     parts = [part for example in first for part in (example.prompt, *example.responses)]
     conversational = not all(isinstance(part, str) for part in parts)
     return usual_style(model.config(), conversational) if has_head else "chat" if conversational else "concat"
 
 
-def choose_pad_token(model: ModelSpec, tokenizer: PreTrainedTokenizerBase, input_format: InputFormat) -> int | None:
+def choose_pad_token(tokenizer: PreTrainedTokenizerBase, input_format: InputFormat, embeddings: int) -> int | None:
     """Give the tokenizer a pad token with which plain transformers reads a causal model where rloom does.
 
     It reads the last token that is not the pad id, so that cannot be EOS or another token that closes a text. With no
     special token to spare the id stays unset, and transformers then scores one text at a time.
     """
-    embeddings = getattr(model.config().get_text_config(), "vocab_size", len(tokenizer))
     special = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
     closing = [tokenizer.eos_token_id, tokenizer.bos_token_id]
     named_pad = sorted(special, key=lambda id_: "pad" not in special[id_].lower())

@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 from rloom.config.reward import RewardConfig
+from rloom.data.order import steps_per_epoch
 from rloom.data.reader import Reader
 from rloom.data.rows import Tally
 from rloom.data.splits import choose_held_out, find_splits
@@ -75,14 +76,13 @@ def prepare(
     config = following_adapter(config, model)
     check_trainable(config, [config.reward])
     tokenizer, _ = find_tokenizer(config, model)
-    check_embeddings(model, tokenizer)
+    vocabulary = check_embeddings(model, tokenizer)
 
     splits, reader = find_splits(config, train_dataset, eval_dataset), Reader.of_responses(config.columns)
     tally = Tally(config.skip_bad_rows)
     examples = reader.read(splits.train, tally)
     first = list(itertools.islice(examples, _ROWS_THAT_SHOW_THE_KIND))
     input_format = choose_format(config, model, tokenizer, first, has_head)
-    vocabulary = getattr(model.config().get_text_config(), "vocab_size", len(tokenizer))
     builder = SetBuilder(RewardFormatter(tokenizer, input_format), config.overlong == "skip", vocabulary)
     train, held_out = builder.build(itertools.chain(first, examples), tally, splits.name), {}
     for name, parts in splits.held_out.items():
@@ -92,13 +92,14 @@ def prepare(
         chosen = choose_held_out(train.index["prompt"], config, _MOST_ROWS_HELD_OUT_UNASKED)
         train, held_out["held_out"] = train.split(chosen)
 
-    steps = config.max_steps or math.ceil(config.num_train_epochs * math.ceil(len(train) / config.batch_size))
+    steps = config.max_steps or math.ceil(config.num_train_epochs * steps_per_epoch(len(train), config))
     settled = {"max_steps": steps, "max_length": input_format.max_length, "reward_input": input_format.style}
     config = config.model_copy(update=settled)
     longest = max(int(rows.index["longest"].max()) for rows in (train, *held_out.values()))
     data = Data(train, held_out, tokenizer, compute_metrics)
     _announce(config, data)
-    return Setup(config, model, input_format, has_head, longest, choose_pad_token(model, tokenizer, input_format)), data
+    pad_id = choose_pad_token(tokenizer, input_format, vocabulary)
+    return Setup(config, model, input_format, has_head, longest, pad_id), data
 
 
 def _find_backbone(config: RewardConfig) -> tuple[ModelSpec, bool]:

@@ -57,9 +57,9 @@ class RewardFormatter:
             verbose=False,
         )["input_ids"]
         endings = ended or [True] * len(texts)
-        return [self.framed(body, self._closing(body, end)) for body, end in zip(bodies, endings, strict=True)]
+        return [self._framed(body, self._closing(body, end)) for body, end in zip(bodies, endings, strict=True)]
 
-    def framed(self, body: list[int], after: list[int]) -> RewardInput:
+    def _framed(self, body: list[int], after: list[int]) -> RewardInput:
         """Exactly one BOS, whether or not a template or the text itself brought one."""
         before = self._before or ([self._bos] if body[:1] == [self._bos] else [])
         if body[: len(before)] == before:

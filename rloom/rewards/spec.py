@@ -65,7 +65,8 @@ def find_reward_model(
     )
 
 
-def check_embeddings(model: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> None:
+def check_embeddings(model: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> int:
+    """Returns how many the model has."""
     embeddings = getattr(model.config().get_text_config(), "vocab_size", len(tokenizer))
     # A pad token that was added later does no harm: the classifier picks its own.
     if max(id_ for id_ in tokenizer.get_vocab().values() if id_ != tokenizer.pad_token_id) >= embeddings:
@@ -73,6 +74,7 @@ def check_embeddings(model: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> No
             f"The tokenizer of {model.name} has {len(tokenizer)} tokens, but the model has only {embeddings} "
             "embeddings. Use the tokenizer that it was trained with."
         )
+    return embeddings
 
 
 def longest_input(model: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> int:

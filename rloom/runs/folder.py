@@ -81,12 +81,10 @@ def claim_folder(config: JobConfig) -> Iterator["RunFolder"]:
 class RunFolder(Callback):
     def __init__(self, path: Path, config: JobConfig) -> None:
         self.path = path
-        restarted = (path / "config.yaml").exists()
         header = f"{_CONFIG_MARK} {__version__}. Run it into a new `output_dir` to repeat this run.\n"
         self._replace("config.yaml", header + dump_config(config))
-        if restarted:  # after a start that took no step
-            for name in _EVALUATIONS:
-                (path / name).unlink(missing_ok=True)
+        for name in _EVALUATIONS:  # of a start that took no step; `_check_unused` has refused any others
+            (path / name).unlink(missing_ok=True)
 
     def on_step(self, report: Report) -> None:
         for name, rows in report.logged_rows().items():

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from rloom.errors import RunError, UserError
-from tests import preferences, tiny
+from tests import oracles, preferences, tiny
 
 pytestmark = pytest.mark.ray
 
@@ -179,4 +179,4 @@ def test_the_command_writes_a_run_that_its_config_repeats(files, tmp_path):
     assert summary["rows_read"] == 40 == summary["rows_used"] + summary["eval_rows_used"]
     assert summary["steps"] == len(tiny.read_jsonl(tmp_path / "a/metrics.jsonl")) == -(-summary["rows_used"] // 12)
     assert 0 <= summary["eval_accuracy"] <= 1 and summary["train_time"] > 0
-    assert torch.equal(preferences.saved(tmp_path / "a/final"), preferences.saved(tmp_path / "b/final"))
+    assert torch.equal(oracles.saved(tmp_path / "a/final"), oracles.saved(tmp_path / "b/final"))

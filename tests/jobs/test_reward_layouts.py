@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 from tests import oracles, preferences, tiny
-from tests.preferences import saved
+from tests.oracles import saved
 
 pytestmark = pytest.mark.ray
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from safetensors.torch import load_file
 
 from tests import oracles, tiny
+from tests.oracles import saved
 
 pytestmark = pytest.mark.ray
 
@@ -27,13 +27,6 @@ OBJECTIVES = {
     "AdamW": {"max_steps": 3, "optim": "adamw_torch_fused", "learning_rate": 1e-3, "weight_decay": 0.1},
     "clipped AdamW": {"max_steps": 3, "optim": "adamw_torch_fused", "learning_rate": 1e-3, "max_grad_norm": 0.05},
 }
-
-
-def saved(folder):
-    [file] = folder.glob("*.safetensors")
-    tensors = load_file(file)
-    assert all(tensor.numel() for tensor in tensors.values())
-    return oracles.flat(tensors[name] for name in sorted(tensors))
 
 
 def assert_agree(run, expected, start, tolerance):
