@@ -1,4 +1,4 @@
-"""The coordinator's handle on the roles that host models, as far as it is the same in every training job."""
+"""The coordinator's handle on the roles that host models, as far as it is the same in every job."""
 
 import logging
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cluster.group import Pending, WorkerGroup
 from rloom.config.roles import Hardware
-from rloom.config.schema import JobConfig
+from rloom.config.schema import JobConfig, TrainingConfig
 from rloom.errors import RunError, UserError
 
 log = logging.getLogger("rloom.roles")
@@ -16,13 +16,38 @@ _MODEL_ROLES = ("policy", "reference", "reward")
 
 class ModelRoles:
     config: JobConfig  # settled for `hardware`
+
+    def __init__(self, groups: Mapping[str, WorkerGroup]) -> None:
+        self._models = {name: group for name, group in groups.items() if name in _MODEL_ROLES}
+        self.hardware = {name: _hardware(name, group) for name, group in self._models.items()}
+        self.workers = [info for group in groups.values() for info in group.infos]
+
+    def _announce(self) -> None:
+        for name, group in self._models.items():
+            devices = ", ".join(sorted({info.device for info in group.infos}))
+            log.info("%s: %d x ZeRO-%d on %s", name, len(group), getattr(self.config, name).zero_stage, devices)
+
+    def _load(self, setups: Mapping[str, object]) -> None:
+        """Give each of these roles' workers its setup, all at once."""
+        loading = {name: self._models[name].call("load", setup) for name, setup in setups.items()}
+        sum(loading.values(), Pending([], [])).get()
+        for name, pending in loading.items():
+            slow_routes = pending.get()
+            if len({route is None for route in slow_routes}) > 1:  # they would cut their micro-batches differently
+                raise RunError(f"The {name} ranks disagree on whether the model can be packed: {slow_routes}")
+            if slow_routes[0]:
+                log.warning("The %s %s. That is slower, and as exact.", name, slow_routes[0])
+
+
+class TrainedRoles(ModelRoles):
+    """One of which is trained."""
+
+    config: TrainingConfig
     setup: object  # what each worker's `load` is given
 
     def __init__(self, groups: Mapping[str, WorkerGroup], trained: str) -> None:
-        self._models = {name: group for name, group in groups.items() if name in _MODEL_ROLES}
+        super().__init__(groups)
         self._trained = groups[trained]
-        self.hardware = {name: _hardware(name, group) for name, group in self._models.items()}
-        self.workers = [info for group in groups.values() for info in group.infos]
         self.steps_learned = 0
 
     def load_models(self, run_file: Path) -> None:
@@ -32,17 +57,8 @@ class ModelRoles:
                 f"The worker {self._trained.infos[0]} cannot see {run_file.parent}. "
                 "Set `output_dir` to a folder that all nodes share."
             )
-        for name, group in self._models.items():
-            devices = ", ".join(sorted({info.device for info in group.infos}))
-            log.info("%s: %d x ZeRO-%d on %s", name, len(group), getattr(self.config, name).zero_stage, devices)
-        loading = {name: group.call("load", self.setup) for name, group in self._models.items()}
-        sum(loading.values(), Pending([], [])).get()
-        for name, pending in loading.items():
-            slow_routes = pending.get()
-            if len({route is None for route in slow_routes}) > 1:  # they would cut their micro-batches differently
-                raise RunError(f"The {name} ranks disagree on whether the model can be packed: {slow_routes}")
-            if slow_routes[0]:
-                log.warning("The %s %s. That is slower, and as exact.", name, slow_routes[0])
+        self._announce()
+        self._load(dict.fromkeys(self._models, self.setup))
 
     def export(self, folder: Path) -> None:
         self._trained.call("export", folder).get()

@@ -1,7 +1,6 @@
 """The actor that trains a reward model, and the coordinator's handle on its ranks."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,10 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from actors.models import ModelRoles
+from actors.models import TrainedRoles
+from actors.starting import Workers, start_roles
 from cluster.group import WorkerGroup
-from cluster.launch import cluster_supply, launch
-from cluster.placement import Request, plan_placement
 from cluster.worker import TorchWorker
 from rloom.config.reward import RewardConfig
 from rloom.config.roles import settle_trained
@@ -40,13 +38,11 @@ class RankingActor(TorchWorker):
         self._learner.export(folder)
 
 
-def start_workers(config: RewardConfig) -> AbstractContextManager[dict[str, WorkerGroup]]:
-    request = Request(config.reward.workers, config.reward.gpus_per_worker)
-    plan = plan_placement({"reward": request}, cluster_supply())
-    return launch(plan, {"reward": RankingActor}, config.placement_timeout)
+def start_workers(config: RewardConfig) -> Workers:
+    return start_roles(config, {"reward": RankingActor})
 
 
-class RankingRoles(ModelRoles):
+class RankingRoles(TrainedRoles):
     config: RewardConfig
     setup: "Setup"
 

@@ -5,17 +5,18 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from cluster.worker import TorchWorker, Worker
-from rloom.config.rloo import RewardFunc
+from rloom.config.scoring import RewardFunc
 from rloom.records import Group, join_shards
 from rloom.rewards.functions import FunctionInfo, RewardFunctions, TrainerState
 from rloom.rewards.scores import FunctionScores, ModelScores
 
 if TYPE_CHECKING:
+    from rloom.inference.setup import Setup as InferenceSetup
     from rloom.rloo.setup import Setup
 
 
 class RewardActor(TorchWorker):
-    def load(self, setup: Setup) -> str | None:
+    def load(self, setup: Setup | InferenceSetup) -> str | None:
         from rloom.rewards.scorer import Scorer
 
         assert setup.reward_model is not None
@@ -30,8 +31,10 @@ class RewardActor(TorchWorker):
 
 
 class FunctionActor(Worker):
-    def load(self, entries: list[RewardFunc], columns: dict[str, bool], timeout: float) -> list[FunctionInfo]:
-        self._functions = RewardFunctions(entries, columns, timeout)
+    def load(
+        self, entries: list[RewardFunc], columns: dict[str, bool], timeout: float, tokens: dict[str, str]
+    ) -> list[FunctionInfo]:
+        self._functions = RewardFunctions(entries, columns, timeout, tokens)
         return self._functions.infos
 
     def score(self, numbers: list[int], share: slice, state: TrainerState, *shards: list[Group]) -> FunctionScores:

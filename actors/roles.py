@@ -1,46 +1,35 @@
 """The coordinator's handle on the roles of an RLOO run: starting them, and one method for each thing they do."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-import ray
 
-from actors.models import ModelRoles
+from actors.models import TrainedRoles
 from actors.policy import PolicyActor
 from actors.reference import ReferenceActor
 from actors.reward import FunctionActor, RewardActor
 from actors.scoring import Rewards, Rollout
+from actors.starting import Workers, start_roles
 from cluster.group import WorkerGroup
-from cluster.launch import cluster_supply, launch
-from cluster.placement import Request, plan_placement
 from rloom.config.rloo import RlooConfig
 from rloom.config.roles import settle_roles
-from rloom.records import PerSample, Prompt, join_shards
+from rloom.records import PerSample, Prompt
 from rloom.rewards.scores import Scores
 from rloom.rloo.lesson import Lesson
 from rloom.rloo.setup import Setup
 from rloom.sampling.stream import Stream
 
 _ACTORS = {"policy": PolicyActor, "reference": ReferenceActor, "reward": RewardActor, "reward_funcs": FunctionActor}
-_MOST_FUNCTION_WORKERS = 8
 
 
-@contextmanager
-def start_workers(setup: Setup) -> Iterator[dict[str, WorkerGroup]]:
+def start_workers(setup: Setup) -> Workers:
     """The actors that the run needs, as yet without models."""
-    config, supply = setup.config, cluster_supply()
-    needed = {"policy": True, "reference": setup.reference is not None, "reward": setup.reward_model is not None}
-    roles = {name: getattr(config, name) for name in needed if needed[name]}
-    requests = {name: Request(role.workers, role.gpus_per_worker) for name, role in roles.items()}
-    if config.reward_funcs:
-        fitted = max(1, min(int(supply.cpus), config.prompts_per_step, _MOST_FUNCTION_WORKERS))
-        requests["reward_funcs"] = Request(config.reward_func_workers or fitted, gpus_per_worker=0)
-    with launch(plan_placement(requests, supply, config.placement), _ACTORS, config.placement_timeout) as groups:
-        yield groups
+    needed = {"policy": True, "reference": setup.reference, "reward": setup.reward_model}
+    actors = {role: kind for role, kind in _ACTORS.items() if needed.get(role, setup.config.reward_funcs)}
+    return start_roles(setup.config, actors, setup.config.prompts_per_step)
 
 
-class Roles(ModelRoles):
+class Roles(TrainedRoles):
     config: RlooConfig
     setup: Setup
 
@@ -54,8 +43,7 @@ class Roles(ModelRoles):
         self.score = Rewards(self.config, setup.columns, groups.get("reward"), groups.get("reward_funcs")).score
 
     def sample(self, prompts: Sequence[Prompt], samples: int, stream: Stream) -> Rollout:
-        sampling = self._policy.call("sample", ray.put(prompts), samples, stream)
-        return Rollout(join_shards(sampling.get()), sampling.refs)
+        return Rollout.sampled(self._policy, prompts, samples, stream)
 
     def start_reference(self, rollout: Rollout) -> Callable[[], PerSample | None]:
         """Sets the reference to work. The result waits for its log-probs, or gives None if there is no reference."""

@@ -1,5 +1,6 @@
 """The coordinator's handle on all rewards of a run."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,11 +8,12 @@ from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
+import ray
 
 from cluster.group import CallTimeout, Pending, WorkerGroup
 from rloom import records
-from rloom.config.rloo import RlooConfig
-from rloom.records import Group, PerSample
+from rloom.config.scoring import ScoringConfig, service_of
+from rloom.records import Group, PerSample, Prompt
 from rloom.rewards.functions import TrainerState, timed_out
 from rloom.rewards.scores import FunctionScores, Scores, mix
 
@@ -24,15 +26,28 @@ class Rollout:
     groups: list[Group]
     shards: list[Any]  # references to the same groups, as the samplers left them in Ray's object store
 
+    @classmethod
+    def of(cls, groups: list[Group]) -> "Rollout":
+        """Of groups that the coordinator made."""
+        return cls(groups, [ray.put(groups)])
+
+    @classmethod
+    def sampled(cls, samplers: WorkerGroup, prompts: Sequence[Prompt], *arguments: Any) -> "Rollout":
+        sampling = samplers.call("sample", ray.put(prompts), *arguments)
+        return cls(records.join_shards(sampling.get()), sampling.refs)
+
 
 class Rewards:
     def __init__(
-        self, config: RlooConfig, columns: dict[str, bool], model: WorkerGroup | None, functions: WorkerGroup | None
+        self, config: ScoringConfig, columns: dict[str, bool], model: WorkerGroup | None, functions: WorkerGroup | None
     ) -> None:
         self._config, self._model, self._functions = config, model, functions
         self._infos = []
         if functions is not None:
-            self._infos = functions.call("load", config.reward_funcs, columns, config.reward_timeout).get()[0]
+            # As an argument, a token reaches the workers without showing in a runtime environment or in Ray's logs.
+            variables = [service.token_env for service in map(service_of, config.reward_funcs) if service]
+            tokens = {name: os.environ[name] for name in variables if name in os.environ}
+            self._infos = functions.call("load", config.reward_funcs, columns, config.reward_timeout, tokens).get()[0]
         model_name = [PurePosixPath(config.reward_model_name_or_path or "").name] if model is not None else []
         self._names = _distinct(model_name + [info.name for info in self._infos])
         # A plain function gets a call of its own, so that a time-out can name it. The async ones share one.
@@ -55,20 +70,20 @@ class Rewards:
         self, rollout: Rollout, state: TrainerState
     ) -> tuple[list[PerSample], dict[str, list[Any]], dict[str, float]]:
         assert self._functions is not None
-        count, samples = len(rollout.groups), len(rollout.groups[0].completions)
+        count, starts = len(rollout.groups), np.cumsum([0, *(len(group.completions) for group in rollout.groups)])
         workers = min(len(self._functions), count)
         shares = [slice(rank * count // workers, (rank + 1) * count // workers) for rank in range(workers)]
-        values = np.empty((len(self._infos), count, samples))
+        values = np.full((len(self._infos), count, np.diff(starts).max()), np.nan)
         columns: dict[str, list[Any]] = {}
         logged: dict[str, list[float]] = {}
         for numbers in self._calls:
             arguments = [(numbers, share, state, *rollout.shards) for share in shares]
             pending = self._functions.call_each("score", arguments.__getitem__, workers)
             for share, result in zip(shares, self._wait(pending, numbers, rollout.groups, shares), strict=True):
-                values[numbers, share] = result.values
+                values[numbers, share, : result.values[0].shape[1]] = result.values
                 for name, cells in result.columns.items():
-                    column = columns.setdefault(name, [None] * count * samples)
-                    column[share.start * samples : share.stop * samples] = cells
+                    column = columns.setdefault(name, [None] * starts[-1])
+                    column[starts[share.start] : starts[share.stop]] = cells
                 for name, figures in result.metrics.items():
                     logged.setdefault(name, []).extend(figures)
         return list(values), columns, {name: float(np.mean(figures)) for name, figures in logged.items()}

@@ -7,21 +7,29 @@ from typing import NoReturn
 
 from rloom import __version__
 from rloom.config.flags import parse_flags
+from rloom.config.inference import EvaluateConfig, SampleConfig, ScoreConfig
 from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
-from rloom.config.schema import JobConfig
+from rloom.config.schema import CommandConfig
+from rloom.config.sft import SftConfig
 from rloom.errors import RunError, UserError, suggest
+from rloom.pipeline.flags import parse_pipeline_flags
 from rloom.runs.terminal import harmless
 
-COMMANDS: dict[str, tuple[type[JobConfig], str]] = {
+COMMANDS: dict[str, tuple[type[CommandConfig], str]] = {
     "rloo": (RlooConfig, "Train a policy with RLOO."),
     "reward": (RewardConfig, "Train a reward model on preferences."),
+    "sft": (SftConfig, "Fine-tune a model on examples."),
+    "score": (ScoreConfig, "Score the responses that a data set holds."),
+    "sample": (SampleConfig, "Keep the best of several responses to each prompt."),
+    "evaluate": (EvaluateConfig, "Compare policies and reference answers."),
     "demo": (RlooConfig, "A small real RLOO run that needs no arguments."),
 }
 _USAGE = "\n".join(
     [
         "usage: rloom COMMAND [--config FILE] [--key value ...]\n",
-        *(f"  {name:<8}{purpose}" for name, (_, purpose) in COMMANDS.items()),
+        *(f"  {name:<10}{purpose}" for name, (_, purpose) in COMMANDS.items()),
+        "  pipeline  Run several of these from one file.",
         "\n`rloom COMMAND --help` lists the keys.",
     ]
 )
@@ -33,10 +41,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(__version__ if command == "--version" else _USAGE)
         return 0
     try:
-        if command not in COMMANDS:
-            raise UserError(f"There is no command `{command}`.{suggest(command, COMMANDS)}\n\n{_USAGE}")
-        schema, purpose = COMMANDS[command]
-        sources = parse_flags(schema, flags, f"rloom {command}", purpose)
+        if command == "pipeline":
+            sources = parse_pipeline_flags(flags)
+        elif command in COMMANDS:
+            schema, purpose = COMMANDS[command]
+            sources = parse_flags(schema, flags, f"rloom {command}", purpose)
+        else:
+            raise UserError(f"There is no command `{command}`.{suggest(command, [*COMMANDS, 'pipeline'])}\n\n{_USAGE}")
         importlib.import_module(f"jobs.{command}").run(*sources)
     except (UserError, RunError) as error:
         print(f"Error: {harmless(str(error))}", file=sys.stderr)

@@ -13,12 +13,12 @@ from rloom.runs.reports import Callback, Report, Result
 from rloom.runs.terminal import ProgressDisplay, say
 
 if TYPE_CHECKING:
-    from actors.models import ModelRoles
+    from actors.models import TrainedRoles
 
 
 class Job(Protocol):
     @property
-    def roles(self) -> ModelRoles: ...
+    def roles(self) -> TrainedRoles: ...
 
     @property
     def journal(self) -> Journal: ...

@@ -13,7 +13,7 @@ Message = dict[str, Any]
 Content = str | list[Message]
 TokenIds = NDArray[np.int32]
 
-# One value for each completion of a step, shaped [groups, completions per group].
+# One value for each completion of a step, shaped [groups, completions of the largest group].
 PerSample = NDArray[np.float64]
 SampleMask = NDArray[np.bool_]
 
@@ -29,6 +29,8 @@ class Example:
     margin: float = 0.0
     apo: bool = False
     token_ids: Sequence[TokenIds] | None = None  # of each whole text, in place of prompt and responses
+    gaps: tuple[int, ...] = ()  # the places among its candidates where the row holds null
+    whole_conversation: bool = False  # the assistant's turns within the prompt are to be imitated too
     rows: int = 1  # of the file
     number: int = 0  # in its data set, from 0; this and `columns` only for jobs that hand rows on
     columns: dict[str, Any] = field(default_factory=dict)
@@ -48,6 +50,18 @@ class Completion:
     text: str
     ended: bool
     sampler_logprobs: NDArray[np.float32]  # per token; for the mismatch metric, never for the loss
+    messages: list[Message] | None = None  # if the data gave it as a conversation
+
+    @classmethod
+    def given(cls, content: Content) -> "Completion":
+        """A response from the data. No policy wrote it, so it has no tokens."""
+        text = content if isinstance(content, str) else "\n\n".join(message["content"] for message in content)
+        messages = None if isinstance(content, str) else content
+        return cls(np.empty(0, np.int32), text, True, np.empty(0, np.float32), messages)
+
+    @property
+    def content(self) -> Content:
+        return self.messages or self.text
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +93,14 @@ class Ranking:
     apo: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class Passage:
+    """A text to imitate."""
+
+    token_ids: TokenIds
+    learned: NDArray[np.bool_]  # the tokens in the loss; never the first, which nothing predicts, and always the last
+
+
 def fingerprint(value: Any) -> bytes:
     """Stands for a prompt where keeping all prompts would take too much memory."""
     return hashlib.blake2b(json.dumps(value, sort_keys=True, default=str).encode(), digest_size=12).digest()
@@ -90,12 +112,21 @@ def join_shards(shards: Iterable[Sequence[Group]]) -> list[Group]:
 
 
 def ended(groups: Sequence[Group]) -> SampleMask:
-    return np.array([[completion.ended for completion in group.completions] for group in groups])
+    return by_group(groups, [completion.ended for group in groups for completion in group.completions], True)
 
 
 def lengths(groups: Sequence[Group]) -> NDArray[np.int64]:
-    return np.array([[len(completion.token_ids) for completion in group.completions] for group in groups])
+    return by_group(groups, [len(completion.token_ids) for group in groups for completion in group.completions], 0)
 
 
 def every_sample(groups: Sequence[Group]) -> SampleMask:
-    return np.ones((len(groups), len(groups[0].completions)), dtype=bool)
+    sizes = np.array([len(group.completions) for group in groups])
+    return np.arange(sizes.max()) < sizes[:, None]
+
+
+def by_group(groups: Sequence[Group], values: Any, fill: Any = np.nan) -> NDArray[Any]:
+    """One value for each completion in turn -> a row for each group. Groups from the data may differ in size."""
+    real = every_sample(groups)
+    table = np.full(real.shape, fill)
+    table[real] = values
+    return table

@@ -11,6 +11,8 @@ from rloom.config.loading import load_config
 from rloom.config.reference import reference_page
 from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
+from rloom.pipeline.checks import check_stages
+from rloom.pipeline.file import load_pipeline
 
 ROOT = Path(__file__).parents[1]
 PAGES = "\n".join(page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
@@ -24,7 +26,11 @@ def test_the_reference_page_is_current():
     "recipe", sorted([*ROOT.glob("configs/*.yaml"), *ROOT.glob("benchmarks/*/*.yaml")]), ids=lambda p: p.name
 )
 def test_every_recipe_is_a_valid_config(recipe):
-    assert load_config(RewardConfig if recipe.name.startswith("reward-") else RlooConfig, recipe).dataset_name
+    if recipe.name.startswith("pipeline-"):
+        unset = [name for name, value in load_pipeline(recipe).variables.items() if value is None]
+        check_stages(load_pipeline(recipe, {f"vars.{name}": "someone/something" for name in unset}))
+    else:
+        assert load_config(RewardConfig if recipe.name.startswith("reward-") else RlooConfig, recipe).dataset_name
 
 
 def test_every_command_and_config_in_the_docs_is_valid(monkeypatch):

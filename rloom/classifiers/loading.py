@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
-from rloom.config.schema import JobConfig, Quantization, Role
+from rloom.config.schema import Quantization, Role, TrainingConfig
 from rloom.errors import UserError
 from rloom.models.loading import load_incomplete, refuse_missing, with_adapter, with_new_adapter
 from rloom.models.quantization import import_bitsandbytes, quantization_arguments
@@ -25,7 +25,7 @@ def load_frozen(
     return (with_adapter(model, spec) if spec.adapter else model).requires_grad_(False)
 
 
-def load_trainable(spec: ModelSpec, config: JobConfig, role: Role, device: torch.device) -> nn.Module:
+def load_trainable(spec: ModelSpec, config: TrainingConfig, role: Role, device: torch.device) -> nn.Module:
     attention = config.attn_implementation
     model, lacking = _load_base(spec, 1, config.quantization, role, config.dtype, device, attn_implementation=attention)
     new = _not_in_adapter(spec, lacking)

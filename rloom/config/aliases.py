@@ -4,13 +4,17 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
+from rloom.config.inference import EvaluateConfig, SampleConfig, ScoreConfig
+from rloom.config.prepare import PrepareConfig
 from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
-from rloom.config.schema import JobConfig
+from rloom.config.schema import CommandConfig
+from rloom.config.sft import SftConfig
 from rloom.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -121,8 +125,8 @@ def _prompts_per_step(values: Settings) -> None:
     _translate(values, f"{product} / num_generations {generations}", "prompts_per_step", completions // generations)
 
 
-def _batch_size(values: Settings) -> None:
-    if (batch := _global_batch(values, "reward")) is not None:
+def _batch_size(role: str, values: Settings) -> None:
+    if (batch := _global_batch(values, role)) is not None:
         _translate(values, batch[1], "batch_size", batch[0])
 
 
@@ -160,9 +164,30 @@ def _evaluation(values: Settings) -> None:
     _translate(values, " and ".join(given), "eval_steps", every)
 
 
-_NEEDLESS = {"dataset_num_proc": "the tokenizer already uses all cores"}
+def _one_split(preferred: str, values: Settings) -> None:
+    """A job that reads one split takes it from either key of the training jobs."""
+    given = {key: split for key in _SPLITS if (split := values.pop(key, None)) is not None}
+    if given and values.get("dataset_split") is None:
+        key = preferred if preferred in given else next(iter(given))
+        _translate(values, key, "dataset_split", given[key])
 
-ALIASES: dict[type[JobConfig], Aliases] = {
+
+def _of_one_split(preferred: str, renamed: Mapping[str, str], unavailable: Mapping[str, Any]) -> Aliases:
+    return Aliases(renamed, _SPLITS, (partial(_one_split, preferred),), {}, unavailable)
+
+
+_SPLITS = ("dataset_train_split", "dataset_test_split")
+_NEEDLESS = {"dataset_num_proc": "the tokenizer already uses all cores"}
+_NEEDLESS_ON_ROWS = _NEEDLESS | {
+    "per_device_eval_batch_size": "`max_tokens_per_microbatch` sizes the passes",
+    "logging_steps": "every step is logged",
+}
+_NO_OTHER_SAMPLERS = {
+    "rollout.workers": ("dedicated samplers", ("0",)),
+    "rollout.engine": ("sampling engines other than `native`", ("native",)),
+}
+
+ALIASES: dict[type[CommandConfig], Aliases] = {
     RlooConfig: Aliases(
         renamed={
             "sft_model_path": "model_name_or_path",
@@ -178,23 +203,27 @@ ALIASES: dict[type[JobConfig], Aliases] = {
         computed=(*_BATCH_FACTORS, "total_episodes", "eval_strategy", "num_sample_generations"),
         rules=(_prompts_per_step, _episodes, _evaluation),
         needless=_NEEDLESS,
-        unavailable=_UNAVAILABLE
-        | {
-            "max_staleness": ("sampling ahead of training", ("0",)),
-            "rollout.workers": ("dedicated samplers", ("0",)),
-            "rollout.engine": ("sampling engines other than `native`", ("native",)),
-        },
+        unavailable=_UNAVAILABLE | _NO_OTHER_SAMPLERS | {"max_staleness": ("sampling ahead of training", ("0",))},
     ),
     RewardConfig: Aliases(
         renamed={"activation_checkpointing": "gradient_checkpointing"},
         computed=(*_BATCH_FACTORS, "eval_strategy"),
-        rules=(_batch_size, _evaluation),
-        needless=_NEEDLESS
-        | {
-            "per_device_eval_batch_size": "`max_tokens_per_microbatch` sizes the passes",
-            "lora_task_type": "the scoring head is always trained and saved",
-            "logging_steps": "every step is logged",
-        },
+        rules=(partial(_batch_size, "reward"), _evaluation),
+        needless=_NEEDLESS_ON_ROWS | {"lora_task_type": "the scoring head is always trained and saved"},
         unavailable=_UNAVAILABLE,
     ),
+    SftConfig: Aliases(
+        renamed={"activation_checkpointing": "gradient_checkpointing", "max_seq_length": "max_length"},
+        computed=(*_BATCH_FACTORS, "eval_strategy"),
+        rules=(partial(_batch_size, "policy"), _evaluation),
+        needless=_NEEDLESS_ON_ROWS | dict.fromkeys(("packing", "padding_free"), "rows are packed where that is exact"),
+        unavailable=_UNAVAILABLE
+        | dict.fromkeys(("assistant_only_loss", "completion_only_loss"), ("loss on prompts", ("true",))),
+    ),
+    ScoreConfig: _of_one_split("dataset_test_split", {}, {}),
+    SampleConfig: _of_one_split("dataset_train_split", {}, _NO_OTHER_SAMPLERS),
+    EvaluateConfig: _of_one_split(
+        "dataset_test_split", {"eval_dataset_name": "dataset_name", "max_eval_prompts": "max_rows"}, _NO_OTHER_SAMPLERS
+    ),
+    PrepareConfig: _of_one_split("dataset_train_split", {}, {}),
 }

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from rloom.config.aliases import ALIASES
 from rloom.config.loading import ConfigSource, check_key
 from rloom.config.options import Option, options
-from rloom.config.schema import JobConfig
+from rloom.config.schema import CommandConfig
 from rloom.config.yaml_text import parse_yaml
 from rloom.errors import UserError
 
@@ -28,7 +28,9 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
-def parse_flags(schema: type[JobConfig], arguments: Sequence[str], prog: str, description: str) -> list[ConfigSource]:
+def parse_flags(
+    schema: type[CommandConfig], arguments: Sequence[str], prog: str, description: str
+) -> list[ConfigSource]:
     """The sources of settings that a command line names: its config file, if any, then its flags."""
     parser, known = _Parser(prog, description), options(schema)
     parser.add_argument("--config", metavar="FILE", help="A YAML file of these keys. Flags override it.")
@@ -51,7 +53,7 @@ def _arity(option: Option) -> dict[str, Any]:
     return {"nargs": "*"} if option.accepts(list, tuple) else {}
 
 
-def _with_underscores(schema: type[JobConfig], argument: str) -> str:
+def _with_underscores(schema: type[CommandConfig], argument: str) -> str:
     flag = re.fullmatch(r"--([\w.-]+)(=.*)?", argument, re.DOTALL)
     if flag is None:
         return argument

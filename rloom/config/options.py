@@ -10,6 +10,12 @@ from pydantic.fields import FieldInfo
 
 from rloom.config.schema import Section
 
+SUBJECTS = (
+    *("Model", "Data", "Prompts", "Input", "Rewards", "Judge", "Sampling", "Selection", "RLOO", "Loss", "Training"),
+    *("Evaluation and output", "Run", "Roles"),
+)
+_LEADING = ("model_name_or_path", "model_revision", "policies")
+
 
 @dataclass(frozen=True)
 class Option:
@@ -44,15 +50,14 @@ class Option:
             return "required"
         if isinstance(value, list):
             return " ".join(value)
-        return "" if value is None or value == {} else str(value).lower()
+        return "" if value is None or value == {} else value if isinstance(value, str) else str(value).lower()
 
 
 @cache
 def options(schema: type[Section]) -> dict[str, Option]:
     """Those of one subject stand together."""
-    found = list(_walk(schema))
-    subjects = [option.subject for option in found]
-    return {option.key: option for option in sorted(found, key=lambda option: subjects.index(option.subject))}
+    found = sorted(_walk(schema), key=lambda option: option.key not in _LEADING)
+    return {option.key: option for option in sorted(found, key=lambda option: SUBJECTS.index(option.subject))}
 
 
 def _walk(schema: type[Section], prefix: str = "", subject: str | None = None) -> Iterator[Option]:

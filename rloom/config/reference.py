@@ -1,10 +1,7 @@
 """Writes docs/configuration.md from the schema: `make docs`."""
 
-from collections.abc import Iterator
-from itertools import groupby
-
 from rloom.config.aliases import ALIASES
-from rloom.config.options import Option, options
+from rloom.config.options import SUBJECTS, options
 from rloom.config.schema import JobConfig
 
 _INTRODUCTION = """\
@@ -25,28 +22,30 @@ _INTRODUCTION = """\
 Relative paths start at the working directory. An unknown key is refused with the nearest known one.
 [Coming from TRL](trl.md) lists the aliases. A config may have 262,144 characters, 32 levels of nesting and, with its
 YAML aliases written out, 100,000 values.
+
+"All" jobs are rloo, reward, sft, score, sample and evaluate. `prepare` is a stage of [pipelines](pipelines.md).
 """
 
 
 def reference_page() -> str:
-    jobs = {schema.command: options(schema) for schema in ALIASES}
-    shared = [
-        option
-        for key, option in options(JobConfig).items()
-        if all(own[key].default == option.default for own in jobs.values())
-    ]
-    page = [_INTRODUCTION, *_section("Every job", shared)]
-    for command, own in jobs.items():
-        rest = [option for key, option in own.items() if key not in {common.key for common in shared}]
-        page += _section(f"`rloom {command}`", rest)
+    rows: dict[tuple[str, str, str, str], list[str]] = {}
+    for schema in ALIASES:
+        for option in options(schema).values():
+            rows.setdefault((option.subject, option.key, option.default, option.help), []).append(schema.command)
+    page = [_INTRODUCTION]
+    for subject in SUBJECTS:
+        keys = [key for own, key, *_ in rows if own == subject]
+        listed = sorted((row for row in rows if row[0] == subject), key=lambda row: keys.index(row[1]))
+        table = "".join(f"| `{row[1]}` | {_jobs(rows[row])} | {row[2]} | {row[3]} |\n" for row in listed)
+        page.append(f"## {subject}\n\n| Key | Jobs | Default | Meaning |\n|---|---|---|---|\n{table}")
     return "\n".join(page)
 
 
-def _section(title: str, listed: list[Option]) -> Iterator[str]:
-    yield f"## {title}\n"
-    for subject, members in groupby(listed, key=lambda option: option.subject):
-        rows = "".join(f"| `{option.key}` | {option.default} | {option.help} |\n" for option in members)
-        yield f"### {subject}\n\n| Key | Default | Meaning |\n|---|---|---|\n{rows}"
+def _jobs(commands: list[str]) -> str:
+    jobs = [schema.command for schema in ALIASES if issubclass(schema, JobConfig)]
+    if commands[: len(jobs)] == jobs:
+        return ", ".join(["all", *commands[len(jobs) :]])
+    return ", ".join(commands)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from rloom.config.schema import InputStyle, JobConfig, Role, Section
+from rloom.config.schema import InputStyle, Role, Section, SupervisedConfig
 
 
 class InputSettings(Section):
@@ -36,11 +36,9 @@ class LossSettings(Section):
     """Weight of all other pairs."""
 
 
-class BatchSettings(Section):
+class RateSettings(Section):
     """Training"""
 
-    batch_size: int = Field(8, ge=1)
-    """Rows in one step, over all workers."""
     learning_rate: float = Field(1e-4, ge=0)
     """Peak learning rate."""
 
@@ -58,7 +56,7 @@ class TrainedRoleSettings(Section):
     reward: Role = Role()
 
 
-class RewardConfig(TrainedRoleSettings, MetricSettings, BatchSettings, LossSettings, InputSettings, JobConfig):
+class RewardConfig(TrainedRoleSettings, MetricSettings, RateSettings, LossSettings, InputSettings, SupervisedConfig):
     """The settings of `rloom reward`."""
 
     command: ClassVar[str] = "reward"

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from rloom.config.loading import Config
 from rloom.config.rloo import RlooConfig
-from rloom.config.schema import Role
+from rloom.config.schema import JobConfig, Role, TrainingConfig
+from rloom.config.scoring import ScoringConfig
 
 log = logging.getLogger(__name__)
 
@@ -19,26 +19,41 @@ class Hardware:
     bfloat16: bool = False
 
 
-def settle_trained(config: Config, name: str, hardware: Hardware) -> Config:
+Trained = TypeVar("Trained", bound=TrainingConfig)
+Scoring = TypeVar("Scoring", bound=ScoringConfig)
+
+
+def settle_trained(config: Trained, name: str, hardware: Hardware) -> Trained:
     """Settle the precision, and the role that is trained."""
-    dtype = config.dtype if config.dtype != "auto" else "bfloat16" if hardware.bfloat16 else "float32"
+    dtype = _dtype(config, hardware)
     checkpointing = hardware.cuda if config.gradient_checkpointing is None else config.gradient_checkpointing
     role = getattr(config, name)
     role = _settled(role, hardware, _trained_stage(role, hardware.workers, dtype))
     return config.model_copy(update={"dtype": dtype, "gradient_checkpointing": checkpointing, name: role})
 
 
-def settle_roles(config: RlooConfig, hardware: Mapping[str, Hardware]) -> RlooConfig:
-    """`hardware` has an entry for each of policy, reference and reward that has workers."""
-    config = settle_trained(config, "policy", hardware["policy"])
-    settled: dict[str, Any] = {}
-    for name in hardware.keys() & {"reference", "reward"}:
+def settle_frozen(config: Scoring, hardware: Mapping[str, Hardware]) -> Scoring:
+    """Settle the precision, and the roles in `hardware`, none of which is trained."""
+    if not hardware:
+        return config
+    settled: dict[str, Any] = {"dtype": _dtype(config, hardware.get("policy") or next(iter(hardware.values())))}
+    for name in hardware:
         role = getattr(config, name)
         settled[name] = _settled(role, hardware[name], 3 if role.offloads_parameters else role.zero_stage or 0)
     if "reward" in hardware and config.reward.dtype == "auto":
-        reward_dtype = config.dtype if hardware["reward"].bfloat16 else "float32"
+        reward_dtype = settled["dtype"] if hardware["reward"].bfloat16 else "float32"
         settled["reward"] = settled["reward"].model_copy(update={"dtype": reward_dtype})
     return config.model_copy(update=settled)
+
+
+def settle_roles(config: RlooConfig, hardware: Mapping[str, Hardware]) -> RlooConfig:
+    """`hardware` has an entry for each of policy, reference and reward that has workers."""
+    frozen = {name: devices for name, devices in hardware.items() if name != "policy"}
+    return settle_frozen(settle_trained(config, "policy", hardware["policy"]), frozen)
+
+
+def _dtype(config: JobConfig, hardware: Hardware) -> str:
+    return config.dtype if config.dtype != "auto" else "bfloat16" if hardware.bfloat16 else "float32"
 
 
 def _settled(role: Role, hardware: Hardware, stage: int) -> Role:

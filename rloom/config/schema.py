@@ -21,6 +21,8 @@ def _unlisted(value: Any) -> Any:
 
 OneOrMany = BeforeValidator(_listed)
 LoneItem = BeforeValidator(_unlisted)
+# Marks a key that says where or how fast a job runs, and not what comes of it. A run may go on with another value.
+INCIDENTAL = "incidental"
 
 
 class Section(BaseModel):
@@ -29,39 +31,30 @@ class Section(BaseModel):
     )
 
 
-class ModelSettings(Section):
+class LoadingSettings(Section):
     """Model"""
 
-    model_name_or_path: str = Field(min_length=1)
-    """The model to train, or a LoRA adapter to go on training: a Hub id or a folder."""
-    model_revision: str | None = None
-    """Its Hub branch, tag or commit."""
-    tokenizer_name_or_path: str | None = None
-    """The tokenizer, if not the model's own."""
-    chat_template_path: str | None = None
-    """A Jinja file, or another tokenizer, whose chat template replaces the model's."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, such as `{enable_thinking: false}`."""
     dtype: Dtype = "auto"
     """Precision of the weights in use. `auto` is bfloat16 on GPUs that have it, otherwise float32."""
+    trust_remote_code: Annotated[bool, INCIDENTAL] = False
+    """Run Python code that comes with a model."""
+
+
+class WeightSettings(LoadingSettings):
+    """Model"""
+
+    tokenizer_name_or_path: str | None = None
+    """The tokenizer, if not the model's own."""
+    chat_template_path: str | None = None
+    """A Jinja file, or another tokenizer, whose chat template replaces the model's."""
     attn_implementation: str | None = None
     """The transformers attention kernel for models that cannot be packed."""
-    trust_remote_code: bool = False
-    """Run Python code that comes with a model."""
-    gradient_checkpointing: bool | None = None
-    """Recompute activations to save memory. Unset: on for GPUs, off for the CPU."""
-    use_peft: bool = False
-    """Train a LoRA adapter instead of all weights."""
-    lora_r: int = Field(16, ge=1)
-    """LoRA rank."""
-    lora_alpha: int = Field(32, ge=1)
-    """LoRA scale."""
-    lora_target_modules: Annotated[list[str] | None, OneOrMany] = None
-    """Modules to adapt, or `all-linear`. Unset: PEFT's choice for the architecture."""
     load_in_8bit: bool = False
-    """Quantise the base weights to int8. Needs LoRA."""
+    """Quantise the base weights to int8. To train, it needs LoRA."""
     load_in_4bit: bool = False
-    """Quantise the base weights to NF4. Needs LoRA."""
+    """Quantise the base weights to NF4. To train, it needs LoRA."""
 
     @property
     def quantization(self) -> Quantization | None:
@@ -74,13 +67,46 @@ class ModelSettings(Section):
         return self
 
 
-class DataSettings(Section):
+class ModelSettings(WeightSettings):
+    """Model"""
+
+    model_name_or_path: str = Field(min_length=1)
+    """The model to train, or a LoRA adapter to go on training: a Hub id or a folder."""
+    model_revision: str | None = None
+    """The model's Hub branch, tag or commit."""
+    gradient_checkpointing: Annotated[bool | None, INCIDENTAL] = None
+    """Recompute activations to save memory. Unset: on for GPUs, off for the CPU."""
+    use_peft: bool = False
+    """Train a LoRA adapter instead of all weights."""
+    lora_r: int = Field(16, ge=1)
+    """LoRA rank."""
+    lora_alpha: int = Field(32, ge=1)
+    """LoRA scale."""
+    lora_target_modules: Annotated[list[str] | None, OneOrMany] = None
+    """Modules to adapt, or `all-linear`. Unset: PEFT's choice for the architecture."""
+
+
+class SourceSettings(Section):
     """Data"""
 
     dataset_name: Annotated[str | list[str] | None, LoneItem] = None
-    """The training data: a file, a pattern, a folder or a Hub id; or several."""
+    """The data: a file, a pattern, a folder or a Hub id; or several."""
     dataset_config: str | None = None
     """The configuration of a Hub data set."""
+    skip_bad_rows: bool = False
+    """Skip and count malformed rows, instead of stopping at the first."""
+
+
+class ColumnSettings(SourceSettings):
+    """Data"""
+
+    columns: dict[str, str] = {}
+    """rloom's name for a column, mapped to the data's: `{prompt: question}`."""
+
+
+class DataSettings(ColumnSettings):
+    """Data"""
+
     dataset_train_split: str = "train"
     """The split to train on."""
     dataset_test_split: str | None = None
@@ -89,10 +115,6 @@ class DataSettings(Section):
     """Held-out data from elsewhere: one source, several, or names mapped to sources."""
     eval_dataset_size: float | None = Field(None, gt=0)
     """Hold out this many distinct prompts of the training data, or this share if below 1."""
-    columns: dict[str, str] = {}
-    """rloom's name for a column, mapped to the data's: `{prompt: question}`."""
-    skip_bad_rows: bool = False
-    """Skip and count malformed rows, instead of stopping at the first."""
     shuffle_dataset: bool = True
     """Take the rows in a new seeded order in each epoch."""
 
@@ -129,23 +151,22 @@ class TrainingSettings(Section):
     """Steps to train. Overrides `num_train_epochs`."""
     num_train_epochs: float = Field(1.0, gt=0)
     """Passes over the training data."""
-    max_tokens_per_microbatch: int = Field(4096, ge=1)
-    """Tokens in one forward pass on one worker. It changes memory and speed, never the gradient."""
-    seed: int = Field(42, ge=0, lt=2**63)
-    """Decides the order of rows, what is held out, the samples and any new weights."""
 
 
-class RunSettings(Section):
+class BatchSettings(Section):
+    """Training"""
+
+    batch_size: int = Field(8, ge=1)
+    """Rows in one step, over all workers."""
+
+
+class EvaluationSettings(Section):
     """Evaluation and output"""
 
-    output_dir: str | None = None
-    """The run's folder. Unset: a new one under `runs/`."""
-    run_name: str | None = None
-    """Names that new folder, and the model card."""
     eval_steps: Annotated[float, Field(ge=0)] | Literal["epoch"] | None = None
     """Evaluate every so many steps, at this share of the run if below 1, or each `epoch`; 0 is never.
     Held-out data is always evaluated at the end, unless this is 0."""
-    num_print_samples: int = Field(3, ge=0)
+    num_print_samples: Annotated[int, INCIDENTAL] = Field(3, ge=0)
     """Samples to show after each evaluation."""
 
     @field_validator("eval_steps")
@@ -157,13 +178,13 @@ class RunSettings(Section):
 
 
 class Role(Section):
-    workers: int | None = Field(None, ge=1)
+    workers: Annotated[int | None, INCIDENTAL] = Field(None, ge=1)
     """Actors in the role. Unset: fitted to the cluster."""
-    zero_stage: int | None = Field(None, ge=0, le=3)
+    zero_stage: Annotated[int | None, INCIDENTAL] = Field(None, ge=0, le=3)
     """DeepSpeed ZeRO stage. Unset: 0 for one float32 worker, 3 to offload parameters, otherwise 2."""
-    offload: Literal["none", "optimizer", "parameters", "all"] = "none"
+    offload: Annotated[Literal["none", "optimizer", "parameters", "all"], INCIDENTAL] = "none"
     """What to keep in host memory. `parameters` and `all` need stage 3."""
-    gpus_per_worker: float | None = Field(None, ge=0, le=1)
+    gpus_per_worker: Annotated[float | None, INCIDENTAL] = Field(None, ge=0, le=1)
     """A worker's share of a GPU; 0 puts the role on the CPU. Unset: fitted to the cluster."""
 
     @property
@@ -195,9 +216,9 @@ class Role(Section):
 
 
 class FrozenRole(Role):
-    zero_stage: int | None = Field(None, ge=0, le=3)
+    zero_stage: Annotated[int | None, INCIDENTAL] = Field(None, ge=0, le=3)
     """0 gives each worker a replica, 3 shards the weights. Unset: 0, or 3 to offload parameters."""
-    offload: Literal["none", "parameters", "all"] = "none"
+    offload: Annotated[Literal["none", "parameters", "all"], INCIDENTAL] = "none"
     """Keep the `parameters` in host memory (`all` is the same). Needs stage 3."""
 
     @field_validator("zero_stage")
@@ -208,15 +229,41 @@ class FrozenRole(Role):
         return stage
 
 
-class PlacementSettings(Section):
+class WorkerSettings(Section):
     """Roles"""
 
-    placement_timeout: float = Field(45, gt=0)
+    max_tokens_per_microbatch: Annotated[int, INCIDENTAL] = Field(4096, ge=1)
+    """Tokens in one forward pass on one worker. It changes memory and speed, never the result."""
+    placement_timeout: Annotated[float, INCIDENTAL] = Field(45, gt=0)
     """Seconds to wait for resources that other jobs hold."""
 
 
-# Pydantic lists the fields of the last base first.
-class JobConfig(PlacementSettings, RunSettings, TrainingSettings, DataSettings, ModelSettings):
-    """What every training job is told."""
+class CommandConfig(Section):
+    """Run"""
 
     command: ClassVar[str]
+
+    output_dir: Annotated[str | None, INCIDENTAL] = None
+    """The run's folder. Unset: a new one under `runs/`."""
+    run_name: Annotated[str | None, INCIDENTAL] = None
+    """Names that new folder, and a model card."""
+
+
+class SeedSettings(Section):
+    """Run"""
+
+    seed: int = Field(42, ge=0, lt=2**63)
+    """Decides the order of rows, what is held out, the samples and any new weights."""
+
+
+# Pydantic lists the fields of the last base first.
+class JobConfig(WorkerSettings, SeedSettings, CommandConfig, ColumnSettings, LoadingSettings):
+    """What every job that has workers is told."""
+
+
+class TrainingConfig(EvaluationSettings, TrainingSettings, DataSettings, ModelSettings, JobConfig):
+    """What every training job is told."""
+
+
+class SupervisedConfig(BatchSettings, TrainingConfig):
+    """What the jobs that train on given rows are told."""

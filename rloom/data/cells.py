@@ -31,6 +31,15 @@ class Cells:
         self.origin, self._row, self._numbers = row.origin, row, numbers
         self._columns, self._names = columns, our_names(row.values, columns)
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._names)
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """The row as the data has it."""
+        return self._row.values
+
     def bad(self, problem: str) -> BadRow:
         return BadRow(self.origin, problem)
 
@@ -44,6 +53,9 @@ class Cells:
         value = self.get(name)
         return bool(value.strip()) if isinstance(value, str) else value is not None
 
+    def says_no(self, name: str) -> bool:
+        return str(self.get(name)).strip().lower() in ("false", "0", "0.0")
+
     def others(self) -> dict[str, Any]:
         """Every column but the prompt, under the data's names and under those of `columns`."""
         mapped = {ours: self.get(plain_name(ours)) for ours in self._columns if self.has(plain_name(ours))}
@@ -52,7 +64,7 @@ class Cells:
     def required(self, name: str) -> Any:
         value = self.get(name)
         if value is None:
-            raise self.bad(f"`{self._label(name)}` is {'null' if self.has(name) else 'missing'}.")
+            raise self.bad(f"`{self.label(name)}` is {'null' if self.has(name) else 'missing'}.")
         return value
 
     def text(self, name: str) -> str:
@@ -60,6 +72,19 @@ class Cells:
 
     def texts(self, name: str) -> list[str]:
         return [self._text(item, name) for item in self.items(name)]
+
+    def contents(self, name: str) -> list[Content]:
+        """A list whose entries are each a text, a message or a conversation."""
+        return [
+            [self._message(message, name) for message in (item if isinstance(item, list) else [item])]
+            if isinstance(item, list | dict)
+            else self._text(item, name)
+            for item in self.items(name)
+        ]
+
+    def structure(self, name: str) -> Any:
+        """A list or a mapping, also where a table spells it as text."""
+        return _from_text(self.get(name)) if self.filled(name) else None
 
     def number(self, name: str) -> float:
         return self._number(self.required(name), name)
@@ -97,7 +122,7 @@ class Cells:
 
     def _message(self, message: Any, name: str) -> Message:
         if not _is_message(message):
-            raise self.bad(f"each message of `{self._label(name)}` needs `role` and `content`: {_shown(message)}.")
+            raise self.bad(f"each message of `{self.label(name)}` needs `role` and `content`: {_shown(message)}.")
         if not isinstance(message.get("role"), str):
             speaker = message["from"].lower()
             message = {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": message["value"]}
@@ -125,12 +150,12 @@ class Cells:
         try:
             return self._numbers.read(value, self._row.delimiter)
         except ValueError as problem:
-            raise self.bad(f"`{self._label(name)}` holds {_shown(value)}, which {problem}.") from None
+            raise self.bad(f"`{self.label(name)}` holds {_shown(value)}, which {problem}.") from None
 
     def _wrong(self, name: str, value: Any, expected: str) -> BadRow:
-        return self.bad(f"`{self._label(name)}` must be {expected}, not {_shown(value)}.")
+        return self.bad(f"`{self.label(name)}` must be {expected}, not {_shown(value)}.")
 
-    def _label(self, name: str) -> str:
+    def label(self, name: str) -> str:
         return self._names.get(name) or self._columns.get(name, name)
 
 

@@ -1,6 +1,7 @@
-"""The layouts that data sets come in. Each is a function that looks at the columns and, if it fits, says how to read.
+"""The layouts of prompts and of preferences.
 
-A layout's `read` gives an `Example`, or raises `BadRow`.
+Each is a function that looks at the columns and, if it fits, says how to read. A layout's `read` gives an `Example`, or
+raises `BadRow`.
 """
 
 import re
@@ -17,7 +18,7 @@ from rloom.text.dialogue import shared_start
 
 SEPARATOR = "<sep>"
 _PAIR = (1.0, 0.0)
-_CANDIDATE = re.compile(r"(sample_|ans_|gpt4)(?!.*(_id|_?score|_?reward|_?source|_?model|_?rationale)s?$)")
+CANDIDATE = re.compile(r"(sample_|ans_|gpt4)(?!.*(_id|_?score|_?reward|_?source|_?model|_?rationale)s?$)")
 _TIES = {"tie", "tie (bothbad)", "equal", "same", "both", "neither", "draw"}
 
 
@@ -40,6 +41,7 @@ class Layout:
     columns: Sequence[str | None]  # those that it reads, if they are there
     read: Callable[[Cells], Example]
     grouped: bool = False  # rows with the same prompt belong together
+    single: bool = False  # a row holds one response, and not a list that may have just one
 
 
 def prompts(header: Header) -> Layout | None:
@@ -150,13 +152,13 @@ def scored_responses(header: Header) -> Layout | None:
     def read(cells: Cells) -> Example:
         return Example(cells.origin, context.prompt(cells), [cells.content(response)], [cells.number(score)])
 
-    return Layout("one scored response per row", [*context.columns, response, score], read, grouped=True)
+    return Layout("one scored response per row", [*context.columns, response, score], read, grouped=True, single=True)
 
 
 def candidates(header: Header) -> Layout | None:
     """Without a gold `answer` they have no order. With one, it goes above each of them, as in APO."""
     context = header.context("query", "instruction", "prompt")
-    names = [name for name in header.names if _CANDIDATE.match(name)]
+    names = [name for name in header.names if CANDIDATE.match(name)]
     if context.column is None or not names:
         return None
     gold = header.first("answer")

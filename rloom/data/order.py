@@ -7,8 +7,8 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
+from rloom.config.schema import SupervisedConfig
 from rloom.records import Prompt
 
 
@@ -19,11 +19,11 @@ def prompts_for_step(prompts: Sequence[Prompt], step: int, config: RlooConfig) -
     return [prompts[_order(len(prompts), seed, epoch)[place] if shuffle else place] for epoch, place in places]
 
 
-def steps_per_epoch(count: int, config: RewardConfig) -> int:
+def steps_per_epoch(count: int, config: SupervisedConfig) -> int:
     return math.ceil(count / config.batch_size)
 
 
-def rows_for_step(count: int, step: int, config: RewardConfig) -> NDArray[np.int64]:
+def rows_for_step(count: int, step: int, config: SupervisedConfig) -> NDArray[np.int64]:
     """Indices below `count`. An epoch's last step may be short, so that the epoch takes each row exactly once."""
     epoch, place = divmod(step - 1, steps_per_epoch(count, config))
     places = np.arange(place * config.batch_size, min(count, (place + 1) * config.batch_size))

@@ -12,6 +12,7 @@ from rloom.data.numbers import NumberReader
 from rloom.data.rows import BadRow, Row, Tally, plain_name
 from rloom.data.sources import Part
 from rloom.data.spill import Spill
+from rloom.data.unranked import TO_ANSWER, TO_IMITATE, TO_SCORE
 from rloom.errors import UserError
 from rloom.records import Example, fingerprint
 from rloom.text.dialogue import is_transcript
@@ -43,6 +44,27 @@ class Reader:
         )
         return cls(WITH_RESPONSES, columns, hint, keeps_rows=False)
 
+    @classmethod
+    def of_demonstrations(cls, columns: Mapping[str, str]) -> "Reader":
+        hint = (
+            "Examples go in `prompt` and `completion`, in `messages`, or in another layout of docs/data.md. "
+            "Map other names: `columns: {prompt: NAME, completion: NAME}`."
+        )
+        return cls(TO_IMITATE, columns, hint, keeps_rows=False)
+
+    @classmethod
+    def of_candidates(cls, columns: Mapping[str, str]) -> "Reader":
+        hint = (
+            "Responses go in `prompt` with `completion`, `responses` or `sample_0`, `sample_1`, ...; or in another "
+            "layout of docs/data.md. Map other names: `columns: {prompt: NAME, completion: NAME}`."
+        )
+        return cls(TO_SCORE, columns, hint, keeps_rows=True)
+
+    @classmethod
+    def of_questions(cls, columns: Mapping[str, str]) -> "Reader":
+        """Prompts, with whatever answers stand beside them."""
+        return replace(cls.of_prompts(columns), recognisers=TO_ANSWER)
+
     def fits(self, names: Sequence[str]) -> bool:
         return self._layout(names) is not None
 
@@ -50,18 +72,22 @@ class Reader:
         """Scored responses of one prompt may stand anywhere in any part, so their groups come last."""
         scattered: Spill[Example] = Spill()
         groups: dict[bytes, list[int]] = {}
-        for part in parts:
-            for layout, example in self._read_part(part, tally):
-                if layout.grouped and not self.keeps_rows:
-                    groups.setdefault(fingerprint(example.prompt), []).append(scattered.add(example))
-                else:
-                    yield example
+        for layout, _, example in self.walk(parts, tally):
+            if layout.grouped and not self.keeps_rows:
+                groups.setdefault(fingerprint(example.prompt), []).append(scattered.add(example))
+            else:
+                yield example
         for indices in groups.values():
             members = [scattered[index] for index in indices]
             responses, scores = [m.responses[0] for m in members], [s for m in members for s in m.scores or ()]
             yield replace(members[0], responses=responses, scores=scores, rows=len(members))
 
-    def _read_part(self, part: Part, tally: Tally) -> Iterator[tuple[Layout, Example]]:
+    def walk(self, parts: Sequence[Part], tally: Tally) -> Iterator[tuple[Layout, Cells, Example]]:
+        """Row by row, for a job that needs more of a row than its example."""
+        for part in parts:
+            yield from self._read_part(part, tally)
+
+    def _read_part(self, part: Part, tally: Tally) -> Iterator[tuple[Layout, Cells, Example]]:
         rows, numbers = part.rows(self), NumberReader()
         if not (head := self._head(rows, tally)):
             return
@@ -78,7 +104,7 @@ class Reader:
                 continue
             if self.keeps_rows:
                 example = replace(example, number=tally.read - 1, columns=cells.others())
-            yield layout, example
+            yield layout, cells, example
 
     def _head(self, rows: Iterator[Row | BadRow], tally: Tally) -> list[Row]:
         """The first rows that could be parsed. One of them may lack a column; all of them do not."""

@@ -78,5 +78,5 @@ class Tally:
             f"{prefix}rows_skipped": dict(+self.skipped),
         }
 
-    def reasons(self) -> str:
-        return ", ".join(f"{count} {reason}" for reason, count in (+self.skipped).items())
+    def reasons(self, but: str = "") -> str:
+        return ", ".join(f"{count} {reason}" for reason, count in (+self.skipped).items() if reason != but)

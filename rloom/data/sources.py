@@ -52,11 +52,28 @@ def open_source(name: str, config: str | None) -> Source:
         return Source(name, {"train": [_file_part(file) for file in files]})
     if path.is_dir() and not (path / "README.md").exists() and (splits := _split_files(path)):
         return Source(name, splits)
+    _refuse_if_missing(name)
+    loaded = _load_with_datasets(path, name, config)
+    return Source(name, {split: [dataset_part(rows, f"{name} ({split})")] for split, rows in loaded.items()})
+
+
+def source_files(name: str) -> list[Path]:
+    """The files that a source's rows may come from; none for a Hub data set."""
+    path = Path(name).expanduser()
+    if files := [path] if path.is_file() else _matching_files(path):
+        return files
+    _refuse_if_missing(name)
+    if path.is_dir() and not (path / "README.md").exists() and (splits := _split_files(path)):
+        return [Path(part.name) for parts in splits.values() for part in parts]
+    inside = (file for file in path.rglob("*") if file.is_file())
+    return sorted(file for file in inside if not any(part.startswith(".") for part in file.relative_to(path).parts))
+
+
+def _refuse_if_missing(name: str) -> None:
+    path = Path(name).expanduser()
     looks_local = _format(path) or name.startswith(("/", ".", "~")) or name.count("/") > 1 or glob.has_magic(name)
     if looks_local and not path.exists():
         raise UserError(f"There is no file or folder {path.absolute()}. Check the path.")
-    loaded = _load_with_datasets(path, name, config)
-    return Source(name, {split: [dataset_part(rows, f"{name} ({split})")] for split, rows in loaded.items()})
 
 
 def absolute_source(name: str) -> str:

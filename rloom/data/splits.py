@@ -2,14 +2,16 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rloom.config.schema import JobConfig
+from rloom.config.inference import InferenceConfig
+from rloom.config.prepare import PrepareConfig
+from rloom.config.schema import TrainingConfig
 from rloom.data.sources import Part, Source, dataset_part, open_source, source_label
 from rloom.errors import UserError
 
@@ -30,7 +32,7 @@ class Splits:
         return self.train[0].name + (f" and {len(self.train) - 1} more" if len(self.train) > 1 else "")
 
 
-def find_splits(config: JobConfig, train_dataset: Iterable[Any] | None = None, eval_dataset: Any = None) -> Splits:
+def find_splits(config: TrainingConfig, train_dataset: Iterable[Any] | None = None, eval_dataset: Any = None) -> Splits:
     """The data sets, if given, take the place of those that the config names. `eval_dataset` may map names to some."""
     sources = []
     if train_dataset is not None:
@@ -46,7 +48,22 @@ def find_splits(config: JobConfig, train_dataset: Iterable[Any] | None = None, e
     return Splits(train, held_out, not held_out and (config.eval_dataset_size, config.eval_steps) != (None, None))
 
 
-def choose_held_out(prompts: NDArray[Any], config: JobConfig, most: int) -> NDArray[np.bool_]:
+def find_split(
+    config: InferenceConfig | PrepareConfig, usual: Sequence[str], dataset: Iterable[Any] | None = None
+) -> list[Part]:
+    """The rows of a job that reads one split: the one named, or the only one, or else the first of the `usual`."""
+    if dataset is not None:
+        return [dataset_part(dataset, "dataset")]
+    if config.dataset_name is None:
+        raise UserError("`dataset_name` is not set. Give a file, a folder or a Hub id that holds the data.")
+    parts = []
+    for source in (open_source(name, config.dataset_config) for name in _listed(config.dataset_name)):
+        candidates = [*source.splits] if len(source.splits) == 1 else [name for name in usual if name in source.splits]
+        parts += source.parts(config.dataset_split or (candidates or usual)[0], "dataset_split")
+    return parts
+
+
+def choose_held_out(prompts: NDArray[Any], config: TrainingConfig, most: int) -> NDArray[np.bool_]:
     """A seeded part of the rows, given a key for each one's prompt. `most` caps the part that nobody asked for."""
     keys, owners = np.unique(prompts, return_inverse=True)
     distinct, size = len(keys), config.eval_dataset_size
@@ -75,7 +92,7 @@ def _listed(names: str | list[str]) -> list[str]:
     return [names] if isinstance(names, str) else names
 
 
-def _held_out(config: JobConfig, sources: list[Source], dataset: Any) -> dict[str, list[Part]]:
+def _held_out(config: TrainingConfig, sources: list[Source], dataset: Any) -> dict[str, list[Part]]:
     if isinstance(dataset, Mapping):
         return {str(name): [dataset_part(rows, f"eval_dataset {name}")] for name, rows in dataset.items()}
     if dataset is not None:
@@ -103,7 +120,7 @@ def _labelled(names: str | list[str] | dict[str, str]) -> dict[str, str]:
     return labelled
 
 
-def _test_parts(name: str, config: JobConfig) -> list[Part]:
+def _test_parts(name: str, config: TrainingConfig) -> list[Part]:
     source = open_source(name, config.dataset_config if name in _listed(config.dataset_name or []) else None)
     if list(source.splits) == ["train"]:
         return source.splits["train"]

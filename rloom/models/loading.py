@@ -1,7 +1,7 @@
 """Loading weights: plain, quantised, and with LoRA adapters."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,10 +13,12 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.activations import NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rloom.config.schema import ModelSettings
+from rloom.config.schema import ModelSettings, Role, WeightSettings
 from rloom.errors import UserError, first_line, suggest
 from rloom.models.quantization import import_bitsandbytes, keep_differentiable, quantization_arguments
 from rloom.models.spec import ModelSpec
+from rloom.training.ranks import Ranks
+from rloom.training.zero import partitioned_loading
 
 TRAINED_ADAPTER = "default"
 _INITIAL_ADAPTER = "initial"
@@ -55,7 +57,12 @@ def refuse_missing(spec: ModelSpec, model: PreTrainedModel, missing: list[str]) 
         )
 
 
-def load_causal(spec: ModelSpec, settings: ModelSettings, device: torch.device) -> nn.Module:
+def loading_causal(spec: ModelSpec, settings: WeightSettings, role: Role, ranks: Ranks) -> AbstractContextManager[None]:
+    """Open this around `load_causal` or `load_policy`, so that stage 3 shards the weights as they load."""
+    return partitioned_loading(role, settings.dtype, ranks.device, settings.load_in_4bit or spec.adapter_alters_base)
+
+
+def load_causal(spec: ModelSpec, settings: WeightSettings, device: torch.device) -> nn.Module:
     """The frozen model that `spec` names, adapter included."""
     model = _load_causal_base(spec, settings, device)
     return (with_adapter(model, spec) if spec.adapter else model).requires_grad_(False)
@@ -108,7 +115,7 @@ def without_peft_wrapper(model: Any) -> PreTrainedModel:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def _load_causal_base(spec: ModelSpec, settings: ModelSettings, device: torch.device) -> PreTrainedModel:
+def _load_causal_base(spec: ModelSpec, settings: WeightSettings, device: torch.device) -> PreTrainedModel:
     arguments = quantization_arguments(settings.quantization, settings.dtype, device)
     arguments["attn_implementation"] = settings.attn_implementation
     model, missing = load_incomplete(AutoModelForCausalLM, spec, settings.dtype, **arguments)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rloom.models.attention import PackedAttention
-from rloom.records import TokenIds
+from rloom.records import Passage, TokenIds
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,21 @@ def pad(rows: Sequence[Row], device: torch.device) -> TokenBatch:
     ]
     inputs = {"input_ids": input_ids, "attention_mask": mask}
     return TokenBatch(inputs, joined(predictors, device), _targets(rows, device))
+
+
+def pack_passages(passages: Sequence[Passage], device: torch.device, shares_row: bool) -> TokenBatch:
+    """Whole texts that predict their `learned` tokens: one after another in a row, or else a padded line each."""
+    lines = [passage.token_ids[:-1] for passage in passages]
+    sizes = [len(line) for line in lines]
+    if shares_row:
+        inputs = pack([Row(line, []) for line in lines], device).inputs
+        starts = np.cumsum(sizes) - sizes
+    else:
+        inputs = dict(zip(("input_ids", "attention_mask"), padded(lines, device), strict=True))
+        starts = np.arange(len(lines)) * max(sizes)
+    predictors = [start + np.flatnonzero(passage.learned[1:]) for start, passage in zip(starts, passages, strict=True)]
+    targets = [passage.token_ids[passage.learned] for passage in passages]
+    return TokenBatch(inputs, joined(predictors, device), joined(targets, device))
 
 
 def padded(lines: Sequence[Any], device: torch.device, fill: int = 0, left: bool = False) -> tuple[Tensor, Tensor]:

@@ -24,7 +24,9 @@ from rloom.rewards.formatting import RewardFormatter
 from rloom.rewards.lookup import find_function, pin_name
 from rloom.rewards.record import InputFormat, RewardRecord, ScoreSpread
 from rloom.rewards.spec import check_embeddings, head_labels
-from rloom.training.preparation import check_trainable, find_tokenizer, following_adapter, with_absolute_paths
+from rloom.runs.paths import with_absolute_paths
+from rloom.sampling.spec import find_tokenizer
+from rloom.training.preparation import check_trainable, following_adapter
 
 log = logging.getLogger(__name__)
 

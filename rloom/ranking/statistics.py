@@ -62,10 +62,19 @@ def accuracy_interval(credits: Values, rows: NDArray[np.int64]) -> tuple[float, 
 
 def calibration_error(gaps: Values) -> float:
     """ECE of sigmoid(r_i - r_j) as the chance that i is better, over both orders of each pair, in equal bins."""
+    curve = calibration_curve(gaps)
+    return sum(part["count"] * abs(part["predicted"] - part["observed"]) for part in curve) / (2 * len(gaps))
+
+
+def calibration_curve(gaps: Values) -> list[dict[str, float]]:
+    """For each bin that is not empty: the mean chance that the scores give, and how often it came true."""
     chances = (1 + np.tanh(np.concatenate([gaps, -gaps]) / 2)) / 2
     outcomes = np.repeat([1.0, 0.0], len(gaps))
     bins = np.minimum((chances * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
-    return float(np.abs(np.bincount(bins, chances - outcomes)).sum() / len(chances))
+    return [
+        {"predicted": float(chances[own].mean()), "observed": float(outcomes[own].mean()), "count": int(own.sum())}
+        for own in (bins == number for number in np.unique(bins))
+    ]
 
 
 def correlation(first: Values, second: Values) -> float:

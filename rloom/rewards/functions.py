@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from rloom.config.rloo import RewardFunc
+from rloom.config.scoring import RewardFunc, RewardService, service_of
 from rloom.errors import RunError, UserError
-from rloom.records import Group, PerSample
+from rloom.records import Completion, Content, Group, PerSample, Prompt, by_group
 from rloom.rewards.lookup import is_async, load_function, name_of, users_traceback
 from rloom.rewards.scores import FunctionScores
+from rloom.services.client import ServiceError
+from rloom.services.reward import HttpReward
 
 _PROVIDED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _ROWS_NAMED = 20
@@ -48,12 +50,24 @@ def timed_out(name: str, seconds: float, groups: Sequence[Group]) -> RunError:
     )
 
 
+def _as_argument(prompt: Prompt, completion: Completion) -> Content:
+    """In the form of its prompt."""
+    if isinstance(prompt.content, str):
+        return completion.text
+    return copy.deepcopy(completion.messages) or [{"role": "assistant", "content": completion.text}]
+
+
 class RewardFunctions:
-    def __init__(self, entries: Sequence[RewardFunc], columns: Mapping[str, bool], timeout: float) -> None:
-        """`columns` are the data's columns besides the prompt, each with whether all of its splits have it."""
+    def __init__(
+        self, entries: Sequence[RewardFunc], columns: Mapping[str, bool], timeout: float, tokens: Mapping[str, str]
+    ) -> None:
+        """`columns` are the data's columns besides the prompt, each with whether all of its splits have it.
+
+        `tokens` are the coordinator's, by the name of their variable.
+        """
         self._patchy = {column for column, everywhere in columns.items() if not everywhere}
-        self._functions = [load_function(entry) for entry in entries]
         self._columns = [column for column in columns if column not in _PROVIDED]
+        self._functions = [self._load(entry, tokens) for entry in entries]
         self._timeout = timeout
         self._loop = asyncio.new_event_loop()  # one for the whole run: HTTP clients stay bound to their first
         self._wanted = [self._arguments_of(function) for function in self._functions]
@@ -67,6 +81,12 @@ class RewardFunctions:
             started = self._loop.run_until_complete(self._finish_all(numbers, started, groups))
         result.values.extend(self._checked(n, output, groups) for n, output in zip(numbers, started, strict=True))
         return result
+
+    def _load(self, entry: RewardFunc, tokens: Mapping[str, str]) -> Callable[..., Any]:
+        if service := service_of(entry):
+            return HttpReward(service, self._columns, tokens.get(service.token_env))
+        assert not isinstance(entry, RewardService)
+        return load_function(entry)
 
     def _arguments_of(self, function: Callable[..., Any]) -> list[str]:
         offered = [*_PROVIDED, *self._columns]
@@ -97,10 +117,8 @@ class RewardFunctions:
         # Copies, so that a function that edits its arguments misleads no other.
         arguments = {name: [copy.deepcopy(p.columns.get(name)) for p, _ in samples] for name in self._columns} | {
             "prompts": [copy.deepcopy(prompt.content) for prompt, _ in samples],
-            "completions": [
-                c.text if isinstance(p.content, str) else [{"role": "assistant", "content": c.text}] for p, c in samples
-            ],
-            "completion_ids": [completion.token_ids.tolist() for _, completion in samples],
+            "completions": [_as_argument(prompt, completion) for prompt, completion in samples],
+            "completion_ids": [c.token_ids.tolist() if len(c.token_ids) or not c.text else None for _, c in samples],
             "trainer_state": state,
             "log_extra": log_extra,
             "log_metric": lambda name, value: logs.metrics.setdefault(name, []).append(float(value)),
@@ -118,6 +136,8 @@ class RewardFunctions:
         try:
             async with deadline:
                 return await output if inspect.isawaitable(output) else output
+        except ServiceError as error:
+            raise self._failure(number, groups, f"failed: {error}") from None
         except Exception as error:
             if deadline.expired():
                 raise timed_out(self.infos[number].name, self._timeout, groups) from None
@@ -136,7 +156,7 @@ class RewardFunctions:
             raise self._failure(number, groups, f"returned {len(values)} rewards for {count} completions.")
         if np.isinf(values).any():
             raise self._failure(number, groups, "returned an infinite reward. Return a finite number, or None.")
-        return values.reshape(len(groups), -1)
+        return by_group(groups, values)
 
     def _failure(self, number: int, groups: Sequence[Group], problem: str) -> RunError:
         return RunError(f"The reward function `{self.infos[number].name}`, on {name_rows(groups)}, {problem}")

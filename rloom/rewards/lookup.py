@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rloom.config.rloo import RewardFactory, RewardFunc
+from rloom.config.scoring import RewardFactory, RewardFunc, service_of
 from rloom.errors import UserError, suggest
 
 
@@ -19,12 +19,10 @@ def pin(entry: RewardFunc) -> RewardFunc:
     """Check an entry as far as is possible without running it, and make a file's path absolute."""
     if isinstance(entry, RewardFactory):
         return RewardFactory(name=pin_name(entry.name), kwargs=entry.kwargs)
-    return pin_name(entry) if isinstance(entry, str) else entry
+    return pin_name(entry) if isinstance(entry, str) and not service_of(entry) else entry
 
 
 def pin_name(reference: str, key: str = "reward_funcs") -> str:
-    if reference.startswith(("http://", "https://")):
-        raise UserError(f"`{key}` holds a URL, but this version of rloom cannot call one. Use an async function.")
     place, _, name = reference.rpartition(":")
     if not place or not name:
         raise UserError(f"`{key}` holds {reference!r}. Write `file.py:name` or `module:name`.")
@@ -36,7 +34,7 @@ def pin_name(reference: str, key: str = "reward_funcs") -> str:
     return f"{file}:{name}"
 
 
-def load_function(entry: RewardFunc) -> Callable[..., Any]:
+def load_function(entry: str | RewardFactory | Callable[..., Any]) -> Callable[..., Any]:
     if callable(entry):
         return entry
     if isinstance(entry, str):

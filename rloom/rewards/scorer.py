@@ -1,6 +1,7 @@
 """Scoring completions with a reward model."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 from torch import Tensor
@@ -8,9 +9,9 @@ from torch import Tensor
 from rloom.classifiers.hosting import HostedClassifier
 from rloom.classifiers.loading import load_frozen
 from rloom.classifiers.module import Classifier
-from rloom.config.rloo import RewardRole
+from rloom.config.scoring import RewardRole
 from rloom.errors import RunError
-from rloom.records import Group
+from rloom.records import Group, by_group
 from rloom.rewards.scores import ModelScores
 from rloom.rewards.spec import RewardModelSpec
 from rloom.training.engine import Engine
@@ -27,14 +28,18 @@ class Scorer:
 
     def score(self, groups: Sequence[Group]) -> ModelScores:
         """This rank's share of the scores; the other samples hold 0."""
-        texts = [self._formatter.render(g.prompt.content, c.text) for g in groups for c in g.completions]
+        texts = [self._formatter.render(g.prompt.content, c.content) for g in groups for c in g.completions]
         inputs = self._formatter.tokenize(texts, [c.ended for group in groups for c in group.completions])
-        samples = len(groups[0].completions)
-        scores = self.model.measure([inputs[start : start + samples] for start in range(0, len(inputs), samples)])
+        # A blank prompt with an empty response leaves some models nothing to read. It stays unscored.
+        readable, remaining = np.array([len(entry.token_ids) > 0 for entry in inputs]), iter(inputs)
+        rows = [[entry for entry in islice(remaining, len(g.completions)) if len(entry.token_ids)] for g in groups]
+        scores = np.full(len(inputs), np.nan)
+        if readable.any():
+            scores[readable] = self.model.measure([row for row in rows if row])
         if np.isinf(scores).any():
             raise RunError("The reward model gave an infinite score. Try `reward.dtype: float32`.")
         truncated = sum(entry.truncated for entry in inputs) if self.engine.ranks.rank == 0 else 0
-        return ModelScores(scores.reshape(len(groups), samples), truncated)
+        return ModelScores(by_group(groups, scores), truncated)
 
     def _read_out(self, logits: Tensor) -> Tensor:
         if self._spec.label is not None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rloom.config.rloo import RlooConfig
+from rloom.config.scoring import RewardSettings
 from rloom.records import PerSample, SampleMask
 
 
@@ -30,11 +30,11 @@ class Scores:
     metrics: dict[str, float] = field(default_factory=dict)
 
 
-def mix(rewards: list[PerSample], ended: SampleMask, config: RlooConfig) -> PerSample:
+def mix(rewards: list[PerSample], ended: SampleMask, config: RewardSettings) -> PerSample:
     """The weighted sum without the missing rewards, clamped, minus the penalty for not ending."""
     stacked = np.stack(rewards, axis=-1)
     total = np.nansum(stacked * np.array(config.reward_weights or 1.0), axis=-1)
     total[np.isnan(stacked).all(axis=-1)] = np.nan
     if config.reward_clip_range is not None:
         total = total.clip(*config.reward_clip_range)
-    return total - (config.missing_eos_penalty or 0.0) * ~ended
+    return total - (getattr(config, "missing_eos_penalty", None) or 0.0) * ~ended  # only jobs that sample have it

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from rloom.config.rloo import RlooConfig
 from rloom.config.schema import Quantization
+from rloom.config.scoring import ScoringConfig
 from rloom.errors import UserError, suggest
 from rloom.models.quantization import check_quantization
 from rloom.models.spec import ModelSpec, context_length, find_model
 from rloom.rewards.formatting import RewardFormatter
 from rloom.rewards.record import FILE_NAME, InputFormat, RewardRecord, ScoreSpread, Style, read_record
+from rloom.sampling.spec import PolicySpec
 from rloom.text.tokenizers import load_tokenizer
 
 _NO_LIMIT = 10**9
@@ -30,15 +31,13 @@ class RewardModelSpec:
         return RewardFormatter(load_tokenizer(self.tokenizer_places, self.model.trust_remote_code), self.format)
 
 
-def find_reward_model(
-    config: RlooConfig, conversational: bool, policy: ModelSpec, policy_tokenizer: list[tuple[str, str | None]]
-) -> RewardModelSpec:
+def find_reward_model(config: ScoringConfig, conversational: bool, policy: PolicySpec | None) -> RewardModelSpec:
     assert config.reward_model_name_or_path is not None
     model = find_model(config.reward_model_name_or_path, "reward_model_name_or_path", None, config.trust_remote_code)
-    architecture, theirs = model.config(), policy.config()
+    architecture, theirs = model.config(), policy.model.config() if policy else None
     # Reward models for TRL's earlier trainers were fed the policy's tokens, and many were saved without a tokenizer.
     same_family = all(getattr(architecture, k, 0) == getattr(theirs, k, 1) for k in ("model_type", "vocab_size"))
-    places = model.tokenizer_places + (policy_tokenizer if same_family else [])
+    places = model.tokenizer_places + (policy.tokenizer_places if policy and same_family else [])
     tokenizer = load_tokenizer(places, config.trust_remote_code)
     check_embeddings(model, tokenizer)
     labels = head_labels(model)
@@ -106,7 +105,7 @@ def head_labels(model: ModelSpec) -> list[str] | None:
 
 
 def _assumed_format(
-    config: RlooConfig, model: ModelSpec, tokenizer: PreTrainedTokenizerBase, conversational: bool
+    config: ScoringConfig, model: ModelSpec, tokenizer: PreTrainedTokenizerBase, conversational: bool
 ) -> InputFormat:
     style = config.reward_input
     if style == "auto":
@@ -122,7 +121,7 @@ def _assumed_format(
 
 
 def _recorded_format(
-    config: RlooConfig, model: ModelSpec, tokenizer: PreTrainedTokenizerBase, record: RewardRecord
+    config: ScoringConfig, model: ModelSpec, tokenizer: PreTrainedTokenizerBase, record: RewardRecord
 ) -> InputFormat:
     if config.reward_input not in ("auto", record.input.style):
         raise UserError(
@@ -133,7 +132,7 @@ def _recorded_format(
     return record.input.model_copy(update={"max_length": limit})
 
 
-def _recorded_spread(config: RlooConfig, model: ModelSpec, record: RewardRecord | None) -> ScoreSpread:
+def _recorded_spread(config: ScoringConfig, model: ModelSpec, record: RewardRecord | None) -> ScoreSpread:
     if record is None or record.scores is None or not record.scores.std:
         raise UserError(
             f"`reward_standardize` needs the mean and a spread above 0 in the {FILE_NAME} that `rloom reward` "

@@ -1,30 +1,27 @@
 """What a policy worker and a reference worker do, in one process and without Ray."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 
-from rloom.config.schema import Role
 from rloom.models.causal import CausalLM
 from rloom.models.hosting import HostedModel
-from rloom.models.loading import as_at_step_zero, load_causal, load_policy
-from rloom.models.spec import ModelSpec
+from rloom.models.loading import as_at_step_zero, load_causal, load_policy, loading_causal
 from rloom.records import Group, PerSample, Prompt, every_sample
 from rloom.rloo.learner import Learner
 from rloom.rloo.setup import Setup
-from rloom.sampling.sampler import Sampler
+from rloom.sampling.sampler import Sampler, share_of
 from rloom.sampling.stream import Stream
 from rloom.training.engine import Engine, TrainingEngine
 from rloom.training.export import export
 from rloom.training.ranks import Ranks
-from rloom.training.zero import partitioned_loading
 
 
 class Policy:
     def __init__(self, setup: Setup, ranks: Ranks) -> None:
         config = setup.config
         self._setup, self._ranks = setup, ranks
-        with _loading(setup, setup.policy, config.policy, ranks):
+        with loading_causal(setup.policy, config, config.policy, ranks):
             self._weights = load_policy(setup.policy, config, ranks.device, config.seed, setup.shares_reference)
         module = CausalLM(self._weights, config.temperature)
         self.engine = TrainingEngine(module, config.policy, config.dtype, ranks, config, config.updates_per_step)
@@ -34,9 +31,8 @@ class Policy:
 
     def sample(self, prompts: Sequence[Prompt], samples: int, stream: Stream) -> list[Group]:
         """The groups of this rank's share of the prompts."""
-        by_length = sorted(enumerate(prompts), key=lambda entry: len(entry[1].token_ids))
         with self.engine.gathered():
-            return self.sampler.sample(by_length[self._ranks.rank :: self._ranks.size], samples, stream)
+            return self.sampler.sample(share_of(list(enumerate(prompts)), self._ranks), samples, stream)
 
     def logprobs(self, groups: Sequence[Group], as_reference: bool = False) -> PerSample:
         """This rank's share of the completions' log-probs. A LoRA policy can also give those of its reference."""
@@ -51,7 +47,7 @@ class Reference:
     def __init__(self, setup: Setup, ranks: Ranks) -> None:
         config = setup.config
         assert setup.reference is not None
-        with _loading(setup, setup.reference, config.reference, ranks):
+        with loading_causal(setup.reference, config, config.reference, ranks):
             module = CausalLM(load_causal(setup.reference, config, ranks.device), config.temperature)
         self.engine = Engine(module, config.reference, config.dtype, ranks)
         self.model = HostedModel(module, self.engine, config.max_tokens_per_microbatch, setup.longest_sequence)
@@ -59,8 +55,3 @@ class Reference:
     def logprobs(self, groups: Sequence[Group]) -> PerSample:
         """This rank's share of the completions' log-probs."""
         return self.model.measure(groups, every_sample(groups)).logprob
-
-
-def _loading(setup: Setup, spec: ModelSpec, role: Role, ranks: Ranks) -> AbstractContextManager[None]:
-    whole = setup.config.load_in_4bit or spec.adapter_alters_base
-    return partitioned_loading(role, setup.config.dtype, ranks.device, whole)

@@ -1,8 +1,6 @@
 """A run's folder. Nothing that an earlier run finished is ever overwritten."""
 
 import fcntl
-import json
-import math
 import os
 import re
 import time
@@ -11,23 +9,25 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from rloom import __version__
 from rloom.config.loading import dump_config
-from rloom.config.schema import JobConfig
+from rloom.config.schema import CommandConfig
 from rloom.errors import UserError
+from rloom.runs.json_text import to_json
 from rloom.runs.reports import Callback, Report
 
 _CONFIG_MARK = "# Written by rloom"
 _RESULTS = ("metrics.jsonl", "completions.jsonl", "results.jsonl", "summary.json", "checkpoints", "final")
+_SELECTIONS = ("pairs.jsonl", "apo.jsonl")
+# A folder that holds one of these belongs to a command that goes on in it when it is run again.
+PROGRESS, PIPELINE = "progress", "pipeline.json"
 _EVALUATIONS = ("eval_completions.jsonl", "eval_scores.jsonl")
 # Part of the path at which Ray unpacks a job's `--working-dir`.
 _RAY_COPY = "working_dir_files"
 
 
-def choose_folder(output_dir: str | None, run_name: str) -> Path:
-    """Check, without writing anything, where the run will go."""
+def choose_folder(output_dir: str | None, run_name: str, resumes: str | None = None) -> Path:
+    """Check, without writing anything, where the run will go. A folder that holds `resumes` may be used again."""
     if output_dir is None:
         stem = re.sub(r"[^\w.-]+", "-", run_name).lstrip(".") + time.strftime("-%Y%m%d-%H%M%S")
         output_dir = f"runs/{stem}-{os.urandom(2).hex()}"
@@ -42,13 +42,15 @@ def choose_folder(output_dir: str | None, run_name: str) -> Path:
     nearest = next(place for place in (path, *path.parents) if place.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise UserError(f"Cannot write to `output_dir` {path}: {nearest} is not a writable folder. Choose another.")
-    _check_unused(path)
+    _check_unused(path, resumes)
     return path
 
 
-def _check_unused(path: Path) -> None:
+def _check_unused(path: Path, resumes: str | None) -> None:
+    if resumes is not None and (path / resumes).exists():
+        return
     # A run that stopped before its first step leaves nothing worth keeping, so its folder may be used again.
-    taken = [name for name in _RESULTS if (path / name).exists()]
+    taken = [name for name in (*_RESULTS, *_SELECTIONS, PROGRESS, PIPELINE) if (path / name).exists()]
     if (path / "config.yaml").exists() and not (path / "config.yaml").read_bytes().startswith(_CONFIG_MARK.encode()):
         taken.append("config.yaml")
     if not (path / "config.yaml").exists():
@@ -58,10 +60,19 @@ def _check_unused(path: Path) -> None:
 
 
 @contextmanager
-def claim_folder(config: JobConfig) -> Iterator["RunFolder"]:
-    """Create the folder, and keep other runs out of it. The lock ends with the process, however that ends."""
+def claim_folder(config: CommandConfig) -> Iterator["RunFolder"]:
+    """For a run that starts from nothing."""
     assert config.output_dir is not None
-    path = Path(config.output_dir)
+    with lock_folder(Path(config.output_dir)) as folder:
+        folder.write_config(dump_config(config))
+        for name in _EVALUATIONS:  # of a start that took no step; `_check_unused` has refused any others
+            (folder.path / name).unlink(missing_ok=True)
+        yield folder
+
+
+@contextmanager
+def lock_folder(path: Path, resumes: str | None = None) -> Iterator["RunFolder"]:
+    """Create the folder, and keep other runs out of it. The lock ends with the process, however that ends."""
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock = (path / ".lock").open("w")
@@ -74,29 +85,29 @@ def claim_folder(config: JobConfig) -> Iterator["RunFolder"]:
             raise UserError(f"Another run is writing to {path}. Set another `output_dir`.") from None
         except OSError:
             pass  # some cluster file systems have no locks
-        _check_unused(path)
-        yield RunFolder(path, config)
+        _check_unused(path, resumes)
+        yield RunFolder(path)
 
 
 class RunFolder(Callback):
-    def __init__(self, path: Path, config: JobConfig) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
+
+    def write_config(self, text: str) -> None:
         header = f"{_CONFIG_MARK} {__version__}. Run it into a new `output_dir` to repeat this run.\n"
-        self._replace("config.yaml", header + dump_config(config))
-        for name in _EVALUATIONS:  # of a start that took no step; `_check_unused` has refused any others
-            (path / name).unlink(missing_ok=True)
+        self._replace("config.yaml", header + text)
 
     def on_step(self, report: Report) -> None:
         for name, rows in report.logged_rows().items():
-            self._append(name, rows)
-        self._append("metrics.jsonl", [{"step": report.step, **report.metrics}])
+            self.append(name, rows)
+        self.append("metrics.jsonl", [{"step": report.step, **report.metrics}])
 
     def on_evaluation(self, report: Report) -> None:
         for name, rows in report.logged_rows().items():
-            self._append(f"eval_{name}", rows)
+            self.append(f"eval_{name}", rows)
 
     def write_json(self, name: str, value: Any) -> None:
-        self._replace(name, _json(value, indent=2) + "\n")
+        self._replace(name, to_json(value, indent=2) + "\n")
 
     @contextmanager
     def writing_final(self) -> Iterator[Path]:
@@ -106,28 +117,12 @@ class RunFolder(Callback):
         yield partial
         partial.rename(self.path / "final")
 
-    def _append(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
+    def append(self, name: str, rows: Iterable[dict[str, Any]]) -> int:
+        """Returns how many there were."""
         with (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
-            file.writelines(_json(row) + "\n" for row in rows)
+            return sum(bool(file.write(to_json(row) + "\n")) for row in rows)
 
     def _replace(self, name: str, text: str) -> None:
         partial = self.path / f"{name}.partial"
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
         partial.replace(self.path / name)
-
-
-def _json(value: Any, indent: int | None = None) -> str:
-    text = json.dumps(_plain(value), ensure_ascii=False, indent=indent, default=str)
-    # Some readers end a line at these, and terminals obey the C1 controls.
-    return re.sub("[\x7f-\x9f\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text)
-
-
-def _plain(value: Any) -> Any:
-    """NaN is not JSON, so it is written as null."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

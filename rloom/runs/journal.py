@@ -8,13 +8,18 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
-from rloom.config.schema import JobConfig
+from rloom.config.schema import TrainingConfig
 from rloom.runs.reports import Report
 
 
 class Journal:
     def __init__(
-        self, config: JobConfig, steps_per_epoch: Fraction, evaluates: bool, tokens: str, evaluates_first: bool = True
+        self,
+        config: TrainingConfig,
+        steps_per_epoch: Fraction,
+        evaluates: bool,
+        tokens: str,
+        evaluates_first: bool = True,
     ) -> None:
         """`tokens` names the metric that holds a step's tokens."""
         assert config.max_steps is not None

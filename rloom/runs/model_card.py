@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from rloom import __version__
-from rloom.config.schema import JobConfig
+from rloom.config.schema import TrainingConfig
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class CardText:
     results: tuple[str, ...]  # keys of the summary
 
 
-def model_card(text: CardText, config: JobConfig, base: str, summary: Mapping[str, Any]) -> str:
+def model_card(text: CardText, config: TrainingConfig, base: str, summary: Mapping[str, Any]) -> str:
     front: dict[str, Any] = {
         "library_name": "peft" if config.use_peft else "transformers",
         "pipeline_tag": text.pipeline_tag,

@@ -9,6 +9,7 @@ from datetime import timedelta
 from types import TracebackType
 from typing import Self
 
+from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
@@ -61,13 +62,21 @@ def show_samples(samples: Sequence[Mapping[str, str]]) -> None:
         console.print(table)
 
 
-class ProgressDisplay(Callback):
-    def __init__(self, steps: int, samples: int) -> None:
-        self._steps, self._samples = steps, samples
-        self._recent_times: deque[float] = deque(maxlen=20)
+def show_table(rows: Sequence[Mapping[str, str]]) -> None:
+    """Each row maps the same headings to its cells. In a log, no cell is wrapped."""
+    table = Table(box=box.SIMPLE_HEAD)
+    for heading in rows[0]:
+        table.add_column(Text(harmless(heading)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(harmless(cell)) for cell in row.values()))
+    (console if console.is_terminal else Console(file=console.file, width=400)).print(table)
+
+
+class ProgressBar:
+    def __init__(self, total: int, description: str) -> None:
         line = TextColumn("{task.description}", markup=False)
         self._bar = Progress(BarColumn(bar_width=12), line, console=console, disable=not console.is_terminal)
-        self._task = self._bar.add_task(f"step 0/{steps}", total=steps)
+        self._task = self._bar.add_task(harmless(description), total=total)
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -76,17 +85,25 @@ class ProgressDisplay(Callback):
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self._bar.stop()
 
+    def show(self, completed: int, line: str, seconds_left: float) -> None:
+        line = f"{line}  {timedelta(seconds=math.ceil(seconds_left))} left"
+        self._bar.update(self._task, completed=completed, description=harmless(line))
+        if not console.is_terminal:
+            say(line)
+
+
+class ProgressDisplay(ProgressBar, Callback):
+    def __init__(self, steps: int, samples: int) -> None:
+        super().__init__(steps, f"step 0/{steps}")
+        self._steps, self._samples = steps, samples
+        self._recent_times: deque[float] = deque(maxlen=20)
+
     def on_step(self, report: Report) -> None:
         metrics = report.metrics
         self._recent_times.append(metrics["step_time"])
         left = (self._steps - report.step) * sum(self._recent_times) / len(self._recent_times)
-        line = (
-            f"step {report.step}/{self._steps}  {report.headline()}  "
-            f"{metrics['tokens_per_second']:.0f} tokens/s  {timedelta(seconds=math.ceil(left))} left"
-        )
-        self._bar.update(self._task, completed=report.step, description=line)
-        if not console.is_terminal:
-            say(line)
+        line = f"step {report.step}/{self._steps}  {report.headline()}  {metrics['tokens_per_second']:.0f} tokens/s"
+        self.show(report.step, line, left)
 
     def on_evaluation(self, report: Report) -> None:
         say(f"evaluation at step {report.step}: {report.headline('eval_')}", "bold")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from rloom.config.rloo import RlooConfig
+from rloom.config.generating import GeneratingConfig
 from rloom.errors import RunError
 from rloom.models.causal import CausalLM, Route
 from rloom.records import Completion, Group, Prompt, TokenIds
@@ -18,6 +18,7 @@ from rloom.sampling.padded_decoder import PaddedDecoder
 from rloom.sampling.shared_decoder import SharedPromptDecoder
 from rloom.sampling.stream import Stream
 from rloom.text.codec import decode_completion
+from rloom.training.ranks import Ranks
 
 
 class Decoder(Protocol):
@@ -32,12 +33,17 @@ class Decoder(Protocol):
         """Go on with only these of the current sequences."""
 
 
+def share_of(prompts: Sequence[tuple[int, Prompt]], ranks: Ranks) -> list[tuple[int, Prompt]]:
+    """This rank's prompts. Each rank gets short ones and long ones alike."""
+    return sorted(prompts, key=lambda entry: len(entry[1].token_ids))[ranks.rank :: ranks.size]
+
+
 class Sampler:
     def __init__(
         self,
         model: CausalLM,
         tokenizer: PreTrainedTokenizerBase,
-        config: RlooConfig,
+        config: GeneratingConfig,
         stop_ids: Sequence[int],
         device: torch.device,
     ) -> None:
@@ -99,7 +105,10 @@ class Sampler:
 
     def _draw(self, logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         probabilities = logits.softmax(dim=-1)
-        tokens = draw(truncate(probabilities, self._config.top_k, self._config.top_p), noise)
+        if self._config.temperature == 0:
+            tokens = logits.argmax(dim=-1)
+        else:
+            tokens = draw(truncate(probabilities, self._config.top_k, self._config.top_p), noise)
         return tokens, probabilities.gather(1, tokens[:, None]).squeeze(1).log()
 
     def _completion(self, prompt: Prompt, tokens: TokenIds, logprobs: NDArray[np.float32]) -> Completion:

@@ -9,6 +9,7 @@ import numpy as np
 class Purpose(IntEnum):
     TRAINING = 0
     EVALUATION = 1
+    REJECTION_SAMPLING = 2
 
 
 @dataclass(frozen=True)

@@ -35,13 +35,20 @@ class PromptEncoder:
         """The text that the policy continues. A conversation that ends in an assistant turn goes on in that turn."""
         if isinstance(content, str):
             return self._template.replace("{}", content)
+        turn = "continue_final_message" if content[-1]["role"] == "assistant" else "add_generation_prompt"
+        return self._chat(content, origin, **{turn: True})
+
+    def render_whole(self, messages: list[Message], origin: str) -> str:
+        """A conversation with its last turn closed."""
+        return self._chat(messages, origin)
+
+    def _chat(self, content: list[Message], origin: str, **how: bool) -> str:
         messages = list(content)
         if user_turns := [index for index, message in enumerate(messages) if message["role"] == "user"]:
             last = messages[user_turns[-1]]
             messages[user_turns[-1]] = last | {"content": self.render(last["content"])}
-        turn = "continue_final_message" if messages[-1]["role"] == "assistant" else "add_generation_prompt"
         try:
-            return render_chat(self._tokenizer, messages, **{turn: True, **self._chat_variables})
+            return render_chat(self._tokenizer, messages, **{**how, **self._chat_variables})
         except Exception as error:  # templates raise what they like
             raise BadRow(origin, f"the chat template fails on this prompt: {first_line(error)}") from None
 

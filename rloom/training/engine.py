@@ -33,6 +33,11 @@ class Engine:
     def __call__(self, **inputs: Any) -> Any:
         return (self.module if self._deepspeed is None else self._deepspeed)(**inputs)
 
+    def close(self) -> None:
+        """DeepSpeed's hooks would keep the module alive."""
+        if self._deepspeed is not None:
+            self._deepspeed.destroy()
+
     def gathered(self) -> AbstractContextManager[None]:
         """While this is open, each rank may use `module` by itself."""
         return zero.gathered(self._deepspeed) if self.stage == 3 else nullcontext()

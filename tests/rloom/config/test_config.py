@@ -5,8 +5,9 @@ import yaml
 
 from rloom.config.flags import parse_flags
 from rloom.config.loading import dump_config, load_config
-from rloom.config.rloo import RewardFactory, RlooConfig
+from rloom.config.rloo import RlooConfig
 from rloom.config.roles import Hardware, settle_roles
+from rloom.config.scoring import RewardFactory
 from rloom.errors import UserError
 
 LEAST = {"model_name_or_path": "m", "reward_model_name_or_path": "r"}

@@ -6,7 +6,8 @@ import torch
 import trl.rewards
 
 from rloom.config.loading import load_config
-from rloom.config.rloo import RewardFactory, RlooConfig
+from rloom.config.rloo import RlooConfig
+from rloom.config.scoring import RewardFactory
 from rloom.errors import RunError, UserError
 from rloom.rewards.functions import RewardFunctions, TrainerState
 from rloom.rewards.gsm8k import gsm8k_reward
@@ -28,7 +29,7 @@ TRL_REWARDS = {
 
 
 def call(*entries, timeout=10):
-    functions = RewardFunctions(entries, {"solution": True}, timeout)
+    functions = RewardFunctions(entries, {"solution": True}, timeout, {})
     return np.concatenate(functions.call(range(len(entries)), [GROUP], TrainerState(0, 1, 0)).values)
 
 
@@ -99,7 +100,7 @@ def test_a_function_cannot_change_what_the_next_one_sees():
 )
 def test_a_function_that_cannot_be_called_is_refused_at_the_start(entry, message):
     with pytest.raises(UserError, match=message):
-        RewardFunctions([entry], {"solution": False}, 1)
+        RewardFunctions([entry], {"solution": False}, 1, {})
 
 
 def test_a_score_is_the_weighted_sum_of_what_is_known_clamped_and_then_penalised():

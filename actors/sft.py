@@ -1,0 +1,57 @@
+"""The actor that fine-tunes a policy on examples, and the coordinator's handle on its ranks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from actors.models import TrainedRoles
+from actors.starting import Workers, start_roles
+from cluster.group import WorkerGroup
+from cluster.worker import TorchWorker
+from rloom.config.roles import settle_trained
+from rloom.config.sft import SftConfig
+from rloom.records import Passage
+
+if TYPE_CHECKING:  # it imports torch, and a worker has to set its environment first
+    from rloom.sft.setup import Setup
+
+
+class SftActor(TorchWorker):
+    def load(self, setup: "Setup") -> str | None:
+        """Returns why the model is not on the fast route, if it is not."""
+        from rloom.sft.learner import Learner
+
+        self._learner = Learner(setup, self.ranks)
+        return self._learner.slow_route
+
+    def learn(self, passages: Sequence[Passage]) -> dict[str, float]:
+        return self._learner.learn(passages)
+
+    def surprise(self, passages: Sequence[Passage]) -> float:
+        return self._learner.surprise(passages)
+
+    def export(self, folder: Path) -> None:
+        self._learner.export(folder)
+
+
+def start_workers(config: SftConfig) -> Workers:
+    return start_roles(config, {"policy": SftActor})
+
+
+class SftRoles(TrainedRoles):
+    config: SftConfig
+    setup: "Setup"
+
+    def __init__(self, setup: "Setup", groups: Mapping[str, WorkerGroup]) -> None:
+        super().__init__(groups, trained="policy")
+        self.config = settle_trained(setup.config, "policy", self.hardware["policy"])
+        self.setup = replace(setup, config=self.config)
+
+    def learn(self, passages: Sequence[Passage]) -> dict[str, float]:
+        metrics = self._trained.call("learn", passages).get()[0]
+        self.steps_learned += 1
+        return metrics
+
+    def surprise(self, passages: Sequence[Passage]) -> float:
+        return self._trained.call("surprise", passages).get()[0]

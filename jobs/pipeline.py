@@ -1,0 +1,68 @@
+"""Run several jobs from one file. Running it again skips the stages that are finished and unchanged."""
+
+import importlib
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from rloom.config.schema import CommandConfig, JobConfig
+from rloom.pipeline.checks import check_stages
+from rloom.pipeline.file import PipelineSource, in_stage, load_pipeline
+from rloom.pipeline.folders import link, set_aside_if_stopped, stage_folder
+from rloom.pipeline.references import outputs_of, resolve
+from rloom.runs.folder import PIPELINE, choose_folder, lock_folder
+from rloom.runs.progress import finished_summary
+from rloom.runs.reports import Callback, Result
+from rloom.runs.terminal import say, show_messages
+
+FORMAT_VERSION = 1
+
+
+def run(config: PipelineSource, *overrides: Mapping[str, Any], callbacks: Sequence[Callback] = ()) -> Result:
+    """`config` is a YAML file's path or a mapping. An override has the keys of the flags: `{"sft.max_steps": 10}`."""
+    show_messages()
+    pipeline = load_pipeline(config, *overrides)
+    check_stages(pipeline)
+    root = choose_folder(pipeline.output_dir, "pipeline", PIPELINE)
+    earlier: dict[str, tuple[Path, CommandConfig]] = {}
+    stages: dict[str, Any] = {}
+    with lock_folder(root, PIPELINE) as own, ExitStack() as cluster:
+        say(f"Pipeline folder: {root}")
+        own.write_json(PIPELINE, {"format_version": FORMAT_VERSION})
+        own.write_config(pipeline.dump())
+        # Whatever happens next, nothing leads to the results of other settings.
+        (root / "summary.json").unlink(missing_ok=True)
+        for stage in pipeline.stages:
+            link(root, stage.name, None)
+        for number, stage in enumerate(pipeline.stages, 1):
+            with in_stage(stage.name):
+                settings = resolve(pipeline, stage, earlier)
+                folder = stage_folder(root, stage.name, settings)
+                link(root, stage.name, folder)
+                summary = finished_summary(folder, outputs_of(settings))
+                state = "finished already, and unchanged" if summary else f"rloom {settings.command}"
+                say(f"Stage {number} of {len(pipeline.stages)}, {stage.name}: {state}", "bold")
+                stages[stage.name] = {"command": settings.command, "folder": str(folder), "skipped": bool(summary)}
+                stages[stage.name]["summary"] = summary or _run_stage(settings, folder, cluster, callbacks)
+            earlier[stage.name] = folder, settings
+        own.write_json("summary.json", {"stages": stages})
+    return Result(str(root), {"stages": stages})
+
+
+def _run_stage(
+    settings: CommandConfig, folder: Path, cluster: ExitStack, callbacks: Sequence[Callback]
+) -> dict[str, Any]:
+    if isinstance(settings, JobConfig):
+        from cluster.connection import connect
+
+        cluster.enter_context(connect())  # the first call's Ray serves all stages
+    set_aside_if_stopped(folder, settings)
+    job = importlib.import_module(f"jobs.{settings.command}")
+    return job.run(settings, {"output_dir": folder}, callbacks=callbacks).summary
+
+
+if __name__ == "__main__":
+    from jobs.cli import main_of
+
+    main_of("pipeline")

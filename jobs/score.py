@@ -1,0 +1,67 @@
+"""Score the responses that a data set holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jobs import passes
+from jobs.passes import Pass
+from rloom.config.inference import ScoreConfig
+from rloom.config.loading import ConfigSource
+from rloom.inference import scoring
+from rloom.runs.ledger import Batch
+from rloom.runs.reports import Callback, Result
+from rloom.runs.terminal import say
+
+if TYPE_CHECKING:
+    from actors.inference import InferenceRoles
+    from rloom.inference.items import Item
+
+
+class Scoring:
+    def __init__(self, config: ScoreConfig, dataset: Iterable[Any] | None = None) -> None:
+        # Torch and Ray take seconds to import, and a mistake in the config should not wait for them.
+        from rloom.inference.setup import prepare
+
+        self.setup, self.data = prepare(config, scoring.reading(config), dataset)
+
+    def check(self) -> None:
+        """Reading the rows has checked all there is."""
+
+    def passes(self) -> Sequence[Pass]:
+        return [Pass("score", self._score, files=["results.jsonl"])]
+
+    def _score(self, roles: InferenceRoles, items: list[Item], earlier: list[list[Any]]) -> Batch:
+        scores = roles.score_given([item.group(item.given) for item in items])
+        return Batch(scores, {"results.jsonl": list(map(scoring.scored_row, items, scores))})
+
+    def summarise(self, notes: Iterator[Any]) -> dict[str, Any]:
+        return scoring.summarise(self.data.items, notes)
+
+    def show(self, summary: Mapping[str, Any]) -> None:
+        mean = " Mean reward {reward:.3f}, spread {reward_std:.3f}." if "reward" in summary else ""
+        say(("{responses} responses in {rows_used} rows." + mean).format(**summary))
+        if "accuracy" in summary:
+            line = (
+                "Against the labels: accuracy {accuracy:.3f} ({accuracy_low:.3f} to {accuracy_high:.3f}) on {pairs} "
+                "pairs, {ties} ties; longer wins {longer_wins_accuracy:.3f}; calibration error {ece:.3f}."
+            )
+            say(line.format(**summary), "bold")
+
+
+def run(
+    config: ConfigSource,
+    *overrides: ConfigSource,
+    dataset: Iterable[Any] | None = None,
+    reward_funcs: Sequence[Callable[..., Any]] = (),
+    callbacks: Sequence[Callback] = (),
+) -> Result:
+    """`dataset`, and `reward_funcs` if any are given, take the place of those that the config names."""
+    return passes.run(Scoring(passes.settings_of(ScoreConfig, (config, *overrides), reward_funcs), dataset), callbacks)
+
+
+if __name__ == "__main__":
+    from jobs.cli import main_of
+
+    main_of("score")

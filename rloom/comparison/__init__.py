@@ -1,0 +1,1 @@
+"""The work of `rloom evaluate`: comparing systems on the same prompts."""

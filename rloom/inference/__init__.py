@@ -1,0 +1,1 @@
+"""What the jobs that train nothing share, and the work of `rloom score` and `rloom sample`."""

@@ -1,0 +1,108 @@
+"""Everything about scoring, sampling or evaluating that can be checked and settled before a worker starts."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from rloom.config.inference import DrawingConfig, InferenceConfig, Policy
+from rloom.data.rows import Tally
+from rloom.data.splits import find_split
+from rloom.inference.items import ItemSet, Reading, Window
+from rloom.models.quantization import check_quantization
+from rloom.rewards.lookup import pin
+from rloom.rewards.spec import RewardModelSpec, find_reward_model
+from rloom.runs.identity import Identity, identity_of
+from rloom.runs.paths import with_absolute_paths
+from rloom.sampling.spec import (
+    PolicySpec,
+    check_vocabulary,
+    find_causal,
+    find_tokenizer,
+    prompt_limit,
+    stop_ids_of,
+    vocabulary_size,
+)
+from rloom.text.codec import PromptEncoder
+
+log = logging.getLogger(__name__)
+
+_SOURCE_KEYS = {"dataset_name": None, "dataset_config": None, "dataset_split": None}
+
+
+@dataclass(frozen=True)
+class PolicySetup:
+    name: str
+    config: DrawingConfig  # with the policy's own settings
+    spec: PolicySpec
+    stop_ids: tuple[int, ...] = ()
+    longest_sequence: int = 0  # prompt and completion, in tokens
+    has_first_vocabulary: bool = True  # so that the first policy can give log-probs to its completions
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What workers are told. It is small, and holds no data."""
+
+    config: InferenceConfig
+    policies: Sequence[PolicySetup]
+    reward_model: RewardModelSpec | None
+    columns: dict[str, bool]  # the data's other columns
+
+
+@dataclass(frozen=True)
+class Data:
+    """What stays with the coordinator."""
+
+    items: ItemSet
+    identity: Identity
+    tokenizer: PreTrainedTokenizerBase | None  # the first policy's
+
+
+def prepare(config: InferenceConfig, reading: Reading, dataset: Iterable[Any] | None = None) -> tuple[Setup, Data]:
+    config = with_absolute_paths(config)
+    config = config.model_copy(update={"reward_funcs": [pin(entry) for entry in config.reward_funcs]})
+    found = [_find_policy(config, entry) for entry in config.drawn_from()] if isinstance(config, DrawingConfig) else []
+    windows = [
+        Window(
+            PromptEncoder(tokenizer, policy.config.prompt_template, config.chat_template_kwargs),
+            prompt_limit(policy.config, [policy.spec.model]),
+        )
+        for policy, tokenizer in found
+    ]
+    parts = find_split(config, reading.usual_splits, dataset)
+    items = reading.items(parts, windows, Tally(config.skip_bad_rows), config.max_rows)
+
+    policies = []
+    for number, (policy, tokenizer) in enumerate(found):
+        own, model, (first, first_tokenizer) = policy.config, policy.spec.model, found[0]
+        stop_ids = stop_ids_of(model, tokenizer, items.conversational, own.stop_token, own.stop_token_id)
+        check_vocabulary(model, items.largest_id[number], stop_ids)
+        same = tokenizer.get_vocab() == first_tokenizer.get_vocab()
+        policies.append(
+            replace(
+                policy,
+                stop_ids=stop_ids,
+                longest_sequence=items.longest[number] + own.max_completion_length,
+                has_first_vocabulary=same and vocabulary_size(model) <= vocabulary_size(first.spec.model),
+            )
+        )
+    reward = None
+    if config.reward_model_name_or_path:
+        reward = find_reward_model(config, items.conversational, policies[0].spec if policies else None)
+        log.info("The reward model reads its input as `%s`.", reward.format.style)
+    # The rows themselves stand for their source, which may be in memory or on the Hub.
+    identity = identity_of(config.model_copy(update=_SOURCE_KEYS)) | {"command": config.command, "data": items.checksum}
+    setup = Setup(config, policies, reward, dict.fromkeys(items.columns, True))
+    return setup, Data(items, identity, found[0][1] if found else None)
+
+
+def _find_policy(config: DrawingConfig, entry: Policy) -> tuple[PolicySetup, PreTrainedTokenizerBase]:
+    own = config.model_copy(update=entry.overrides)
+    key = "model_name_or_path" if config.command == "sample" else f"policies.{entry.name}"
+    model = find_causal(entry.model_name_or_path, key, entry.model_revision, config.trust_remote_code)
+    check_quantization(own.quantization, [config.policy])
+    tokenizer, places = find_tokenizer(own, model)
+    return PolicySetup(entry.name, own, PolicySpec(model, places)), tokenizer

@@ -1,0 +1,53 @@
+"""What can be found wrong with any stage before the first one runs."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from rloom.config.schema import CommandConfig
+from rloom.data.sources import source_files
+from rloom.errors import UserError
+from rloom.pipeline.file import Pipeline, in_stage
+from rloom.pipeline.references import resolve
+from rloom.rewards.lookup import pin_name
+from rloom.runs.identity import Kind, identity_of
+
+_NOT_YET = Path("/stage folder")
+
+
+def check_stages(pipeline: Pipeline) -> None:
+    """Every key and value, every `${name}`, and every local file that no stage writes."""
+    earlier: dict[str, tuple[Path, CommandConfig]] = {}
+    for stage in pipeline.stages:
+        with in_stage(stage.name), _quietly():
+            config = resolve(pipeline, stage, earlier)
+            identity_of(config, partial(_check_input, config.command))
+            if config.command != "prepare" and getattr(config, "dataset_name", None) is None:
+                raise UserError("`dataset_name` is not set. Give a file, a folder, a Hub id or a stage's output.")
+        earlier[stage.name] = _NOT_YET / stage.name, config
+
+
+def _check_input(command: str, kind: Kind, name: str) -> str:
+    if name.startswith(str(_NOT_YET)):
+        return name
+    if kind == "data":
+        source_files(name)
+    elif kind == "function":
+        pin_name(name, {"prepare": "function", "reward": "compute_metrics"}.get(command, "reward_funcs"))
+    elif (name.startswith(("/", ".", "~")) or name.count("/") > 1) and not Path(name).expanduser().exists():
+        raise UserError(f"There is no file or folder {Path(name).absolute()}. Check the path.")
+    return name
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """How aliases are read is said when the stage runs."""
+    logger = logging.getLogger("rloom.config")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,131 @@
+"""A pipeline's file, with its overrides, as a list of stages and their settings."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rloom.config.aliases import ALIASES
+from rloom.config.loading import as_written, merged_settings, read_yaml, roles_of, takes
+from rloom.config.options import options
+from rloom.config.schema import CommandConfig
+from rloom.errors import RunError, UserError, suggest
+
+PipelineSource = Mapping[str, Any] | str | os.PathLike[str]
+
+SCHEMAS = {schema.command: schema for schema in ALIASES}
+NAME = r"[A-Za-z][A-Za-z0-9_-]*"
+_KEYS = ("output_dir", "vars", "defaults", "stages")
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    schema: type[CommandConfig]
+    settings: dict[str, Any]  # by dotted key, and with `${name}` still in them
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    output_dir: str
+    variables: dict[str, Any]
+    stages: list[Stage]
+
+    def dump(self) -> str:
+        stages = {stage.name: {"command": stage.schema.command} | stage.settings for stage in self.stages}
+        whole = {"output_dir": self.output_dir, "vars": self.variables, "stages": stages}
+        return yaml.safe_dump(as_written(whole), sort_keys=False, allow_unicode=True)
+
+
+@contextmanager
+def in_stage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, RunError) as error:
+        raise type(error)(f"Stage `{name}`: {error}") from None
+
+
+def load_pipeline(source: PipelineSource, *overrides: Mapping[str, Any]) -> Pipeline:
+    """An override's key is `output_dir`, `vars.NAME`, `STAGE.key`, or a key for every stage that has it."""
+    values = dict(source) if isinstance(source, Mapping) else dict(read_yaml(Path(source).expanduser()))
+    if unknown := [str(key) for key in values if key not in _KEYS]:
+        hint = suggest(unknown[0], _KEYS) or " Settings go under `defaults`, or under a stage in `stages`."
+        raise UserError(f"A pipeline has no key `{unknown[0]}`.{hint}")
+    variables, defaults, written = (_mapping(values.get(key), key) for key in _KEYS[1:])
+    if not written:
+        raise UserError("The pipeline has no `stages`. Map each stage's name to its `command` and its settings.")
+    stages = [_stage(name, own, variables) for name, own in written.items()]
+    shared = _dotted(defaults)
+    for key in shared:
+        takers(stages, key)
+    for at, stage in enumerate(stages):
+        with in_stage(stage.name):
+            own = {key: value for key, value in shared.items() if takes(stage.schema, key)}
+            stages[at] = Stage(stage.name, stage.schema, merged_settings(stage.schema, own, stage.settings))
+            if "output_dir" in stages[at].settings:
+                raise UserError("The pipeline chooses each stage's `output_dir`. Set only its own.")
+
+    output_dir = values.get("output_dir") or f"runs/{'pipeline' if isinstance(source, Mapping) else Path(source).stem}"
+    for key, value in (entry for override in overrides for entry in override.items()):
+        if key == "output_dir":
+            output_dir = value
+        elif key.startswith("vars."):
+            if (name := key.removeprefix("vars.")) not in variables:
+                raise UserError(f"The pipeline has no variable `{name}`.{suggest(name, variables, cutoff=0)}")
+            variables[name] = value
+        else:
+            for stage, own_key in targets(stages, key):
+                stage.settings.update(merged_settings(stage.schema, {own_key: value}))
+    return Pipeline(str(output_dir), variables, stages)
+
+
+def targets(stages: list[Stage], key: str) -> list[tuple[Stage, str]]:
+    """The stages that an override's key is for, each with the key as it knows it."""
+    name, _, rest = key.removeprefix("stages.").partition(".")
+    named = next((stage for stage in stages if stage.name == name and rest), None)
+    # A stage may be called as a role is, and `reward.workers` then still means the role.
+    if named and (takes(named.schema, rest) or not any(takes(stage.schema, key) for stage in stages)):
+        if rest == "output_dir":
+            raise UserError("The pipeline chooses each stage's `output_dir`. Set only its own.")
+        return [(named, rest)]
+    return [(stage, key) for stage in takers(stages, key)]
+
+
+def takers(stages: list[Stage], key: str) -> list[Stage]:
+    if found := [stage for stage in stages if takes(stage.schema, key)]:
+        return found
+    known = [own for stage in stages for name in options(stage.schema) for own in (name, f"{stage.name}.{name}")]
+    raise UserError(f"No stage has the key `{key}`.{suggest(key, known)}")
+
+
+def _stage(name: str, written: Any, variables: Mapping[str, Any]) -> Stage:
+    if not re.fullmatch(NAME, name) or name in (*_KEYS, *variables):
+        raise UserError(f"A stage cannot be called `{name}`. Use letters, digits, `-` and `_`, and no variable's name.")
+    settings = _mapping(written, f"stages.{name}")
+    command = str(settings.pop("command", name))
+    if command not in SCHEMAS:
+        raise UserError(f"Stage `{name}` needs a `command`: one of {', '.join(SCHEMAS)}.{suggest(command, SCHEMAS)}")
+    with in_stage(name):
+        included = [str(settings.pop("config"))] if "config" in settings else []
+        inherited = merged_settings(SCHEMAS[command], *included)
+        inherited.pop("output_dir", None)
+        return Stage(name, SCHEMAS[command], merged_settings(SCHEMAS[command], inherited, settings))
+
+
+def _mapping(value: Any, key: str) -> dict[str, Any]:
+    if not isinstance(value, Mapping | None):
+        raise UserError(f"`{key}` must be a mapping of names to values, not a {type(value).__name__}.")
+    return {str(name): item for name, item in (value or {}).items()}
+
+
+def _dotted(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    roles = {role for schema in ALIASES for role in roles_of(schema)}
+    flat: dict[str, Any] = {}
+    for key, value in defaults.items():
+        flat |= {f"{key}.{name}": own for name, own in _mapping(value, key).items()} if key in roles else {key: value}
+    return flat

@@ -1,0 +1,130 @@
+"""What decides a run's results: its settings, with each local file's content in the place of its path."""
+
+import hashlib
+import importlib.machinery
+import inspect
+import sysconfig
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+from rloom.config.loading import as_written
+from rloom.config.schema import INCIDENTAL, Section
+from rloom.config.scoring import RewardFactory, RewardService
+from rloom.data.json_files import read_json
+from rloom.data.sources import source_files
+
+Identity = dict[str, Any]
+Kind = Literal["model", "data", "function"]
+Look = Callable[[Kind, str], str]
+
+_KINDS: dict[str, Kind] = {
+    "dataset_name": "data",
+    "eval_dataset_name": "data",
+    "reward_funcs": "function",
+    "compute_metrics": "function",
+    "function": "function",
+}
+# Large weights are read at this many places, since reading all of a big model would take minutes at every start.
+_WEIGHTS, _PLACES, _BYTES_PER_PLACE = (".safetensors", ".bin"), 4096, 2**16
+
+
+def content_of(kind: Kind, name: str) -> str:
+    """A checksum of the local files that `name` stands for. A name on the Hub stands for itself."""
+    if kind == "data":
+        files = source_files(name)
+        return _checksum(files, named=len(files) > 1) if files else name
+    if kind == "model":
+        files = _model_files(Path(name).expanduser())
+        return _checksum(files, named=len(files) > 1) if files else name
+    place, _, function = name.rpartition(":")
+    file = Path(place).expanduser() if place.endswith(".py") else _users_module(place)
+    return f"{_checksum([file], named=False)}:{function}" if file and file.is_file() else name
+
+
+def identity_of(config: Section, look: Look = content_of) -> Identity:
+    """Keys at their defaults are left out, so a key that a later release adds changes no identity."""
+    identity: Identity = {}
+    for key, field in type(config).model_fields.items():
+        value = getattr(config, key)
+        if INCIDENTAL in field.metadata or value == field.default:
+            continue
+        kind = "model" if key.endswith("_path") else _KINDS.get(key)
+        if isinstance(value, Section):
+            identity |= {f"{key}.{name}": own for name, own in identity_of(value, look).items()}
+        else:
+            identity[key] = _described(value, kind, look)
+    return identity
+
+
+def _described(value: Any, kind: Kind | None, look: Look) -> Any:
+    if isinstance(value, RewardService):
+        return value.url
+    if isinstance(value, RewardFactory):
+        return {"name": look("function", value.name), "kwargs": _described(value.kwargs, None, look)}
+    if isinstance(value, Section):
+        return identity_of(value, look)
+    if isinstance(value, Mapping):
+        return {str(name): _described(item, kind, look) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_described(item, kind, look) for item in value]
+    if callable(value):
+        return f"{as_written(value)} {_source_checksum(value)}"
+    if isinstance(value, str):
+        return look(kind, value) if kind and "://" not in value else value
+    return value if isinstance(value, int | float | None) else str(value)
+
+
+def _source_checksum(function: Any) -> str:
+    try:
+        return hashlib.sha256(inspect.getsource(function).encode()).hexdigest()[:16]
+    except (OSError, TypeError):
+        return ""
+
+
+def _model_files(path: Path, with_base: bool = True) -> list[Path]:
+    if not path.is_dir():
+        return [path] if path.is_file() else []  # a chat template
+    files = sorted(file for file in path.iterdir() if file.is_file() and file.name[0] != "." and file.suffix != ".md")
+    if with_base and (adapter := path / "adapter_config.json") in files:
+        base = read_json(adapter).get("base_model_name_or_path")
+        files += _model_files(Path(str(base)).expanduser(), with_base=False) if base else []
+    return files
+
+
+def _users_module(name: str) -> Path | None:
+    """Its file, found without running it. An installed package goes by its name, as a model on the Hub does."""
+    spec, parts = None, name.split(".")
+    for depth in range(len(parts) if parts[0] != "rloom" else 0):
+        places = spec.submodule_search_locations or [] if spec else None
+        if (spec := importlib.machinery.PathFinder.find_spec(parts[depth], places)) is None:
+            return None
+    if spec is None or spec.origin is None:
+        return None
+    installed = any(
+        Path(spec.origin).is_relative_to(sysconfig.get_path(key)) for key in ("stdlib", "purelib", "platlib")
+    )
+    return None if installed else Path(spec.origin)
+
+
+def _checksum(files: Iterable[Path], named: bool) -> str:
+    total = hashlib.sha256()
+    for file in files:
+        status = file.stat()
+        state = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        total.update(file.name.encode(errors="replace") * named + _file_checksum(file.resolve(), state))
+    return f"sha256:{total.hexdigest()[:16]}"
+
+
+@lru_cache(maxsize=1024)
+def _file_checksum(path: Path, state: tuple[int, ...]) -> bytes:
+    size = state[0]
+    with path.open("rb") as file:
+        if path.suffix not in _WEIGHTS or size <= _PLACES * _BYTES_PER_PLACE:
+            return hashlib.file_digest(file, "sha256").digest()
+        total = hashlib.sha256(str(size).encode())
+        for place in range(_PLACES):
+            file.seek(place * (size - _BYTES_PER_PLACE) // (_PLACES - 1))
+            total.update(file.read(_BYTES_PER_PLACE))
+        return total.digest()

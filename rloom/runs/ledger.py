@@ -1,0 +1,80 @@
+"""Rows that are written a batch at a time, so that a killed run goes on with none lost and none repeated.
+
+A batch counts once the ledger has its line, which is written after the batch's rows have reached the disk. The line
+holds the size and checksum of what the batch added to each file, and a note for each row, for the summary.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from rloom.errors import UserError
+from rloom.runs.json_text import to_json
+
+
+@dataclass(frozen=True)
+class Batch:
+    notes: Sequence[Any]  # one for each row of the data
+    lines: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)  # by file
+
+
+class Ledger:
+    def __init__(self, path: Path, folder: Path, names: Sequence[str]) -> None:
+        """Takes back whatever follows the last whole batch in the files `names` of `folder`."""
+        self._path, self._files = path, {name: folder / name for name in names}
+        self.done = 0  # rows
+        with ExitStack() as stack:
+            own, *files = (stack.enter_context(file.open("a+b")) for file in (path, *self._files.values()))
+            ends = self._whole_batches(own, dict(zip(names, files, strict=True)))
+            for file, end in zip((own, *files), ends, strict=True):
+                if file.seek(0, os.SEEK_END) > end:
+                    file.truncate(end)
+
+    def add(self, batch: Batch) -> None:
+        added = {name: _append(path, batch.lines.get(name, ())) for name, path in self._files.items()}
+        _append(self._path, [{"files": added, "notes": batch.notes}])
+        self.done += len(batch.notes)
+
+    def notes(self) -> Iterator[Any]:
+        """As JSON has them: NaN is None."""
+        with self._path.open("rb") as file:
+            for line in file:
+                yield from json.loads(line)["notes"]
+
+    def _whole_batches(self, own: IO[bytes], files: Mapping[str, IO[bytes]]) -> list[int]:
+        """Where they end: in the ledger, and then in each file."""
+        ends = [file.seek(0) for file in (own, *files.values())]
+        while (line := own.readline()).endswith(b"\n"):
+            try:
+                entry = json.loads(line)
+                added, rows = [tuple(entry["files"][name]) for name in files], len(entry["notes"])
+            except (ValueError, KeyError, TypeError):
+                raise UserError(f"{self._path} is damaged. Set another `output_dir`.") from None
+            for (name, file), (size, checksum) in zip(files.items(), added, strict=True):
+                if len(data := file.read(size)) < size:
+                    return ends
+                if zlib.crc32(data) != checksum:
+                    raise UserError(
+                        f"{self._files[name]} was changed after rloom wrote it, and rloom will not overwrite it. "
+                        "Move it away to have it written again, or set another `output_dir`."
+                    )
+            ends = [file.tell() for file in (own, *files.values())]
+            self.done += rows
+        return ends
+
+
+def _append(path: Path, rows: Sequence[Mapping[str, Any]]) -> tuple[int, int]:
+    data = "".join(to_json(row) + "\n" for row in rows).encode(errors="backslashreplace")
+    try:
+        with path.open("ab") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Mend that, and run again to go on.") from None
+    return len(data), zlib.crc32(data)

@@ -1,0 +1,1 @@
+"""What rloom calls over HTTP: rewards, and a language model as a judge."""

@@ -1,0 +1,154 @@
+"""Posting JSON to a server that may fail, stall or ask for patience. No message ever holds the token."""
+
+import asyncio
+import ipaddress
+import json
+import logging
+import math
+import os
+import random
+import time
+from collections.abc import Sequence
+from email.utils import parsedate_to_datetime
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from rloom.config.services import ServiceSettings
+from rloom.errors import RunError, UserError, first_line
+from rloom.runs.json_text import to_json
+
+log = logging.getLogger(__name__)
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # seconds
+_LONGEST_RETRY_AFTER = 300.0
+_LARGEST_REPLY = 2**24  # bytes
+_SHOWN_CHARACTERS = 200
+
+
+class ServiceError(RunError):
+    pass
+
+
+class _Setback(Exception):
+    """A failure that another try may not meet."""
+
+    def __init__(self, problem: str, retry_after: float = 0.0) -> None:
+        super().__init__(problem)
+        self.retry_after = retry_after
+
+
+class Client:
+    def __init__(self, url: str, settings: ServiceSettings, token: str | None = None) -> None:
+        self.url, self._settings = url, settings
+        self._token = (token or os.environ.get(settings.token_env, "")).strip()
+        if not (self._token.isascii() and self._token.isprintable()):
+            raise UserError(f"${settings.token_env} holds a character that no token has. Set it again.")
+
+    async def post_all(self, bodies: Sequence[Any]) -> list[Any]:
+        """The replies, in order. The first request that fails for good ends the others."""
+        headers = {"Content-Type": "application/json"}
+        headers |= {"Authorization": f"Bearer {self._token}"} if self._token else {}
+        # The wait for a turn is outside the time-out, and a request that backs off keeps its turn.
+        turns = asyncio.Semaphore(self._settings.concurrency)
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers=headers,
+            timeout=aiohttp.ClientTimeout(total=self._settings.timeout),
+            trust_env=not _is_local(self.url),  # for the proxy variables
+        ) as session:
+            tasks = [asyncio.create_task(self._post(session, turns, body)) for body in bodies]
+            try:
+                return await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+
+    def failure(self, problem: str, reply: Any = None) -> ServiceError:
+        shown = "" if reply is None else f" It sent: {self._excerpt(str(reply))}"
+        return ServiceError(self._hidden(f"{self.url} {problem}") + shown)
+
+    async def _post(self, session: aiohttp.ClientSession, turns: asyncio.Semaphore, body: Any) -> Any:
+        tries = 0
+        async with turns:
+            while True:
+                tries += 1
+                try:
+                    return await self._try(session, to_json(body).encode(errors="backslashreplace"))
+                except _Setback as setback:
+                    pause = self._pause_after(setback, tries)
+                await asyncio.sleep(pause)
+
+    def _pause_after(self, setback: _Setback, tries: int) -> float:
+        if tries > self._settings.retries:
+            raise self.failure(f"{setback} That was try {tries} of {tries}: see `retries` and `timeout`.") from None
+        if setback.retry_after > _LONGEST_RETRY_AFTER:
+            raise self.failure(f"{setback} It asks to wait {setback.retry_after:.0f} s. Run again later.") from None
+        backoff = min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(tries - 1, 16)) * random.uniform(0.5, 1)
+        pause = max(setback.retry_after, backoff)
+        log.warning("%s", self._hidden(f"{self.url} {setback} Trying again in {pause:.1f} s."))
+        return pause
+
+    async def _try(self, session: aiohttp.ClientSession, data: bytes) -> Any:
+        try:
+            # A redirect could carry the token, and the data, to another host.
+            async with session.post(self.url, data=data, allow_redirects=False) as response:
+                text = await self._read(response)
+        except TimeoutError:
+            raise _Setback(f"did not answer within {self._settings.timeout:g} s.") from None
+        except aiohttp.ClientSSLError as error:
+            raise self.failure(f"cannot be reached securely: {first_line(error)}") from None
+        except aiohttp.ClientError as error:
+            raise _Setback(f"cannot be reached: {first_line(error)}.") from None
+        status = response.status
+        if status in (408, 429) or status >= 500:
+            detail = f" ({self._excerpt(text)})" if text.strip() else ""
+            raise _Setback(f"answered {status}{detail}.", _seconds(response.headers.get("Retry-After", "")))
+        if status in (401, 403):
+            state = "refused the token in" if self._token else "wants a token. Put it in"
+            raise self.failure(f"answered {status}, and {state} ${self._settings.token_env}.")
+        if status >= 300:
+            raise self.failure(f"answered {status}. Check the URL.", response.headers.get("Location") or text or None)
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            raise self.failure("did not answer in JSON.", text) from None
+
+    async def _read(self, response: aiohttp.ClientResponse) -> str:
+        data = bytearray()
+        async for chunk in response.content.iter_any():
+            data += chunk
+            if len(data) > _LARGEST_REPLY:
+                raise self.failure(f"sent a reply of more than {_LARGEST_REPLY:,} bytes.")
+        return data.decode("utf-8-sig", errors="replace")
+
+    def _excerpt(self, text: str) -> str:
+        return " ".join(self._hidden(text).split())[:_SHOWN_CHARACTERS]
+
+    def _hidden(self, text: str) -> str:
+        """Servers like to repeat a token that they refuse."""
+        for spelling in (self._token, self._token.replace("/", "\\/")) if self._token else ():
+            text = text.replace(spelling, "[token]")
+        return text
+
+
+def _seconds(retry_after: str) -> float:
+    """The header is a number of seconds or a date."""
+    try:
+        seconds = float(retry_after)
+    except ValueError:
+        try:
+            seconds = parsedate_to_datetime(retry_after).timestamp() - time.time()
+        except ValueError:
+            return 0.0
+    return max(0.0, seconds) if math.isfinite(seconds) else 0.0
+
+
+def _is_local(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
