@@ -1,7 +1,10 @@
 """Independent answers: plain transformers, one sequence at a time."""
 
+from functools import cache
+
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 
 def token_logprobs(model, prompt, completion, temperature=1.0):
@@ -43,3 +46,14 @@ def saved(folder):
     tensors = load_file(file)
     assert all(tensor.numel() for tensor in tensors.values())
     return flat(tensors[name] for name in sorted(tensors))
+
+
+@torch.no_grad()
+def reward(path, text):
+    model, tokenizer = _reward_model(path)
+    return model(**tokenizer(text, return_tensors="pt")).logits.item()
+
+
+@cache
+def _reward_model(path):
+    return AutoModelForSequenceClassification.from_pretrained(path), AutoTokenizer.from_pretrained(path)

@@ -13,6 +13,7 @@ from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
 from rloom.pipeline.checks import check_stages
 from rloom.pipeline.file import load_pipeline
+from rloom.pipeline.flags import parse_pipeline_flags
 
 ROOT = Path(__file__).parents[1]
 PAGES = "\n".join(page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
@@ -35,11 +36,20 @@ def test_every_recipe_is_a_valid_config(recipe):
 
 def test_every_command_and_config_in_the_docs_is_valid(monkeypatch):
     monkeypatch.chdir(ROOT)
-    commands = re.findall(r"(?:rloom |jobs\.)(rloo|reward) (--[^`\n]*)$", PAGES.replace("\\\n", ""), re.MULTILINE)
-    snippets = re.findall(r"```yaml\n(.*?)```", PAGES, re.DOTALL)
-    assert commands and snippets
+    pattern = rf"(?:rloom |jobs\.)({'|'.join(COMMANDS)}|pipeline) (--[^`\n]*)$"
+    commands = re.findall(pattern, PAGES.replace("\\\n", ""), re.MULTILINE)
+    snippets = re.findall(r"```yaml\n(?:# rloom (\w+)\n)?(.*?)```", PAGES, re.DOTALL)
+    assert {name for name, _ in commands} == {*COMMANDS, "pipeline"} - {"demo"}
     for name, flags in commands:
-        schema, _ = COMMANDS[name]
-        load_config(schema, *parse_flags(schema, shlex.split(flags), name, ""))
-    for snippet in snippets:
-        load_config(RlooConfig, {"model_name_or_path": "m"}, yaml.safe_load(snippet))
+        if name == "pipeline":
+            assert load_pipeline(*parse_pipeline_flags(shlex.split(flags))).stages
+        else:
+            load_config(COMMANDS[name][0], *parse_flags(COMMANDS[name][0], shlex.split(flags), name, ""))
+    assert snippets
+    for name, snippet in snippets:
+        if name == "pipeline":
+            check_stages(load_pipeline(yaml.safe_load(snippet)))
+        else:
+            load_config(
+                COMMANDS[name or "rloo"][0], {} if name else {"model_name_or_path": "m"}, yaml.safe_load(snippet)
+            )

@@ -1,5 +1,6 @@
 """Two-layer random models and small tokenizers. Nothing is downloaded."""
 
+import itertools
 import json
 
 import numpy as np
@@ -123,3 +124,9 @@ def random_groups(shapes, seed=0):
         return random.integers(3, VOCABULARY, length).tolist()
 
     return [group(tokens(prompt), [tokens(n) for n in lengths], at) for at, (prompt, lengths) in enumerate(shapes)]
+
+
+def prompt_rows(count):
+    """With distinct prompts of one to three words."""
+    openings = (" ".join(words) for size in (1, 2, 3) for words in itertools.permutations(WORDS.split()[:8], size))
+    return [{"prompt": prompt} for prompt in itertools.islice(openings, count)]

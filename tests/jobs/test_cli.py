@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from jobs.cli import main
+from jobs.cli import COMMANDS, main
 from tests import tiny
 
 
@@ -72,6 +72,35 @@ def test_a_mistake_in_reward_training_exits_2_too(reward_base, files, tmp_path, 
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("score --dataset_name {prompts}", "There is no reward"),
+        ("score --reward_funcs a:b", "`dataset_name` is not set"),
+        ("score --reward_funcs a:b --dataset_name {prompts}", "fit no layout"),
+        ("score --reward_funcs a:b --dataset_name {prompts} --dataset_test_split dev", "has only 'train'"),
+        ("sample --reward_funcs a:b --dataset_name {prompts}", "Set `model_name_or_path` to draw candidates"),
+        ("sample --reward_funcs a:b --model_name_or_path {policy} --temperature 0", "the same completion each time"),
+        ("sample --reward_funcs a:b --dataset_name {prompts} --model_name_or_path {policy}", "leaves no room"),
+        ("evaluate --policies {policy}", "There is no judge"),
+        ("evaluate --judge.url http://localhost:1", "both `judge.url` and `judge.model`"),
+        ("evaluate --reward_funcs a:b --policies a/final b/a", "the same name"),
+        ("evaluate --reward_funcs a:b --policies a={reward}", "`policies.a`"),
+        ("evaluate --reward_funcs a:b --dataset_name {prompts}", "nothing to evaluate"),
+        (
+            "evaluate --reward_funcs a:b --dataset_name {prompts} --reference_columns gold",
+            "no row has an answer in `gold`",
+        ),
+        ("sft --model_name_or_path {reward}", "not a causal language model"),
+        ("pipeline", "`--config` is not set"),
+    ],
+)
+def test_a_mistake_in_the_other_jobs_exits_2_too(files, tmp_path, capsys, flags, message):
+    assert main([*flags.format(**vars(files)).split(), "--output_dir", str(tmp_path / "run")]) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_reference_with_another_vocabulary_is_refused(config, tmp_path, capsys):
     other = tiny.save(tmp_path / "other", tiny.causal(), tiny.encoder_tokenizer())
     assert main([*config, "--reference.model_name_or_path", other]) == 2
@@ -85,7 +114,12 @@ def test_an_unknown_command_gets_the_nearest_one(capsys):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["--help"], ["rloo", "--help"], ["rloo", "--beta", "-1"], ["demo", "--seed", "x"], ["reward", "--seed", "x"]],
+    [
+        ["--help"],
+        ["rloo", "--help"],
+        ["pipeline", "--config", "none.yaml"],
+        *([name, "--seed", "x"] for name in COMMANDS),
+    ],
 )
 def test_help_and_config_errors_wait_for_neither_torch_nor_ray(arguments):
     script = (
