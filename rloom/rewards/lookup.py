@@ -68,7 +68,11 @@ def users_traceback(error: BaseException) -> str:
 def find_function(reference: str, key: str = "reward_funcs") -> Callable[..., Any]:
     place, _, name = reference.rpartition(":")
     try:
-        module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+        module = (
+            _import_file(Path(place), Path(place).read_bytes())
+            if place.endswith(".py")
+            else importlib.import_module(place)
+        )
     except Exception as error:
         lines = traceback.format_exception_only(error)
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]
@@ -84,12 +88,13 @@ def find_function(reference: str, key: str = "reward_funcs") -> Callable[..., An
 
 
 @functools.cache
-def _import_file(file: Path) -> ModuleType:
+def _import_file(file: Path, source: bytes) -> ModuleType:
+    """Once for each version of the file, and past Python's bytecode cache, which misses an edit within a second."""
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))  # for the modules beside it
     name = f"rloom_reward_{len(sys.modules)}_{file.stem}"  # the file may be called `math.py`
     spec = importlib.util.spec_from_file_location(name, file)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    exec(compile(source, file, "exec", dont_inherit=True), vars(module))
     return module

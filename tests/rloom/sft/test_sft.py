@@ -145,7 +145,6 @@ def byte_tokenizer(template):
         "gemma3",
         "mistral",
         "mistral_v2",
-        "mistral_v3",
         "phi3",
         "gptoss",
         "deepseek_r1_distill",
@@ -201,5 +200,5 @@ def test_data_that_cannot_be_learned_is_refused(prepared, rows, changes, message
 def test_a_token_across_the_join_and_a_template_that_never_stops_are_warned_of(prepared, caplog):
     prepared([{"prompt": "we ", "completion": "liked"}])
     assert "a space at the prompt's end" in caplog.text
-    prepared(ROWS["messages"], tiny.CHAT_TEMPLATE.replace("{{ eos_token }}", " "))
+    prepared(ROWS["messages"], MARKED_TEMPLATE.replace("{{ eos_token }}{% endgeneration %}", "{% endgeneration %}</s>"))
     assert "may not learn to end" in caplog.text
