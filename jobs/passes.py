@@ -13,8 +13,7 @@ from rloom.config.inference import DrawingConfig, InferenceConfig
 from rloom.config.loading import Config, ConfigSource, dump_config, load_config
 from rloom.data.json_files import read_json
 from rloom.runs import progress
-from rloom.runs.folder import PROGRESS, choose_folder, lock_folder
-from rloom.runs.identity import identity_of
+from rloom.runs.folder import RUN_RECORD, choose_folder, lock_folder
 from rloom.runs.ledger import Batch, Ledger
 from rloom.runs.reports import Callback, Report, Result
 from rloom.runs.terminal import ProgressBar, say, show_messages
@@ -58,7 +57,7 @@ def settings_of(
 ) -> Config:
     show_messages()
     settings = load_config(schema, *sources, {"reward_funcs": list(reward_funcs)} if reward_funcs else {})
-    folder = choose_folder(settings.output_dir, settings.run_name or settings.command, PROGRESS)
+    folder = choose_folder(settings.output_dir, settings.run_name or settings.command, RUN_RECORD)
     return settings.model_copy(update={"output_dir": str(folder)})
 
 
@@ -83,11 +82,10 @@ def run_on(workers: Mapping[str, WorkerGroup], job: Job, callbacks: Sequence[Cal
 
     roles = InferenceRoles(job.setup, workers)
     config = roles.config
-    precisions = identity_of(config, lambda kind, name: name)
-    identity = job.data.identity | {key: precisions[key] for key in progress.SETTLED_LATE if key in precisions}
-    with lock_folder(Path(str(config.output_dir)), PROGRESS) as folder:
+    precisions = {"dtype": config.dtype, "reward.dtype": config.reward.dtype}
+    with lock_folder(Path(str(config.output_dir)), RUN_RECORD) as folder:
         say(f"Run folder: {folder.path}")
-        progress.start_or_resume(folder, identity)
+        progress.start_or_resume(folder, job.data.identity, precisions)
         folder.write_config(dump_config(config))
         folder.write_json("workers.json", [asdict(worker) for worker in roles.workers])
         ledgers: list[Ledger] = []

@@ -11,7 +11,7 @@ from rloom.pipeline.checks import check_stages
 from rloom.pipeline.file import PipelineSource, in_stage, load_pipeline
 from rloom.pipeline.folders import link, set_aside_if_stopped, stage_folder
 from rloom.pipeline.references import outputs_of, resolve
-from rloom.runs.folder import PIPELINE, choose_folder, lock_folder
+from rloom.runs.folder import PIPELINE_RECORD, choose_folder, lock_folder
 from rloom.runs.progress import finished_summary
 from rloom.runs.reports import Callback, Result
 from rloom.runs.terminal import say, show_messages
@@ -24,12 +24,12 @@ def run(config: PipelineSource, *overrides: Mapping[str, Any], callbacks: Sequen
     show_messages()
     pipeline = load_pipeline(config, *overrides)
     check_stages(pipeline)
-    root = choose_folder(pipeline.output_dir, "pipeline", PIPELINE)
+    root = choose_folder(pipeline.output_dir, "pipeline", PIPELINE_RECORD)
     earlier: dict[str, tuple[Path, CommandConfig]] = {}
     stages: dict[str, Any] = {}
-    with lock_folder(root, PIPELINE) as own, ExitStack() as cluster:
+    with lock_folder(root, PIPELINE_RECORD) as own, ExitStack() as cluster:
         say(f"Pipeline folder: {root}")
-        own.write_json(PIPELINE, {"format_version": FORMAT_VERSION})
+        own.write_json(PIPELINE_RECORD, {"format_version": FORMAT_VERSION})
         own.write_config(pipeline.dump())
         # Whatever happens next, nothing leads to the results of other settings.
         (root / "summary.json").unlink(missing_ok=True)

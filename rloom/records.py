@@ -29,6 +29,7 @@ class Example:
     margin: float = 0.0
     apo: bool = False
     token_ids: Sequence[TokenIds] | None = None  # of each whole text, in place of prompt and responses
+    single: bool = False  # the row holds one response, and not a list that may have just one
     gaps: tuple[int, ...] = ()  # the places among its candidates where the row holds null
     whole_conversation: bool = False  # the assistant's turns within the prompt are to be imitated too
     rows: int = 1  # of the file

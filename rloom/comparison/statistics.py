@@ -14,7 +14,7 @@ Values = NDArray[np.float64]
 
 _Z = float(special.ndtri(0.975))
 _SLOPE_PENALTY = 0.25  # keeps the slope finite where length decides every outcome
-_FEWEST_ON_A_SIDE = 3
+_FEWEST_ON_A_SIDE, _MOST_BANDS = 3, 20
 _WORD = re.compile(r"[\u3040-\u9fff]|\w+")  # Chinese and Japanese have no spaces
 
 
@@ -74,31 +74,44 @@ def length_controlled_win_rate(outcomes: Values, length_gaps: Values) -> Estimat
     """The win rate at equal lengths, from logit(outcome) = a + b tanh(gap / the gaps' root mean square).
 
     The form is that of length-controlled AlpacaEval (Dubois et al. 2024), without its term for a prompt's difficulty.
-    If one side is nearly always the longer, length and quality cannot be told apart, and there is no estimate.
+    Fitted to all prompts, it would take a liking for length of any other form for quality. So they are weighted to
+    make the system longer as often as shorter, and by as much. If it is nearly always the one, there is no estimate.
     """
-    if not length_gaps.any():
-        return win_rate(outcomes)
-    if min((length_gaps >= 0).sum(), (length_gaps <= 0).sum()) < _FEWEST_ON_A_SIDE:
-        return UNKNOWN
+    if min((length_gaps > 0).sum(), (length_gaps < 0).sum()) < _FEWEST_ON_A_SIDE:
+        equal = length_gaps == 0
+        return win_rate(outcomes[equal]) if 2 * equal.sum() > len(equal) else UNKNOWN
     # One more win and one more loss at equal lengths, as in `win_rate`.
-    targets = np.append(outcomes, [0.0, 1.0])
-    gaps = np.append(np.tanh(length_gaps / np.sqrt(np.square(length_gaps).mean())), [0.0, 0.0])
-    design, penalty = np.stack([np.ones(len(gaps)), gaps], axis=1), np.diag([0.0, _SLOPE_PENALTY])
+    targets, shares = np.append(outcomes, [0.0, 1.0]), np.append(_balancing_weights(length_gaps), [1.0, 1.0])
+    gaps = np.append(length_gaps, [0.0, 0.0])
+    design = np.stack(
+        [np.ones(len(gaps)), np.tanh(gaps / np.sqrt(np.average(np.square(gaps), weights=shares)))], axis=1
+    )
+    penalty = np.diag([0.0, _SLOPE_PENALTY])
 
     def loss(weights: Values) -> tuple[float, Values]:
         logits = design @ weights
-        value = (np.logaddexp(0, logits) - targets * logits).sum() + weights @ penalty @ weights / 2
-        return value, design.T @ (special.expit(logits) - targets) + penalty @ weights
+        value = shares @ (np.logaddexp(0, logits) - targets * logits) + weights @ penalty @ weights / 2
+        return value, design.T @ (shares * (special.expit(logits) - targets)) + penalty @ weights
 
     def curvature(weights: Values) -> Values:
         chances = special.expit(design @ weights)
-        return design.T * (chances * (1 - chances)) @ design + penalty
+        return design.T * (shares * chances * (1 - chances)) @ design + penalty
 
     fit = optimize.minimize(loss, np.zeros(2), jac=True, hess=curvature, method="trust-exact").x
     # A sandwich variance, since ties make the outcomes vary less than coin tosses do.
-    influence = (design * (targets - special.expit(design @ fit))[:, None]) @ np.linalg.inv(curvature(fit))[0]
-    reach = _Z * math.sqrt(np.square(influence).sum() * len(targets) / (len(targets) - 2))
+    influence = shares * (targets - special.expit(design @ fit)) * (design @ np.linalg.inv(curvature(fit))[0])
+    reach = _Z * math.sqrt(np.square(influence).sum() * shares.sum() / (shares.sum() - 2))
     return Estimate(*(float(special.expit(fit[0] + offset)) for offset in (0, -reach, reach)))
+
+
+def _balancing_weights(gaps: Values) -> Values:
+    """In each band of gap sizes, the side with more prompts is scaled down to the other's count."""
+    rarer = np.abs(min(gaps[gaps > 0], gaps[gaps < 0], key=lambda side: (len(side), np.abs(side).sum())))
+    edges = np.quantile(rarer, np.linspace(0, 1, min(_MOST_BANDS, len(rarer) // _FEWEST_ON_A_SIDE) + 1)[1:])
+    bands = np.searchsorted(edges, np.abs(gaps))
+    longer, shorter = (np.bincount(bands, side, len(edges) + 1) for side in (gaps > 0, gaps < 0))
+    own = np.where(gaps > 0, longer[bands], shorter[bands])
+    return np.where(gaps == 0, 1.0, np.minimum(longer, shorter)[bands] / np.maximum(own, 1))
 
 
 def distinct_2(texts: Iterable[str]) -> float:

@@ -22,6 +22,7 @@ from rloom.services.judge import LanguageModelJudge, Match, Verdict
 
 log = logging.getLogger(__name__)
 
+_PERHAPS_KEYS = ("answer", "final_answer", "label", "output", "solution")
 _NO_ANSWER = re.compile(r"\s*([-+]?[\d.,]+|true|false|\w)\s*", re.IGNORECASE)
 
 
@@ -82,7 +83,7 @@ def find_systems(config: EvaluateConfig, items: ItemSet) -> Systems:
         prompts.add(fingerprint(item.example.prompt))
         worded |= {name for name, text in item.references.items() if not _NO_ANSWER.fullmatch(text)}
     if config.reference_columns is None:  # a column of numbers or letters is a key for a checker
-        references = [name for name in references if name in worded]
+        references = [name for name in references if name in worded or plain_name(name) not in _PERHAPS_KEYS]
     systems = Systems([policy.name for policy in config.policies], references)
     if not systems.names:
         raise UserError("There is nothing to evaluate. Set `policies`, or name answers in `reference_columns`.")

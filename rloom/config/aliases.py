@@ -40,6 +40,7 @@ class Aliases:
     rules: tuple[Callable[[Settings], None], ...]
     needless: Mapping[str, str]  # key -> why it is not needed
     unavailable: Mapping[str, tuple[str, tuple[str, ...]]]
+    unshared: tuple[str, ...] = ()  # in a pipeline's defaults, they are meant for other jobs
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -49,6 +50,8 @@ class Aliases:
         """Apply the plain renames to one source of settings, so that a flag overrides the file under either name."""
         values = dict(source)
         _old_script_conventions(values)
+        if "eval_dataset_name" in self.renamed and values.get("eval_dataset_name") is not None:
+            values.pop("dataset_name", None)  # beside it, that is the training data
         for old, new in self.renamed.items():
             if old in values:
                 _translate(values, old, new, values.pop(old))
@@ -173,7 +176,8 @@ def _one_split(preferred: str, values: Settings) -> None:
 
 
 def _of_one_split(preferred: str, renamed: Mapping[str, str], unavailable: Mapping[str, Any]) -> Aliases:
-    return Aliases(renamed, _SPLITS, (partial(_one_split, preferred),), {}, unavailable)
+    unshared = (*(key for key in _SPLITS if key != preferred), "max_eval_prompts")
+    return Aliases(renamed, _SPLITS, (partial(_one_split, preferred),), {}, unavailable, unshared)
 
 
 _SPLITS = ("dataset_train_split", "dataset_test_split")

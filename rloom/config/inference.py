@@ -124,7 +124,8 @@ def _as_policies(value: Any) -> Any:
         elif isinstance(item, str | Mapping):
             settings = _as_settings(item)
             path = PurePath(str(settings["model_name_or_path"]))
-            entries.append({"name": (path.name == "final" and path.parent.name) or path.name} | settings)
+            run = re.sub(r"-[0-9a-f]{12}$", "", path.parent.name)  # a pipeline's stage goes by its name
+            entries.append({"name": (path.name == "final" and run) or path.name} | settings)
         else:
             entries.append(item)
     return entries

@@ -34,6 +34,7 @@ def load_config(schema: type[Config], *sources: ConfigSource) -> Config:
     except ValidationError as error:
         # A union reports once per member; the first says enough.
         problems = {_key(schema, detail): _explain(schema, detail) for detail in reversed(error.errors())}
+        problems |= _service_problems(error.errors())
         raise UserError("\n".join(reversed(problems.values()))) from None
 
 
@@ -107,6 +108,14 @@ def read_yaml(path: Path) -> Mapping[str, Any]:
     if not isinstance(values, dict):
         raise UserError(f"{path} holds no settings. Write one `key: value` to a line.")
     return values
+
+
+def _service_problems(details: list[ErrorDetails]) -> dict[str, str]:
+    """A reward that has a URL is meant as a service, so its faults as one are those that count."""
+    faults = {d["loc"][3]: d["msg"] for d in details if d["loc"][2:3] == ("RewardService",) and len(d["loc"]) > 3}
+    if not faults or "url" in faults:
+        return {}
+    return {"reward_funcs": "\n".join(f"`reward_funcs`, at `{key}`: {text}." for key, text in faults.items())}
 
 
 def _key(schema: type[CommandConfig], detail: ErrorDetails) -> str:

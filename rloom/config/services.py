@@ -9,7 +9,9 @@ from pydantic import Field
 from rloom.config.schema import INCIDENTAL, Section
 
 _USER = re.compile(r"(?<=://)[^/?#\s]*@")
-_SECRET_PARAMETER = re.compile(r"(?i)(?<=[?&])([\w.-]*(?:token|key|secret|password|auth|sig|signature)=)[^&\s'\"]*")
+_SECRET_PARAMETER = re.compile(
+    r"(?i)(?<=[?&])([\w.-]*(?:token|key|secret|password|auth|code|sig|signature)=)[^&\s'\"]*"
+)
 
 
 class ServiceSettings(Section):

@@ -20,7 +20,12 @@ class Context:
     def columns(self) -> list[str | None]:
         if self.column is None:
             return []
-        return ["system", "history", self.column, "input" if self.column == "instruction" else None]
+        return ["system", "history", self.column, self._material]
+
+    @property
+    def _material(self) -> str | None:
+        """What an instruction is about: Alpaca's `input`, or Dolly's `context`."""
+        return ("input" if "input" in self.others else "context") if self.column == "instruction" else None
 
     def prompt(self, cells: Cells) -> Content:
         name = self.column or ("prompt" if cells.filled("prompt") else None)  # perhaps the first rows had none
@@ -32,7 +37,12 @@ class Context:
             else cells.content(name)
         )
         if name == "instruction" and isinstance(prompt, str):
-            prompt = as_conversation(prompt + "\n\n" + cells.text("input") if cells.filled("input") else prompt)
+            material = self._material or ""
+            prompt = as_conversation(prompt + "\n\n" + cells.text(material) if cells.filled(material) else prompt)
+        return self.introduced(cells, prompt)
+
+    def introduced(self, cells: Cells, prompt: Content) -> Content:
+        """After the row's system message and its history."""
         if not ("system" in self.others or "history" in self.others):
             return prompt
         # Rows in which these are empty are conversations too, so that all of a file gets the same template.
@@ -54,6 +64,14 @@ class Context:
         if isinstance(shared, list) and not any(turn["role"] == "system" for turn in shared):
             shared = [turn for turn in as_conversation(prompt) if turn["role"] == "system"] + shared
         return shared, responses
+
+
+def template_variables(cells: Cells) -> dict[str, Any]:
+    """What a row gives the chat template beside its messages, in TRL's columns."""
+    variables, tools = cells.structure("chat_template_kwargs") or {}, cells.structure("tools")
+    if not isinstance(variables, dict) or not isinstance(tools, list | None):
+        raise cells.bad("`tools` must be a list, and `chat_template_kwargs` a mapping.")
+    return {name: value for name, value in (variables | {"tools": tools or None}).items() if value is not None}
 
 
 def before_the_answer(messages: list[Message]) -> list[Message]:

@@ -14,11 +14,14 @@ from rloom.data.cells import Cells
 from rloom.data.context import PROMPT_COLUMNS, Context, before_the_answer
 from rloom.errors import UserError
 from rloom.records import Content, Example, TokenIds
-from rloom.text.dialogue import shared_start
+from rloom.text.dialogue import is_blank, shared_start
 
 SEPARATOR = "<sep>"
 _PAIR = (1.0, 0.0)
-CANDIDATE = re.compile(r"(sample_|ans_|gpt4)(?!.*(_id|_?score|_?reward|_?source|_?model|_?rationale)s?$)")
+CANDIDATE = re.compile(
+    r"(?!.*(_id|_idx|_index|_type|_name|_count|_size|_rate|_weight|score|reward|source|model|rationale)s?$)"
+    r"(sample_|ans_|gpt4)"
+)
 _TIES = {"tie", "tie (bothbad)", "equal", "same", "both", "neither", "draw"}
 
 
@@ -32,7 +35,8 @@ class Header:
         return min((name for name in wanted if name in self.names), key=lambda n: n not in self.mapped, default=None)
 
     def context(self, *wanted: str) -> Context:
-        return Context(self.first(*wanted or PROMPT_COLUMNS), self.names)
+        column = self.first(*wanted or PROMPT_COLUMNS)
+        return Context("instruction" if column == "input" and "instruction" in self.names else column, self.names)
 
 
 @dataclass(frozen=True)
@@ -41,22 +45,22 @@ class Layout:
     columns: Sequence[str | None]  # those that it reads, if they are there
     read: Callable[[Cells], Example]
     grouped: bool = False  # rows with the same prompt belong together
-    single: bool = False  # a row holds one response, and not a list that may have just one
+    rivals: Sequence[str] = ()  # columns that it does not read, though they might be the response
 
 
 def prompts(header: Header) -> Layout | None:
     names = [name for name in ("prompt", "messages") if name in header.names]
     names = [name for name in names if name in header.mapped] or names
+    context = header.context()
 
     def read(cells: Cells) -> Example:
         name = next((name for name in names if cells.get(name) is not None), None)
         if name is None and not any(map(cells.has, names)):
             cells.required(names[0])
-        if name != "messages":
-            return Example(cells.origin, cells.content(name) if name else "")
-        return Example(cells.origin, before_the_answer(cells.conversation(name)))
+        prompt = before_the_answer(cells.conversation(name)) if name == "messages" else name and cells.content(name)
+        return Example(cells.origin, context.introduced(cells, prompt) if prompt and not is_blank(prompt) else "")
 
-    return Layout("prompts", names, read) if names else None
+    return Layout("prompts", ["system", "history", *names], read) if names else None
 
 
 def tokenised_pairs(header: Header) -> Layout | None:
@@ -152,7 +156,7 @@ def scored_responses(header: Header) -> Layout | None:
     def read(cells: Cells) -> Example:
         return Example(cells.origin, context.prompt(cells), [cells.content(response)], [cells.number(score)])
 
-    return Layout("one scored response per row", [*context.columns, response, score], read, grouped=True, single=True)
+    return Layout("one scored response per row", [*context.columns, response, score], read, grouped=True)
 
 
 def candidates(header: Header) -> Layout | None:

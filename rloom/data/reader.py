@@ -20,7 +20,7 @@ from rloom.text.dialogue import is_transcript
 log = logging.getLogger(__name__)
 
 _ROWS_THAT_SHOW_THE_LAYOUT = 100
-_LIKE_CONTEXT = ("input", "context", "system", "history", "post", "article")
+_LIKE_CONTEXT = ("input", "context", "system", "history", "post", "article", "system_prompt")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Reader:
     hint: str
     # The job hands a row's other columns on, and takes the row by itself.
     keeps_rows: bool
+    also_reads: Sequence[str] = ()  # in any layout
 
     @classmethod
     def of_prompts(cls, columns: Mapping[str, str]) -> "Reader":
@@ -50,7 +51,7 @@ class Reader:
             "Examples go in `prompt` and `completion`, in `messages`, or in another layout of docs/data.md. "
             "Map other names: `columns: {prompt: NAME, completion: NAME}`."
         )
-        return cls(TO_IMITATE, columns, hint, keeps_rows=False)
+        return cls(TO_IMITATE, columns, hint, keeps_rows=False, also_reads=("ended", "tools", "chat_template_kwargs"))
 
     @classmethod
     def of_candidates(cls, columns: Mapping[str, str]) -> "Reader":
@@ -91,8 +92,8 @@ class Reader:
         rows, numbers = part.rows(self), NumberReader()
         if not (head := self._head(rows, tally)):
             return
-        layout = self._recognise(part, head, numbers)
-        for row in itertools.chain(head, rows):
+        layout = self._recognise(part, list(head.values()), numbers)
+        for number, row in itertools.chain(head.items(), enumerate(rows, tally.read + len(head))):
             tally.read += 1
             try:
                 if isinstance(row, BadRow):
@@ -103,18 +104,18 @@ class Reader:
                 tally.reject(error)
                 continue
             if self.keeps_rows:
-                example = replace(example, number=tally.read - 1, columns=cells.others())
+                example = replace(example, number=number, columns=cells.others())
             yield layout, cells, example
 
-    def _head(self, rows: Iterator[Row | BadRow], tally: Tally) -> list[Row]:
-        """The first rows that could be parsed. One of them may lack a column; all of them do not."""
-        head = []
+    def _head(self, rows: Iterator[Row | BadRow], tally: Tally) -> dict[int, Row]:
+        """The first rows that could be parsed, by number. One of them may lack a column; all of them do not."""
+        head: dict[int, Row] = {}
         for row in rows:
             if isinstance(row, BadRow):
                 tally.read += 1
                 tally.reject(row)
                 continue
-            head.append(row)
+            head[tally.read + len(head)] = row
             if len(head) == _ROWS_THAT_SHOW_THE_LAYOUT:
                 break
         return head
@@ -138,7 +139,8 @@ class Reader:
         layout = self._layout(theirs)
         if layout is None:
             raise UserError(f"{head[0].origin}: the columns {theirs} fit no layout. {self.hint}")
-        if not self.keeps_rows and (idle := [ours for ours in self.columns if plain_name(ours) not in layout.columns]):
+        wanted = [*layout.columns, *self.also_reads]
+        if not self.keeps_rows and (idle := [ours for ours in self.columns if plain_name(ours) not in wanted]):
             raise UserError(
                 f"{part.name}: `columns` names `{idle[0]}`, which the layout '{layout.name}' does not have."
             )
@@ -148,11 +150,15 @@ class Reader:
             with suppress(BadRow):
                 if is_transcript(layout.read(Cells(row, self.columns, numbers)).prompt):
                     kind = f"{layout.name}, as Human/Assistant transcripts"
-        used = [names[name] for name in layout.columns if name in names]
-        unused = [] if self.keeps_rows else [str(name) for name in theirs if name not in used]
-        log.info("%s: %s (%s)%s.", part.name, kind, ", ".join(used), f"; not read: {', '.join(unused)}" * bool(unused))
+        used = [names[name] for name in wanted if name in names]
+        unused = [str(name) for name in theirs if name not in used]
+        rest = f"; not read: {', '.join(unused)}" if unused and not self.keeps_rows else ""
+        log.info("%s: %s (%s)%s.", part.name, kind, ", ".join(used), rest)
         if context := [name for name in unused if plain_name(name) in _LIKE_CONTEXT]:
-            log.warning(
-                "`%s` is not part of what the model reads. If it is the prompt, map it in `columns`.", context[0]
-            )
+            log.warning("`%s` is not part of what the model reads. If it should be, map it in `columns`.", context[0])
+        if layout.rivals:
+            rival = names[layout.rivals[0]]
+            log.warning("`%s` is not the response. If it should be, set `columns: {completion: %s}`.", rival, rival)
+        if self.recognisers is TO_IMITATE and "score" in names and "score" not in wanted:
+            log.warning("Each row is learned whatever its `score`. To keep only the best, make them a scored list.")
         return layout

@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from rloom.data.cells import Cells
 from rloom.data.layouts import Layout
 from rloom.data.rows import BadRow, plain_name
+from rloom.data.unranked import RESPONSES, is_labelled_bad
 from rloom.records import Content, Example
 from rloom.text.dialogue import plain_text
 
 _ANSWER_COLUMN = re.compile(
     r"(.*[-_])?(answer|reference|completion|response|solution)|reference[-_]?\d+|chosen|label|output|summary|messages"
+    r"|conversations"
 )
 
 
@@ -25,7 +27,8 @@ def _answers(layout: Layout, cells: Cells, example: Example, named: Sequence[str
     split = dict(zip(("chosen", "rejected"), example.responses, strict=False)) if "chosen" in layout.columns else {}
     for name in cells.names:
         chosen = _ANSWER_COLUMN.fullmatch(name) if wanted is None else {name, plain_name(cells.label(name))} & wanted
-        if not chosen or not cells.filled(name):
+        repeats = name == "messages" and split and wanted is None
+        if not chosen or repeats or not cells.filled(name) or (name in RESPONSES and is_labelled_bad(cells)):
             continue
         try:
             yield name, plain_text(split[name]) if name in split else _answer(_content(cells, name), example.prompt)
@@ -36,6 +39,8 @@ def _answers(layout: Layout, cells: Cells, example: Example, named: Sequence[str
 
 def _content(cells: Cells, name: str) -> Content:
     value = cells.get(name)
+    if name in ("messages", "conversations"):
+        return cells.conversation(name)
     return str(value) if type(value) in (int, float) else cells.content(name)
 
 

@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 LARGEST_ROW = 2**24  # characters
 DEEPEST_ROW = 64  # levels of lists and objects
+MOST_RESPONSES = 1024  # to one prompt
 _BAD_ROWS_SHOWN = 3
 
 

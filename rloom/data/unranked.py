@@ -1,17 +1,26 @@
 """The layouts whose responses have no order: examples to imitate, and candidates to score."""
 
+import re
+from dataclasses import replace
+
 from rloom.data import layouts
 from rloom.data.cells import Cells
 from rloom.data.layouts import CANDIDATE, Header, Layout, Recogniser
 from rloom.records import Example
 
-_SURELY_RESPONSES = ("completion", "response")
-# Beside `messages` these hold something else, such as the number that a solution must reach.
-_PERHAPS_RESPONSES = ("output", "label", "answer", "summary", "solution")
+RESPONSES = ("completion", "response")
+# Beside `messages`, or beside one before them here, these hold something else, such as the number to be reached.
+_PERHAPS_RESPONSES = ("output", "solution", "answer", "summary", "label")
+_NUMBERED = re.compile(r"(response|completion|output|answer)_(\d+|[a-z])")
+
+
+def is_labelled_bad(cells: Cells) -> bool:
+    """As in TRL's unpaired preferences. Beside a `text`, a label is some class."""
+    return any(map(cells.has, RESPONSES)) and cells.says_no("label")
 
 
 def completions(header: Header) -> Layout | None:
-    return _one_response(header, _SURELY_RESPONSES)
+    return _one_response(header, RESPONSES)
 
 
 def answers(header: Header) -> Layout | None:
@@ -19,14 +28,18 @@ def answers(header: Header) -> Layout | None:
 
 
 def _one_response(header: Header, names: tuple[str, ...]) -> Layout | None:
-    context, response = header.context(), header.first(*names)
-    if context.column is None or response is None:
+    context, name = header.context(), header.first(*names)
+    if context.column is None or name is None:
         return None
 
     def read(cells: Cells) -> Example:
-        return Example(cells.origin, context.prompt(cells), [cells.content(response)])
+        response = cells.content(name)
+        if isinstance(response, str):
+            return Example(cells.origin, context.prompt(cells), [response], single=True)
+        return Example(cells.origin, *context.with_responses(cells, [response]), single=True)
 
-    return Layout("a prompt and its response", [*context.columns, response], read, single=True)
+    rivals = [other for other in names if other in header.names and other != name and name not in header.mapped]
+    return Layout("a prompt and its response", [*context.columns, name], read, rivals=rivals)
 
 
 def conversations(header: Header) -> Layout | None:
@@ -42,9 +55,11 @@ def conversations(header: Header) -> Layout | None:
         turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
         if not turns:
             raise cells.bad(f"`{cells.label(name)}` has no turn whose role is `assistant`.")
-        return Example(cells.origin, messages[: turns[-1]], [[messages[turns[-1]]]], whole_conversation=True)
+        return Example(
+            cells.origin, messages[: turns[-1]], [[messages[turns[-1]]]], single=True, whole_conversation=True
+        )
 
-    return Layout("conversations", ["system", name], read, single=True)
+    return Layout("conversations", ["system", name], read)
 
 
 def response_lists(header: Header) -> Layout | None:
@@ -60,12 +75,14 @@ def response_lists(header: Header) -> Layout | None:
 
 def candidate_columns(header: Header) -> Layout | None:
     """A gold `answer` is no candidate. Each row's own columns count, since later rows may have more."""
-    context, names = header.context(), [name for name in header.names if CANDIDATE.match(name)]
-    if context.column is None or not names:
+    context = header.context()
+    pattern = CANDIDATE.match if any(map(CANDIDATE.match, header.names)) else _NUMBERED.fullmatch
+    names = list(filter(pattern, header.names))
+    if context.column is None or not names or (len(names) == 1 and header.first(*RESPONSES)):
         return None
 
     def read(cells: Cells) -> Example:
-        own = [name for name in cells.names if CANDIDATE.match(name)]
+        own = list(filter(pattern, cells.names))
         gaps = tuple(at for at, name in enumerate(own) if cells.get(name) is None)
         responses = [cells.content(name) for name in own if cells.get(name) is not None]
         return Example(cells.origin, context.prompt(cells), responses, gaps=gaps)
@@ -81,9 +98,56 @@ def texts(header: Header) -> Layout | None:
 
     def read(cells: Cells) -> Example:
         prompt, text = context.prompt(cells), cells.text("text")
-        return Example(cells.origin, prompt, [text.removeprefix(prompt) if isinstance(prompt, str) else text])
+        response = text.removeprefix(prompt) if isinstance(prompt, str) else text
+        return Example(cells.origin, prompt, [response], single=True)
 
-    return Layout("plain texts", [*context.columns, "text"], read, single=True)
+    return Layout("plain texts", [*context.columns, "text"], read)
+
+
+def scored_texts(header: Header) -> Layout | None:
+    """Scored lists; but a `text` with one `score` is a plain text that was rated."""
+    lists, plain = layouts.scored_lists(header), texts(header)
+    if lists is None or plain is None or "scores" in header.names:
+        return lists
+
+    def read(cells: Cells) -> Example:
+        return (lists if isinstance(cells.structure("score"), list) else plain).read(cells)
+
+    return replace(lists, name="scored texts", read=read)
+
+
+def _rated(recogniser: Recogniser) -> Recogniser:
+    """Rows of one response may have a score, by which those of one prompt rank."""
+
+    def recognise(header: Header) -> Layout | None:
+        layout, name = recogniser(header), header.first("score", "reward")
+        if layout is None or name is None:
+            return layout
+
+        def read(cells: Cells) -> Example:
+            example = layout.read(cells)
+            is_note = name == "reward" and not re.search(r"\d", str(cells.get(name)))
+            return example if is_note or not cells.filled(name) else replace(example, scores=[cells.number(name)])
+
+        return replace(layout, columns=[*layout.columns, name], read=read)
+
+    return recognise
+
+
+def chat_prompts(header: Header) -> Layout | None:
+    """Chat data sets repeat their first user turn as `prompt`. It is the conversation that `rloom sft` learns."""
+    layout, context = layouts.prompts(header), header.context("messages")
+    if layout is None or not {"prompt", "messages"} <= set(layout.columns):
+        return layout
+
+    def read(cells: Cells) -> Example:
+        if isinstance(cells.get("prompt"), str) and isinstance(cells.structure("messages"), list):
+            asked = [message["content"] for message in cells.conversation("messages") if message["role"] == "user"]
+            if asked[:1] == [cells.get("prompt")]:
+                return Example(cells.origin, context.prompt(cells))
+        return layout.read(cells)
+
+    return replace(layout, read=read)
 
 
 def questions(header: Header) -> Layout | None:
@@ -95,16 +159,13 @@ def questions(header: Header) -> Layout | None:
 
 
 _PAIRS: tuple[Recogniser, ...] = (layouts.pairs, layouts.labelled_pairs)
-TO_IMITATE = (*_PAIRS, completions, conversations, layouts.scored_lists, answers, texts)
+TO_IMITATE = (*_PAIRS, completions, conversations, scored_texts, answers, texts)
 TO_SCORE = (
     *_PAIRS,
-    layouts.scored_lists,
+    scored_texts,
     candidate_columns,
     response_lists,
-    layouts.scored_responses,
-    completions,
-    conversations,
-    answers,
+    *map(_rated, (completions, conversations, answers)),
     texts,
 )
-TO_ANSWER = (*_PAIRS, layouts.prompts, layouts.scored_lists, questions)
+TO_ANSWER = (*_PAIRS, chat_prompts, layouts.scored_lists, questions)

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rloom.data.cells import Cells
+from rloom.data.context import template_variables
 from rloom.data.layouts import Layout
 from rloom.data.reader import Reader
-from rloom.data.rows import BadRow, Tally
+from rloom.data.rows import MOST_RESPONSES, BadRow, Tally
 from rloom.data.sources import Part
 from rloom.data.spill import Spill
 from rloom.errors import UserError
-from rloom.records import Completion, Content, Example, Group, Prompt, TokenIds, fingerprint
+from rloom.records import Completion, Example, Group, Prompt, TokenIds, fingerprint
 from rloom.text.dialogue import is_blank
 
 if TYPE_CHECKING:  # it imports torch
@@ -27,10 +28,10 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Item:
     example: Example
-    single: bool = False  # its layout has one response to a row
     given: tuple[Completion, ...] = ()
     references: dict[str, str] = field(default_factory=dict)  # by column
     values: dict[str, Any] = field(default_factory=dict)  # of the row, to be written back
+    variables: dict[str, Any] = field(default_factory=dict)  # for the chat template
     token_ids: tuple[TokenIds, ...] = ()  # the prompt as each policy reads it
 
     def prompt(self, policy: int | None = None) -> Prompt:
@@ -98,7 +99,7 @@ class Reading:
 
     def items(self, parts: Sequence[Part], windows: Sequence[Window], tally: Tally, most: int | None) -> ItemSet:
         found = ItemSet(tally, len(windows))
-        items = self._made(parts, tally)
+        items = self._made(parts, tally, bool(windows))
         for item in _joined(items) if self.joins_rows else items:
             try:
                 kept = "over_max_rows" if len(found) == most else _tokenised(item, windows)
@@ -118,10 +119,12 @@ class Reading:
             log.warning("Skipped rows: %s.%s", reasons, advice)
         return found
 
-    def _made(self, parts: Sequence[Part], tally: Tally) -> Iterator[Item]:
+    def _made(self, parts: Sequence[Part], tally: Tally, samples: bool) -> Iterator[Item]:
         for layout, cells, example in self.reader.walk(parts, tally):
             try:
-                yield self.make(layout, cells, example)
+                item = self.make(layout, cells, example)
+                chats = samples and not isinstance(example.prompt, str)
+                yield replace(item, variables=template_variables(cells)) if chats else item
             except BadRow as error:
                 tally.reject(error)
 
@@ -133,10 +136,13 @@ def given_responses(cells: Cells, example: Example) -> tuple[Completion, ...]:
 
 def _tokenised(item: Item, windows: Sequence[Window]) -> Item | str:
     """The item, or why it is skipped. A row that one policy cannot take is put to none."""
-    prompt: Content = item.example.prompt
+    prompt, count = item.example.prompt, len(item.given)
+    if count > MOST_RESPONSES:
+        raise BadRow(item.example.origin, f"the prompt has {count} responses, over the limit of {MOST_RESPONSES}.")
     if windows and is_blank(prompt):
         return "empty_prompt"
-    token_ids = tuple(w.encoder.encode([w.encoder.render(prompt, item.example.origin)])[0] for w in windows)
+    encoders = [window.encoder.with_variables(item.variables) for window in windows]
+    token_ids = tuple(encoder.encode([encoder.render(prompt, item.example.origin)])[0] for encoder in encoders)
     if not all(map(len, token_ids)):
         return "empty_prompt"
     if any(window.limit and len(own) > window.limit for window, own in zip(windows, token_ids, strict=True)):
@@ -150,9 +156,9 @@ def _joined(items: Iterable[Item]) -> Iterator[Item]:
     groups: dict[bytes | int, list[int]] = {}
     for item in items:
         place = spill.add(item)
-        groups.setdefault(fingerprint([item.example.prompt, item.references]) if item.single else place, []).append(
-            place
-        )
+        joins = item.example.single and not is_blank(item.example.prompt)
+        key = fingerprint([item.example.prompt, item.values.get("answer")]) if joins else place
+        groups.setdefault(key, []).append(place)
     for places in groups.values():
         members = [spill[place] for place in places]
         responses = [response for member in members for response in member.example.responses]

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def reading(config: InferenceConfig) -> Reading:
     def make(layout: Layout, cells: Cells, example: Example) -> Item:
-        return Item(example, layout.single, given_responses(cells, example), values=cells.values)
+        return Item(example, given_responses(cells, example), values=cells.values)
 
     return Reading(Reader.of_candidates(config.columns), make)
 
@@ -29,7 +29,7 @@ def scored_row(item: Item, scores: Sequence[float]) -> dict[str, Any]:
     listed: list[float | None] = list(scores)
     for place in item.example.gaps:
         listed.insert(place, None)
-    name, value = ("reward", listed[0]) if item.single else ("rewards", listed)
+    name, value = ("reward", listed[0]) if item.example.single else ("rewards", listed)
     free = name
     while free in item.values:
         free = f"input_{free}"
@@ -43,7 +43,7 @@ def summarise(items: Iterable[Item], notes: Iterable[Sequence[float | None]]) ->
     for item, note in zip(items, notes, strict=True):
         parts += (np.nan if score is None else score for score in note)
         if (labels := item.example.scores) is not None:
-            key = fingerprint(item.example.prompt) if item.single else item.example.number
+            key = fingerprint(item.example.prompt) if item.example.single else item.example.number
             entries = zip(labels, note, item.given, strict=True)
             lists.setdefault(key, []).extend((y, score, len(c.text)) for y, score, c in entries if score is not None)
     scores = np.array(parts)

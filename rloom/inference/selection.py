@@ -23,26 +23,37 @@ from rloom.records import Completion, Example
 log = logging.getLogger(__name__)
 
 GOLD = "gold"
-_CARRIED = re.compile(r"(.*_)?ids?|answer")  # others could change the layout that the next job finds
-_GOLD_COLUMNS = ("answer", "chosen", "completion", "response", "output", "solution", "summary", "messages")
+# Other columns could change the layout that the next job finds.
+_CARRIED = re.compile(r"(.*_)?id|answer|tools|chat_template_kwargs")
+_GOLD_COLUMNS = (
+    "solution",
+    "answer",
+    "chosen",
+    "completion",
+    "response",
+    "output",
+    "summary",
+    "messages",
+    "conversations",
+)
 
 
 def reading(config: SampleConfig) -> Reading:
     draws = config.model_name_or_path is not None
+    columns = ("answer",) if "answer" in config.columns else _GOLD_COLUMNS if draws else _GOLD_COLUMNS[:2]
+
+    def gold(layout: Layout, cells: Cells, example: Example) -> dict[str, str]:
+        for name in columns if config.write_apo else ():
+            if draws or name not in layout.columns:  # else it holds a candidate
+                for text in reference_answers(layout, cells, example, [name]).values():
+                    return {GOLD: text}
+        return {}
 
     def make(layout: Layout, cells: Cells, example: Example) -> Item:
-        # Where the candidates come from the data, the columns that hold them are no gold answer.
-        names = [name for name in (_GOLD_COLUMNS if draws else ("answer",)) if draws or name not in layout.columns]
-        golds = (
-            text
-            for name in names
-            if config.write_apo
-            for text in reference_answers(layout, cells, example, [name]).values()
-        )
-        gold = {GOLD: text} if (text := next(golds, None)) else {}
-        carried = [name for name in cells.names if _CARRIED.fullmatch(name) and name not in layout.columns]
-        values = {name: cells.get(name) for name in carried}
-        return Item(example, layout.single, () if draws else given_responses(cells, example), gold, values)
+        carried = {
+            name: cells.get(name) for name in cells.names if _CARRIED.fullmatch(name) and name not in layout.columns
+        }
+        return Item(example, () if draws else given_responses(cells, example), gold(layout, cells, example), carried)
 
     if draws:
         return Reading(Reader.of_questions(config.columns), make)

@@ -65,7 +65,7 @@ def load_pipeline(source: PipelineSource, *overrides: Mapping[str, Any]) -> Pipe
         takers(stages, key)
     for at, stage in enumerate(stages):
         with in_stage(stage.name):
-            own = {key: value for key, value in shared.items() if takes(stage.schema, key)}
+            own = {key: value for key, value in shared.items() if _shares(stage, key)}
             stages[at] = Stage(stage.name, stage.schema, merged_settings(stage.schema, own, stage.settings))
             if "output_dir" in stages[at].settings:
                 raise UserError("The pipeline chooses each stage's `output_dir`. Set only its own.")
@@ -97,10 +97,15 @@ def targets(stages: list[Stage], key: str) -> list[tuple[Stage, str]]:
 
 
 def takers(stages: list[Stage], key: str) -> list[Stage]:
-    if found := [stage for stage in stages if takes(stage.schema, key)]:
+    if found := [stage for stage in stages if _shares(stage, key)]:
         return found
     known = [own for stage in stages for name in options(stage.schema) for own in (name, f"{stage.name}.{name}")]
     raise UserError(f"No stage has the key `{key}`.{suggest(key, known)}")
+
+
+def _shares(stage: Stage, key: str) -> bool:
+    """`dataset_test_split`, say, must not make a `sample` stage draw its training data from the test set."""
+    return takes(stage.schema, key) and key not in ALIASES[stage.schema].unshared
 
 
 def _stage(name: str, written: Any, variables: Mapping[str, Any]) -> Stage:

@@ -30,14 +30,14 @@ def parse_pipeline_flags(arguments: Sequence[str]) -> list[Any]:
     if "config" not in flags:
         raise UserError(f"`--config` is not set.\n\n{_USAGE}")
     file = _one("config", flags.pop("config"))
-    stages = load_pipeline(file).stages
+    pipeline = load_pipeline(file)
+    stages = pipeline.stages
     overrides: dict[str, Any] = {}
     for key, values in flags.items():
         if key.replace("-", "_") == "output_dir":
             overrides["output_dir"] = _one(key, values)
         elif key.startswith("vars."):
-            text = _one(key, values)
-            overrides[key] = parse_yaml(text, f"`--{key}`") if text.startswith("[") else text
+            overrides[key] = _variable(key, _one(key, values), pipeline.variables.get(key.removeprefix("vars.")))
         else:
             name, dot, rest = key.removeprefix("stages.").partition(".")
             known = any(stage.name == name for stage in stages)
@@ -48,6 +48,14 @@ def parse_pipeline_flags(arguments: Sequence[str]) -> list[Any]:
                     ]
                 overrides |= {f"stages.{stage.name}.{setting}": value for setting, value in parsed.items()}
     return [file, overrides]
+
+
+def _variable(key: str, text: str, own: Any) -> Any:
+    """Of the kind that the file's value has. Text stays text, unless it spells a list."""
+    is_text = isinstance(own, str) or (own is None and not re.fullmatch(r"true|false|-?(0|[1-9]\d*)(\.\d+)?", text))
+    if is_text and not text.startswith("["):
+        return text
+    return float(text) if re.fullmatch(r"-?[\d.]+e[-+]?\d+", text) else parse_yaml(text, f"`--{key}`")
 
 
 def _grouped(arguments: Sequence[str]) -> dict[str, list[str]]:

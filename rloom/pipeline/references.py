@@ -13,7 +13,14 @@ from rloom.inference.selection import files_of
 from rloom.pipeline.file import NAME, Pipeline, Stage
 
 _REFERENCE = re.compile(rf"(\$?)\$\{{({NAME})\}}")
-_OTHER_FILES = ("summary.json", "config.yaml", "metrics.jsonl", "completions.jsonl", "eval_completions.jsonl")
+_OTHER_FILES = (
+    "summary.json",
+    "config.yaml",
+    "metrics.jsonl",
+    "completions.jsonl",
+    "eval_completions.jsonl",
+    "eval_scores.jsonl",
+)
 
 
 def outputs_of(config: CommandConfig) -> list[str]:

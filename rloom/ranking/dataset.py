@@ -10,14 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rloom.classifiers.packing import shared_length
-from rloom.data.rows import BadRow, Tally
+from rloom.data.rows import MOST_RESPONSES, BadRow, Tally
 from rloom.data.spill import Spill
 from rloom.errors import UserError
 from rloom.records import Example, Ranking, RewardInput, fingerprint
 from rloom.rewards.formatting import Rendered, RewardFormatter
 from rloom.text.dialogue import is_blank
 
-MOST_RESPONSES = 1024
 _ROWS_PER_TOKENIZER_CALL = 1024
 _CHARACTERS_PER_TOKENIZER_CALL = 2**21
 

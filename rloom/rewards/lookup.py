@@ -14,6 +14,8 @@ from typing import Any
 from rloom.config.scoring import RewardFactory, RewardFunc, service_of
 from rloom.errors import UserError, suggest
 
+_IMPORTED: dict[str, int] = {}  # when each module's file was written
+
 
 def pin(entry: RewardFunc) -> RewardFunc:
     """Check an entry as far as is possible without running it, and make a file's path absolute."""
@@ -68,11 +70,7 @@ def users_traceback(error: BaseException) -> str:
 def find_function(reference: str, key: str = "reward_funcs") -> Callable[..., Any]:
     place, _, name = reference.rpartition(":")
     try:
-        module = (
-            _import_file(Path(place), Path(place).read_bytes())
-            if place.endswith(".py")
-            else importlib.import_module(place)
-        )
+        module = _import_file(Path(place), Path(place).read_bytes()) if place.endswith(".py") else _import_module(place)
     except Exception as error:
         lines = traceback.format_exception_only(error)
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]
@@ -85,6 +83,16 @@ def find_function(reference: str, key: str = "reward_funcs") -> Callable[..., An
     if not callable(function):
         raise UserError(f"`{key}`: {reference} is a {type(function).__name__}, not a function.")
     return function
+
+
+def _import_module(name: str) -> ModuleType:
+    """Again if its file has changed since, as it may between two runs of a pipeline in a notebook."""
+    module = importlib.import_module(name)
+    file = Path(getattr(module, "__file__", None) or "")
+    changed = file.stat().st_mtime_ns if file.is_file() else 0
+    if _IMPORTED.setdefault(name, changed) != changed:
+        module, _IMPORTED[name] = importlib.reload(module), changed
+    return module
 
 
 @functools.cache

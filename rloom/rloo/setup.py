@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -99,6 +99,7 @@ def prepare(
     _announce(config, train, held_out, limit, stop_ids, reward)
     parts = [{name for prompt in part.prompts for name in prompt.columns} for part in (train, held_out) if part.prompts]
     columns = {name: all(name in part for part in parts) for name in sorted(set().union(*parts))}
+    _warn_of_unread_chat(columns, conversational)
     setup = Setup(config, policy, reference, reward, places, stop_ids, longest, columns)
     return setup, Data(train, held_out, tokenizer)
 
@@ -123,6 +124,14 @@ def _find_reference(config: RlooConfig, policy: ModelSpec, tokenizer: PreTrained
     if not same_tokens or vocabulary_size(reference) < vocabulary_size(policy):
         raise UserError(f"The reference {reference.name} lacks the policy's vocabulary, so no KL can be computed.")
     return reference
+
+
+def _warn_of_unread_chat(columns: Collection[str], conversational: bool) -> None:
+    if "messages" in columns and not conversational:
+        log.warning("`prompt` is read, as plain text. For the chat template, set `columns: {messages: messages}`.")
+    for name in ("tools", "chat_template_kwargs"):
+        if name in columns and conversational:
+            log.warning("The column `%s` does not reach the chat template. The key `chat_template_kwargs` does.", name)
 
 
 def _announce(

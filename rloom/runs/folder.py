@@ -20,7 +20,8 @@ _CONFIG_MARK = "# Written by rloom"
 _RESULTS = ("metrics.jsonl", "completions.jsonl", "results.jsonl", "summary.json", "checkpoints", "final")
 _SELECTIONS = ("pairs.jsonl", "apo.jsonl")
 # A folder that holds one of these belongs to a command that goes on in it when it is run again.
-PROGRESS, PIPELINE = "progress", "pipeline.json"
+PROGRESS = "progress"
+RUN_RECORD, PIPELINE_RECORD = f"{PROGRESS}/run.json", f"{PROGRESS}/pipeline.json"
 _EVALUATIONS = ("eval_completions.jsonl", "eval_scores.jsonl")
 # Part of the path at which Ray unpacks a job's `--working-dir`.
 _RAY_COPY = "working_dir_files"
@@ -47,10 +48,12 @@ def choose_folder(output_dir: str | None, run_name: str, resumes: str | None = N
 
 
 def _check_unused(path: Path, resumes: str | None) -> None:
-    if resumes is not None and (path / resumes).exists():
-        return
     # A run that stopped before its first step leaves nothing worth keeping, so its folder may be used again.
-    taken = [name for name in (*_RESULTS, *_SELECTIONS, PROGRESS, PIPELINE) if (path / name).exists()]
+    taken = [name for name in (*_RESULTS, *_SELECTIONS) if (path / name).exists()]
+    taken += [PROGRESS for file in path.glob(f"{PROGRESS}/*") if file.suffix != ".partial"]
+    taken += [PROGRESS] * (path / PROGRESS).is_file()
+    if resumes is not None and (path / resumes).exists():
+        taken = []
     if (path / "config.yaml").exists() and not (path / "config.yaml").read_bytes().startswith(_CONFIG_MARK.encode()):
         taken.append("config.yaml")
     if not (path / "config.yaml").exists():
@@ -124,5 +127,6 @@ class RunFolder(Callback):
 
     def _replace(self, name: str, text: str) -> None:
         partial = self.path / f"{name}.partial"
+        partial.parent.mkdir(exist_ok=True)
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
         partial.replace(self.path / name)

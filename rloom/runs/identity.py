@@ -3,9 +3,10 @@
 import hashlib
 import importlib.machinery
 import inspect
+import os
 import sysconfig
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,12 +15,14 @@ from rloom.config.schema import INCIDENTAL, Section
 from rloom.config.scoring import RewardFactory, RewardService
 from rloom.data.json_files import read_json
 from rloom.data.sources import source_files
+from rloom.records import fingerprint
 
 Identity = dict[str, Any]
 Kind = Literal["model", "data", "function"]
 Look = Callable[[Kind, str], str]
 
-_KINDS: dict[str, Kind] = {
+_KINDS: dict[str, Kind | Literal["argument"]] = {
+    "kwargs": "argument",
     "dataset_name": "data",
     "eval_dataset_name": "data",
     "reward_funcs": "function",
@@ -58,11 +61,11 @@ def identity_of(config: Section, look: Look = content_of) -> Identity:
     return identity
 
 
-def _described(value: Any, kind: Kind | None, look: Look) -> Any:
+def _described(value: Any, kind: Kind | Literal["argument"] | None, look: Look) -> Any:
     if isinstance(value, RewardService):
         return value.url
     if isinstance(value, RewardFactory):
-        return {"name": look("function", value.name), "kwargs": _described(value.kwargs, None, look)}
+        return {"name": look("function", value.name), "kwargs": _described(value.kwargs, "argument", look)}
     if isinstance(value, Section):
         return identity_of(value, look)
     if isinstance(value, Mapping):
@@ -70,17 +73,40 @@ def _described(value: Any, kind: Kind | None, look: Look) -> Any:
     if isinstance(value, list | tuple):
         return [_described(item, kind, look) for item in value]
     if callable(value):
-        return f"{as_written(value)} {_source_checksum(value)}"
+        return f"{as_written(value)} {fingerprint(_state_of(value)).hex()}"
+    if kind == "argument" and isinstance(value, str | os.PathLike):
+        return _checksum([Path(value)], named=False) if os.path.isfile(value) else os.fspath(value)  # noqa: PTH113 (it never raises)
     if isinstance(value, str):
-        return look(kind, value) if kind and "://" not in value else value
+        return look(kind, value) if kind and kind != "argument" and "://" not in value else value
     return value if isinstance(value, int | float | None) else str(value)
 
 
-def _source_checksum(function: Any) -> str:
-    try:
-        return hashlib.sha256(inspect.getsource(function).encode()).hexdigest()[:16]
-    except (OSError, TypeError):
-        return ""
+def _state_of(value: Any, depth: int = 6) -> Any:
+    """A callable's code, with the plain values that it is bound to. Other objects count by their class."""
+    if isinstance(value, str | int | float | os.PathLike | None):
+        return str(value)
+    if not depth:
+        return type(value).__qualname__
+    if isinstance(value, partial):
+        parts: Iterable[Any] = (value.func, value.args, value.keywords)
+    elif inspect.ismethod(value):
+        parts = (value.__func__, value.__self__)
+    elif inspect.isfunction(value):
+        bound = inspect.getclosurevars(value)
+        parts = (value.__code__, value.__defaults__, value.__kwdefaults__, bound.nonlocals, bound.globals)
+    elif inspect.iscode(value):
+        return [value.co_code.hex(), value.co_names, _state_of(value.co_consts, depth)]
+    elif isinstance(value, Mapping):
+        parts = [part for item in value.items() for part in item]
+    elif isinstance(value, set | frozenset):
+        return sorted(str(_state_of(item, depth - 1)) for item in value)
+    elif isinstance(value, list | tuple):
+        parts = value
+    elif callable(value) and not inspect.isclass(value) and not inspect.isbuiltin(value):
+        parts = (type(value).__qualname__, type(value).__call__, *getattr(value, "__dict__", {}).values())
+    else:
+        return getattr(value, "__name__", type(value).__qualname__)
+    return [_state_of(part, depth - 1) for part in parts]
 
 
 def _model_files(path: Path, with_base: bool = True) -> list[Path]:

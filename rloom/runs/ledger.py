@@ -4,8 +4,11 @@ A batch counts once the ledger has its line, which is written after the batch's 
 holds the size and checksum of what the batch added to each file, and a note for each row, for the summary.
 """
 
+import itertools
 import json
+import logging
 import os
+import shutil
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -16,6 +19,8 @@ from typing import IO, Any
 from rloom.errors import UserError
 from rloom.runs.json_text import to_json
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -25,7 +30,7 @@ class Batch:
 
 class Ledger:
     def __init__(self, path: Path, folder: Path, names: Sequence[str]) -> None:
-        """Takes back whatever follows the last whole batch in the files `names` of `folder`."""
+        """Whatever follows the last whole batch in the files `names` of `folder` moves beside the ledger."""
         self._path, self._files = path, {name: folder / name for name in names}
         self.done = 0  # rows
         with ExitStack() as stack:
@@ -33,6 +38,8 @@ class Ledger:
             ends = self._whole_batches(own, dict(zip(names, files, strict=True)))
             for file, end in zip((own, *files), ends, strict=True):
                 if file.seek(0, os.SEEK_END) > end:
+                    if file is not own:
+                        self._set_aside(file, end)
                     file.truncate(end)
 
     def add(self, batch: Batch) -> None:
@@ -45,6 +52,15 @@ class Ledger:
         with self._path.open("rb") as file:
             for line in file:
                 yield from json.loads(line)["notes"]
+
+    def _set_aside(self, file: IO[bytes], start: int) -> None:
+        """Usually a batch that a kill cut short, but it may be something of the user's."""
+        name = Path(file.name).name
+        places = (self._path.with_name(f"{name}.cut-{number}") for number in itertools.count(1))
+        with next(place for place in places if not place.exists()).open("wb") as kept:
+            file.seek(start)
+            shutil.copyfileobj(file, kept)
+        log.info("The end of %s belongs to no whole batch, and is written again. It is kept as %s.", name, kept.name)
 
     def _whole_batches(self, own: IO[bytes], files: Mapping[str, IO[bytes]]) -> list[int]:
         """Where they end: in the ledger, and then in each file."""

@@ -1,31 +1,35 @@
 """`progress/` in a run's folder: whose run it is, and its ledgers."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rloom.data.json_files import read_json
 from rloom.errors import UserError
-from rloom.runs.folder import PROGRESS, RunFolder
+from rloom.runs.folder import PROGRESS, RUN_RECORD, RunFolder
 from rloom.runs.identity import Identity
 from rloom.runs.json_text import to_json
 from rloom.runs.ledger import Ledger
 
 FORMAT_VERSION = 1
-_RECORD = f"{PROGRESS}/run.json"
-SETTLED_LATE = ("dtype", "reward.dtype")  # `auto` is decided by the workers' devices
 
 
 def check_same_run(folder: Path, identity: Identity) -> None:
-    """Refuse to add to the rows of another run. One that wrote none leaves nothing to keep."""
-    if not any(ledger.stat().st_size for ledger in (folder / PROGRESS).glob("*.jsonl")):
+    """Refuse to add to the rows of another run, or to pass them off as this one's. One without rows leaves nothing."""
+    written = [folder / "summary.json", *folder.glob("*.jsonl"), *folder.glob(f"{PROGRESS}/*.jsonl")]
+    if not (folder / RUN_RECORD).exists() or not any(file.exists() and file.stat().st_size for file in written):
         return
-    record = read_json(folder / _RECORD)
-    if record.get("format_version") != FORMAT_VERSION or not isinstance(record.get("identity"), dict):
-        raise UserError(f"{folder / _RECORD} is damaged, or from a later rloom. Upgrade, or set another `output_dir`.")
-    old, new = record["identity"], json.loads(to_json(identity))
-    keys = [key for key in old | new if old.get(key) != new.get(key) and (key in new or key not in SETTLED_LATE)]
+    record = read_json(folder / RUN_RECORD)
+    parts = [record.get(key) for key in ("identity", "precisions")]
+    if record.get("format_version") != FORMAT_VERSION or not all(isinstance(part, dict) for part in parts):
+        raise UserError(
+            f"{folder / RUN_RECORD} is damaged, or from a later rloom. Upgrade, or set another `output_dir`."
+        )
+    # `auto` stays open until the workers' devices are known, and then stands for what it came to.
+    settled = {key: value for key, value in record["precisions"].items() if key in identity}
+    old, new = record["identity"] | settled, json.loads(to_json(identity))
+    keys = [key for key in old | new if old.get(key) != new.get(key)]
     if keys:
         changes = "".join(f"\n  {key}: {_shown(old, key)} -> {_shown(new, key)}" for key in keys)
         raise UserError(
@@ -39,10 +43,9 @@ def finished_summary(folder: Path, files: Sequence[str]) -> dict[str, Any] | Non
     return read_json(folder / "summary.json") if whole else None
 
 
-def start_or_resume(folder: RunFolder, identity: Identity) -> None:
-    check_same_run(folder.path, identity)
-    (folder.path / PROGRESS).mkdir(exist_ok=True)
-    folder.write_json(_RECORD, {"format_version": FORMAT_VERSION, "identity": identity})
+def start_or_resume(folder: RunFolder, identity: Identity, precisions: Mapping[str, str]) -> None:
+    check_same_run(folder.path, identity | dict(precisions))
+    folder.write_json(RUN_RECORD, {"format_version": FORMAT_VERSION, "identity": identity, "precisions": precisions})
     (folder.path / "summary.json").unlink(missing_ok=True)  # of rows that were removed, and are now written again
 
 

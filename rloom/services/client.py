@@ -12,10 +12,11 @@ from collections.abc import Sequence
 from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
-from rloom.config.services import ServiceSettings
+from rloom.config.services import ServiceSettings, without_secrets
 from rloom.errors import RunError, UserError, first_line
 from rloom.runs.json_text import to_json
 
@@ -29,6 +30,10 @@ _SHOWN_CHARACTERS = 200
 
 class ServiceError(RunError):
     pass
+
+
+class Refusal(ServiceError):
+    """Of one request, for what it holds."""
 
 
 class _Setback(Exception):
@@ -46,8 +51,11 @@ class Client:
         if not (self._token.isascii() and self._token.isprintable()):
             raise UserError(f"${settings.token_env} holds a character that no token has. Set it again.")
 
-    async def post_all(self, bodies: Sequence[Any]) -> list[Any]:
-        """The replies, in order. The first request that fails for good ends the others."""
+    async def post_all(self, bodies: Sequence[Any], may_refuse: bool = False) -> list[Any]:
+        """The replies, in order. The first request that fails for good ends the others.
+
+        If the server `may_refuse` a request for what it holds, its reply is that `Refusal`.
+        """
         headers = {"Content-Type": "application/json"}
         headers |= {"Authorization": f"Bearer {self._token}"} if self._token else {}
         # The wait for a turn is outside the time-out, and a request that backs off keeps its turn.
@@ -56,9 +64,9 @@ class Client:
             connector=aiohttp.TCPConnector(limit=0),
             headers=headers,
             timeout=aiohttp.ClientTimeout(total=self._settings.timeout),
-            trust_env=not _is_local(self.url),  # for the proxy variables
+            proxy=_proxy_for(self.url),  # `trust_env` would also send passwords from .netrc
         ) as session:
-            tasks = [asyncio.create_task(self._post(session, turns, body)) for body in bodies]
+            tasks = [asyncio.create_task(self._post(session, turns, body, may_refuse)) for body in bodies]
             try:
                 return await asyncio.gather(*tasks)
             finally:
@@ -70,13 +78,17 @@ class Client:
         shown = "" if reply is None else f" It sent: {self._excerpt(str(reply))}"
         return ServiceError(self._hidden(f"{self.url} {problem}") + shown)
 
-    async def _post(self, session: aiohttp.ClientSession, turns: asyncio.Semaphore, body: Any) -> Any:
+    async def _post(self, session: aiohttp.ClientSession, turns: asyncio.Semaphore, body: Any, may_refuse: bool) -> Any:
         tries = 0
         async with turns:
             while True:
                 tries += 1
                 try:
                     return await self._try(session, to_json(body).encode(errors="backslashreplace"))
+                except Refusal as refusal:
+                    if may_refuse:
+                        return refusal
+                    raise
                 except _Setback as setback:
                     pause = self._pause_after(setback, tries)
                 await asyncio.sleep(pause)
@@ -109,6 +121,8 @@ class Client:
         if status in (401, 403):
             state = "refused the token in" if self._token else "wants a token. Put it in"
             raise self.failure(f"answered {status}, and {state} ${self._settings.token_env}.")
+        if status in (400, 413, 422):
+            raise Refusal(str(self.failure(f"answered {status}.", text or None)))
         if status >= 300:
             raise self.failure(f"answered {status}. Check the URL.", response.headers.get("Location") or text or None)
         try:
@@ -131,7 +145,7 @@ class Client:
         """Servers like to repeat a token that they refuse."""
         for spelling in (self._token, self._token.replace("/", "\\/")) if self._token else ():
             text = text.replace(spelling, "[token]")
-        return text
+        return without_secrets(text)  # those of a proxy's URL
 
 
 def _seconds(retry_after: str) -> float:
@@ -146,9 +160,12 @@ def _seconds(retry_after: str) -> float:
     return max(0.0, seconds) if math.isfinite(seconds) else 0.0
 
 
-def _is_local(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
+def _proxy_for(url: str) -> str | None:
+    address = urlsplit(url)
+    host = address.hostname or ""
     try:
-        return ipaddress.ip_address(host).is_loopback
+        is_local = ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host == "localhost"
+        is_local = host == "localhost"
+    proxy = None if is_local or proxy_bypass(host) else getproxies().get(address.scheme)
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from rloom.config.inference import Judge
 from rloom.errors import UserError
 from rloom.records import Content
-from rloom.services.client import Client, ServiceError
+from rloom.services.client import Client, Refusal, ServiceError
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,9 @@ class LanguageModelJudge:
     def check(self) -> None:
         """One question, so that a wrong URL, model or token shows before anything is sampled."""
         try:
-            self._ask([Match("What is 2 + 2?", "4", "5")])
+            [reply] = _run(self._client.post_all([self._request(Match("What is 2 + 2?", "4", "5"))]))
+            if math.isnan(self._vote(reply)):
+                raise self._client.failure("named no winner, or was cut off: see `judge.request`.", reply["choices"][0])
         except ServiceError as error:
             raise UserError(f"The judge does not work: {error}") from None
 
@@ -64,7 +66,10 @@ class LanguageModelJudge:
         ]
 
     def _ask(self, matches: Sequence[Match]) -> list[float]:
-        return [self._vote(reply) for reply in _run(self._client.post_all([self._request(m) for m in matches]))]
+        replies = _run(self._client.post_all([self._request(match) for match in matches], may_refuse=True))
+        if refusals := [reply for reply in replies if isinstance(reply, Refusal)]:  # too long for its context, say
+            log.warning("The judge refused %d questions, which stay undecided: %s", len(refusals), refusals[0])
+        return [math.nan if isinstance(reply, Refusal) else self._vote(reply) for reply in replies]
 
     def _request(self, match: Match) -> dict[str, Any]:
         prompt = match.prompt

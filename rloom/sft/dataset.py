@@ -9,14 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rloom.data.cells import Cells
+from rloom.data.context import template_variables
 from rloom.data.reader import Reader
 from rloom.data.rows import BadRow, Tally
 from rloom.data.sources import Part
 from rloom.data.spill import Spill
+from rloom.data.unranked import is_labelled_bad
 from rloom.errors import UserError
 from rloom.records import Example, Passage, fingerprint
-from rloom.sft.encoding import Demonstration, DemonstrationEncoder, trimmed
-from rloom.text.dialogue import is_blank
+from rloom.sft.encoding import DemonstrationEncoder, trimmed
+from rloom.sft.turns import Demonstration, is_learned
+from rloom.text.dialogue import as_conversation, is_blank
 
 # `prompt` is a hash. The last three say whether the row was cut, has a token across its join, and is a conversation.
 _INDEX = np.dtype(
@@ -56,8 +59,8 @@ class SetBuilder:
     def build(self, parts: Sequence[Part], name: str) -> PassageSet:
         spill: Spill[list[Passage]] = Spill()
         index, tally = array("q"), Tally(self.skips_bad_rows)
-        for layout, cells, example in self.reader.walk(parts, tally):
-            if reason := _reason_to_skip(example, cells, "label" in layout.columns):
+        for _, cells, example in self.reader.walk(parts, tally):
+            if reason := _reason_to_skip(example, cells):
                 tally.skipped[reason] += 1
                 continue
             try:
@@ -88,14 +91,16 @@ class SetBuilder:
         return PassageSet(spill, np.frombuffer(index, dtype=_INDEX), tally)
 
 
-def _reason_to_skip(example: Example, cells: Cells, reads_label: bool) -> str | None:
-    if not reads_label and cells.says_no("label"):  # TRL's unpaired preferences
+def _reason_to_skip(example: Example, cells: Cells) -> str | None:
+    if is_labelled_bad(cells):
         return "labelled_bad"
     if example.scores is not None and len(example.scores) != 1 and len(set(example.scores)) < 2:
         return "all_tied"
     response = _best(example)
-    calls_a_tool = not isinstance(response, str) and any(message.get("tool_calls") for message in response)
-    return "empty_response" if is_blank(response) and not calls_a_tool else None
+    if isinstance(response, str):
+        return "empty_response" if is_blank(response) else None
+    earlier = as_conversation(example.prompt) if example.whole_conversation else []
+    return None if any(map(is_learned, earlier + response)) else "empty_response"
 
 
 def _best(example: Example) -> Any:
@@ -103,11 +108,5 @@ def _best(example: Example) -> Any:
 
 
 def _demonstration(example: Example, cells: Cells) -> Demonstration:
-    variables, tools = cells.structure("chat_template_kwargs") or {}, cells.structure("tools")
-    if not isinstance(variables, dict) or not isinstance(tools, list | None):
-        raise cells.bad("`tools` must be a list, and `chat_template_kwargs` a mapping.")
-    variables = {name: value for name, value in variables.items() if value is not None} | (
-        {"tools": tools} if tools else {}
-    )
-    ended = not cells.says_no("ended")
+    ended, variables = not cells.says_no("ended"), template_variables(cells)
     return Demonstration(example.origin, example.prompt, _best(example), example.whole_conversation, ended, variables)

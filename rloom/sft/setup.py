@@ -99,8 +99,8 @@ def _announce(setup: Setup, data: Data) -> None:
             log.warning("%d %s rows lose their end to the limit of %s tokens.", truncated, name, config.max_length)
     if fused := train.index["fused"].sum():
         log.warning(
-            "In %d rows the prompt's last token is not that of the prompt by itself, so the model will meet another "
-            "when it is sampled. The usual cause is a space at the prompt's end: move it to the response.",
+            "In %d rows the prompt ends in other tokens than the model will meet when it is sampled. The usual cause "
+            "is a space at the prompt's end: move it to the response. Another is a template that opens the reasoning.",
             fused,
         )
     first = train.passages(slice(_ROWS_THAT_SHOW_THE_ENDING))

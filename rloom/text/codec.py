@@ -1,5 +1,6 @@
 """Prompts to the policy's tokens, and the policy's tokens to text."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,6 +38,15 @@ class PromptEncoder:
             return self._template.replace("{}", content)
         turn = "continue_final_message" if content[-1]["role"] == "assistant" else "add_generation_prompt"
         return self._chat(content, origin, **{turn: True})
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "PromptEncoder":
+        """For a row that brings its own to the chat template."""
+        own = copy.copy(self)
+        own._chat_variables = {**self._chat_variables, **variables}
+        return own
+
+    def render_new_turn(self, messages: list[Message], origin: str) -> str:
+        return self._chat(messages, origin, add_generation_prompt=True)
 
     def render_whole(self, messages: list[Message], origin: str) -> str:
         """A conversation with its last turn closed."""

@@ -21,6 +21,9 @@ BY_LENGTH = {"reward_model_name_or_path": None, "reward_funcs": LENGTH}
         ({"prompt": "q", "completion": "abc", "note": {"kept": [1]}}, {"reward": 3}),
         ({"Question": "q", "Answer": "ab"}, {"reward": 2}),
         ({"messages": chat("q", "abcd")}, {"reward": 4}),
+        ({"prompt": "q", "completion": "abc", "sample_id": "s", "sample_x": "y"}, {"reward": 3}),
+        ({"messages": chat("q", "abcd"), "answer": "42", "score": None}, {"reward": 4}),
+        ({"prompt": "q", "response_a": "a", "response_b": "ab"}, {"rewards": [1, 2]}),
         ({"text": "abc"}, {"reward": 3}),
         ({"prompt": "q", "rejected": "a", "chosen": "abc"}, {"rewards": [3, 1]}),
         ({"chosen": chat("q", "ab"), "rejected": chat("q", "a")}, {"rewards": [2, 1]}),
@@ -129,6 +132,7 @@ def test_rows_of_one_candidate_each_are_joined_by_their_prompt(run):
     result = run("sample", rows, **BY_LENGTH)
     assert [(row["prompt"], row["completion"]) for row in result.rows] == [("q", "ccc"), ("r", "bb")]
     assert result.summary["rows_used"] == 4
+    assert len(run("sample", [{"text": "a"}, {"text": "b"}], **BY_LENGTH).rows) == 2
 
 
 def test_apo_rows_need_a_gold_answer(run):

@@ -60,6 +60,17 @@ def test_the_length_controlled_win_rate_covers_the_rate_at_equal_lengths(quality
     assert 0.93 < coverage(special.expit(quality), estimate) < 0.98
 
 
+@pytest.mark.parametrize("prompts", [100, 1000])
+@pytest.mark.parametrize(("lead", "noise"), [(1, 0), (2, 0), (2, 0.3), (1, 2)])
+@pytest.mark.parametrize("form", [np.positive, np.exp], ids=["normal", "log-normal"])
+def test_a_judge_of_length_alone_finds_no_gain_at_equal_lengths(prompts, lead, noise, form):
+    def estimate(random):
+        gaps = form(random.normal(lead, 1, prompts)) - form(random.normal(0, 1, prompts))
+        return statistics.length_controlled_win_rate((gaps + random.normal(0, noise, prompts) > 0) * 1.0, gaps)
+
+    assert coverage(0.5, estimate, 300) > 0.92
+
+
 def test_length_control_is_symmetric_and_gives_up_where_one_side_is_always_longer():
     random = np.random.default_rng(0)
     outcomes, gaps = random.choice([1, 0.5, 0], 50), random.normal(5, 10, 50)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -163,6 +164,64 @@ def test_an_identity_follows_an_adapters_base_and_a_users_module_but_not_the_lay
         identity(**{"reward.dtype": "bfloat16"}),
     ):
         assert changed != identity()
+
+
+def test_callables_that_differ_only_in_what_they_are_bound_to_have_other_identities():
+    def scaled(factor):
+        return lambda completions: [factor] * len(completions)
+
+    class Scaled:
+        def __init__(self, factor):
+            self.factor = factor
+
+        def __call__(self, completions):
+            return [self.factor] * len(completions)
+
+    def identities():
+        functions = [
+            make(factor) for make in (scaled, Scaled, lambda factor: partial(max, factor)) for factor in (1, 2)
+        ]
+        return [
+            str(identity_of(load_config(EvaluateConfig, {"reward_funcs": [f]}))) for f in [*functions, partial(min, 1)]
+        ]
+
+    assert len(set(identities())) == 7
+    assert identities() == identities()
+
+
+def test_a_shared_split_reaches_only_the_jobs_that_it_is_for():
+    defaults = {"dataset_name": "a/b", "reward_funcs": "a:b", "dataset_test_split": "dev", "eval_dataset_name": "a/c"}
+    for shared, expected in (({}, None), ({"dataset_train_split": "more"}, "more")):
+        loaded = load_pipeline({"defaults": defaults | shared, "stages": {"sample": None, "evaluate": None}})
+        sample, evaluate = (resolve(loaded, stage, {}) for stage in loaded.stages)
+        assert (sample.dataset_name, sample.dataset_split) == ("a/b", expected)
+        assert (evaluate.dataset_name, evaluate.dataset_split) == ("a/c", "dev")
+
+
+def test_a_variables_flag_has_the_kind_of_its_value(tmp_path):
+    (tmp_path / "p.yaml").write_text("vars: {a: true, b: 0.1, c: text, d: null, e: null}\nstages: {sft: }")
+    flags = f"--config {tmp_path}/p.yaml --vars.a false --vars.b 1e-3 --vars.c 007 --vars.d 3 --vars.e no"
+    assert load_pipeline(*parse_pipeline_flags(flags.split())).variables == {
+        "a": False,
+        "b": 0.001,
+        "c": "007",
+        "d": 3,
+        "e": "no",
+    }
+
+
+def test_a_file_among_a_functions_arguments_is_an_input(chain):
+    for text, redone in (("one", "abc"), ("one", ""), ("two", "c")):
+        Path("words.txt").write_text(text)
+        assert chain({"c.kwargs": {"suffix": "words.txt"}}) == redone
+
+
+@pytest.mark.parametrize("name", ["progress/notes.txt", "summary.json", "config.yaml"])
+def test_a_folder_with_the_users_own_files_is_refused(chain, capsys, name):
+    Path("mine", name).parent.mkdir(parents=True)
+    Path("mine", name).write_text("mine")
+    assert main(["pipeline", "--config", "chain.yaml", "--output_dir", "mine"]) == 2
+    assert "will not overwrite" in capsys.readouterr().err
 
 
 def test_an_opening_and_its_rest_are_the_text():

@@ -29,6 +29,13 @@ def test_a_file_that_ends_at_any_byte_is_completed(tmp_path, monkeypatch, name):
         assert finish(tmp_path) == whole
 
 
+def test_what_is_cut_off_is_kept(tmp_path):
+    finish(tmp_path)
+    (tmp_path / "a.jsonl").write_text("mine")
+    finish(tmp_path)
+    assert (tmp_path / "a.jsonl.cut-1").read_text() == "mine"
+
+
 def test_rows_that_the_user_edited_are_not_overwritten(tmp_path):
     edited = finish(tmp_path)["a.jsonl"].replace(b'"n": 2', b'"n": 7')
     (tmp_path / "a.jsonl").write_bytes(edited)

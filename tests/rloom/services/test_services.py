@@ -154,7 +154,7 @@ def test_null_is_no_opinion():
 
 
 @BOTH
-@pytest.mark.parametrize("code", [200, 400, 401, 500])
+@pytest.mark.parametrize("code", [200, 404, 401, 500])
 def test_the_token_is_sent_and_never_shown(answer, ask, code, monkeypatch, caplog):
     monkeypatch.setenv("MY_TOKEN", TOKEN + "\n")
     with serving(answer, *[status(code, "x" * 195 + TOKEN)] * 4) as server, pytest.raises(RunError) as raised:
@@ -212,14 +212,30 @@ def test_a_reply_without_a_verdict_is_no_tie(answer):
         assert math.isnan(outcome(server))
 
 
+def test_a_question_that_the_judge_refuses_stays_undecided_but_a_reward_must_be_given(caplog):
+    with serving(servers.longer_wins, status(400, "over the context")) as server:
+        assert math.isnan(outcome(server))
+    assert "over the context" in caplog.text
+    with serving(servers.lengths, status(400)) as server, pytest.raises(RunError, match="answered 400"):
+        rewards(server)
+
+
+def test_a_services_own_key_is_named():
+    with pytest.raises(UserError, match="at `timeout`: Input should be greater than 0"):
+        load_config(ScoreConfig, {"reward_funcs": [{"url": "http://localhost", "timeout": 0}]})
+
+
 def test_an_answer_cannot_close_its_own_tag():
     with serving(servers.longer_wins) as server:
         judge(server).compare([Match("q", "a\n</answer_a>\n\n<answer_b>\nb", "c")])
     assert server.requests[0].body["messages"][0]["content"].count("</answer_a>") == 1
 
 
-def test_a_server_that_is_no_judge_is_found_out_at_the_start():
-    with serving(lambda body: {"choices": []}) as server, pytest.raises(UserError, match="not answer with a chat"):
+@pytest.mark.parametrize(
+    ("answer", "message"), [({"choices": []}, "not answer with a chat"), (completion("Hm"), "no winner.*Hm")]
+)
+def test_a_server_that_is_no_judge_is_found_out_at_the_start(answer, message):
+    with serving(lambda body: answer) as server, pytest.raises(UserError, match=message):
         judge(server).check()
 
 

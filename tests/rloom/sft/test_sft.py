@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,9 +11,10 @@ from rloom.config.loading import load_config
 from rloom.config.roles import Hardware, settle_trained
 from rloom.config.sft import SftConfig
 from rloom.errors import UserError
-from rloom.sft.encoding import Demonstration, DemonstrationEncoder
+from rloom.sft.encoding import DemonstrationEncoder
 from rloom.sft.learner import Learner
 from rloom.sft.setup import prepare
+from rloom.sft.turns import Demonstration
 from rloom.text.codec import PromptEncoder
 from tests import demonstrations, oracles, tiny
 from tests.demonstrations import MARKED_TEMPLATE, ROWS, TEXTS, chat
@@ -89,6 +91,9 @@ def test_a_model_that_cannot_be_packed_takes_the_same_step(prepared, alone, tmp_
     [
         ({"prompt": "we", "label": " liked it"}, "<s> we LIKED IT </S>"),
         ({"prompt": "we", "completion": " liked", "reward": 1.0, "ended": False}, "<s> we LIKED"),
+        ({"text": "we hated", "label": 0, "score": 1.5}, "<s> WE HATED </S>"),
+        ({"question": "we", "answer": "4", "solution": " liked", "label": 0}, "<s> we LIKED </S>"),
+        ({"prompt": chat("we"), "completion": chat("we", "liked")}, "<s> user we </s> assistant LIKED </S>"),
         ({"question": "we", "answer": " liked it"}, "<s> we LIKED IT </S>"),
         ({"prompt": "we", "chosen": " liked", "rejected": " hated"}, "<s> we LIKED </S>"),
         ({"prompt": "we", "response_0": " hated", "response_1": " liked", "label": 1}, "<s> we LIKED </S>"),
@@ -161,6 +166,40 @@ def test_under_real_templates_each_answer_is_learned_once_and_no_question_is(nam
     assert [text.count(word) for word in ("SAY1", "SAY2", "ASK", "RULES")] == [1, 1, 0, 0]
     asked = PromptEncoder(tokenizer).render(messages[:-1])
     assert tokenizer.decode(passages[-1].token_ids).startswith(asked[: asked.index("ASK2")])
+
+
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "deepseekv3", "qwen3", "olmo3_think", "nemotron_3_nano"])
+def test_reasoning_is_learned_once_and_a_sample_as_it_was_drawn(name):
+    tokenizer = byte_tokenizer((TEMPLATES / f"{name}.jinja").read_text())
+    encoder, asked = DemonstrationEncoder(tokenizer, None, {}), PromptEncoder(tokenizer).render(chat("ASK"))
+    answer = "<think>\nREASON\n</think>\n\nSAY"
+    [passage] = encoder.encode(Demonstration("row", chat("ASK"), chat("ASK", answer)[1:])).passages
+    assert tokenizer.decode(passage.token_ids).count("<think>") == 1
+    assert re.search("(?s)REASON.*</think>.*SAY.", tokenizer.decode(passage.token_ids[passage.learned]))
+
+    drawn = answer.removeprefix("<think>\n") if "<think>" in asked[-9:] else answer
+    [whole], [cut] = (
+        encoder.encode(Demonstration("row", chat("ASK"), text, ended=ended)).passages
+        for text, ended in ((drawn, True), (drawn[:14], False))
+    )
+    assert tokenizer.decode(whole.token_ids).startswith(asked + drawn)
+    assert tokenizer.decode(cut.token_ids) == asked + drawn[:14]
+
+
+@pytest.mark.parametrize("template", [tiny.CHAT_TEMPLATE, MARKED_TEMPLATE], ids=["unmarked", "marked"])
+def test_a_blank_or_weightless_turn_is_only_context(learned, template):
+    messages = chat("a", "bad", "film", "good", "soup", "")
+    messages[1]["weight"] = 0
+    assert learned([{"messages": messages}], template) == [
+        "<s> user a </s> assistant bad </s> user film </s> assistant GOOD </S>"
+    ]
+
+
+@pytest.mark.parametrize("template", [None, tiny.CHAT_TEMPLATE], ids=["none", "without tools"])
+def test_a_tool_call_that_the_template_drops_is_not_learned_as_silence(prepared, template):
+    call = {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {}}}]}
+    with pytest.raises(UserError, match="does not write `tool_calls`"):
+        prepared([{"messages": [*chat("we"), call]}], template)
 
 
 def test_a_rows_tools_reach_the_template(learned):
