@@ -11,7 +11,8 @@ Figures = Mapping[str, Any]
 def show(summary: Figures) -> None:
     show_table([_system(name, figures) for name, figures in summary["systems"].items()])
     if comparisons := summary["comparisons"]:
-        show_table([_comparison(figures) for figures in comparisons])
+        show_table([_sides(figures) | _shares(figures) for figures in comparisons])
+        show_table([_sides(figures) | _rates(figures) for figures in comparisons])
         say("Intervals are 95%. A tie counts half in the win rates.")
     for figures in comparisons:
         say(conclusion(figures), "bold")
@@ -23,22 +24,19 @@ def conclusion(figures: Figures) -> str:
     if verdict == "unknown":
         return f"{opening}{name} and {rival} could not be compared on any prompt."
     side = {"better": 1, "worse": -1, "within noise": 0}[verdict]
-    text = opening + (
-        f"{name} is {verdict} than {rival}." if side else f"the difference between {name} and {rival} is within noise."
-    )
-    if (by_mean := _side(figures, "reward_difference", 0)) not in (None, side):
-        text += (
-            f" The mean reward of {name} is {'higher' if by_mean == 1 else 'lower'}, though."
-            if by_mean
-            else " The difference in mean reward is within noise."
-        )
-    if side and (by_length := _side(figures, "length_controlled_win_rate", 0.5)) != side:
-        text += (
-            " Its answers are too unlike in length to rule that out as the cause."
-            if by_length is None
-            else " At equal lengths that cannot be shown."
-        )
-    return text + (f" {figures['undecided']} prompts got no verdict." if figures["undecided"] else "")
+    finding = f"{name} is {verdict} than {rival}" if side else f"the difference between {name} and {rival} is {verdict}"
+    sentences = [f"{opening}{finding}."]
+    by_mean, by_length = _side(figures, "reward_difference", 0), _side(figures, "length_controlled_win_rate", 0.5)
+    if by_mean not in (None, side):
+        change = {1: "higher", -1: "lower"}.get(by_mean or 0, "within noise of the other's")
+        sentences.append(f"But the mean reward of {name} is {change}.")
+    if side and by_length is None:
+        sentences.append("Their lengths overlap too little to rule length out as the cause.")
+    elif side and by_length != side:
+        sentences.append("At equal lengths that cannot be shown.")
+    if figures["undecided"]:
+        sentences.append(f"Prompts without a verdict: {figures['undecided']}.")
+    return " ".join(sentences)
 
 
 def _side(figures: Figures, name: str, even: float) -> int | None:
@@ -58,13 +56,18 @@ def _system(name: str, figures: Figures) -> dict[str, str]:
     }
 
 
-def _comparison(figures: Figures) -> dict[str, str]:
+def _sides(figures: Figures) -> dict[str, str]:
+    return {"system": figures["system"], "against": figures["against"], "by": figures["judged_by"]}
+
+
+def _shares(figures: Figures) -> dict[str, str]:
+    return {"prompts": str(figures["prompts"])} | {
+        name: _interval(figures, name, ".0%") for name in ("win", "tie", "loss")
+    }
+
+
+def _rates(figures: Figures) -> dict[str, str]:
     return {
-        "system": figures["system"],
-        "against": figures["against"],
-        "by": figures["judged_by"],
-        "prompts": str(figures["prompts"]),
-        **{name: _interval(figures, name, ".0%") for name in ("win", "tie", "loss")},
         "win rate": _interval(figures, "win_rate", ".1%"),
         "at equal length": _interval(figures, "length_controlled_win_rate", ".1%"),
         "reward gain": _interval(figures, "reward_difference", "z.3f"),

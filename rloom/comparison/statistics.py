@@ -77,11 +77,11 @@ def length_controlled_win_rate(outcomes: Values, length_gaps: Values) -> Estimat
     Fitted to all prompts, it would take a liking for length of any other form for quality. So they are weighted to
     make the system longer as often as shorter, and by as much. If it is nearly always the one, there is no estimate.
     """
-    if min((length_gaps > 0).sum(), (length_gaps < 0).sum()) < _FEWEST_ON_A_SIDE:
-        equal = length_gaps == 0
+    balance, equal = _balancing_weights(length_gaps), length_gaps == 0
+    if round(balance[~equal].sum()) < 2 * _FEWEST_ON_A_SIDE:
         return win_rate(outcomes[equal]) if 2 * equal.sum() > len(equal) else UNKNOWN
     # One more win and one more loss at equal lengths, as in `win_rate`.
-    targets, shares = np.append(outcomes, [0.0, 1.0]), np.append(_balancing_weights(length_gaps), [1.0, 1.0])
+    targets, shares = np.append(outcomes, [0.0, 1.0]), np.append(balance, [1.0, 1.0])
     gaps = np.append(length_gaps, [0.0, 0.0])
     design = np.stack(
         [np.ones(len(gaps)), np.tanh(gaps / np.sqrt(np.average(np.square(gaps), weights=shares)))], axis=1
@@ -107,6 +107,8 @@ def length_controlled_win_rate(outcomes: Values, length_gaps: Values) -> Estimat
 def _balancing_weights(gaps: Values) -> Values:
     """In each band of gap sizes, the side with more prompts is scaled down to the other's count."""
     rarer = np.abs(min(gaps[gaps > 0], gaps[gaps < 0], key=lambda side: (len(side), np.abs(side).sum())))
+    if len(rarer) < _FEWEST_ON_A_SIDE:
+        return np.where(gaps == 0, 1.0, 0.0)
     edges = np.quantile(rarer, np.linspace(0, 1, min(_MOST_BANDS, len(rarer) // _FEWEST_ON_A_SIDE) + 1)[1:])
     bands = np.searchsorted(edges, np.abs(gaps))
     longer, shorter = (np.bincount(bands, side, len(edges) + 1) for side in (gaps > 0, gaps < 0))

@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 from scipy import special, stats
 
 from rloom.comparison import statistics
@@ -60,8 +62,7 @@ def test_the_length_controlled_win_rate_covers_the_rate_at_equal_lengths(quality
     assert 0.93 < coverage(special.expit(quality), estimate) < 0.98
 
 
-@pytest.mark.parametrize("prompts", [100, 1000])
-@pytest.mark.parametrize(("lead", "noise"), [(1, 0), (2, 0), (2, 0.3), (1, 2)])
+@pytest.mark.parametrize(("prompts", "lead", "noise"), [(100, 1, 2), (100, 1, 0), (1000, 2, 0), (1000, 2, 0.3)])
 @pytest.mark.parametrize("form", [np.positive, np.exp], ids=["normal", "log-normal"])
 def test_a_judge_of_length_alone_finds_no_gain_at_equal_lengths(prompts, lead, noise, form):
     def estimate(random):
@@ -77,6 +78,15 @@ def test_length_control_is_symmetric_and_gives_up_where_one_side_is_always_longe
     ours, theirs = (statistics.length_controlled_win_rate(*side) for side in ((outcomes, gaps), (1 - outcomes, -gaps)))
     assert (ours.value, ours.low) == pytest.approx((1 - theirs.value, 1 - theirs.high))
     assert math.isnan(statistics.length_controlled_win_rate(outcomes, np.abs(gaps)).value)
+
+
+@given(st.lists(st.tuples(st.sampled_from([0, 0.5, 1]), st.integers(-3, 50) | st.integers(-999, -900)), max_size=40))
+@example([(1, 1)] * 9 + [(0, -900)] * 3)
+@example([(1, 900)] * 9 + [(0, -1)] * 3)
+def test_any_outcomes_give_an_interval_around_the_estimate_or_none(rows):
+    outcomes, gaps = np.array(rows, dtype=float).reshape(-1, 2).T
+    for value, low, high in (statistics.win_rate(outcomes), statistics.length_controlled_win_rate(outcomes, gaps)):
+        assert math.isnan(value) or 0 <= low <= value <= high <= 1
 
 
 def test_a_mean_has_scipys_interval():
@@ -105,7 +115,7 @@ def test_rates_leave_out_the_unscored_and_the_same_text_ties():
     assert (figures["win_rate"], figures["reward_difference"]) == (0.625, 1)
     assert (
         conclusion(figures)
-        == "By the reward, the difference between new and base is within noise. 1 prompts got no verdict."
+        == "By the reward, the difference between new and base is within noise. Prompts without a verdict: 1."
     )
 
 

@@ -70,6 +70,13 @@ def test_only_stages_whose_settings_or_inputs_changed_run_again_and_nothing_is_l
     assert chain() == "b"
 
 
+@pytest.mark.parametrize("table", ["text\nx\ny", "My rows\nValues;;\nOne;;Two\n;text;n\n0;x;1\n1;y;2"])
+def test_a_tables_header_is_found_below_its_titles(chain, table):
+    Path("data.csv").write_text(table)
+    chain({"vars.data": "data.csv"})
+    assert texts("a") == ["xa", "ya"]
+
+
 def test_a_stage_that_failed_is_set_aside_and_done_again(chain, monkeypatch, capsys):
     monkeypatch.setenv("BREAK_ON", "b${a}")
     assert main(["pipeline", "--config", "chain.yaml"]) == 1
