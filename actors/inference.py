@@ -18,7 +18,7 @@ from rloom.config.inference import InferenceConfig
 from rloom.config.roles import settle_frozen
 from rloom.records import Group, PerSample, Prompt, join_shards
 from rloom.rewards.functions import TrainerState
-from rloom.rewards.scores import Scores
+from rloom.rewards.scores import TRUNCATED, Scores
 from rloom.sampling.stream import Purpose, Stream
 
 if TYPE_CHECKING:  # it imports torch, and a worker has to set its environment first
@@ -89,7 +89,7 @@ class InferenceRoles(ModelRoles):
 
     def score(self, rollout: Rollout) -> Scores:
         scores = self._rewards.score(rollout, TrainerState(0, 1, 0.0))
-        if scores.metrics.get("reward_model/truncated") and not self._has_warned:
+        if scores.metrics.get(TRUNCATED) and not self._has_warned:
             log.warning("Some inputs lose their start to the reward model's length limit.")
             self._has_warned = True
         return scores

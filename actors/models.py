@@ -11,7 +11,7 @@ from rloom.errors import RunError, UserError
 
 log = logging.getLogger("rloom.roles")
 
-_MODEL_ROLES = ("policy", "reference", "reward")
+_MODEL_ROLES = ("policy", "reference", "reward", "rollout")
 
 
 class ModelRoles:
@@ -25,7 +25,8 @@ class ModelRoles:
     def _announce(self) -> None:
         for name, group in self._models.items():
             devices = ", ".join(sorted({info.device for info in group.infos}))
-            log.info("%s: %d x ZeRO-%d on %s", name, len(group), getattr(self.config, name).zero_stage, devices)
+            stage = getattr(getattr(self.config, name), "zero_stage", None)
+            log.info("%s: %d x %s on %s", name, len(group), "sampler" if stage is None else f"ZeRO-{stage}", devices)
 
     def _load(self, setups: Mapping[str, object]) -> None:
         """Give each of these roles' workers its setup, all at once."""

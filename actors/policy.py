@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import deque
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,14 +19,17 @@ if TYPE_CHECKING:
 class PolicyActor(TorchWorker):
     def load(self, setup: Setup) -> str | None:
         """Returns why the model is not on the fast route, if it is not."""
+        import torch
+
         from rloom.rloo.policy import Policy
 
-        self._policy = Policy(setup, self.ranks)
+        self._policy, self._version = Policy(setup, self.ranks), 0
+        self._dtype = getattr(torch, setup.config.dtype)
         return self._policy.model.slow_route
 
     def sample(self, prompts: list[Prompt], samples: int, stream: Stream) -> list[Group]:
         with self.taking_turn():
-            return self._policy.sample(prompts, samples, stream)
+            return [replace(group, version=self._version) for group in self._policy.sample(prompts, samples, stream)]
 
     def logprobs(self, *shards: list[Group]) -> PerSample:
         with self.taking_turn():
@@ -34,9 +39,30 @@ class PolicyActor(TorchWorker):
         with self.taking_turn():
             return self._policy.logprobs(join_shards(shards), as_reference=True)
 
-    def learn(self, scores: PerSample, reference: PerSample | None, *shards: list[Group]) -> Lesson:
+    def take(self, scores: PerSample, reference: PerSample | None, step_size: int, *shards: list[Group]) -> None:
         with self.taking_turn():
-            return self._policy.learn(join_shards(shards), scores, reference)
+            self._policy.learner.take(join_shards(shards), scores, reference, step_size)
+
+    def update(self) -> Lesson:
+        with self.taking_turn():
+            lesson = self._policy.learner.update()
+        self._version += 1
+        return lesson
+
+    def trained_sizes(self) -> list[tuple[str, int]]:
+        from rloom.training.zero import whole_size
+
+        return [(name, whole_size(parameter)) for name, parameter in self._policy.trained.items()]
+
+    def send_weights(self) -> None:
+        """Those that are trained: with LoRA, only the adapter. The first rank sends, and all help it to gather."""
+        from rloom.training.zero import one_at_a_time
+
+        parameters = list(self._policy.trained.values())
+        if self.ranks.rank == 0:
+            self.channel.send(one_at_a_time(parameters), sum(size for _, size in self.trained_sizes()), self._dtype)
+        else:
+            deque(one_at_a_time(parameters), maxlen=0)
 
     def export(self, folder: Path) -> None:
         self._policy.export(folder)

@@ -1,6 +1,7 @@
 """The coordinator's handle on the roles of an RLOO run: starting them, and one method for each thing they do."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -8,9 +9,10 @@ from actors.models import TrainedRoles
 from actors.policy import PolicyActor
 from actors.reference import ReferenceActor
 from actors.reward import FunctionActor, RewardActor
+from actors.rollout import Dedicated, InPlace, RolloutActor
 from actors.scoring import Rewards, Rollout
 from actors.starting import Workers, start_roles
-from cluster.group import WorkerGroup
+from cluster.group import Pending, WorkerGroup
 from rloom.config.rloo import RlooConfig
 from rloom.config.roles import settle_roles
 from rloom.records import PerSample, Prompt
@@ -19,12 +21,19 @@ from rloom.rloo.lesson import Lesson
 from rloom.rloo.setup import Setup
 from rloom.sampling.stream import Stream
 
-_ACTORS = {"policy": PolicyActor, "reference": ReferenceActor, "reward": RewardActor, "reward_funcs": FunctionActor}
+_ACTORS = {
+    "policy": PolicyActor,
+    "reference": ReferenceActor,
+    "reward": RewardActor,
+    "rollout": RolloutActor,
+    "reward_funcs": FunctionActor,
+}
 
 
 def start_workers(setup: Setup) -> Workers:
     """The actors that the run needs, as yet without models."""
     needed = {"policy": True, "reference": setup.reference, "reward": setup.reward_model}
+    needed["rollout"] = bool(setup.config.rollout.workers)
     actors = {role: kind for role, kind in _ACTORS.items() if needed.get(role, setup.config.reward_funcs)}
     return start_roles(setup.config, actors, setup.config.prompts_per_step)
 
@@ -41,8 +50,18 @@ class Roles(TrainedRoles):
         self._policy = groups["policy"]
         self._reference = self._policy if setup.shares_reference else groups.get("reference")
         self.score = Rewards(self.config, setup.columns, groups.get("reward"), groups.get("reward_funcs")).score
+        samplers = groups.get("rollout")
+        self.rollouts = (
+            Dedicated(self.config, self._policy, samplers) if samplers else InPlace(self.config, self._policy)
+        )
+        self._learning = Pending([], [])
+
+    def load_models(self, run_file: Path) -> None:
+        super().load_models(run_file)
+        self.rollouts.connect()
 
     def sample(self, prompts: Sequence[Prompt], samples: int, stream: Stream) -> Rollout:
+        """With the policy's present weights, on its own workers."""
         return Rollout.sampled(self._policy, prompts, samples, stream)
 
     def start_reference(self, rollout: Rollout) -> Callable[[], PerSample | None]:
@@ -50,12 +69,22 @@ class Roles(TrainedRoles):
         if self._reference is None:
             return lambda: None
         pending = self._reference.call("reference_logprobs", *rollout.shards)
-        return lambda: np.sum(pending.get(), axis=0)
+        # A policy that is its own reference does this after the parts that it has, and may fail in those.
+        watched = pending + self._learning if self._reference is self._policy else pending
+        return lambda: np.sum(watched.get()[: len(pending.refs)], axis=0)
 
     def logprobs(self, rollout: Rollout) -> PerSample:
         return np.sum(self._policy.call("logprobs", *rollout.shards).get(), axis=0)
 
-    def learn(self, rollout: Rollout, scores: Scores, reference: PerSample | None) -> Lesson:
-        lessons = self._policy.call("learn", scores.total, reference, *rollout.shards).get()
+    def start_learning(self, rollout: Rollout, scores: Scores, reference: PerSample | None) -> None:
+        """Hands the policy a part of the step, and does not wait."""
+        step_size = self.config.prompts_per_step * self.config.num_generations
+        self._learning += self._policy.call("take", scores.total, reference, step_size, *rollout.shards)
+
+    def update(self) -> Lesson:
+        """Only if all parts went well: a rank that failed in one would otherwise update without it."""
+        learning, self._learning = self._learning, Pending([], [])
+        learning.get()
+        lessons = self._policy.call("update").get()
         self.steps_learned += 1
         return lessons[0]

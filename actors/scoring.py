@@ -15,7 +15,7 @@ from rloom import records
 from rloom.config.scoring import ScoringConfig, service_of
 from rloom.records import Group, PerSample, Prompt
 from rloom.rewards.functions import TrainerState, timed_out
-from rloom.rewards.scores import FunctionScores, Scores, mix
+from rloom.rewards.scores import TRUNCATED, FunctionScores, Scores, mix
 
 # Async functions time themselves out, which names the slow one. This wait is for one that blocks its event loop.
 _GRACE_SECONDS = 5.0
@@ -62,7 +62,7 @@ class Rewards:
         if modelling is not None:
             shares = modelling.get()
             values.insert(0, np.sum([share.values for share in shares], axis=0))
-            metrics["reward_model/truncated"] = sum(share.truncated for share in shares)
+            metrics[TRUNCATED] = sum(share.truncated for share in shares)
         total = mix(values, records.ended(rollout.groups), self._config)
         return Scores(total, dict(zip(self._names, values, strict=True)), columns, metrics)
 

@@ -124,6 +124,16 @@ class TorchWorker(Worker):
         )
         self.ranks = Ranks(self._rank, self._size, torch.device("cuda:0" if self._cuda else "cpu"))
 
+    def open_channel(self, rendezvous: Rendezvous, rank: int, size: int, on_gpus: bool) -> None:
+        """Join a group across roles. Its rank 0 has opened the rendezvous."""
+        import torch
+
+        from cluster.transfer import Channel
+
+        store = rendezvous.store(size, self._host if rank == 0 else None)
+        device = self.ranks.device if on_gpus else torch.device("cpu")
+        self.channel = Channel(store, rank, size, device, _COLLECTIVE_TIMEOUT)
+
     @contextmanager
     def taking_turn(self) -> Iterator[None]:
         """Afterwards, hand back the GPU memory that torch has cached, if another role may need it."""

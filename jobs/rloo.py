@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,17 +46,19 @@ class Rloo:
         self.journal = RolloutJournal(roles.config, len(data.train.prompts), bool(data.held_out.prompts))
 
     def take_step(self, step: int) -> RolloutReport:
-        roles, journal, config = self.roles, self.journal, self.roles.config
-        prompts = prompts_for_step(self._data.train.prompts, step, config)
-        with journal.timing("sample"):
-            rollout = roles.sample(prompts, config.num_generations, Stream(config.seed, step))
-        with journal.timing("score"):
-            wait_for_reference = roles.start_reference(rollout)
-            scores = roles.score(rollout, journal.state(step - 1))
-            reference = wait_for_reference()
+        """A step comes in parts of whole groups. Each moves on while the next is sampled and the last is learned."""
+        roles, journal, parts = self.roles, self.journal, []
+        prompts_of = partial(prompts_for_step, self._data.train.prompts, config=roles.config)
+        for rollout in journal.timing_waits("sample", roles.rollouts.parts(step, prompts_of)):
+            with journal.timing("score"):
+                wait_for_reference = roles.start_reference(rollout)
+                scores = roles.score(rollout, journal.state(step - 1))
+                reference = wait_for_reference()
+            roles.start_learning(rollout, scores, reference)
+            parts.append((rollout.groups, scores))
         with journal.timing("train"):
-            lesson = roles.learn(rollout, scores, reference)
-        return journal.rollout(step, rollout.groups, scores, lesson)
+            lesson = roles.update()
+        return journal.rollout(step, parts, lesson)
 
     def evaluate(self, step: int) -> RolloutReport:
         """Every evaluation has the same random streams, so a change in its completions is a change in the policy."""

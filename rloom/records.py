@@ -1,4 +1,4 @@
-"""The records that travel between roles. They hold NumPy arrays, which Ray passes without copying."""
+"""The records that travel between roles. They hold NumPy arrays, and no torch."""
 
 import hashlib
 import json
@@ -70,6 +70,23 @@ class Group:
     position: int  # among the prompts of its step
     prompt: Prompt
     completions: tuple[Completion, ...]
+    version: int = 0  # the steps that the weights which sampled it had taken
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Every rank unpickles every group, and pays for each array, so a group's arrays travel as two."""
+        own = self.completions
+        tokens = np.concatenate([np.empty(0, np.int32), *(c.token_ids for c in own)])
+        logprobs = np.concatenate([np.empty(0, np.float32), *(c.sampler_logprobs for c in own)])
+        rest = [(len(c.token_ids), c.text, c.ended, c.messages) for c in own]
+        return _unpacked, (self.position, self.prompt, self.version, tokens.tobytes(), logprobs.tobytes(), rest)
+
+
+def _unpacked(position: int, prompt: Prompt, version: int, ids: bytes, values: bytes, rest: list[Any]) -> Group:
+    tokens, logprobs, completions, end = np.frombuffer(ids, np.int32), np.frombuffer(values, np.float32), [], 0
+    for length, text, has_ended, messages in rest:
+        start, end = end, end + length
+        completions.append(Completion(tokens[start:end], text, has_ended, logprobs[start:end], messages))
+    return Group(position, prompt, tuple(completions), version)
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,9 +124,20 @@ def fingerprint(value: Any) -> bytes:
     return hashlib.blake2b(json.dumps(value, sort_keys=True, default=str).encode(), digest_size=12).digest()
 
 
+def deal(prompts: Sequence[tuple[int, Prompt]], ranks: int) -> list[list[tuple[int, Prompt]]]:
+    """Each rank's prompts, with their positions. All get short ones and long ones alike."""
+    by_length = sorted(prompts, key=lambda entry: len(entry[1].token_ids))
+    return [by_length[rank::ranks] for rank in range(ranks)]
+
+
 def join_shards(shards: Iterable[Sequence[Group]]) -> list[Group]:
     """The groups that several workers sampled, in the order of the step's prompts."""
     return sorted((group for shard in shards for group in shard), key=lambda group: group.position)
+
+
+def in_step_order(parts: Sequence[Sequence[Group]], values: Sequence[Any]) -> NDArray[Any]:
+    """Arrays with a row for each group of each part, as one with the rows in the order of `join_shards`."""
+    return np.concatenate(values)[np.argsort([group.position for part in parts for group in part])]
 
 
 def ended(groups: Sequence[Group]) -> SampleMask:

@@ -176,7 +176,7 @@ def _one_split(preferred: str, values: Settings) -> None:
 
 
 def _of_one_split(preferred: str, renamed: Mapping[str, str], unavailable: Mapping[str, Any]) -> Aliases:
-    unshared = (*(key for key in _SPLITS if key != preferred), "max_eval_prompts")
+    unshared = (*(key for key in _SPLITS if key != preferred), "max_eval_prompts", "rollout.workers")
     return Aliases(renamed, _SPLITS, (partial(_one_split, preferred),), {}, unavailable, unshared)
 
 
@@ -186,10 +186,8 @@ _NEEDLESS_ON_ROWS = _NEEDLESS | {
     "per_device_eval_batch_size": "`max_tokens_per_microbatch` sizes the passes",
     "logging_steps": "every step is logged",
 }
-_NO_OTHER_SAMPLERS = {
-    "rollout.workers": ("dedicated samplers", ("0",)),
-    "rollout.engine": ("sampling engines other than `native`", ("native",)),
-}
+_NO_OTHER_ENGINES = {"rollout.engine": ("sampling engines other than `native`", ("native",))}
+_NO_OTHER_SAMPLERS = _NO_OTHER_ENGINES | {"rollout.workers": ("dedicated samplers in this job", ("0",))}
 
 ALIASES: dict[type[CommandConfig], Aliases] = {
     RlooConfig: Aliases(
@@ -207,7 +205,7 @@ ALIASES: dict[type[CommandConfig], Aliases] = {
         computed=(*_BATCH_FACTORS, "total_episodes", "eval_strategy", "num_sample_generations"),
         rules=(_prompts_per_step, _episodes, _evaluation),
         needless=_NEEDLESS,
-        unavailable=_UNAVAILABLE | _NO_OTHER_SAMPLERS | {"max_staleness": ("sampling ahead of training", ("0",))},
+        unavailable=_UNAVAILABLE | _NO_OTHER_ENGINES,
     ),
     RewardConfig: Aliases(
         renamed={"activation_checkpointing": "gradient_checkpointing"},

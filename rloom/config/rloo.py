@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from rloom.config.generating import GeneratingConfig
+from rloom.config.generating import GeneratingConfig, RolloutRole
 from rloom.config.schema import (
     INCIDENTAL,
     FrozenRole,
@@ -51,6 +51,15 @@ class ObjectiveSettings(Section):
     """Standardise the advantages over the step."""
 
 
+class OverlapSettings(Section):
+    """RLOO"""
+
+    max_staleness: int = Field(0, ge=0)
+    """Steps that sampling runs ahead of training. Above 0 it needs `rollout.workers`."""
+    importance_cap: float = Field(2.0, ge=1)
+    """With stale samples, a token's gradient weighs its probability over the sampler's, and at most this."""
+
+
 class SampleLogSettings(Section):
     """Evaluation and output"""
 
@@ -69,15 +78,31 @@ class ReferenceRole(FrozenRole):
     """The reference, if not the policy as it was at step 0. It must have the policy's vocabulary."""
 
 
+class SamplerRole(RolloutRole):
+    workers: Annotated[int, INCIDENTAL] = Field(0, ge=0)
+    """Dedicated samplers, each with a whole copy of the policy. With 0, the policy's workers sample."""
+    gpus_per_worker: Annotated[float | None, INCIDENTAL] = Field(None, ge=0, le=1)
+    """A worker's share of a GPU; 0 puts the role on the CPU. Unset: fitted to the cluster."""
+    stream_parts: Annotated[int, INCIDENTAL] = Field(4, ge=1)
+    """Dedicated samplers hand on a step in up to this many parts, as its groups finish. 1 is no streaming."""
+
+
 class LayoutSettings(Section):
     """Roles"""
 
     policy: Role = Role()
     reference: ReferenceRole = ReferenceRole()
+    rollout: SamplerRole = SamplerRole()
 
 
 class RlooConfig(
-    LayoutSettings, SampleLogSettings, ObjectiveSettings, ExplorationSettings, GeneratingConfig, TrainingConfig
+    LayoutSettings,
+    SampleLogSettings,
+    OverlapSettings,
+    ObjectiveSettings,
+    ExplorationSettings,
+    GeneratingConfig,
+    TrainingConfig,
 ):
     """The settings of `rloom rloo`."""
 
@@ -91,6 +116,12 @@ class RlooConfig(
                 f"A step's {completions} completions cannot fill {self.num_mini_batches} mini-batches. "
                 "Lower `num_mini_batches` or raise `prompts_per_step`."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _someone_can_run_ahead(self) -> Self:
+        if self.max_staleness and not self.rollout.workers:
+            raise ValueError("Only dedicated samplers can run ahead. Set `rollout.workers`, or `max_staleness: 0`.")
         return self
 
     @property

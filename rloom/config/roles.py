@@ -47,8 +47,8 @@ def settle_frozen(config: Scoring, hardware: Mapping[str, Hardware]) -> Scoring:
 
 
 def settle_roles(config: RlooConfig, hardware: Mapping[str, Hardware]) -> RlooConfig:
-    """`hardware` has an entry for each of policy, reference and reward that has workers."""
-    frozen = {name: devices for name, devices in hardware.items() if name != "policy"}
+    """`hardware` has an entry for each role that has workers."""
+    frozen = {name: devices for name, devices in hardware.items() if name in ("reference", "reward")}
     return settle_frozen(settle_trained(config, "policy", hardware["policy"]), frozen)
 
 

@@ -6,8 +6,8 @@ from rloom.inference.setup import PolicySetup
 from rloom.models.causal import CausalLM
 from rloom.models.hosting import HostedModel
 from rloom.models.loading import load_causal, loading_causal
-from rloom.records import Group, PerSample, Prompt, every_sample
-from rloom.sampling.sampler import Sampler, share_of
+from rloom.records import Group, PerSample, Prompt, deal, every_sample
+from rloom.sampling.sampler import Sampler
 from rloom.sampling.stream import Stream
 from rloom.text.tokenizers import load_tokenizer
 from rloom.training.engine import Engine
@@ -27,7 +27,7 @@ class Generator:
 
     def sample(self, prompts: Sequence[Prompt], samples: int, stream: Stream) -> list[Group]:
         """The groups of this rank's share. A prompt's randomness follows from its row, and so from no batch."""
-        share = share_of([(prompt.row, prompt) for prompt in prompts], self.engine.ranks)
+        share = deal([(prompt.row, prompt) for prompt in prompts], self.engine.ranks.size)[self.engine.ranks.rank]
         with self.engine.gathered():
             return self._sampler.sample(share, samples, stream)
 

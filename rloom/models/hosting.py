@@ -1,6 +1,6 @@
 """A causal model on its engine, measuring a step's groups in micro-batches. Policy and reference share this."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +28,9 @@ class Piece:
 
 
 Microbatch = list[Piece]
+# From each token's log(pi / pi_sampler), and the samples' lengths, to a constant weight on its gradient.
+Weigh = Callable[[Microbatch, Tensor, list[int]], Tensor]
+_SUMS = 5
 
 
 def sample_index(microbatch: Microbatch) -> tuple[list[int], list[int]]:
@@ -39,11 +42,11 @@ def sample_index(microbatch: Microbatch) -> tuple[list[int], list[int]]:
 class Measures:
     """Sums over each completion's tokens. Samples that were not measured hold 0, so shares add up."""
 
-    values: np.ndarray  # [3, groups, samples]
+    values: np.ndarray  # [sums, groups, samples]
 
     @classmethod
     def zeros(cls, shape: tuple[int, ...]) -> "Measures":
-        return cls(np.zeros((3, *shape)))
+        return cls(np.zeros((_SUMS, *shape)))
 
     def record(self, microbatch: Microbatch, sums: Tensor) -> None:
         groups, samples = sample_index(microbatch)
@@ -60,6 +63,11 @@ class Measures:
     @property
     def sampler_mismatch(self) -> PerSample:
         return self.values[2]
+
+    @property
+    def effective_tokens(self) -> float:
+        """The importance weights' effective sample size, (sum w)^2 / sum w^2, as a count of tokens."""
+        return float(self.values[3].sum() ** 2 / (self.values[4].sum() or 1))
 
 
 class HostedModel:
@@ -91,8 +99,10 @@ class HostedModel:
         plan = microbatches.plan(footprints, self._budget, ranks.size, padded)
         return [[pieces[index] for index in batch] for batch in plan[ranks.rank]]
 
-    def forward(self, groups: Sequence[Group], microbatch: Microbatch, entropy: bool = False) -> Tensor:
-        """The three sums of `Measures` for each sample of the micro-batch: [3, samples], in double precision."""
+    def forward(
+        self, groups: Sequence[Group], microbatch: Microbatch, entropy: bool = False, weigh: Weigh | None = None
+    ) -> Tensor:
+        """The sums of `Measures` for each sample of the micro-batch: [sums, samples], in double precision."""
         device = self.engine.ranks.device
         completions = [[groups[piece.group].completions[sample] for sample in piece.samples] for piece in microbatch]
         rows = [
@@ -102,20 +112,25 @@ class HostedModel:
         batch = (pack if self.model.route is Route.PACKED else pad)(rows or [_FILLER], device)
         logprobs, entropies = self.engine(batch=batch, entropy=entropy)
         if not rows:
-            return logprobs[:0].double().expand(3, 0)  # empty, but a backward pass still reaches every parameter
+            return logprobs[:0].double().expand(_SUMS, 0)  # empty, but a backward pass still reaches every parameter
 
         sampled = [completion.sampler_logprobs for own in completions for completion in own]
-        mismatch = (logprobs.detach() - torch.from_numpy(np.concatenate(sampled)).to(device)).abs()
-        owners = torch.from_numpy(np.repeat(np.arange(len(sampled)), [len(part) for part in sampled])).to(device)
-        per_token = torch.stack([logprobs, entropies, mismatch]).double()
-        return per_token.new_zeros(3, len(sampled)).index_add(1, owners, per_token)
+        sizes = [len(part) for part in sampled]
+        gaps = logprobs.detach() - torch.from_numpy(np.concatenate(sampled)).to(device)
+        weights = torch.ones_like(gaps) if weigh is None else weigh(microbatch, gaps, sizes)
+        logprobs = logprobs.detach() + weights * (logprobs - logprobs.detach())  # the weights touch only the gradient
+        owners = torch.from_numpy(np.repeat(np.arange(len(sampled)), sizes)).to(device)
+        per_token = torch.stack([logprobs, entropies, gaps.abs(), weights, weights.square()]).double()
+        return per_token.new_zeros(_SUMS, len(sampled)).index_add(1, owners, per_token)
 
     @torch.no_grad()
-    def measure(self, groups: Sequence[Group], selected: SampleMask, entropy: bool = False) -> Measures:
+    def measure(
+        self, groups: Sequence[Group], selected: SampleMask, entropy: bool = False, weigh: Weigh | None = None
+    ) -> Measures:
         """This rank's share of the selected samples, without gradients."""
         measures = Measures.zeros(selected.shape)
         for microbatch in self.microbatches(groups, selected):
-            measures.record(microbatch, self.forward(groups, microbatch, entropy))
+            measures.record(microbatch, self.forward(groups, microbatch, entropy, weigh))
         return measures
 
 

@@ -1,12 +1,15 @@
 """What rewards return, and how they become one score for each completion."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from rloom.config.scoring import RewardSettings
-from rloom.records import PerSample, SampleMask
+from rloom.records import Group, PerSample, SampleMask, in_step_order
+
+TRUNCATED = "reward_model/truncated"
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,23 @@ class Scores:
     by_reward: dict[str, PerSample]
     columns: dict[str, list[Any]] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
+
+
+def join_scores(parts: Sequence[Sequence[Group]], scores: Sequence[Scores]) -> Scores:
+    """Of a step that was scored in parts."""
+    by_reward = {name: in_step_order(parts, [own.by_reward[name] for own in scores]) for name in scores[0].by_reward}
+    places = np.arange(sum(own.total.size for own in scores)).reshape(-1, scores[0].total.shape[1])
+    order, columns = in_step_order(parts, [places]).flatten(), {}
+    for name in dict.fromkeys(name for own in scores for name in own.columns):
+        cells = [cell for own in scores for cell in own.columns.get(name, [None] * own.total.size)]
+        columns[name] = [cells[place] for place in order]
+    metrics = {}
+    for name in dict.fromkeys(name for own in scores for name in own.metrics):
+        figures, sizes = zip(
+            *((own.metrics[name], len(own.total)) for own in scores if name in own.metrics), strict=True
+        )
+        metrics[name] = sum(figures) if name == TRUNCATED else float(np.average(figures, weights=sizes))
+    return Scores(in_step_order(parts, [own.total for own in scores]), by_reward, columns, metrics)
 
 
 def mix(rewards: list[PerSample], ended: SampleMask, config: RewardSettings) -> PerSample:

@@ -14,7 +14,7 @@ from rloom import records
 from rloom.config.rloo import RlooConfig
 from rloom.records import Group, PerSample
 from rloom.rewards.functions import TrainerState
-from rloom.rewards.scores import Scores
+from rloom.rewards.scores import TRUNCATED, Scores, join_scores
 from rloom.rloo.lesson import Lesson
 from rloom.runs.journal import Journal
 from rloom.runs.reports import Report, prompt_excerpt, response_excerpt
@@ -61,6 +61,7 @@ class RolloutReport(Report):
                 **({} if self.advantages is None else {"advantage": self.advantages[at]}),
                 "row": group.prompt.row,
                 "ended": completion.ended,
+                "version": group.version,
                 "rewards": {name: values[at] for name, values in self.scores.by_reward.items()},
             }
             extras = {name: values[flat] for name, values in self.scores.columns.items()}
@@ -82,15 +83,19 @@ class RolloutJournal(Journal):
             metrics |= {"kl": float(kl.sum() / records.lengths(groups).sum()), "kl_per_sequence": float(kl.mean())}
         return RolloutReport(step, {f"eval_{name}": value for name, value in metrics.items()}, groups, scores)
 
-    def rollout(self, step: int, groups: Sequence[Group], scores: Scores, lesson: Lesson) -> RolloutReport:
+    def rollout(self, step: int, parts: Sequence[tuple[Sequence[Group], Scores]], lesson: Lesson) -> RolloutReport:
+        shards, scored = zip(*parts, strict=True)
+        groups, scores = records.join_shards(shards), join_scores(shards, scored)
         metrics = _rollout_metrics(groups, scores) | lesson.metrics
+        metrics["staleness"] = step - 1 - float(np.mean([group.version for group in groups]))
         self._count("completions/unscored", metrics, "completions got no reward at all, and so no gradient")
-        self._count("reward_model/truncated", metrics, "inputs lost their start to the reward model's length limit")
-        self._watch_sampler(metrics["sampling/sampling_logp_difference/mean"])
+        self._count(TRUNCATED, metrics, "inputs lost their start to the reward model's length limit")
+        if not metrics["staleness"]:
+            self._watch_sampler(metrics["sampling/sampling_logp_difference/mean"])
         self._totals["tokens"] += int(metrics["completions/tokens"])
         self._totals["tokens"] += sum(len(group.prompt.token_ids) * len(group.completions) for group in groups)
         self.summary["total_unscored"] = self._totals["completions/unscored"]
-        self.summary["total_reward_model_truncated"] = self._totals["reward_model/truncated"]
+        self.summary["total_reward_model_truncated"] = self._totals[TRUNCATED]
         metrics["num_tokens"] = self._totals["tokens"]
         return RolloutReport(step, metrics, groups, scores, lesson.advantages, self._logged_groups)
 

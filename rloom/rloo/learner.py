@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from rloom.config.rloo import RlooConfig
 from rloom.models.hosting import HostedModel, Measures, sample_index
 from rloom.records import Group, PerSample, SampleMask
 from rloom.rloo import objective
+from rloom.rloo.importance import ImportanceWeights
 from rloom.rloo.lesson import Lesson
 from rloom.training.engine import TrainingEngine
 
@@ -22,63 +24,90 @@ class _Rollout:
     scores: PerSample
     reference: PerSample | None  # log pi_ref, summed over each completion
     trained: SampleMask
+    weigh: ImportanceWeights | None
 
 
 class Learner:
+    """Every rank gets each part of a step whole, works on its share, and returns the same lesson."""
+
     def __init__(self, model: HostedModel, engine: TrainingEngine, config: RlooConfig) -> None:
         self._model, self._engine, self._config = model, engine, config
         self._bounds = config.epsilon, config.epsilon_high or config.epsilon
+        self._parts: list[_Rollout] = []
+        self._measured: list[Measures] = []
 
-    def learn(self, groups: Sequence[Group], scores: PerSample, reference: PerSample | None) -> Lesson:
-        """Every rank gets the whole step, works on its share, and returns the same lesson."""
-        config = self._config
-        trained = records.ended(groups) if config.mask_truncated_completions else records.every_sample(groups)
-        rollout = _Rollout(groups, scores, reference, trained)
-        mini_batches = objective.mini_batches(trained.shape, config.num_mini_batches)
+    def take(self, groups: Sequence[Group], scores: PerSample, reference: PerSample | None, step_size: int) -> None:
+        """Some whole groups of a step of `step_size` completions. With one update, their gradient is taken now."""
+        rollout = self._rollout(groups, scores, reference)
+        self._parts.append(rollout)
+        if self._config.updates_per_step == 1:
+            early, everything = self._split_groups(rollout), records.every_sample(groups)
+            old = self._measure(rollout, [early]) if early.any() else Measures.zeros(early.shape)
+            new = self._accumulate(rollout, everything, step_size, old, early)
+            self._measured.append(Measures(np.where(early, old.values, new.values)))
 
-        early = self._needed_before_training(rollout)
-        old = Measures.zeros(trained.shape)
-        if early.any():
+    def update(self) -> Lesson:
+        """Once all parts have been taken."""
+        config, (rollout, old) = self._config, self._whole_step()
+        if old is not None:
+            updates = [self._update(rollout, old, old, records.every_sample(rollout.groups))]
+        else:
+            mini_batches = objective.mini_batches(rollout.trained.shape, config.num_mini_batches)
             # Cut as the updates will cut them, so that the first ratios are exactly 1 in any precision.
-            shares = [self._model.measure(groups, early & part, entropy=True).values for part in mini_batches]
-            old = Measures(self._engine.ranks.sum(np.sum(shares, axis=0)))
+            old = self._measure(rollout, [rollout.trained & part for part in mini_batches])
+            if rollout.weigh is not None:
+                rollout.weigh.under_old_policy = False
+            updates = [
+                self._update(rollout, old, self._accumulate(rollout, part, int(part.sum()), old, rollout.trained), part)
+                for part in mini_batches * config.num_iterations
+            ]
 
-        updates = []
-        for part in mini_batches * config.num_iterations:
-            new = self._accumulate(rollout, part, old, early)
-            old = Measures(np.where(early, old.values, new.values))
-            advantages = self._advantages(rollout, old)
-            scale = objective.normalising_scale(advantages) if config.normalize_advantages else 1.0
-            advantages = scale * np.nan_to_num(advantages)
-            update = self._engine.step(scale)
-            figures = self._figures((new.logprob - old.logprob)[part], advantages[part])
-            updates.append(figures | {"grad_norm": update.grad_norm, "learning_rate": update.learning_rate})
-
-        tokens = max(1, int(records.lengths(groups)[trained].sum()))
+        tokens = max(1, int(records.lengths(rollout.groups)[rollout.trained].sum()))
         metrics = {name: float(np.mean([update[name] for update in updates])) for name in updates[0]}
         metrics["entropy"] = old.entropy.sum() / tokens
         metrics["sampling/sampling_logp_difference/mean"] = old.sampler_mismatch.sum() / tokens
-        if reference is not None:
+        if rollout.weigh is not None:
+            metrics["sampling/importance_ess"] = old.effective_tokens / tokens
+        if rollout.reference is not None:
             kl = self._kl(rollout, old).sum()
-            metrics |= {"kl": kl / tokens, "kl_per_sequence": kl / max(1, trained.sum())}
-        return Lesson(advantages, metrics)
+            metrics |= {"kl": kl / tokens, "kl_per_sequence": kl / max(1, rollout.trained.sum())}
+        return Lesson(self._scaled_advantages(rollout, old)[1], metrics)
 
-    def _needed_before_training(self, rollout: _Rollout) -> SampleMask:
+    def _rollout(self, groups: Sequence[Group], scores: PerSample, reference: PerSample | None) -> _Rollout:
+        config = self._config
+        trained = records.ended(groups) if config.mask_truncated_completions else records.every_sample(groups)
+        weigh = ImportanceWeights(config.importance_cap) if config.max_staleness else None
+        return _Rollout(groups, scores, reference, trained, weigh)
+
+    def _whole_step(self) -> tuple[_Rollout, Measures | None]:
+        """With what its parts' passes measured, if they have been made."""
+        parts, measured, self._parts, self._measured = self._parts, self._measured, [], []
+        joined = partial(records.in_step_order, [part.groups for part in parts])
+        reference = None if parts[0].reference is None else joined([part.reference for part in parts])
+        groups = records.join_shards(part.groups for part in parts)
+        rollout = self._rollout(groups, joined([part.scores for part in parts]), reference)
+        if not measured:
+            return rollout, None
+        return rollout, Measures(joined([own.values.swapaxes(0, 1) for own in measured]).swapaxes(0, 1))
+
+    def _split_groups(self, rollout: _Rollout) -> SampleMask:
         """The samples whose log pi_old cannot be the training pass's own output."""
-        if self._config.updates_per_step > 1:
-            return rollout.trained
         if rollout.reference is None:
             return np.zeros_like(rollout.trained)
         # An advantage needs the KL of the whole group, which a split group's first micro-batch has not seen.
         pieces = Counter(piece.group for piece in self._model.pieces(rollout.groups, rollout.trained))
         return rollout.trained & np.array([[pieces[group] > 1] for group in range(len(rollout.groups))])
 
-    def _accumulate(self, rollout: _Rollout, part: SampleMask, old: Measures, early: SampleMask) -> Measures:
-        """Accumulate the gradient of the mean loss over `part`, and return what the passes measured."""
+    def _measure(self, rollout: _Rollout, masks: Sequence[SampleMask]) -> Measures:
+        shares = [self._model.measure(rollout.groups, mask, True, rollout.weigh).values for mask in masks]
+        return Measures(self._engine.ranks.sum(np.sum(shares, axis=0)))
+
+    def _accumulate(self, rollout: _Rollout, part: SampleMask, size: int, old: Measures, early: SampleMask) -> Measures:
+        """Accumulate the gradient of `part`'s share in a mean loss over `size`, and return what the passes measured."""
         single_update = self._config.updates_per_step == 1
         new = Measures.zeros(part.shape)
         for microbatch in self._model.microbatches(rollout.groups, rollout.trained & part):
-            sums = self._model.forward(rollout.groups, microbatch, entropy=single_update)
+            sums = self._model.forward(rollout.groups, microbatch, single_update, rollout.weigh)
             new.record(microbatch, sums)
             logprobs, at = sums[0], sample_index(microbatch)
             advantages = self._advantages(rollout, Measures(np.where(early, old.values, new.values)))
@@ -86,8 +115,19 @@ class Learner:
             losses = objective.clipped_loss(
                 logprobs - old_logprobs, logprobs.new_tensor(np.nan_to_num(advantages[at])), *self._bounds
             )
-            self._engine.backward((losses.sum() / int(part.sum())).float())
+            self._engine.backward((losses.sum() / size).float())
         return Measures(self._engine.ranks.sum(new.values))
+
+    def _update(self, rollout: _Rollout, old: Measures, new: Measures, part: SampleMask) -> dict[str, float]:
+        scale, advantages = self._scaled_advantages(rollout, old)
+        update = self._engine.step(scale)
+        figures = self._figures((new.logprob - old.logprob)[part], advantages[part])
+        return figures | {"grad_norm": update.grad_norm, "learning_rate": update.learning_rate}
+
+    def _scaled_advantages(self, rollout: _Rollout, old: Measures) -> tuple[float, PerSample]:
+        advantages = self._advantages(rollout, old)
+        scale = objective.normalising_scale(advantages) if self._config.normalize_advantages else 1.0
+        return scale, scale * np.nan_to_num(advantages)
 
     def _kl(self, rollout: _Rollout, old: Measures) -> PerSample:
         if rollout.reference is None:

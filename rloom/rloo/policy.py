@@ -7,10 +7,11 @@ from pathlib import Path
 from rloom.models.causal import CausalLM
 from rloom.models.hosting import HostedModel
 from rloom.models.loading import as_at_step_zero, load_causal, load_policy, loading_causal
-from rloom.records import Group, PerSample, Prompt, every_sample
+from rloom.records import Group, PerSample, Prompt, deal, every_sample
 from rloom.rloo.learner import Learner
+from rloom.rloo.lesson import Lesson
 from rloom.rloo.setup import Setup
-from rloom.sampling.sampler import Sampler, share_of
+from rloom.sampling.sampler import Sampler
 from rloom.sampling.stream import Stream
 from rloom.training.engine import Engine, TrainingEngine
 from rloom.training.export import export
@@ -27,12 +28,20 @@ class Policy:
         self.engine = TrainingEngine(module, config.policy, config.dtype, ranks, config, config.updates_per_step)
         self.model = HostedModel(module, self.engine, config.max_tokens_per_microbatch, setup.longest_sequence)
         self.sampler = Sampler(module, setup.tokenizer(), config, setup.stop_ids, ranks.device)
-        self.learn = Learner(self.model, self.engine, config).learn
+        self.learner = Learner(self.model, self.engine, config)
+        self.trained = {name: p for name, p in self._weights.named_parameters() if p.requires_grad}
 
     def sample(self, prompts: Sequence[Prompt], samples: int, stream: Stream) -> list[Group]:
         """The groups of this rank's share of the prompts."""
         with self.engine.gathered():
-            return self.sampler.sample(share_of(list(enumerate(prompts)), self._ranks), samples, stream)
+            return self.sampler.sample(
+                deal(list(enumerate(prompts)), self._ranks.size)[self._ranks.rank], samples, stream
+            )
+
+    def learn(self, groups: Sequence[Group], scores: PerSample, reference: PerSample | None) -> Lesson:
+        """A whole step at once."""
+        self.learner.take(groups, scores, reference, scores.size)
+        return self.learner.update()
 
     def logprobs(self, groups: Sequence[Group], as_reference: bool = False) -> PerSample:
         """This rank's share of the completions' log-probs. A LoRA policy can also give those of its reference."""

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeVar
 
 from rloom.config.schema import TrainingConfig
 from rloom.runs.reports import Report
+
+Item = TypeVar("Item")
 
 
 class Journal:
@@ -48,7 +50,16 @@ class Journal:
     def timing(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self._since_last_step[f"time/{phase}"] = time.perf_counter() - start
+        name = f"time/{phase}"
+        self._since_last_step[name] = self._since_last_step.get(name, 0.0) + time.perf_counter() - start
+
+    def timing_waits(self, phase: str, items: Iterator[Item]) -> Iterator[Item]:
+        while True:
+            with self.timing(phase):
+                item = next(items, None)
+            if item is None:
+                return
+            yield item
 
     def record_evaluation(self, report: Report) -> None:
         if report.step == 0:

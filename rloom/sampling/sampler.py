@@ -1,6 +1,6 @@
 """The sampler. It obeys the run's settings alone: a model's generation config has no say."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -18,7 +18,6 @@ from rloom.sampling.padded_decoder import PaddedDecoder
 from rloom.sampling.shared_decoder import SharedPromptDecoder
 from rloom.sampling.stream import Stream
 from rloom.text.codec import decode_completion
-from rloom.training.ranks import Ranks
 
 
 class Decoder(Protocol):
@@ -31,11 +30,6 @@ class Decoder(Protocol):
 
     def keep(self, survivors: NDArray[np.int64]) -> None:
         """Go on with only these of the current sequences."""
-
-
-def share_of(prompts: Sequence[tuple[int, Prompt]], ranks: Ranks) -> list[tuple[int, Prompt]]:
-    """This rank's prompts. Each rank gets short ones and long ones alike."""
-    return sorted(prompts, key=lambda entry: len(entry[1].token_ids))[ranks.rank :: ranks.size]
 
 
 class Sampler:
@@ -52,26 +46,32 @@ class Sampler:
         # Looking for finished sequences makes the host wait for a GPU, so there it is done every few tokens.
         self.tokens_between_checks = 1 if device.type == "cpu" else 8
 
-    @torch.no_grad()
     def sample(self, prompts: Sequence[tuple[int, Prompt]], samples: int, stream: Stream) -> list[Group]:
         """One group for each (position in the step, prompt)."""
+        return sorted(self.finishing(prompts, samples, stream), key=lambda group: group.position)
+
+    @torch.no_grad()
+    def finishing(self, prompts: Sequence[tuple[int, Prompt]], samples: int, stream: Stream) -> Iterator[Group]:
+        """The same groups, each as soon as its last completion ends."""
         by_length = sorted(prompts, key=lambda entry: -len(entry[1].token_ids))
         per_batch = max(1, self._config.rollout.max_batch_size // samples)
-        groups = []
         for start in range(0, len(by_length), per_batch):
             batch = by_length[start : start + per_batch]
             generators = [stream.generator(position, sample) for position, _ in batch for sample in range(samples)]
-            tokens, logprobs = self._decode([prompt.token_ids for _, prompt in batch], samples, generators)
-            for number, (position, prompt) in enumerate(batch):
-                own = range(number * samples, (number + 1) * samples)
-                completions = tuple(self._completion(prompt, tokens[line], logprobs[line]) for line in own)
-                groups.append(Group(position, prompt, completions))
-        return groups
+            unfinished = np.arange(len(batch))
+            for tokens, logprobs, live in self._decode([prompt.token_ids for _, prompt in batch], samples, generators):
+                done, unfinished = np.setdiff1d(unfinished, live // samples), np.unique(live // samples)
+                for number in done:
+                    (position, prompt), own = batch[number], range(number * samples, (number + 1) * samples)
+                    yield Group(position, prompt, tuple(self._completion(prompt, tokens[n], logprobs[n]) for n in own))
 
     def _decode(
         self, prompts: list[TokenIds], samples: int, generators: list[np.random.Generator]
-    ) -> tuple[TokenIds, NDArray[np.float32]]:
-        """Tokens and their log-probs, [sequences, limit] each. What follows a stop token means nothing."""
+    ) -> Iterator[tuple[TokenIds, NDArray[np.float32], NDArray[np.int64]]]:
+        """Whenever sequences end: tokens and log-probs, [sequences, limit] each, and the sequences that go on.
+
+        What follows a stop token means nothing.
+        """
         limit = self._config.max_completion_length
         tokens = np.zeros((len(generators), limit), dtype=np.int32)
         logprobs = np.zeros(tokens.shape, dtype=np.float32)
@@ -94,8 +94,9 @@ class Sampler:
             if len(survivors) < len(live):
                 decoder.keep(survivors)
                 live, last = live[survivors], last[torch.from_numpy(survivors).to(self._device)]
+                yield tokens, logprobs, live
             logits = decoder.step(last)
-        return tokens, logprobs
+        yield tokens, logprobs, live[:0]
 
     def _decoder(self, samples: int) -> Decoder:
         if self._model.route is not Route.PACKED:

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -101,9 +101,18 @@ def overwrite(parameter: nn.Parameter, value: torch.Tensor) -> None:
         parameter.copy_(value)
 
 
+def whole_size(parameter: nn.Parameter) -> int:
+    return getattr(parameter, "ds_numel", parameter.numel())
+
+
+def one_at_a_time(parameters: Iterable[nn.Parameter]) -> Iterator[torch.Tensor]:
+    """Each parameter whole, until the next is asked for. If they are sharded, all ranks must go through them."""
+    for parameter in parameters:
+        with import_deepspeed().zero.GatheredParameters([parameter]) if hasattr(parameter, "ds_id") else nullcontext():
+            yield parameter.detach()
+
+
 def whole_copy(parameter: nn.Parameter, wanted: bool) -> torch.Tensor | None:
     """A parameter's full value in host memory. If it is sharded, all ranks must ask, though few may want it."""
-    if not hasattr(parameter, "ds_id"):
-        return parameter.detach().to("cpu", copy=True) if wanted else None
-    with import_deepspeed().zero.GatheredParameters([parameter]):
-        return parameter.detach().to("cpu", copy=True) if wanted else None
+    [copy] = [whole.to("cpu", copy=True) if wanted else None for whole in one_at_a_time([parameter])]
+    return copy

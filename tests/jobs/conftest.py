@@ -39,7 +39,7 @@ class Run(Callback):
 
 @pytest.fixture(scope="session")
 def cluster():
-    with private_ray(num_cpus=24, num_gpus=0):
+    with private_ray(num_cpus=28, num_gpus=0):
         yield
 
 
@@ -50,13 +50,13 @@ def train(cluster, base, tmp_path_factory):
 
     def run(workers=1, config=base, **changes):
         if workers not in pools:
-            sizes = {f"{role}.workers": workers for role in ("policy", "reference", "reward")}
+            sizes = {f"{role}.workers": workers for role in ("policy", "reference", "reward", "rollout")}
             everything = load_config(RlooConfig, base, sizes, {"reward_funcs": "a:b", "reward_func_workers": workers})
             pools[workers] = stack.enter_context(start_workers(prepare(everything)[0]))
         record = Run(changes.get("output_dir", runs / str(next(numbers))))
         setup, data = prepare(load_config(RlooConfig, config, changes, {"output_dir": record.folder}))
         needed = {"policy": True, "reference": setup.reference, "reward": setup.reward_model}
-        needed["reward_funcs"] = setup.config.reward_funcs
+        needed |= {"reward_funcs": setup.config.reward_funcs, "rollout": setup.config.rollout.workers}
         run_on({role: pools[workers][role] for role in needed if needed[role]}, setup, data, [record])
         return record
 

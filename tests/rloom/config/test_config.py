@@ -114,7 +114,7 @@ def test_the_evaluation_aliases_become_eval_steps(settings, eval_steps):
         ("- beta", "holds no settings"),
         ("reward_funcs: [{nam: f}]", "Give `file.py:name`"),
         ("prompt_template: no slot", "exactly once"),
-        ("max_staleness: 1", "has no sampling ahead"),
+        ("max_staleness: 1", "Only dedicated samplers can run ahead"),
     ],
 )
 def test_a_bad_file_names_its_cause(tmp_path, text, message):

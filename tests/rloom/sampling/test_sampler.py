@@ -145,3 +145,15 @@ def test_the_models_generation_config_has_no_say():
         sampler_of(m).sample(list(enumerate(PROMPTS)), 4, Stream(0, 1)) for m in (opinionated, tiny.causal())
     )
     assert tokens_of(first) == tokens_of(second)
+
+
+def test_a_group_is_handed_on_as_soon_as_it_ends():
+    sampler, steps = sampler_of(tiny.causal(), tuple(range(2, 8)), max_completion_length=30), []
+    sampler._draw = lambda *arguments, draw=sampler._draw: steps.append(1) or draw(*arguments)
+    prompts = [(at, group.prompt) for at, group in enumerate(tiny.random_groups([(3, [1])] * 6))]
+    ends = [
+        (len(steps), max(len(c.token_ids) for c in g.completions)) for g in sampler.finishing(prompts, 2, Stream(0, 1))
+    ]
+    assert len(ends) == 6
+    assert len(set(ends)) > 2
+    assert all(drawn == longest for drawn, longest in ends)

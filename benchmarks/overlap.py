@@ -1,0 +1,88 @@
+"""A simulation: the real coordinator, on a real Ray, with workers that only wait. No model runs.
+
+It shows what the loop's overlap can gain, and what the coordinator itself costs.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from actors.roles import Roles
+from benchmarks import stand_ins
+from cluster.connection import private_ray
+from cluster.group import WorkerGroup
+from cluster.launch import cluster_supply, launch
+from cluster.placement import Request, plan_placement
+from jobs.rloo import Rloo
+from jobs.training import train
+from rloom.config.loading import load_config
+from rloom.config.rloo import RlooConfig
+from rloom.data.prompts import PromptSet
+from rloom.data.rows import Tally
+from rloom.records import Prompt
+from rloom.rloo.setup import Data
+from rloom.runs.reports import Callback, Report
+
+MODES = {"in turn": {"rollout.stream_parts": 1}, "streaming": {}, "staleness 1": {"max_staleness": 1}}
+ACTORS = {
+    "policy": stand_ins.Policy,
+    "reference": stand_ins.Frozen,
+    "reward": stand_ins.Frozen,
+    "rollout": stand_ins.Sampler,
+}
+_GENERATIONS, _TOKENS = 8, 256
+
+
+class Clock(Callback):
+    """Wall time, and the CPU time of all of the coordinator's threads, at the end of each step."""
+
+    def __init__(self) -> None:
+        self.marks: list[tuple[float, float]] = []
+
+    def on_step(self, report: Report) -> None:
+        self.marks.append((time.perf_counter(), time.process_time()))
+
+
+def simulate(workers: Mapping[str, WorkerGroup], settings: dict[str, Any], seconds: float) -> tuple[float, float]:
+    """The median step's wall and CPU time. Not the first, which fills the pipeline or the last."""
+    prompts = [
+        Prompt(row, "word " * _TOKENS, np.ones(_TOKENS, np.int32)) for row in range(settings["prompts_per_step"])
+    ]
+    tokenizer: Any = SimpleNamespace(save_pretrained=lambda folder: None)
+    data, clock = Data(PromptSet(prompts, Tally(read=len(prompts))), PromptSet(), tokenizer), Clock()
+    with tempfile.TemporaryDirectory() as folder:
+        setup: Any = stand_ins.Setup(load_config(RlooConfig, settings, {"output_dir": folder}), seconds, seconds)
+        train(Rloo(Roles(setup, workers), data), [clock])
+    wall, cpu = np.diff(clock.marks[:-1], axis=0).T
+    return statistics.median(wall), statistics.median(cpu)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", type=int, default=64, help="half sample, a quarter train, the rest are frozen")
+    parser.add_argument("--completions", type=int, default=4096)
+    parser.add_argument("--seconds", type=float, default=12, help="of a step's sampling, and again of its training")
+    parser.add_argument("--steps", type=int, default=5)
+    flags = parser.parse_args()
+    counts = {role: max(1, flags.workers // part) for role, part in zip(ACTORS, (4, 8, 8, 2), strict=True)}
+    settings = {"model_name_or_path": "none", "reward_model_name_or_path": "none", "max_steps": flags.steps}
+    settings |= {"num_generations": _GENERATIONS, "prompts_per_step": flags.completions // _GENERATIONS}
+    settings |= {"max_completion_length": _TOKENS, "rollout.workers": counts["rollout"]}
+    with private_ray(num_gpus=0):
+        plan = plan_placement({role: Request(count) for role, count in counts.items()}, cluster_supply())
+        with launch(plan, ACTORS, timeout=60) as workers:
+            times = {mode: simulate(workers, settings | own, flags.seconds) for mode, own in MODES.items()}
+            assert not any(loaded for group in workers.values() for loaded in group.call("has_torch").get())
+    print(f"\nSimulation: {sum(counts.values())} stand-in workers, {flags.completions} completions a step")
+    for mode, (wall, cpu) in times.items():
+        print(f"{mode:12} {wall:6.2f} s a step  {times['in turn'][0] / wall:.2f}x  coordinator {cpu:.2f} s of CPU")
+
+
+if __name__ == "__main__":
+    main()
