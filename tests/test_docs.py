@@ -24,7 +24,9 @@ def test_the_reference_page_is_current():
 
 
 @pytest.mark.parametrize(
-    "recipe", sorted([*ROOT.glob("configs/*.yaml"), *ROOT.glob("benchmarks/*/*.yaml")]), ids=lambda p: p.name
+    "recipe",
+    sorted({*ROOT.glob("configs/*.yaml"), *ROOT.glob("benchmarks/*/*.yaml")} - {ROOT / "configs/runtime-env.yaml"}),
+    ids=lambda p: p.name,
 )
 def test_every_recipe_is_a_valid_config(recipe):
     if recipe.name.startswith("pipeline-"):

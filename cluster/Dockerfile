@@ -1,0 +1,24 @@
+# One image for the head and the workers. From the repository's root: docker build --file cluster/Dockerfile .
+# No CUDA base is needed: torch's wheel brings the libraries, the host brings the driver, and rloom builds no
+# DeepSpeed op.
+FROM python:3.11-slim-bookworm
+
+# g++ is for Triton, which compiles its launchers at run time. `ray up` needs ssh and rsync, KubeRay's probes wget,
+# and the RayJob's preStop hook pgrep. Their versions are open because Debian withdraws the ones it has replaced.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ openssh-client procps rsync wget \
+    && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /opt/rloom
+
+# Torch is several GB, so it gets a layer that a code edit leaves alone.
+COPY constraints.txt ./
+RUN pip install --no-cache-dir --constraint constraints.txt torch
+
+# Into the system's Python, since `ray up` and KubeRay start Ray from a login shell, which resets PATH.
+COPY . .
+RUN DS_BUILD_OPS=0 DS_ACCELERATOR=cpu pip install --no-cache-dir --constraint constraints.txt '.[quantization,math]'
+
+# No USER and no ENTRYPOINT: `ray up` mounts a token that only its owner and root can read, and runs `bash`.
+CMD ["rloom", "--help"]
