@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
+from cluster.checks import check_shared_folder
 from cluster.group import Pending, WorkerGroup
 from rloom.config.roles import Hardware
 from rloom.config.schema import JobConfig, TrainingConfig
@@ -53,11 +54,7 @@ class TrainedRoles(ModelRoles):
 
     def load_models(self, run_file: Path) -> None:
         """`run_file` is a file of the run's folder, where a worker will have to write its weights."""
-        if not self._trained.call_each("can_see", lambda rank: (run_file,), ranks=1).get()[0]:
-            raise UserError(
-                f"The worker {self._trained.infos[0]} cannot see {run_file.parent}. "
-                "Set `output_dir` to a folder that all nodes share."
-            )
+        check_shared_folder(self._models.values(), run_file)
         self._announce()
         self._load(dict.fromkeys(self._models, self.setup))
 

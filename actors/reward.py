@@ -32,9 +32,14 @@ class RewardActor(TorchWorker):
 
 class FunctionActor(Worker):
     def load(
-        self, entries: list[RewardFunc], columns: dict[str, bool], timeout: float, tokens: dict[str, str]
+        self,
+        entries: list[RewardFunc],
+        columns: dict[str, bool],
+        timeout: float,
+        tokens: dict[str, str],
+        sources: dict[str, bytes],
     ) -> list[FunctionInfo]:
-        self._functions = RewardFunctions(entries, columns, timeout, tokens)
+        self._functions = RewardFunctions(entries, columns, timeout, tokens, sources)
         return self._functions.infos
 
     def score(self, numbers: list[int], share: slice, state: TrainerState, *shards: list[Group]) -> FunctionScores:

@@ -15,6 +15,7 @@ from rloom import records
 from rloom.config.scoring import ScoringConfig, service_of
 from rloom.records import Group, PerSample, Prompt
 from rloom.rewards.functions import TrainerState, timed_out
+from rloom.rewards.lookup import sources_of
 from rloom.rewards.scores import TRUNCATED, FunctionScores, Scores, mix
 
 # Async functions time themselves out, which names the slow one. This wait is for one that blocks its event loop.
@@ -47,7 +48,8 @@ class Rewards:
             # As an argument, a token reaches the workers without showing in a runtime environment or in Ray's logs.
             variables = [service.token_env for service in map(service_of, config.reward_funcs) if service]
             tokens = {name: os.environ[name] for name in variables if name in os.environ}
-            self._infos = functions.call("load", config.reward_funcs, columns, config.reward_timeout, tokens).get()[0]
+            arguments = config.reward_funcs, columns, config.reward_timeout, tokens, sources_of(config.reward_funcs)
+            self._infos = functions.call("load", *arguments).get()[0]
         model_name = [PurePosixPath(config.reward_model_name_or_path or "").name] if model is not None else []
         self._names = _distinct(model_name + [info.name for info in self._infos])
         # A plain function gets a call of its own, so that a time-out can name it. The async ones share one.
@@ -96,7 +98,7 @@ class Rewards:
             return pending.get(limit + (_GRACE_SECONDS if self._infos[numbers[0]].is_async else 0))
         except CallTimeout as late:
             names = "` or `".join(self._infos[number].name for number in numbers)
-            raise timed_out(names, limit, groups[shares[late.index]]) from None
+            raise timed_out(names, limit, groups[shares[late.indices[0]]]) from None
 
 
 def _distinct(names: list[str]) -> list[str]:

@@ -13,8 +13,8 @@ from rloom.errors import RunError, UserError
 
 
 class CallTimeout(Exception):
-    def __init__(self, index: int) -> None:
-        self.index = index  # of the first call that had not returned
+    def __init__(self, indices: list[int]) -> None:
+        self.indices = indices  # of the calls that had not returned
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Pending:
         while waiting:
             ready, waiting = ray.wait(waiting, timeout=timeout)
             if not ready:
-                raise CallTimeout(self.refs.index(waiting[0]))
+                raise CallTimeout([self.refs.index(ref) for ref in waiting])
             try:
                 results[ready[0]] = ray.get(ready[0])
             except RayError as error:
@@ -65,6 +65,9 @@ class WorkerGroup:
     def call(self, method: str, *arguments: Any) -> Pending:
         """The same call on every rank. Ray hands a rank the value behind an argument that is a reference."""
         return self.call_each(method, lambda rank: arguments)
+
+    def call_rank(self, rank: int, method: str, *arguments: Any) -> Pending:
+        return Pending([getattr(self.actors[rank], method).remote(*arguments)], [self._names[rank]])
 
     def call_each(self, method: str, arguments: Callable[[int], Sequence[Any]], ranks: int | None = None) -> Pending:
         """A call with its own arguments on each of the first `ranks` ranks."""

@@ -6,13 +6,16 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import ray
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from cluster.checks import check_versions, wait_for_collective
 from cluster.group import Pending, WorkerGroup
-from cluster.placement import Plan, Seat, Supply
-from cluster.worker import TorchWorker, Worker
+from cluster.placement import Plan, Seat, Supply, by_node
+from cluster.worker import TorchWorker, Worker, forwarded_environment
 from rloom.errors import UserError
+
+_FIRST_COLLECTIVE_SECONDS = 300.0
 
 
 def cluster_supply() -> Supply:
@@ -33,7 +36,8 @@ def launch(plan: Plan, classes: Mapping[str, type[Worker]], timeout: float) -> I
                 f"After {timeout:g} s, {free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs are free. "
                 "Wait for other jobs with a larger `placement_timeout`, or ask for fewer `workers`."
             )
-        groups = {}
+        nodes = placement_group_table(reservation)["bundles_to_node_id"]
+        plan, groups = by_node(plan, [nodes[bundle] for bundle in range(len(plan.bundles))]), {}
         for role, seats in plan.seats.items():
             actors = [
                 _start(classes[role], reservation, seat, role, rank, len(seats)) for rank, seat in enumerate(seats)
@@ -43,10 +47,11 @@ def launch(plan: Plan, classes: Mapping[str, type[Worker]], timeout: float) -> I
             groups[role] = WorkerGroup(role, actors)
         for group in groups.values():
             group.identify()
+        check_versions(groups.values())
         joining = [
             _join(group, plan.seats[role]) for role, group in groups.items() if issubclass(classes[role], TorchWorker)
         ]
-        sum(joining, Pending([], [])).get()
+        wait_for_collective(sum(joining, Pending([], [])), _FIRST_COLLECTIVE_SECONDS)
         yield groups
 
 
@@ -55,7 +60,7 @@ def _start(
 ) -> ray.actor.ActorHandle:
     strategy = PlacementGroupSchedulingStrategy(reservation, placement_group_bundle_index=seat.bundle)
     actor_class: Any = ray.remote(num_cpus=seat.cpus, num_gpus=seat.gpus, scheduling_strategy=strategy)(kind)
-    return actor_class.remote(role, rank, size)
+    return actor_class.remote(role, rank, size, forwarded_environment())
 
 
 def _join(group: WorkerGroup, seats: list[Seat]) -> Pending:

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from rloom.errors import UserError
 
@@ -68,6 +69,32 @@ def plan_placement(requests: Mapping[str, Request], supply: Supply, placement: s
         for role, share in workers:
             seats[role].append(Seat(bundle, cpus, share))
     return Plan(bundles, seats)
+
+
+def by_node(plan: Plan, nodes: Sequence[str]) -> Plan:
+    """Once Ray has given each bundle a node: each role on as few nodes as may be, and its ranks numbered node by node.
+
+    Bundles that hold the same resources can trade places. The largest role chooses first.
+    """
+    kinds = [tuple(sorted(bundle.items())) for bundle in plan.bundles]
+    free, moved = list(range(len(nodes))), dict[int, int]()
+    for seats in sorted(plan.seats.values(), key=len, reverse=True):
+        while waiting := [seat.bundle for seat in seats if seat.bundle not in moved]:
+            wanted = Counter(kinds[bundle] for bundle in waiting)
+            offers = {node: Counter(kinds[at] for at in free if nodes[at] == node) for node in dict.fromkeys(nodes)}
+            # The node that takes most of them; of those, the one with least to spare.
+            node = max(offers, key=lambda node: ((offers[node] & wanted).total(), -offers[node].total()))
+            for bundle in waiting:
+                place = next((at for at in free if nodes[at] == node and kinds[at] == kinds[bundle]), None)
+                if place is not None:
+                    moved[bundle] = place
+                    free.remove(place)
+
+    def numbered(seats: list[Seat]) -> list[Seat]:
+        placed = (replace(seat, bundle=moved[seat.bundle]) for seat in seats)
+        return sorted(placed, key=lambda seat: (nodes.index(nodes[seat.bundle]), seat.bundle))
+
+    return Plan(plan.bundles, {role: numbered(seats) for role, seats in plan.seats.items()})
 
 
 def _share_out_gpus(requests: Mapping[str, Request], gpus: int, placement: str) -> list[Occupants]:

@@ -5,11 +5,14 @@ import os
 import socket
 import tempfile
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import psutil
 import ray
+
+_PATIENCE = timedelta(seconds=30)
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,16 @@ class Rendezvous:
         if self.file is not None:
             return dist.FileStore(self.file, size)
         listener = host.listener.detach() if host else None
-        return dist.TCPStore(self.address, self.port, size, host is not None, master_listen_fd=listener)
+        # The host does not wait here, so a rank that cannot reach it is the first to fail, and the one that is named.
+        return dist.TCPStore(
+            self.address,
+            self.port,
+            size,
+            host is not None,
+            _PATIENCE,
+            wait_for_workers=False,
+            master_listen_fd=listener,
+        )
 
 
 class Host:

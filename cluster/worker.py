@@ -6,10 +6,11 @@ Torch is imported late, since the environment has to be set first, and since the
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,12 +18,15 @@ import psutil
 import ray
 
 from cluster.rendezvous import Host, Rendezvous, use_interface_of
+from rloom import __version__
 
 if TYPE_CHECKING:
     from rloom.training.ranks import Ranks
 
 # Ranks wait for each other through a whole rollout or a model's download.
 _COLLECTIVE_TIMEOUT = timedelta(hours=1)
+_FORWARDED = ("HF_", "NCCL_", "TORCH_NCCL_", "WANDB_", "MLFLOW_", "COMET_")
+_LIBRARIES = ("torch", "transformers", "tokenizers", "deepspeed", "peft", "trl", "numpy", "pydantic")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -45,6 +49,20 @@ class Abilities:
     unusable_gpu: bool  # Ray gave the worker a GPU that torch cannot see
 
 
+def forwarded_environment() -> dict[str, str]:
+    """It goes to the workers as an argument: Ray would show a runtime environment, secrets and all, with the job."""
+    return {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+
+
+def library_versions() -> dict[str, str | None]:
+    """Without the build's tag, since a head without GPUs may have a CPU build of torch."""
+    versions: dict[str, str | None] = dict.fromkeys(_LIBRARIES)
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name).partition("+")[0]
+    return versions | {"rloom": __version__}
+
+
 def keep_freed_memory() -> None:
     """By default glibc returns each large tensor to the kernel, and the next one pays for its page faults again."""
     if platform.libc_ver()[0] == "glibc":
@@ -54,8 +72,10 @@ def keep_freed_memory() -> None:
 
 
 class Worker:
-    def __init__(self, role: str, rank: int, size: int) -> None:
+    def __init__(self, role: str, rank: int, size: int, environment: Mapping[str, str]) -> None:
         self._role, self._rank, self._size = role, rank, size
+        for name, value in environment.items():  # a node's own setting knows that node better
+            os.environ.setdefault(name, value)
 
     def __repr__(self) -> str:
         """Ray puts this before each line that the actor prints."""
@@ -64,8 +84,11 @@ class Worker:
     def describe(self) -> WorkerInfo:
         return WorkerInfo(self._role, self._rank, ray.util.get_node_ip_address(), os.getpid(), self._device_name())
 
-    def can_see(self, path: Path) -> bool:
-        return path.exists()
+    def versions(self) -> dict[str, str | None]:
+        return library_versions()
+
+    def can_write_beside(self, file: Path) -> bool:
+        return file.exists() and os.access(file.parent, os.W_OK | os.X_OK)
 
     def _device_name(self) -> str:
         return "cpu"
@@ -74,15 +97,18 @@ class Worker:
 class TorchWorker(Worker):
     ranks: "Ranks"
 
-    def __init__(self, role: str, rank: int, size: int) -> None:
-        super().__init__(role, rank, size)
+    def __init__(self, role: str, rank: int, size: int, environment: Mapping[str, str]) -> None:
+        super().__init__(role, rank, size, environment)
         self._gpus = ray.get_gpu_ids()
         if not self._gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         # Roles that share cores would otherwise spin on them while they wait for a thread that has none.
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
         import torch
+        import transformers
 
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
         self._cuda = bool(self._gpus) and torch.cuda.is_available()
         if self._cuda:
             torch.cuda.set_device(0)  # Ray shows the actor only its own GPU
@@ -102,14 +128,12 @@ class TorchWorker(Worker):
         return self._host.rendezvous
 
     def join(self, rendezvous: Rendezvous, ranks_on_node: int, shares_gpu: bool) -> None:
+        """Ends with a first collective, since NCCL connects only then."""
         import torch
         import torch.distributed as dist
-        import transformers
 
         from rloom.training.ranks import Ranks
 
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
         self._shares_gpu = shares_gpu
         # Ray would allow one thread, also to an offloaded optimizer. The roles mostly take turns, so each may use all
         # of its node's cores.
@@ -123,6 +147,9 @@ class TorchWorker(Worker):
             backend, store=store, rank=self._rank, world_size=self._size, timeout=_COLLECTIVE_TIMEOUT
         )
         self.ranks = Ranks(self._rank, self._size, torch.device("cuda:0" if self._cuda else "cpu"))
+        count = torch.ones(1, device=self.ranks.device)
+        dist.all_reduce(count)
+        assert count.item() == self._size
 
     def open_channel(self, rendezvous: Rendezvous, rank: int, size: int, on_gpus: bool) -> None:
         """Join a group across roles. Its rank 0 has opened the rendezvous."""
@@ -131,6 +158,7 @@ class TorchWorker(Worker):
         from cluster.transfer import Channel
 
         store = rendezvous.store(size, self._host if rank == 0 else None)
+        store.set_timeout(_COLLECTIVE_TIMEOUT)
         device = self.ranks.device if on_gpus else torch.device("cpu")
         self.channel = Channel(store, rank, size, device, _COLLECTIVE_TIMEOUT)
 

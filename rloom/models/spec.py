@@ -7,7 +7,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 from transformers import AutoConfig, PreTrainedConfig
-from transformers.utils import find_adapter_config_file
+from transformers.utils import cached_file, find_adapter_config_file
 
 from rloom.data.json_files import read_json
 from rloom.errors import UserError, first_line
@@ -75,6 +75,11 @@ def find_model(name: str, key: str, revision: str | None = None, trust_remote_co
         else:
             spec = ModelSpec(name, revision, trust_remote_code=trust_remote_code)
         spec.config()
+        spec = replace(
+            spec,
+            base_revision=_commit(spec.base, "config.json", spec.base_revision),
+            adapter_revision=spec.adapter and _commit(spec.adapter, "adapter_config.json", spec.adapter_revision),
+        )
     except (OSError, ValueError, TypeError, SafetensorError) as error:
         raise UserError(
             f"`{key}`: cannot load {name}: {first_line(error)}\n"
@@ -85,6 +90,14 @@ def find_model(name: str, key: str, revision: str | None = None, trust_remote_co
 
 def context_length(config: PreTrainedConfig) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def _commit(name: str, file: str, revision: str | None) -> str | None:
+    """What a Hub branch stands for now, so that every node loads the same files even if it moves meanwhile."""
+    if Path(name).exists():
+        return revision
+    snapshot = Path(cached_file(name, file, revision=revision)).parent
+    return snapshot.name if snapshot.parent.name == "snapshots" else revision
 
 
 def _adapter_settings(name: str, revision: str | None) -> dict[str, Any]:

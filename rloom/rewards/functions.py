@@ -59,14 +59,20 @@ def _as_argument(prompt: Prompt, completion: Completion) -> Content:
 
 class RewardFunctions:
     def __init__(
-        self, entries: Sequence[RewardFunc], columns: Mapping[str, bool], timeout: float, tokens: Mapping[str, str]
+        self,
+        entries: Sequence[RewardFunc],
+        columns: Mapping[str, bool],
+        timeout: float,
+        tokens: Mapping[str, str],
+        sources: Mapping[str, bytes] | None = None,
     ) -> None:
         """`columns` are the data's columns besides the prompt, each with whether all of its splits have it.
 
-        `tokens` are the coordinator's, by the name of their variable.
+        `tokens` are the coordinator's, by the name of their variable, and `sources` its files, by path.
         """
         self._patchy = {column for column, everywhere in columns.items() if not everywhere}
         self._columns = [column for column in columns if column not in _PROVIDED]
+        self._sources = sources
         self._functions = [self._load(entry, tokens) for entry in entries]
         self._timeout = timeout
         self._loop = asyncio.new_event_loop()  # one for the whole run: HTTP clients stay bound to their first
@@ -86,7 +92,7 @@ class RewardFunctions:
         if service := service_of(entry):
             return HttpReward(service, self._columns, tokens.get(service.token_env))
         assert not isinstance(entry, RewardService)
-        return load_function(entry)
+        return load_function(entry, self._sources)
 
     def _arguments_of(self, function: Callable[..., Any]) -> list[str]:
         offered = [*_PROVIDED, *self._columns]

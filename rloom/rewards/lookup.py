@@ -6,7 +6,7 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -36,12 +36,21 @@ def pin_name(reference: str, key: str = "reward_funcs") -> str:
     return f"{file}:{name}"
 
 
-def load_function(entry: str | RewardFactory | Callable[..., Any]) -> Callable[..., Any]:
+def sources_of(entries: Iterable[RewardFunc]) -> dict[str, bytes]:
+    """The files that they name, for workers on nodes that lack them."""
+    names = (entry.name if isinstance(entry, RewardFactory) else entry for entry in entries if not service_of(entry))
+    places = (name.rpartition(":")[0] for name in names if isinstance(name, str))
+    return {place: Path(place).read_bytes() for place in places if place.endswith(".py")}
+
+
+def load_function(
+    entry: str | RewardFactory | Callable[..., Any], sources: Mapping[str, bytes] | None = None
+) -> Callable[..., Any]:
     if callable(entry):
         return entry
     if isinstance(entry, str):
-        return find_function(entry)
-    factory = find_function(entry.name)
+        return find_function(entry, sources=sources)
+    factory = find_function(entry.name, sources=sources)
     try:
         function = factory(**entry.kwargs)
     except Exception as error:
@@ -67,10 +76,15 @@ def users_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
-def find_function(reference: str, key: str = "reward_funcs") -> Callable[..., Any]:
+def find_function(
+    reference: str, key: str = "reward_funcs", sources: Mapping[str, bytes] | None = None
+) -> Callable[..., Any]:
     place, _, name = reference.rpartition(":")
     try:
-        module = _import_file(Path(place), Path(place).read_bytes()) if place.endswith(".py") else _import_module(place)
+        if place.endswith(".py"):
+            module = _import_file(Path(place), (sources or {}).get(place) or Path(place).read_bytes())
+        else:
+            module = _import_module(place)
     except Exception as error:
         lines = traceback.format_exception_only(error)
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]

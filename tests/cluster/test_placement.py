@@ -1,8 +1,10 @@
+import itertools
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cluster.placement import Request, Supply, plan_placement
+from cluster.placement import Request, Supply, by_node, plan_placement
 from rloom.errors import UserError
 
 ROLES = dict.fromkeys(("policy", "reference", "reward"), Request())
@@ -75,3 +77,31 @@ def test_a_plan_keeps_to_the_request_and_the_supply_and_never_puts_two_ranks_on_
         here = [seat for seats in plan.seats.values() for seat in seats if seat.bundle == number]
         assert sum(seat.gpus for seat in here) <= bundle.get("GPU", 0) + 1e-9
         assert sum(seat.cpus for seat in here) <= bundle["CPU"] + 1e-9
+
+
+def nodes_of(plan, nodes):
+    return {role: "".join(nodes[seat.bundle] for seat in seats) for role, seats in by_node(plan, nodes).seats.items()}
+
+
+def test_each_role_takes_as_few_nodes_as_it_can_however_ray_dealt_the_bundles():
+    sizes = {"policy": 6, "reference": 1, "reward": 1, "rollout": 4}
+    plan = plan_placement({role: Request(count) for role, count in sizes.items()}, Supply(96, 12))
+    assert nodes_of(plan, "abc" * 4) == {"policy": "aaaabb", "rollout": "cccc", "reference": "b", "reward": "b"}
+
+
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=4), st.sampled_from(["auto", "colocated"]), st.randoms())
+def test_arranging_by_node_keeps_who_shares_a_bundle_and_numbers_ranks_node_by_node(sizes, placement, random):
+    requests = {str(at): Request(count) for at, count in enumerate(sizes)} | {"functions": Request(2, 0)}
+    plan = plan_placement(requests, Supply(16, 8), placement)
+    nodes = [random.choice("abc") for _ in plan.bundles]
+
+    def tenants(plan):
+        seats = [(seat.bundle, role, seat.cpus, seat.gpus) for role, own in plan.seats.items() for seat in own]
+        return sorted(
+            (sorted(bundle.items()), sorted(s[1:] for s in seats if s[0] == at))
+            for at, bundle in enumerate(plan.bundles)
+        )
+
+    assert tenants(by_node(plan, nodes)) == tenants(plan)
+    for order in nodes_of(plan, nodes).values():
+        assert len(list(itertools.groupby(order))) == len(set(order))

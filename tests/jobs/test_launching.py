@@ -3,43 +3,24 @@
 import ipaddress
 import json
 import os
-import socket
-import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import pytest
-import torch
 import yaml
 
-from cluster.connection import LOOPBACK_ENVIRONMENT
 from tests import tiny
+from tests.clusters import ROOT, end, logical_gpus, started_cluster
 
 pytestmark = pytest.mark.ray
-
-ROOT = Path(__file__).parents[2]
-RAY = str(Path(sys.executable).with_name("ray"))
 
 
 @pytest.fixture
 def config(base, tmp_path):
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(base))
     return str(tmp_path / "config.yaml")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-def end(processes):
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
 
 
 def is_loopback(address):
@@ -83,45 +64,8 @@ def test_the_demo_on_a_private_ray_stays_on_loopback_and_leaves_nothing_behind(f
 
 @pytest.fixture(scope="module")
 def submit():
-    """A head with three logical GPUs, started as users start one but kept on loopback."""
-    with tempfile.TemporaryDirectory(prefix="ray") as home:  # short, since Ray puts sockets in it
-        # A head with a dashboard skips its cloud metadata look-up only if this file is in its home.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        environment = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
-        environment |= LOOPBACK_ENVIRONMENT | {"HOME": home, "RAY_TMPDIR": home}
-        environment["PATH"] = f"{Path(RAY).parent}{os.pathsep}{os.environ['PATH']}"
-        subprocess.run([RAY, "get-auth-token", "--generate"], env=environment, check=True, capture_output=True)
-        dashboard = free_port()
-        flags = f"--head --block --num-cpus 4 --num-gpus 3 --object-store-memory 200000000 --port {free_port()}"
-        flags += f" --dashboard-port {dashboard} --dashboard-agent-listen-port 0 --ray-client-server-port {free_port()}"
-        log = Path(home, "head.log")
-        with log.open("w") as output:
-            head = psutil.Popen(
-                [RAY, "start", *flags.split()],
-                env=environment | {"PYTHONUNBUFFERED": "1"},
-                stdout=output,
-                stderr=output,
-            )
-
-        def run(*command):
-            prefix = [RAY, "job", "submit", "--address", f"http://127.0.0.1:{dashboard}", "--working-dir", ".", "--"]
-            return subprocess.run(
-                [*prefix, *command], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300
-            )
-
-        try:
-            deadline = time.monotonic() + 120
-            while "Ray runtime started" not in log.read_text():
-                assert head.poll() is None and time.monotonic() < deadline, log.read_text()
-                time.sleep(0.5)
-            yield run
-        finally:
-            family = [head, *head.children(recursive=True)] if head.poll() is None else []
-            end(family)
-            psutil.wait_procs(family, timeout=10)
-
-
-logical_gpus = pytest.mark.skipif(torch.cuda.is_available(), reason="logical GPUs need a machine without real ones")
+    with started_cluster(gpus=3) as cluster:
+        yield cluster.submit
 
 
 def devices(folder):

@@ -11,6 +11,7 @@ from rloom.config.scoring import RewardFactory
 from rloom.errors import RunError, UserError
 from rloom.rewards.functions import RewardFunctions, TrainerState
 from rloom.rewards.gsm8k import gsm8k_reward
+from rloom.rewards.lookup import sources_of
 from rloom.rewards.scores import mix
 from tests import tiny
 
@@ -38,6 +39,15 @@ def test_all_of_trls_rewards_work_unchanged():
     for name, (kwargs, expected) in TRL_REWARDS.items():
         entry = f"trl.rewards:{name}" if kwargs is None else RewardFactory(name=f"trl.rewards:{name}", kwargs=kwargs)
         np.testing.assert_allclose(call(entry), [expected], err_msg=name)
+
+
+def test_a_file_need_not_be_on_the_workers_node(tmp_path):
+    (tmp_path / "mine.py").write_text("def two(completions):\n    return [2] * len(completions)")
+    entries = [f"{tmp_path}/mine.py:two"]
+    sources = sources_of(entries)
+    (tmp_path / "mine.py").unlink()
+    functions = RewardFunctions(entries, {}, 1, {}, sources)
+    assert functions.call([0], [GROUP], TrainerState(0, 1, 0)).values[0].tolist() == [[2, 2]]
 
 
 def test_async_functions_run_together():

@@ -1,0 +1,48 @@
+"""What is checked across nodes before any model loads, so that a fault is named and does not become a hang."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from cluster.group import CallTimeout, Pending, WorkerGroup
+from cluster.worker import WorkerInfo, library_versions
+from rloom.errors import RunError, UserError
+
+
+def check_versions(groups: Iterable[WorkerGroup]) -> None:
+    ours = library_versions()
+    for info, theirs in _on_each_node(groups, "versions").items():
+        if differing := [name for name in ours if ours[name] != theirs[name]]:
+            listed = ", ".join(
+                f"{name} {theirs[name] or 'missing'} (here {ours[name] or 'missing'})" for name in differing
+            )
+            raise UserError(
+                f"The node {info.node} has other libraries than the coordinator: {listed}. Install the same."
+            )
+
+
+def check_shared_folder(groups: Iterable[WorkerGroup], file: Path) -> None:
+    """`file` is one that the coordinator has just written."""
+    for info, can_write in _on_each_node(groups, "can_write_beside", file).items():
+        if not can_write:
+            raise UserError(
+                f"The worker {info} cannot see {file.parent}, or cannot write there. "
+                "Set `output_dir` to a folder that all nodes share."
+            )
+
+
+def wait_for_collective(pending: Pending, timeout: float) -> None:
+    try:
+        pending.get(timeout)
+    except CallTimeout as late:
+        stuck = ", ".join(str(pending.workers[index]) for index in late.indices[:8])
+        raise RunError(
+            f"The workers' first collective did not end within {timeout:g} s. Still waiting: {stuck}. Check that the "
+            "nodes reach each other at any port, and NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO shows more."
+        ) from None
+
+
+def _on_each_node(groups: Iterable[WorkerGroup], method: str, *arguments: object) -> Mapping[WorkerInfo, Any]:
+    chosen = {info.node: (group, info) for group in groups for info in group.infos}.values()
+    calls = sum((group.call_rank(info.rank, method, *arguments) for group, info in chosen), Pending([], []))
+    return dict(zip((info for _, info in chosen), calls.get(), strict=True))

@@ -1,0 +1,97 @@
+"""Ray clusters with logical GPUs, started as users start them, but kept from any outside address."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from cluster.connection import LOOPBACK_ENVIRONMENT
+
+ROOT = Path(__file__).parents[1]
+RAY = str(Path(sys.executable).with_name("ray"))
+SEVERAL_NODES = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}  # or Ray would take 127.0.0.1 whatever it is told
+
+logical_gpus = pytest.mark.skipif(torch.cuda.is_available(), reason="logical GPUs need a machine without real ones")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def end(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+class Cluster:
+    def __init__(self, home):
+        self.home, self.nodes = home, []
+        self.port, self.dashboard = free_port(), free_port()
+        # A head with a dashboard skips its cloud metadata look-up only if this file is in its home.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        own = {key: value for key, value in os.environ.items() if not key.startswith(("RAY_", "GLOO_", "NCCL_"))}
+        self.environment = own | LOOPBACK_ENVIRONMENT | {"HOME": home, "RAY_TMPDIR": home, "PYTHONUNBUFFERED": "1"}
+        self.environment["PATH"] = f"{Path(RAY).parent}{os.pathsep}{os.environ['PATH']}"
+        subprocess.run([RAY, "get-auth-token", "--generate"], env=self.environment, check=True, capture_output=True)
+
+    def start_head(self, gpus, address=None, within=()):
+        """`within` goes before each command on that node."""
+        self.address, self.within = address or "127.0.0.1", within
+        flags = f"--head --port {self.port} --dashboard-port {self.dashboard} --ray-client-server-port {free_port()}"
+        self._start(flags, gpus, address, within)
+
+    def add_node(self, gpus, address, within=()):
+        self._start(f"--address {self.address}:{self.port}", gpus, address, within)
+
+    def submit(self, *command):
+        prefix = [RAY, "job", "submit", "--address", f"http://127.0.0.1:{self.dashboard}", "--working-dir", ".", "--"]
+        return subprocess.run(
+            [*self.within, *prefix, *command],
+            cwd=ROOT,
+            env=self.environment,
+            capture_output=True,
+            text=True,
+            timeout=400,
+        )
+
+    def _start(self, flags, gpus, address, within):
+        flags += (
+            f" --block --num-cpus 4 --num-gpus {gpus} --object-store-memory 200000000 --dashboard-agent-listen-port 0"
+        )
+        flags += f" --node-ip-address {address}" if address else ""
+        log, environment = (
+            Path(self.home, f"node-{len(self.nodes)}.log"),
+            self.environment | (SEVERAL_NODES if address else {}),
+        )
+        with log.open("w") as output:
+            node = psutil.Popen([*within, RAY, "start", *flags.split()], env=environment, stdout=output, stderr=output)
+        self.nodes.append(node)
+        deadline = time.monotonic() + 120
+        while "Ray runtime started" not in log.read_text():
+            assert node.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.5)
+
+
+@contextmanager
+def started_cluster(gpus, address=None, within=()):
+    with tempfile.TemporaryDirectory(prefix="ray") as home:  # short, since Ray puts sockets in it
+        cluster = Cluster(home)
+        try:
+            cluster.start_head(gpus, address, within)
+            yield cluster
+        finally:
+            family = [
+                own for node in cluster.nodes if node.poll() is None for own in (node, *node.children(recursive=True))
+            ]
+            end(family)
+            psutil.wait_procs(family, timeout=10)
