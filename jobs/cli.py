@@ -14,6 +14,7 @@ from rloom.config.schema import CommandConfig
 from rloom.config.sft import SftConfig
 from rloom.errors import RunError, UserError, suggest
 from rloom.pipeline.flags import parse_pipeline_flags
+from rloom.planning.flags import parse_plan_flags
 from rloom.runs.terminal import harmless
 
 COMMANDS: dict[str, tuple[type[CommandConfig], str]] = {
@@ -30,6 +31,7 @@ _USAGE = "\n".join(
         "usage: rloom COMMAND [--config FILE] [--key value ...]\n",
         *(f"  {name:<10}{purpose}" for name, (_, purpose) in COMMANDS.items()),
         "  pipeline  Run several of these from one file.",
+        "  plan      Show a job's placement and memory, and start nothing.",
         "\n`rloom COMMAND --help` lists the keys.",
     ]
 )
@@ -43,11 +45,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if command == "pipeline":
             sources = parse_pipeline_flags(flags)
+        elif command == "plan":
+            sources = parse_plan_flags(flags)
         elif command in COMMANDS:
             schema, purpose = COMMANDS[command]
             sources = parse_flags(schema, flags, f"rloom {command}", purpose)
         else:
-            raise UserError(f"There is no command `{command}`.{suggest(command, [*COMMANDS, 'pipeline'])}\n\n{_USAGE}")
+            hint = suggest(command, [*COMMANDS, "pipeline", "plan"])
+            raise UserError(f"There is no command `{command}`.{hint}\n\n{_USAGE}")
         importlib.import_module(f"jobs.{command}").run(*sources)
     except (UserError, RunError) as error:
         print(f"Error: {harmless(str(error))}", file=sys.stderr)

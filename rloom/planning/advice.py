@@ -1,0 +1,173 @@
+"""The smallest changes that would make a job fit. Each is estimated before it is proposed."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rloom.config.generating import GeneratingConfig
+from rloom.config.schema import JobConfig, Role, TrainingConfig, WeightSettings
+from rloom.errors import UserError
+from rloom.planning.estimate import Estimate, Planner
+from rloom.planning.supply import Cluster
+
+Changes = dict[str, Any]  # by dotted key
+Lever = list[tuple[int, Changes]]  # changes that exclude each other, each with a rank for how much it slows the job
+
+_HALVED = ("max_tokens_per_microbatch", "rollout.max_batch_size")
+_FEWEST_TOKENS = 256
+_GPUS_OF_A_FULL_NODE = 8
+_MOST_NODES = 64
+
+
+@dataclass(frozen=True)
+class Proposal:
+    kind: str
+    changes: Changes
+    cluster: Cluster | None = None  # if it takes another
+
+    @property
+    def flags(self) -> str:
+        nodes = self.cluster.nodes if self.cluster else ()
+        size = {"nodes": len(nodes), "gpus_per_node": nodes[0].gpus} if nodes else {}
+        words = {key: "null" if value is None else str(value).lower() for key, value in (size | self.changes).items()}
+        return " ".join(f"--{key} {word}" for key, word in words.items())
+
+
+def proposals(planner: Planner, estimate: Estimate) -> list[Proposal]:
+    """On this cluster, the least change, which spares the result if any can. Then the fewest GPUs that would do."""
+    search = _Search(planner, estimate)
+    found = [search.on_this_cluster(), search.on_more_gpus()]
+    return [proposal for proposal in found if proposal]
+
+
+def explain_shortfall(planner: Planner, estimate: Estimate) -> str:
+    """The message for a job that does not fit."""
+    advice = [f"{proposal.kind}: {proposal.flags}" for proposal in proposals(planner, estimate)]
+    nothing = "No setting makes it fit, nor do more GPUs of this size. It needs more memory, or a smaller model."
+    return "\n".join(["The job does not fit.", *estimate.shortfalls(), *(advice or [nothing])])
+
+
+class _Search:
+    def __init__(self, planner: Planner, estimate: Estimate) -> None:
+        self._planner, self._estimate = planner, estimate
+        # A stage that was stated and overruled would be overruled again, and say so, in every trial.
+        stages = {
+            f"{name}.zero_stage": role.layout.role.zero_stage
+            for name, role in estimate.roles.items()
+            if getattr(planner.config, name).zero_stage is not None
+        }
+        self._config = _changed(planner.config, stages)
+
+    def on_this_cluster(self) -> Proposal | None:
+        for kind, given in self._concessions():
+            if (changes := self._least(self._estimate.cluster, given, offloads=True)) is not None:
+                return Proposal(kind, changes)
+        return None
+
+    def on_more_gpus(self) -> Proposal | None:
+        """Without offloading, which more GPUs are there to avoid."""
+        estimate = self._estimate
+        samplers = [role for role in estimate.roles.values() if role.duty.sampling and role.layout.cuda]
+        if not estimate.gpus or any(estimate.exceeds_a_gpu(role.memory.whole_weights) for role in samplers):
+            return None
+        larger, best = _larger_clusters(estimate.cluster), None
+        low, high, at = 0, len(larger), 0
+        while low < high:  # in growing strides, since large clusters are slow to place; then by bisection
+            changes = self._least(larger[at], {}, offloads=False)
+            if changes is None:
+                low = at + 1
+            else:
+                high, best = at, Proposal("With more GPUs it would fit", changes, larger[at])
+            at = (low + high) // 2 if best else min(2 * low, high - 1)
+        return best
+
+    def _concessions(self) -> Iterator[tuple[str, Changes]]:
+        """From none, to those that change most of what the job computes."""
+        config, lora = self._config, {}
+        yield "The smallest change that fits", {}
+        if isinstance(config, TrainingConfig) and not config.use_peft:
+            lora = {"use_peft": True}
+            yield "It would fit with LoRA, which changes what is trained", lora
+        if isinstance(config, WeightSettings) and not config.load_in_4bit:
+            four_bits = {"load_in_4bit": True} | ({"load_in_8bit": False} if config.load_in_8bit else {})
+            yield "It would fit in 4 bits, which changes the model's outputs", lora | four_bits
+
+    def _least(self, cluster: Cluster, given: Changes, offloads: bool) -> Changes | None:
+        levers = [[(0, {}), *lever] for lever in self._levers(offloads)]
+        for choice in sorted(itertools.product(*levers), key=lambda choice: sum(cost for cost, _ in choice)):
+            changes = given | {key: value for _, own in choice for key, value in own.items()}
+            if self._fits(cluster, changes):
+                return self._relaxed(cluster, changes)
+        return None
+
+    def _levers(self, offloads: bool) -> Iterator[Lever]:
+        config, roles = self._config, self._estimate.roles
+        if config.max_tokens_per_microbatch > _FEWEST_TOKENS:
+            yield [(2, {"max_tokens_per_microbatch": _FEWEST_TOKENS})]
+        samples = [load.samples for role in roles.values() for load in role.duty.sampling]
+        if samples and isinstance(config, GeneratingConfig) and config.rollout.max_batch_size > max(samples):
+            yield [(3, {"rollout.max_batch_size": max(samples)})]
+        if getattr(self._estimate.config, "gradient_checkpointing", None) is False:
+            yield [(3, {"gradient_checkpointing": True})]
+        if len(roles) > 1 and isinstance(config, GeneratingConfig) and self._estimate.gpus:
+            yield [(4, {"placement": "auto" if config.placement == "colocated" else "colocated"})]
+        if stated := [name for name in roles if getattr(config, name).workers]:
+            yield [(4, {f"{name}.workers": None for name in stated})]
+        for name, role in roles.items():
+            yield list(_layouts(name, role.layout.role, role.duty.trained, offloads and role.layout.cuda))
+
+    def _relaxed(self, cluster: Cluster, changes: Changes) -> Changes:
+        """Sizes are tried at their least. Halve them only as often as it takes."""
+        for key in reversed(_HALVED):
+            if key in changes:
+                sizes = _halves(_setting(self._config, key), changes[key])
+                changes = next(trial for size in sizes if self._fits(cluster, trial := changes | {key: size}))
+        return changes
+
+    def _fits(self, cluster: Cluster, changes: Changes) -> bool:
+        try:
+            return self._planner.estimate(cluster, _changed(self._config, changes)).fits
+        except UserError:  # such as int8 weights at stage 3
+            return False
+
+
+def _layouts(name: str, role: Role, trained: bool, offloads: bool) -> Iterator[tuple[int, Changes]]:
+    """Those that hold less on the device than the settled `role` does."""
+    options = [(2, 2, "none"), (3, 3, "none"), (10, 2, "optimizer"), (13, 3, "optimizer"), (20, 3, "all")]
+    for cost, stage, offload in options if trained else [(3, 3, "none"), (10, 3, "parameters")]:
+        changes: Changes = {f"{name}.zero_stage": stage} if stage != role.zero_stage else {}
+        if offload not in ("none", role.offload):
+            if not offloads or role.offload == "all" or (role.offloads_parameters and offload != "all"):
+                continue
+            changes[f"{name}.offload"] = offload
+        if changes and stage >= (role.zero_stage or 0):
+            yield cost, changes
+
+
+def _larger_clusters(cluster: Cluster) -> Sequence[Cluster]:
+    """Of nodes like its largest: first fuller ones if there is only one, and then more."""
+    node, count = max(cluster.nodes, key=lambda node: node.gpus), len(cluster.nodes)
+    fuller = [replace(node, gpus=gpus) for gpus in range(node.gpus + 1, _GPUS_OF_A_FULL_NODE + 1)] if count == 1 else []
+    node, fewest = (fuller or [node])[-1], cluster.gpus // node.gpus + 1
+    shapes = [(own,) for own in fuller] + [(node,) * more for more in range(fewest, _MOST_NODES + 1)]
+    return [replace(cluster, nodes=nodes) for nodes in shapes]
+
+
+def _halves(size: int, least: int) -> Iterator[int]:
+    while (size := size // 2) > least:
+        yield size
+    yield least
+
+
+def _setting(config: JobConfig, key: str) -> Any:
+    role, _, name = key.rpartition(".")
+    return getattr(getattr(config, role) if role else config, name)
+
+
+def _changed(config: JobConfig, changes: Mapping[str, Any]) -> JobConfig:
+    update: dict[str, Any] = {}
+    for key, value in changes.items():
+        role, dot, name = key.partition(".")
+        update[role] = update.get(role, getattr(config, role)).model_copy(update={name: value}) if dot else value
+    return config.model_copy(update=update)

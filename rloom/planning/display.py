@@ -1,0 +1,99 @@
+"""An estimate as tables."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+from rloom.planning.estimate import Estimate, RolePlan, Use
+from rloom.planning.supply import Cluster, gib
+from rloom.runs.terminal import say, show_table
+
+
+def show_estimate(estimate: Estimate) -> None:
+    say(f"rloom {estimate.config.command} on {_described(estimate.cluster)}", "bold")
+    if not estimate.roles:
+        say("The job loads no model.")
+        return
+    show_table([_placement(name, role) for name, role in estimate.roles.items()])
+    say("GiB per worker. Passes and sampling take turns, so the peak is less than the sum.")
+    columns = {name: _memory(role) for name, role in estimate.roles.items()}
+    parts = next(iter(columns.values()))
+    show_table([{"memory": part} | {name: gib(own[part]) for name, own in columns.items()} for part in parts])
+    show_table([*_uses("GPU", estimate.gpus), *_uses("host memory of node", estimate.hosts)])
+    for note in _notes(estimate):
+        say(note)
+
+
+def _described(cluster: Cluster) -> str:
+    nodes = _counted(len(cluster.nodes), "node")
+    if not cluster.gpus:
+        return f"{nodes} without GPUs"
+    size = f" of {gib(cluster.gpu_memory)} GiB" if cluster.gpu_memory else ""
+    return f"{nodes} with {_counted(cluster.gpus, 'GPU')}{size}"
+
+
+def _placement(name: str, role: RolePlan) -> dict[str, str]:
+    shape, settings = role.duty.shape, role.layout.role
+    trained = f"\n{shape.trainable:,} trained" if 0 < shape.trainable < shape.parameters else ""
+    gpus = [gpu for gpu in role.gpus if gpu is not None]
+    return {
+        "role": name,
+        "parameters": f"{shape.parameters:,}{trained}",
+        "workers": str(len(role.gpus)),
+        "nodes": _ranges(role.nodes),
+        "GPUs": _ranges(gpus) or "CPU",
+        "ZeRO": f"{settings.zero_stage}" + ("" if settings.offload == "none" else f", offload {settings.offload}"),
+        "dtype": ", ".join(filter(None, (role.layout.dtype, role.duty.quantization))),
+    }
+
+
+def _memory(role: RolePlan) -> dict[str, int]:
+    memory = role.memory
+    return {
+        "weights": memory.state.weights,
+        "gradients": memory.state.gradients,
+        "optimizer": memory.state.optimizer,
+        "activations": memory.activations,
+        "KV cache": memory.kv_cache,
+        "gathered weights": memory.gathered,
+        "buffers": memory.buffers,
+        "peak": memory.peak,
+        "host memory": memory.host,
+    }
+
+
+def _uses(place: str, uses: Sequence[Use]) -> Iterator[dict[str, str]]:
+    """Neighbours that are alike share a row."""
+    for (roles, need, supply), alike in itertools.groupby(uses, lambda use: (use.roles, use.need, use.supply)):
+        yield {
+            "where": f"{place} {_ranges(use.number for use in alike)}",
+            "roles": ", ".join(roles),
+            "need, GiB": gib(need),
+            "usable, GiB": "unknown" if supply is None else gib(supply),
+        }
+
+
+def _notes(estimate: Estimate) -> Iterator[str]:
+    config, main = estimate.config, next(iter(estimate.roles.values()))
+    length = (main.duty.passes or main.duty.sampling[0]).prompt
+    texts, key = ("Prompts", "max_prompt_length") if main.duty.sampling else ("Texts", "max_length")
+    unlimited = not (getattr(config, key, None) or getattr(config, "max_length", None))
+    hint = f" Set `{key}` to plan for another length." if unlimited and hasattr(config, key) else ""
+    yield f"{texts} are taken to have {length} tokens, since no data was read.{hint}"
+    if getattr(config, "reward_funcs", None):
+        yield "Reward functions run in CPU workers, whose memory is not counted."
+    if estimate.gpus:
+        yield "GPU figures are estimates that no GPU has checked."
+    if estimate.gpus and estimate.cluster.gpu_memory is None:
+        yield "GPU memory is not checked, since its size is unknown. Give `--gpu_memory`."
+    if any(use.supply is None for use in estimate.hosts):
+        yield "Host memory is not checked, since its size is unknown. Give `--host_memory`."
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    runs = itertools.groupby(enumerate(sorted(set(numbers))), lambda entry: entry[1] - entry[0])
+    spans = [[number for _, number in run] for _, run in runs]
+    return ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

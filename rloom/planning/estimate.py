@@ -1,0 +1,151 @@
+"""A job on a cluster: where its workers go, what each GPU and node then holds, and whether that fits."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from rloom.config.roles import Hardware, settle_frozen, settle_trained
+from rloom.config.schema import JobConfig, Role, TrainingConfig
+from rloom.config.scoring import ScoringConfig
+from rloom.planning.catalogue import Catalogue
+from rloom.planning.duties import Duties, Duty, duties_of, trained_model
+from rloom.planning.memory import Memory, memory_of
+from rloom.planning.state import Layout
+from rloom.planning.supply import Cluster, gib
+from rloom.training.preparation import following_adapter
+
+# For each role, each rank's GPU as numbered through the cluster, or None for the CPU.
+Seating = Mapping[str, Sequence[int | None]]
+# From the roles (the main one first), the cluster's GPU count and the `placement` setting. The library cannot import
+# `cluster.placement`, so its caller brings it.
+Placer = Callable[[Mapping[str, Role], int, str], Seating]
+
+
+@dataclass(frozen=True)
+class RolePlan:
+    duty: Duty
+    layout: Layout
+    memory: Memory  # of each worker
+    gpus: Sequence[int | None]  # by rank
+    nodes: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Use:
+    """Of one GPU, or of one node's host memory."""
+
+    number: int
+    roles: tuple[str, ...]
+    need: int
+    supply: int | None
+
+    @property
+    def excess(self) -> int:
+        return 0 if self.supply is None else max(0, self.need - self.supply)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    config: JobConfig  # settled
+    cluster: Cluster
+    roles: dict[str, RolePlan]
+    gpus: list[Use]
+    hosts: list[Use]
+
+    @property
+    def fits(self) -> bool:
+        """Memory of unknown size counts as enough."""
+        return not any(use.excess for use in (*self.gpus, *self.hosts))
+
+    def shortfalls(self) -> list[str]:
+        """Need and supply of the worst GPU and the worst node, if they fall short."""
+        gpu, host = (max(uses, key=lambda use: use.excess, default=None) for uses in (self.gpus, self.hosts))
+        lines = []
+        if gpu and gpu.excess:
+            lines.append(
+                f"GPU {gpu.number} ({', '.join(gpu.roles)}) needs {gib(gpu.need)} GiB, "
+                f"and has {gib(gpu.supply or 0)} GiB usable of {gib(self.cluster.gpu_memory or 0)}."
+            )
+        if host and host.excess:
+            lines.append(
+                f"Node {host.number} needs {gib(host.need)} GiB of host memory, and has {gib(host.supply or 0)} GiB."
+            )
+        return lines + [
+            f"The {name} is too big to gather on one GPU: sampling needs all {gib(role.memory.whole_weights)} GiB of "
+            "its weights on each, whatever the ZeRO stage or the number of GPUs. rloom has no tensor parallelism."
+            for name, role in self.roles.items()
+            if role.duty.sampling and role.layout.cuda and self.exceeds_a_gpu(role.memory.whole_weights)
+        ]
+
+    def exceeds_a_gpu(self, size: int) -> bool:
+        return self.cluster.usable_gpu_memory is not None and size > self.cluster.usable_gpu_memory
+
+
+class Planner:
+    """Estimates a job, and variants of it that have the same models."""
+
+    def __init__(self, config: JobConfig, place: Placer, longest: int | None = None) -> None:
+        """`longest` is the data's longest sequence in tokens, with a whole completion. Unset: the config's limits."""
+        self._place, self._longest = place, longest
+        self._catalogue = Catalogue(config.trust_remote_code)
+        if isinstance(config, TrainingConfig):
+            config = following_adapter(config, trained_model(config, self._catalogue).spec)
+        self.config = config
+
+    def estimate(self, cluster: Cluster, variant: JobConfig | None = None) -> Estimate:
+        """Raises a `UserError` if the config is at fault or the workers cannot be placed, but not for memory."""
+        config = variant or self.config
+        duties = duties_of(config, self._catalogue, self._longest)
+        asked = {name: getattr(config, name) for name in duties}
+        seating = self._place(asked, cluster.gpus, getattr(config, "placement", "auto")) if asked else {}
+        on_gpus = {name: gpus[0] is not None for name, gpus in seating.items()}
+        hardware = {name: Hardware(len(seating[name]), on, on and cluster.bfloat16) for name, on in on_gpus.items()}
+        config = _settled(config, duties, hardware)
+
+        # Ray packs a job onto as few nodes as it can.
+        node_of = [number for number, node in enumerate(cluster.nodes) for _ in range(node.gpus)]
+        roles = {}
+        for name, own in duties.items():
+            role = getattr(config, name)
+            optim = config.optim if own[0].trained and isinstance(config, TrainingConfig) else None
+            layout = Layout(role, getattr(role, "dtype", config.dtype), on_gpus[name], optim)
+            duty, memory = max(((duty, memory_of(duty, layout, config)) for duty in own), key=lambda pair: pair[1].peak)
+            nodes = [0 if gpu is None else node_of[gpu] for gpu in seating[name]]
+            roles[name] = RolePlan(duty, layout, memory, seating[name], nodes)
+        return Estimate(config, cluster, roles, _gpu_uses(roles, cluster), _host_uses(roles, cluster))
+
+
+def _settled(config: JobConfig, duties: Duties, hardware: Mapping[str, Hardware]) -> JobConfig:
+    frozen = dict(hardware)
+    if isinstance(config, TrainingConfig):
+        trained = next(iter(duties))
+        config = settle_trained(config, trained, frozen.pop(trained))
+    return settle_frozen(config, frozen) if isinstance(config, ScoringConfig) else config
+
+
+def _gpu_uses(roles: Mapping[str, RolePlan], cluster: Cluster) -> list[Use]:
+    occupants: dict[int, tuple[str, ...]] = defaultdict(tuple)
+    for name, role in roles.items():
+        for gpu in role.gpus:
+            if gpu is not None:
+                occupants[gpu] += (name,)
+    needs = {names: _shared_peak({name: roles[name].memory for name in names}) for names in set(occupants.values())}
+    supply = cluster.usable_gpu_memory
+    return [Use(gpu, names, needs[names], supply) for gpu, names in sorted(occupants.items())]
+
+
+def _shared_peak(memories: Mapping[str, Memory]) -> int:
+    """Every role's model stays on the GPU. The policy has its turns alone, and the others work at the same time."""
+    working = {name: memory.peak - memory.resident for name, memory in memories.items()}
+    return sum(memory.resident for memory in memories.values()) + max(working.pop("policy", 0), sum(working.values()))
+
+
+def _host_uses(roles: Mapping[str, RolePlan], cluster: Cluster) -> list[Use]:
+    needs: Counter[int] = Counter()
+    occupants: dict[int, tuple[str, ...]] = defaultdict(tuple)
+    for name, role in roles.items():
+        needs[role.nodes[0]] += role.memory.export
+        for node, workers in Counter(role.nodes).items():
+            needs[node] += workers * role.memory.host
+            occupants[node] += (name,)
+    return [Use(node, occupants[node], need, cluster.nodes[node].host_memory) for node, need in sorted(needs.items())]

@@ -1,0 +1,77 @@
+"""The command line of `rloom plan`: a job, its own flags, and those that describe a cluster."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import Field, ValidationError
+
+from rloom.config.flags import parse_flags
+from rloom.config.inference import EvaluateConfig, SampleConfig, ScoreConfig
+from rloom.config.reward import RewardConfig
+from rloom.config.rloo import RlooConfig
+from rloom.config.schema import JobConfig, Section
+from rloom.config.sft import SftConfig
+from rloom.errors import UserError, suggest
+
+JOBS: dict[str, type[JobConfig]] = {
+    schema.command: schema
+    for schema in (RlooConfig, RewardConfig, SftConfig, ScoreConfig, SampleConfig, EvaluateConfig)
+}
+
+
+class ClusterSettings(Section):
+    nodes: int | None = Field(None, ge=1, le=4096)
+    """Nodes of a cluster to plan for, in place of the present one. [1, with `--gpus_per_node`]"""
+    gpus_per_node: int | None = Field(None, ge=0, le=128)
+    """GPUs on each of them."""
+    gpu_memory: float | None = Field(None, ge=0.001)
+    """GiB of each GPU."""
+    host_memory: float | None = Field(None, ge=0.001)
+    """GiB of each node."""
+
+
+_USAGE = "\n".join(
+    [
+        "usage: rloom plan [JOB] [--config FILE] [--key value ...]\n",
+        "Show a job's placement and memory. It reads only model configs, and starts nothing.\n",
+        f"  {'JOB':<19}One of {', '.join(JOBS)}. [rloo]",
+        f"  {'--config FILE':<19}The job's YAML file. `rloom JOB --help` lists its keys, which are flags here too.",
+        *(f"  {f'--{key} N':<19}{field.description}" for key, field in ClusterSettings.model_fields.items()),
+        "\nThe present cluster is that of RAY_ADDRESS, or else this machine. A job that does not fit exits 2.",
+    ]
+)
+
+
+def schema_of(job: str) -> type[JobConfig]:
+    if job not in JOBS:
+        raise UserError(f"There is no job `{job}` to plan.{suggest(job, JOBS)} The jobs are {', '.join(JOBS)}.")
+    return JOBS[job]
+
+
+def cluster_settings(values: Mapping[str, Any]) -> ClusterSettings:
+    try:
+        settings = ClusterSettings.model_validate(values)
+    except ValidationError as error:
+        detail = error.errors()[0]
+        raise UserError(f"`--{detail['loc'][0]}` is {detail['input']!r}: {detail['msg']}.") from None
+    if settings.nodes and settings.gpus_per_node is None:
+        raise UserError("`--nodes` describes a cluster, so it needs `--gpus_per_node` too. For CPU nodes, give 0.")
+    return settings
+
+
+def parse_plan_flags(arguments: Sequence[str]) -> list[Any]:
+    """The job, the cluster's settings, and then the sources of the job's own."""
+    if {"-h", "--help"} & set(arguments):
+        print(_USAGE)
+        raise SystemExit(0)
+    job, *rest = arguments if arguments and not arguments[0].startswith("-") else ["rloo", *arguments]
+    schema, words = schema_of(job), iter(rest)
+    cluster, flags = {}, []
+    for word in words:
+        flag = re.fullmatch(r"--([\w-]+)(?:=(.*))?", word)
+        if flag and (key := flag[1].replace("-", "_")) in ClusterSettings.model_fields:
+            cluster[key] = next(words, "") if flag[2] is None else flag[2]
+        else:
+            flags.append(word)
+    return [job, cluster, *parse_flags(schema, flags, "rloom plan", "")]

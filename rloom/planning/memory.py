@@ -1,0 +1,77 @@
+"""All the memory of one worker of a role."""
+
+from dataclasses import dataclass
+
+from rloom.config.generating import GeneratingConfig
+from rloom.config.schema import JobConfig
+from rloom.planning import working
+from rloom.planning.duties import Duty
+from rloom.planning.state import Layout, State, model_state, update_bytes, weight_bytes
+from rloom.planning.supply import GIB
+from rloom.training import zero
+
+# Allowances, not measurements: for a process's CUDA context and NCCL buffers, and for its libraries in host memory.
+_CUDA_CONTEXT = GIB
+_PROCESS = GIB
+_LIVE_PARAMETERS = 10**9  # what ZeRO-3 keeps gathered during a pass, to use it again
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes, on the worker's device unless it says otherwise."""
+
+    state: State
+    buffers: int  # the CUDA context, and DeepSpeed's bucket for gradients
+    activations: int
+    kv_cache: int
+    gathered: int  # the whole weights that a sharded model needs to sample, or to be quantised as it loads
+    resident: int  # what stays between the role's turns
+    peak: int
+    whole_weights: int  # of one unsharded copy, wherever it is
+    host: int  # of its node's memory, at most
+    export: int  # more of that on the first rank, while it writes the model
+
+
+def memory_of(duty: Duty, layout: Layout, config: JobConfig) -> Memory:
+    shape, role, budget = duty.shape, layout.role, config.max_tokens_per_microbatch
+    state, offloaded = model_state(shape, layout, duty.quantization)
+    whole, sharded = weight_bytes(shape, layout.width, duty.quantization), role.zero_stage == 3
+    # A lone worker's shard is the whole weight, and is used where it lies.
+    gathers = sharded and (layout.workers > 1 or (role.offloads_parameters and layout.cuda))
+    bucket = 4 * zero._BUCKET_ELEMENTS if duty.trained and role.zero_stage in (2, 3) else 0
+    buffers = bucket + _CUDA_CONTEXT * layout.cuda
+
+    activations = 0
+    if duty.passes:
+        checkpointing = bool(getattr(config, "gradient_checkpointing", False))
+        activations = working.activation_bytes(shape, duty.passes, layout, budget, checkpointing)
+        activations += min(whole, layout.width * max(_LIVE_PARAMETERS, 2 * shape.largest)) * gathers
+    gathered = whole if gathers and (duty.sampling or duty.quantization) else 0
+    kv_cache, decoding = _sampling_bytes(duty, layout, config)
+
+    # Stages 0 and 2 free their gradients with each update, so sampling has that room.
+    freed, update = state.gradients if role.zero_stage in (0, 2) else 0, update_bytes(shape, layout)
+    resident = state.total - freed - update + buffers
+    peak = resident + max(freed + activations, update, gathered + kv_cache + decoding)
+
+    # Weights that are neither sharded nor quantised as they load pass through the host, before anything is offloaded.
+    loading = 0 if sharded or duty.quantization else whole
+    host = _PROCESS + (max(offloaded.total, loading) if layout.cuda else offloaded.total + peak)
+    export = layout.width * shape.trainable if duty.trained else 0
+    return Memory(state, buffers, max(activations, decoding), kv_cache, gathered, resident, peak, whole, host, export)
+
+
+def _sampling_bytes(duty: Duty, layout: Layout, config: JobConfig) -> tuple[int, int]:
+    """The cache and the activations of whichever load needs most."""
+    if not duty.sampling:
+        return 0, 0
+    assert isinstance(config, GeneratingConfig)
+    batch, budget = config.rollout.max_batch_size, config.max_tokens_per_microbatch
+    needs = [
+        (
+            working.cache_bytes(duty.shape, load, layout, batch),
+            working.decoding_bytes(duty.shape, load, layout, batch, budget),
+        )
+        for load in duty.sampling
+    ]
+    return max(needs, key=sum)

@@ -1,0 +1,92 @@
+"""The bytes of one worker's weights, gradients and optimizer, as DeepSpeed lays them out under rloom's settings."""
+
+import math
+from dataclasses import dataclass
+
+from rloom.config.schema import Quantization, Role
+from rloom.planning.shape import ModelShape
+
+WIDTHS = {"float32": 4, "bfloat16": 2}
+_NF4_SCALES = 4 / 64  # per weight: one fp32 scale to a block
+_SUB_GROUP = 10**9  # the elements that ZeRO-3 updates at a time
+
+
+@dataclass(frozen=True)
+class State:
+    weights: int = 0
+    gradients: int = 0  # at their most
+    optimizer: int = 0  # with the fp32 master weights
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer
+
+    def __add__(self, other: "State") -> "State":
+        return State(self.weights + other.weights, self.gradients + other.gradients, self.optimizer + other.optimizer)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a role holds its model."""
+
+    role: Role  # settled
+    dtype: str
+    cuda: bool
+    optim: str | None = None  # None if it is frozen
+
+    @property
+    def width(self) -> int:
+        return WIDTHS[self.dtype]
+
+    @property
+    def workers(self) -> int:
+        return self.role.workers or 1
+
+
+def weight_bytes(shape: ModelShape, width: int, quantization: Quantization | None, shards: int = 1) -> int:
+    quantized = shape.quantizable if quantization else 0
+    stored = (shape.parameters - quantized) * width + quantized * (0.5 if quantization == "4bit" else 1)
+    # The scales are no parameters, so ZeRO leaves them whole.
+    return math.ceil(stored / shards + (quantized * _NF4_SCALES if quantization == "4bit" else 0))
+
+
+def model_state(shape: ModelShape, layout: Layout, quantization: Quantization | None = None) -> tuple[State, State]:
+    """What a worker keeps on its device, and what it offloads to the host."""
+    role = layout.role
+    weights = State(weight_bytes(shape, layout.width, quantization, layout.workers if role.zero_stage == 3 else 1))
+    device, host = (State(), State()) if layout.optim is None else _training_state(shape, layout)
+    return (device, host + weights) if role.offloads_parameters else (device + weights, host)
+
+
+def update_bytes(shape: ModelShape, layout: Layout) -> int:
+    """The part of the device's gradients that exists only during an update: ZeRO-3 hands its optimizer a copy."""
+    if layout.role.zero_stage != 3 or layout.role.offloads_optimizer:
+        return 0
+    return 4 * min(math.ceil(shape.trainable / layout.workers), _SUB_GROUP)
+
+
+def _training_state(shape: ModelShape, layout: Layout) -> tuple[State, State]:
+    role, width, whole = layout.role, layout.width, shape.trainable
+    shard = math.ceil(whole / layout.workers)
+    moments = 0 if layout.optim == "sgd" else 8
+    if role.zero_stage == 0:
+        return State(gradients=4 * whole, optimizer=moments * whole), State()
+    optimizer = (4 + moments) * shard
+
+    if role.zero_stage == 3:
+        if role.offloads_optimizer:  # one shard accumulates, and the optimizer reads another
+            return State(), State(gradients=8 * shard, optimizer=optimizer)
+        if width == 4 and not (role.offloads_parameters and layout.cuda):
+            optimizer = moments * shard  # the weights are their own master
+        return State(gradients=4 * shard + update_bytes(shape, layout), optimizer=optimizer), State()
+
+    accumulated = 4 * (whole if role.zero_stage == 1 else shard)
+    if role.offloads_optimizer:
+        staging = width * shape.largest_trainable  # on each side, for gradients on their way
+        host = State(gradients=4 * shard + staging, optimizer=optimizer + width * shard)
+        if role.zero_stage == 2 and width == 4:
+            return State(gradients=staging), host + State(gradients=accumulated)
+        return State(gradients=accumulated + staging), host  # the others accumulate on the device all the same
+    if role.zero_stage == 1 and width == 2:
+        accumulated += width * whole  # its bf16 optimizer keeps autograd's gradients beside their sum
+    return State(gradients=accumulated, optimizer=optimizer), State()

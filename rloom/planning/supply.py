@@ -1,0 +1,31 @@
+"""A cluster, as far as a plan depends on it."""
+
+from dataclasses import dataclass
+
+GIB = 2**30
+USABLE_SHARE = 0.95  # of a GPU; the rest is left to the allocator's fragmentation
+
+
+@dataclass(frozen=True)
+class Node:
+    gpus: int
+    host_memory: int | None = None  # in bytes; None if it is not known, and so not checked
+
+
+@dataclass(frozen=True)
+class Cluster:
+    nodes: tuple[Node, ...]  # those that take workers
+    gpu_memory: int | None = None  # of its smallest GPU, likewise
+    bfloat16: bool = True  # its GPUs have it
+
+    @property
+    def gpus(self) -> int:
+        return sum(node.gpus for node in self.nodes)
+
+    @property
+    def usable_gpu_memory(self) -> int | None:
+        return self.gpu_memory and int(self.gpu_memory * USABLE_SHARE)
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:.1f}"

@@ -1,0 +1,202 @@
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import ray
+
+from actors.roles import start_workers
+from jobs import plan
+from jobs.cli import main
+from rloom.config.loading import load_config
+from rloom.config.rloo import RlooConfig
+from rloom.planning.estimate import Planner
+from rloom.planning.flags import cluster_settings, parse_plan_flags, schema_of
+from rloom.planning.supply import GIB, Cluster, Node
+from tests.rloom.planning.published import folder_of
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """Few layers build quickly, and a GPU can be as small as they need."""
+    parent = tmp_path_factory.mktemp("configs")
+    return {
+        "small": folder_of(parent, "pythia-1b", num_hidden_layers=2),
+        "large": folder_of(parent, "llama-2-7b", num_hidden_layers=8),
+    }
+
+
+@pytest.fixture
+def command(models, capsys):
+    def run(line):
+        code = main(["plan", *shlex.split(line.format(**models))])
+        return code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def estimate(models):
+    def of(gpus, nodes=1, **settings):
+        named = {"model_name_or_path": models["large"], "reward_model_name_or_path": models["small"]}
+        return Planner(load_config(RlooConfig, named, settings), plan.place).estimate(Cluster((Node(gpus),) * nodes))
+
+    return of
+
+
+RLOO = "--model_name_or_path {large} --reward_model_name_or_path {small}"
+
+
+def test_it_shows_each_roles_place_and_memory_from_configs_alone(command):
+    code, out, _ = command(f"{RLOO} --nodes 2 --gpus-per-node=4 --gpu_memory 80 --host_memory 500")
+    assert code == 0
+    assert re.search(r"policy +1,881,214,976 +6 +0-1 +0-5 +2 +bfloat16", out)
+    assert re.search(r"reference +1,881,214,976 +1 +1 +6 +0 +bfloat16", out)
+    assert re.search(r"weights +3\.5 +3\.5 +0\.4", out)
+    assert all(part in out for part in ("gradients", "optimizer", "activations", "KV cache", "host memory", "job fits"))
+
+
+@pytest.mark.parametrize(
+    ("line", "roles"),
+    [
+        ("sft --model_name_or_path {small}", ["policy"]),
+        ("reward --model_name_or_path {small}", ["reward"]),
+        ("score --reward_model_name_or_path {small}", ["reward"]),
+        ("score --reward_funcs a:b", []),
+        ("sample --model_name_or_path {small} --reward_funcs a:b", ["policy"]),
+        ("evaluate --policies a={small} b={large} --reward_model_name_or_path {small}", ["policy", "reward"]),
+    ],
+)
+def test_every_job_can_be_planned(command, line, roles):
+    code, out, _ = command(f"{line} --gpus_per_node 2 --gpu_memory 80")
+    assert code == 0
+    assert re.findall(r"^ +(\w+) +[\d,]{9,} ", out, re.MULTILINE) == roles
+    assert ("1,881,214,976" in out) == line.startswith("evaluate")  # the larger policy decides
+
+
+@pytest.mark.parametrize(
+    ("line", "first"),
+    [
+        (
+            f"{RLOO} --gpus_per_node 4 --gpu_memory 24 --max_tokens_per_microbatch 16384 --prompts_per_step 16",
+            "--max_t",
+        ),
+        (f"{RLOO} --gpus_per_node 4 --gpu_memory 30 --prompts_per_step 256 --max_completion_length 2048", "--rollout."),
+        ("sft --model_name_or_path {large} --gpus_per_node 8 --gpu_memory 20 --policy.zero_stage 1", "zero_stage 2"),
+        ("sft --model_name_or_path {large} --gpus_per_node 1 --gpu_memory 20", "--policy.offload optimizer"),
+        ("sft --model_name_or_path {large} --gpus_per_node 1 --gpu_memory 20 --host_memory 16", "--use_peft true"),
+    ],
+)
+def test_a_job_that_does_not_fit_is_told_need_supply_and_changes_that_do(command, line, first):
+    code, _, err = command(line)
+    assert code == 2
+    assert re.search(r"GPU 0 \(policy\) needs [\d.]+ GiB, and has [\d.]+ GiB usable", err)
+    changes = re.findall(r": (--.*)", err)
+    assert first in changes[0]
+    assert "--gpus_per_node" in changes[-1]
+    assert [command(f"{line} {change}")[0] for change in changes] == [0] * len(changes)
+
+
+def test_no_fewer_gpus_than_proposed_would_do(command):
+    line = "sft --model_name_or_path {large} --gpu_memory 16 --policy.zero_stage 3 --max_tokens_per_microbatch 256"
+    gpus = int(re.search(r"--nodes 1 --gpus_per_node (\d)\n", command(f"{line} --gpus_per_node 1")[2])[1])
+    assert [command(f"{line} --gpus_per_node {count}")[0] for count in (gpus - 1, gpus)] == [2, 0]
+
+
+def test_a_policy_too_big_to_gather_is_offered_no_more_gpus(command):
+    code, _, err = command(f"{RLOO} --nodes 2 --gpus_per_node 8 --gpu_memory 2 --policy.zero_stage 3")
+    assert code == 2
+    assert "The policy is too big to gather on one GPU: sampling needs all 3.5 GiB" in err
+    assert "--nodes" not in err
+
+
+def test_roles_that_share_a_gpu_add_up(estimate):
+    shared = estimate(gpus=2)
+    memories = [role.memory for role in shared.roles.values()]
+    assert [use.roles for use in shared.gpus] == [("policy", "reference", "reward")] * 2
+    assert shared.gpus[0].need == memories[0].peak + memories[1].resident + memories[2].resident
+
+
+def test_a_sharded_policy_has_room_for_its_whole_model(estimate):
+    memory = estimate(gpus=8, nodes=8, policy={"zero_stage": 3}).roles["policy"].memory
+    assert memory.peak > memory.gathered + memory.kv_cache > memory.gathered == 2 * 1_881_214_976 > memory.state.total
+
+
+def test_offloading_moves_memory_to_the_host_and_checkpointing_saves_it(estimate):
+    plain, offloaded, stored = (
+        estimate(gpus=3, **settings).roles["policy"].memory
+        for settings in ({}, {"policy.offload": "optimizer"}, {"gradient_checkpointing": False})
+    )
+    assert offloaded.state.optimizer == 0 < plain.state.optimizer < offloaded.host
+    assert stored.activations > plain.activations
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"beta": 0}, {"use_peft": True}, {"use_peft": True, "reference.zero_stage": 3}, {"policy.workers": 2}],
+)
+def test_the_roles_are_those_that_the_job_starts(base, setup_of, monkeypatch, settings):
+    monkeypatch.setattr("actors.roles.start_roles", lambda config, actors, groups: list(actors))
+    planned = Planner(load_config(RlooConfig, base, settings), plan.place).estimate(Cluster((Node(0),)))
+    assert list(planned.roles) == start_workers(setup_of(**settings))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("rlo", "Did you mean `rloo`?"),
+        (f"{RLOO} --nodes 2", "needs `--gpus_per_node`"),
+        (f"{RLOO} --gpu_memory 80GB", "`--gpu_memory` is '80GB'"),
+        (f"{RLOO} --gpus_per_node 2 --policy.workers 3", "needs 3 GPUs (workers: policy 3"),
+        (f"{RLOO} --gpus_per_node 0 --host_memory 4", "GiB of host memory, and has 4.0 GiB"),
+        (f"{RLOO} --load_in_4bit", "Set `use_peft: true`"),
+    ],
+)
+def test_a_mistake_exits_2_with_its_cause(command, line, message):
+    code, _, err = command(line)
+    assert code == 2
+    assert message in err
+
+
+def test_memory_of_unknown_size_gets_no_verdict(command):
+    code, out, _ = command(f"{RLOO} --gpus_per_node 1")
+    assert (code, "Give `--gpu_memory`" in out, "job fits" in out) == (0, True, False)
+
+
+def test_without_flags_it_plans_for_this_machine_and_starts_no_ray(command, monkeypatch):
+    monkeypatch.setattr("ray.init", None)
+    code, out, _ = command("score --reward_model_name_or_path {small}")
+    assert (code, "rloom score on 1 node" in out, "job fits" in out) == (0, True, True)
+
+
+@pytest.mark.ray
+def test_it_plans_for_the_cluster_of_ray_address(cluster, models, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
+    estimate = plan.run("score", {"host_memory": 7}, {"reward_model_name_or_path": models["small"]})
+    assert (estimate.roles["reward"].gpus, estimate.cluster.nodes) == ([None], (Node(0, 7 * GIB),))
+    assert plan.find_cluster(cluster_settings({})).nodes == (Node(0, int(ray.cluster_resources()["memory"])),)
+
+
+def test_help_and_config_errors_wait_for_neither_torch_nor_ray():
+    script = (
+        "import atexit, sys; from jobs.cli import main; "
+        "atexit.register(lambda: print('heavy:', {'torch', 'ray'} & sys.modules.keys())); "
+        "main(['plan', '--seed', 'x']); main(['plan', '--help'])"
+    )
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT).stdout
+    assert "--gpus_per_node" in output
+    assert output.endswith("heavy: set()\n")
+
+
+def test_the_commands_in_the_manual_are_valid(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    page = Path("docs/planning.md").read_text(encoding="utf-8").replace("\\\n", "")
+    lines = re.findall(r"^rloom plan (.*)", page, re.MULTILINE)
+    assert lines
+    for job, cluster, *sources in map(parse_plan_flags, map(shlex.split, lines)):
+        load_config(schema_of(job), *sources)
+        cluster_settings(cluster)
