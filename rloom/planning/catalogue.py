@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from rloom.config.schema import ModelSettings
@@ -38,7 +39,11 @@ class Catalogue:
     def find(self, name: str, key: str, revision: str | None = None, classifier: bool = False) -> Model:
         """The model or adapter that the setting `key` names."""
         if (name, revision, classifier) not in self._models:
-            spec = self._spec(name, key, revision, classifier)
+            try:
+                spec = self._spec(name, key, revision, classifier)
+            except StrictDataclassError as error:  # a config that is written only to plan with may well have a slip
+                fault = first_line(error.__cause__ or error)
+                raise UserError(f"`{key}`: the config of {name} is invalid: {fault}") from None
             config = spec.config()
             outputs, record = (config.num_labels, read_record(spec)) if classifier else (None, None)
             self._models[name, revision, classifier] = Model(spec, outputs, context_length(config), record)
@@ -80,9 +85,9 @@ def _skeleton(model: Model, training: ModelSettings | None) -> Any:
         architecture, task = AutoModelForSequenceClassification, "SEQ_CLS"
         config.num_labels = 1 if training or spec.adapter else model.outputs
     if spec.adapter or (training and training.use_peft):
-        import_bitsandbytes()  # it makes tensors as it is imported, and those must be real
+        import_bitsandbytes()  # all three up front, since tensors that an import makes must not be meta ones
         import peft
-        import trl  # noqa: F401
+        from trl import get_peft_config  # noqa: F401
     with torch.device("meta"):
         try:
             module = architecture.from_config(config, trust_remote_code=spec.trust_remote_code)
@@ -90,7 +95,7 @@ def _skeleton(model: Model, training: ModelSettings | None) -> Any:
                 lora = peft.LoraConfig.from_pretrained(spec.adapter, revision=spec.adapter_revision)
                 lora.init_lora_weights, lora.inference_mode, lora.task_type = True, False, task
                 module = peft.get_peft_model(module, lora)
-        except (ValueError, ImportError, RuntimeError) as error:
+        except (ValueError, ArithmeticError, ImportError, RuntimeError) as error:
             raise UserError(f"Cannot build {spec.name} from its config: {first_line(error)}") from None
         if training is None:
             return module.requires_grad_(False)

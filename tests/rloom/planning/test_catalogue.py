@@ -61,3 +61,12 @@ def test_an_adapter_is_counted_from_its_config_and_leaves_the_seed_alone(tmp_pat
 def test_a_folder_without_a_config_is_the_users_mistake(tmp_path):
     with pytest.raises(UserError, match="`key`: cannot load"):
         shape_at(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [({"hidden_size": "x"}, "is invalid: .*hidden_size"), ({"num_attention_heads": 0}, "Cannot build")],
+)
+def test_so_is_a_config_that_makes_no_model(tmp_path, slip, message):
+    with pytest.raises(UserError, match=message):
+        shape_at(folder_of(tmp_path, "qwen2.5-7b", **slip))
