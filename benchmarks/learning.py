@@ -1,6 +1,6 @@
 """Does a workload learn? Prints the mean reward of its first step and of its last five, for several seeds.
 
-python -m benchmarks.learning WORKLOAD.yaml --seeds 0 1 2
+python -m benchmarks.learning WORKLOAD.yaml --seeds 0 1 2 [--key value ...]
 """
 
 import argparse
@@ -8,6 +8,8 @@ import statistics
 import tempfile
 
 from jobs import rloo
+from rloom.config.flags import parse_flags
+from rloom.config.rloo import RlooConfig
 from rloom.runs.reports import Callback, Report
 
 
@@ -23,12 +25,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workload")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    arguments = parser.parse_args()
+    arguments, flags = parser.parse_known_args()
+    overrides = parse_flags(RlooConfig, flags, parser.prog, "")
     results = {}
     for seed in arguments.seeds:
         rewards = Rewards()
         with tempfile.TemporaryDirectory() as folder:
-            rloo.run(arguments.workload, {"seed": seed, "output_dir": folder}, callbacks=[rewards])
+            rloo.run(arguments.workload, *overrides, {"seed": seed, "output_dir": folder}, callbacks=[rewards])
         results[f"seed {seed}"] = rewards.by_step[0], statistics.mean(rewards.by_step[-5:])
     results["mean"] = tuple(map(statistics.mean, zip(*results.values(), strict=True)))
     for name, (first, last) in results.items():

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file, find_adapter_config_file
@@ -80,6 +81,8 @@ def find_model(name: str, key: str, revision: str | None = None, trust_remote_co
             base_revision=_commit(spec.base, "config.json", spec.base_revision),
             adapter_revision=spec.adapter and _commit(spec.adapter, "adapter_config.json", spec.adapter_revision),
         )
+    except StrictDataclassError as error:
+        raise UserError(f"`{key}`: the config of {name} is invalid: {first_line(error.__cause__ or error)}") from None
     except (OSError, ValueError, TypeError, SafetensorError) as error:
         raise UserError(
             f"`{key}`: cannot load {name}: {first_line(error)}\n"

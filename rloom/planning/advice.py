@@ -55,7 +55,7 @@ class _Search:
         stages = {
             f"{name}.zero_stage": role.layout.role.zero_stage
             for name, role in estimate.roles.items()
-            if getattr(planner.config, name).zero_stage is not None
+            if getattr(getattr(planner.config, name), "zero_stage", None) is not None
         }
         self._config = _changed(planner.config, stages)
 
@@ -112,10 +112,11 @@ class _Search:
             yield [(3, {"gradient_checkpointing": True})]
         if len(roles) > 1 and isinstance(config, GeneratingConfig) and self._estimate.gpus:
             yield [(4, {"placement": "auto" if config.placement == "colocated" else "colocated"})]
-        if stated := [name for name in roles if getattr(config, name).workers]:
+        if stated := [name for name in roles if name != "rollout" and getattr(config, name).workers]:
             yield [(4, {f"{name}.workers": None for name in stated})]
         for name, role in roles.items():
-            yield list(_layouts(name, role.layout.role, role.duty.trained, offloads and role.layout.cuda))
+            if name != "rollout":
+                yield list(_layouts(name, role.layout.role, role.duty.trained, offloads and role.layout.cuda))
 
     def _relaxed(self, cluster: Cluster, changes: Changes) -> Changes:
         """Sizes are tried at their least. Halve them only as often as it takes."""

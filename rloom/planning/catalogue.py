@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from rloom.config.schema import ModelSettings
@@ -39,11 +38,7 @@ class Catalogue:
     def find(self, name: str, key: str, revision: str | None = None, classifier: bool = False) -> Model:
         """The model or adapter that the setting `key` names."""
         if (name, revision, classifier) not in self._models:
-            try:
-                spec = self._spec(name, key, revision, classifier)
-            except StrictDataclassError as error:  # a config that is written only to plan with may well have a slip
-                fault = first_line(error.__cause__ or error)
-                raise UserError(f"`{key}`: the config of {name} is invalid: {fault}") from None
+            spec = self._spec(name, key, revision, classifier)
             config = spec.config()
             outputs, record = (config.num_labels, read_record(spec)) if classifier else (None, None)
             self._models[name, revision, classifier] = Model(spec, outputs, context_length(config), record)

@@ -55,8 +55,10 @@ def duties_of(config: JobConfig, catalogue: Catalogue, longest: int | None = Non
         duties = _drawing(config, catalogue, longest) if isinstance(config, DrawingConfig) else {}
     assert isinstance(config, ScoringConfig)
     if config.reward_model_name_or_path:
-        sampled = [load.longest for duty in duties.get("policy", ()) for load in duty.sampling]
+        sampled = [load.longest for own in duties.values() for duty in own for load in duty.sampling]
         duties["reward"] = [_scoring(config, catalogue, max(sampled, default=longest or _ASSUMED_TOKENS))]
+    if "rollout" in duties:  # last, as when the job starts its roles
+        duties["rollout"] = duties.pop("rollout")
     return duties
 
 
@@ -70,7 +72,7 @@ def _rloo(config: RlooConfig, catalogue: Catalogue, longest: int | None) -> Duti
     policy = trained_model(config, catalogue)
     reference = _reference(config, policy, catalogue)
     step = replace(_generated(config, policy, longest), samples=config.num_generations, groups=config.prompts_per_step)
-    sampling = [step]
+    sampling = [] if config.rollout.workers else [step]
     held_out = config.dataset_test_split or config.eval_dataset_name or config.eval_dataset_size or config.eval_steps
     if held_out and config.eval_steps != 0:
         sampling.append(replace(step, samples=config.num_generations_eval, groups=config.max_eval_prompts))
@@ -81,6 +83,8 @@ def _rloo(config: RlooConfig, catalogue: Catalogue, longest: int | None) -> Duti
     duties = {"policy": [Duty(shape, config.quantization, trained=True, passes=step, sampling=tuple(sampling))]}
     if reference is not None:
         duties["reference"] = [Duty(catalogue.shape(reference, step.longest), config.quantization, passes=step)]
+    if config.rollout.workers:  # it lacks the adapter that the policy started from, which is little
+        duties["rollout"] = [Duty(shape, config.quantization, sampling=(step,))]
     return duties
 
 

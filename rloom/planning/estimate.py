@@ -96,7 +96,7 @@ class Planner:
         """Raises a `UserError` if the config is at fault or the workers cannot be placed, but not for memory."""
         config = variant or self.config
         duties = duties_of(config, self._catalogue, self._longest)
-        asked = {name: getattr(config, name) for name in duties}
+        asked = {name: role_of(config, name) for name in duties}
         seating = self._place(asked, cluster.gpus, getattr(config, "placement", "auto")) if asked else {}
         on_gpus = {name: gpus[0] is not None for name, gpus in seating.items()}
         hardware = {name: Hardware(len(seating[name]), on, on and cluster.bfloat16) for name, on in on_gpus.items()}
@@ -106,7 +106,7 @@ class Planner:
         node_of = [number for number, node in enumerate(cluster.nodes) for _ in range(node.gpus)]
         roles = {}
         for name, own in duties.items():
-            role = getattr(config, name)
+            role = role_of(config, name)
             optim = config.optim if own[0].trained and isinstance(config, TrainingConfig) else None
             layout = Layout(role, getattr(role, "dtype", config.dtype), on_gpus[name], optim)
             duty, memory = max(((duty, memory_of(duty, layout, config)) for duty in own), key=lambda pair: pair[1].peak)
@@ -115,8 +115,14 @@ class Planner:
         return Estimate(config, cluster, roles, _gpu_uses(roles, cluster), _host_uses(roles, cluster))
 
 
+def role_of(config: JobConfig, name: str) -> Role:
+    """Dedicated samplers have no stage to choose: each holds a whole copy."""
+    role = getattr(config, name)
+    return Role(workers=role.workers, zero_stage=0, gpus_per_worker=role.gpus_per_worker) if name == "rollout" else role
+
+
 def _settled(config: JobConfig, duties: Duties, hardware: Mapping[str, Hardware]) -> JobConfig:
-    frozen = dict(hardware)
+    frozen = {name: own for name, own in hardware.items() if name != "rollout"}
     if isinstance(config, TrainingConfig):
         trained = next(iter(duties))
         config = settle_trained(config, trained, frozen.pop(trained))

@@ -38,7 +38,7 @@ def memory_of(duty: Duty, layout: Layout, config: JobConfig) -> Memory:
     whole, sharded = weight_bytes(shape, layout.width, duty.quantization), role.zero_stage == 3
     # A lone worker's shard is the whole weight, and is used where it lies.
     gathers = sharded and (layout.workers > 1 or (role.offloads_parameters and layout.cuda))
-    bucket = 4 * zero._BUCKET_ELEMENTS if duty.trained and role.zero_stage in (2, 3) else 0
+    bucket = 4 * zero.BUCKET_ELEMENTS if duty.trained and role.zero_stage in (2, 3) else 0
     buffers = bucket + _CUDA_CONTEXT * layout.cuda
 
     activations = 0

@@ -11,7 +11,7 @@ from torch import nn
 
 from rloom.config.schema import Role
 
-_BUCKET_ELEMENTS = 50_000_000  # DeepSpeed's default is ten times this, and it allocates them whatever the model's size
+BUCKET_ELEMENTS = 50_000_000  # DeepSpeed's default is ten times this, and it allocates them whatever the model's size
 
 
 def import_deepspeed() -> Any:
@@ -30,8 +30,8 @@ def zero_config(role: Role, dtype: str, device: torch.device) -> dict[str, Any]:
     zero: dict[str, Any] = {
         "stage": role.zero_stage,
         "overlap_comm": False,  # most stages refuse it together with unmanaged accumulation
-        "reduce_bucket_size": _BUCKET_ELEMENTS,
-        "allgather_bucket_size": _BUCKET_ELEMENTS,
+        "reduce_bucket_size": BUCKET_ELEMENTS,
+        "allgather_bucket_size": BUCKET_ELEMENTS,
         "stage3_param_persistence_threshold": 0 if device.type == "cpu" else 10_000,
     }
     if role.offloads_optimizer:

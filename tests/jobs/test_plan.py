@@ -61,6 +61,35 @@ def test_it_shows_each_roles_place_and_memory_from_configs_alone(command):
 
 
 @pytest.mark.parametrize(
+    ("recipe", "policy", "cluster"),
+    [
+        ("1b-lora", "qwen2.5-1.5b", "--gpus_per_node 1 --gpu_memory 24"),
+        ("7b-one-node", "qwen2.5-7b", "--gpus_per_node 8 --gpu_memory 80"),
+        ("7b-two-nodes", "qwen2.5-7b", "--nodes 2 --gpus_per_node 8 --gpu_memory 80"),
+    ],
+)
+def test_the_gpu_recipes_fit_even_with_a_reward_model_as_large_as_the_policy(
+    command, tmp_path, recipe, policy, cluster
+):
+    model = folder_of(tmp_path, policy)
+    code, _, error = command(
+        f"--config {ROOT}/configs/rloo-{recipe}.yaml {RLOO.format(large=model, small=model)} {cluster}"
+    )
+    assert (code, error) == (0, "")
+
+
+def test_dedicated_samplers_take_the_cache_and_the_whole_weights_from_the_policy(estimate, command):
+    in_place, dedicated = (estimate(8, **{"policy.zero_stage": 3, "rollout.workers": count}).roles for count in (0, 2))
+    policy, rollout = dedicated["policy"], dedicated["rollout"]
+    assert (len(policy.gpus), len(rollout.gpus), policy.memory.kv_cache, policy.memory.gathered) == (4, 2, 0, 0)
+    assert (rollout.memory.state.total, rollout.memory.gathered) == (in_place["policy"].memory.gathered, 0)
+    assert rollout.memory.kv_cache > in_place["policy"].memory.kv_cache > 0
+    code, _, error = command(f"{RLOO} --rollout.workers 1 --gpus_per_node 4 --gpu_memory 24")
+    assert code == 2
+    assert "The smallest change that fits" in error
+
+
+@pytest.mark.parametrize(
     ("line", "roles"),
     [
         ("sft --model_name_or_path {small}", ["policy"]),

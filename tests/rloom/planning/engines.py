@@ -55,7 +55,7 @@ def compare(model, name, settings, ranks):
     gc.freeze()
     try:
         # The plan counts the bucket as a buffer. At its real size it would dwarf a small model's state.
-        with mock.patch.object(zero, "_BUCKET_ELEMENTS", 64):
+        with mock.patch.object(zero, "BUCKET_ELEMENTS", 64):
             measured = _measure(estimate.config, name, ranks)
     finally:
         gc.unfreeze()
