@@ -14,17 +14,15 @@ if TYPE_CHECKING:
     from rloom.rloo.lesson import Lesson
     from rloom.rloo.setup import Setup
     from rloom.sampling.stream import Stream
+    from rloom.training.trained import Manifest
 
 
 class PolicyActor(TorchWorker):
     def load(self, setup: Setup) -> str | None:
         """Returns why the model is not on the fast route, if it is not."""
-        import torch
-
         from rloom.rloo.policy import Policy
 
         self._policy, self._version = Policy(setup, self.ranks), 0
-        self._dtype = getattr(torch, setup.config.dtype)
         return self._policy.model.slow_route
 
     def sample(self, prompts: list[Prompt], samples: int, stream: Stream) -> list[Group]:
@@ -49,20 +47,23 @@ class PolicyActor(TorchWorker):
         self._version += 1
         return lesson
 
-    def trained_sizes(self) -> list[tuple[str, int]]:
-        from rloom.training.zero import whole_size
+    def manifest(self) -> Manifest:
+        from rloom.training.trained import manifest_of
 
-        return [(name, whole_size(parameter)) for name, parameter in self._policy.trained.items()]
+        return manifest_of(self._policy.trained)
 
-    def send_weights(self) -> None:
+    def send_weights(self) -> list[int]:
         """Those that are trained: with LoRA, only the adapter. The first rank sends, and all help it to gather."""
+        from rloom.training.trained import by_dtype
         from rloom.training.zero import one_at_a_time
 
-        parameters = list(self._policy.trained.values())
-        if self.ranks.rank == 0:
-            self.channel.send(one_at_a_time(parameters), sum(size for _, size in self.trained_sizes()), self._dtype)
-        else:
-            deque(one_at_a_time(parameters), maxlen=0)
+        checksums = []
+        for parameters, elements in by_dtype(self._policy.trained):
+            if self.ranks.rank == 0:
+                checksums.append(self.channel.send(one_at_a_time(parameters), elements, parameters[0].dtype))
+            else:
+                deque(one_at_a_time(parameters), maxlen=0)
+        return checksums
 
     def export(self, folder: Path) -> None:
         self._policy.export(folder)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from actors.scoring import Rollout
+from cluster.checks import wait_for_collective
 from cluster.group import Pending, WorkerGroup
 from cluster.worker import TorchWorker
 from rloom.config.rloo import RlooConfig
@@ -17,6 +18,7 @@ from rloom.sampling.stream import Stream
 
 if TYPE_CHECKING:
     from rloom.rloo.setup import Setup
+    from rloom.training.trained import Manifest
 
 log = logging.getLogger("rloom.roles")
 
@@ -31,13 +33,14 @@ class RolloutActor(TorchWorker):
         self._sampler = DedicatedSampler(setup, self.ranks)
         return self._sampler.slow_route
 
-    def trained_sizes(self) -> list[tuple[str, int]]:
-        return [(name, parameter.numel()) for name, parameter in self._sampler.trained.items()]
+    def follow(self, policy: Manifest) -> None:
+        self._sampler.follow(policy)
 
-    def receive_weights(self, version: int) -> None:
-        parameters = list(self._sampler.trained.values())
-        self.channel.receive(parameters, sum(parameter.numel() for parameter in parameters), parameters[0].dtype)
+    def receive_weights(self, version: int) -> list[int]:
+        from rloom.training.trained import by_dtype
+
         self._sampler.version = version
+        return [self.channel.receive(own, elements, own[0].dtype) for own, elements in by_dtype(self._sampler.trained)]
 
     def start(self, share: list[tuple[int, Prompt]], samples: int, stream: Stream) -> None:
         self._sampler.start(share, samples, stream)
@@ -77,17 +80,16 @@ class Dedicated:
 
     def connect(self) -> None:
         """Once the models are loaded."""
-        sizes = (self._policy.call("trained_sizes") + self._samplers.call("trained_sizes")).get()
-        if other := next((own for own in sizes if own != sizes[0]), None):
-            odd = sorted(set(other) ^ set(sizes[0]))[:3] or "their order"
-            raise RunError(f"The samplers and the policy differ in their trained parameters: {odd}.")
+        self._samplers.call("follow", *self._policy.call_rank(0, "manifest").get()).get()
         members = [self._policy.infos[0], *self._samplers.infos]
         # NCCL allows one rank to a GPU.
         on_gpus = len({(info.node, info.device) for info in members if info.device.startswith("cuda")}) == len(members)
         log.info("Weights reach the samplers through %s.", "NCCL" if on_gpus else "host memory")
-        [place] = self._policy.call_each("open_rendezvous", lambda rank: (), ranks=1).get()
-        sender = self._policy.call_each("open_channel", lambda rank: (place, 0, len(members), on_gpus), ranks=1)
-        (sender + self._samplers.call_each("open_channel", lambda rank: (place, rank + 1, len(members), on_gpus))).get()
+        [place], size = self._policy.call_rank(0, "open_rendezvous").get(), len(members)
+        sender = self._policy.call_rank(0, "open_channel", place, 0, size, on_gpus)
+        wait_for_collective(
+            sender + self._samplers.call_each("open_channel", lambda rank: (place, rank + 1, size, on_gpus))
+        )
 
     def parts(self, step: int, prompts_of: PromptsOf) -> Iterator[Rollout]:
         """Call this for each step in turn, once the one before has been learned."""
@@ -99,7 +101,10 @@ class Dedicated:
         self._queued.extend(self._queue(later, prompts_of(later)) for later in ahead)
         self._last_queued += len(ahead)
         started, parts = self._queued.popleft()
-        (transfer + started).get()
+        checksums = (transfer + started).get()[: len(transfer.refs)]
+        for sampler, received in zip(self._samplers.infos, checksums[len(self._policy) :], strict=False):
+            if received != checksums[0]:  # stale samples' importance weights would hide it
+                raise RunError(f"The worker {sampler} has other weights than the policy sent.")
         for part in parts:
             yield Rollout(join_shards(part.get()), part.refs)
 

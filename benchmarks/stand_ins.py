@@ -40,10 +40,7 @@ class StandIn(Worker):
     def open_rendezvous(self, *_: Any) -> None:
         """There are no weights to connect, send or save."""
 
-    open_channel = send_weights = export = open_rendezvous
-
-    def trained_sizes(self) -> list[tuple[str, int]]:
-        return []
+    open_channel = manifest = follow = send_weights = export = open_rendezvous
 
     def receive_weights(self, version: int) -> None:
         self._version = version

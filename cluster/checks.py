@@ -31,7 +31,7 @@ def check_shared_folder(groups: Iterable[WorkerGroup], file: Path) -> None:
             )
 
 
-def wait_for_collective(pending: Pending, timeout: float) -> None:
+def wait_for_collective(pending: Pending, timeout: float = 300) -> None:
     try:
         pending.get(timeout)
     except CallTimeout as late:

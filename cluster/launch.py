@@ -15,8 +15,6 @@ from cluster.placement import Plan, Seat, Supply, by_node
 from cluster.worker import TorchWorker, Worker, forwarded_environment
 from rloom.errors import UserError
 
-_FIRST_COLLECTIVE_SECONDS = 300.0
-
 
 def cluster_supply() -> Supply:
     resources = ray.cluster_resources()
@@ -51,7 +49,7 @@ def launch(plan: Plan, classes: Mapping[str, type[Worker]], timeout: float) -> I
         joining = [
             _join(group, plan.seats[role]) for role, group in groups.items() if issubclass(classes[role], TorchWorker)
         ]
-        wait_for_collective(sum(joining, Pending([], [])), _FIRST_COLLECTIVE_SECONDS)
+        wait_for_collective(sum(joining, Pending([], [])))
         yield groups
 
 

@@ -21,23 +21,22 @@ class Rendezvous:
     port: int = 0
     file: str | None = None
 
-    def store(self, size: int, host: "Host | None") -> Any:
+    def store(self, size: int, host: "Host | None", timeout: timedelta) -> Any:
         """The ranks' shared store. Rank 0 passes its `host`."""
         import torch.distributed as dist
 
+        store: Any
         if self.file is not None:
-            return dist.FileStore(self.file, size)
-        listener = host.listener.detach() if host else None
-        # The host does not wait here, so a rank that cannot reach it is the first to fail, and the one that is named.
-        return dist.TCPStore(
-            self.address,
-            self.port,
-            size,
-            host is not None,
-            _PATIENCE,
-            wait_for_workers=False,
-            master_listen_fd=listener,
-        )
+            store = dist.FileStore(self.file, size)
+        else:
+            listener = host.listener.detach() if host else None
+            # The host does not wait here, so a rank that cannot reach it is the first to fail, and is named.
+            store = dist.TCPStore(
+                self.address, self.port, size, bool(host), _PATIENCE, wait_for_workers=False, master_listen_fd=listener
+            )
+        # Torch leaves a given store's time-out alone, and NCCL waits on it for a rank that is still loading.
+        store.set_timeout(timeout)
+        return store
 
 
 class Host:

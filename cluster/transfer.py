@@ -4,6 +4,7 @@ The actors each have a default group already, with their role's other ranks. Ray
 that, and its object store carries tensors at a fraction of the speed.
 """
 
+import zlib
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 BUCKET_BYTES = 2**27
+_MARKED_ELEMENTS = 64
 
 
 class Channel:
@@ -27,21 +29,27 @@ class Channel:
         else:
             self._group = dist.ProcessGroupGloo(store, rank, size, timeout)
 
-    def send(self, tensors: Iterable[Tensor], elements: int, dtype: torch.dtype, most: int = BUCKET_BYTES) -> None:
-        """Each tensor is read before the next is asked for, so they may exist one at a time."""
-        bucket, filled = self._bucket(elements, dtype, most), 0
+    def greet(self) -> None:
+        """NCCL connects only at its first collective."""
+        self._broadcast(torch.zeros(1, device=self._device))
+
+    def send(self, tensors: Iterable[Tensor], elements: int, dtype: torch.dtype, most: int = BUCKET_BYTES) -> int:
+        """Each tensor is read before the next is asked for, so they may exist one at a time. Returns a checksum."""
+        bucket, filled, marks = self._bucket(elements, dtype, most), 0, []
         for tensor in tensors:
             rest = tensor.detach().reshape(-1)
+            marks.append(_mark(rest))
             while count := min(len(rest), len(bucket) - filled):
                 bucket[filled : filled + count] = rest[:count]
                 rest, filled, elements = rest[count:], filled + count, elements - count
                 if filled == len(bucket) or not elements:
                     self._broadcast(bucket[:filled])
                     filled = 0
+        return _checksum(marks)
 
-    def receive(self, tensors: Iterable[Tensor], elements: int, dtype: torch.dtype, most: int = BUCKET_BYTES) -> None:
-        """Into tensors of the sizes that are sent, in the same order."""
-        bucket = self._bucket(elements, dtype, most)
+    def receive(self, tensors: Iterable[Tensor], elements: int, dtype: torch.dtype, most: int = BUCKET_BYTES) -> int:
+        """Into tensors of the sizes that are sent, in the same order. Returns the checksum of what they then hold."""
+        bucket, marks = self._bucket(elements, dtype, most), []
         unread = bucket[:0]
         for tensor in tensors:
             rest = tensor.detach().view(-1)
@@ -52,6 +60,8 @@ class Channel:
                 count = min(len(rest), len(unread))
                 rest[:count] = unread[:count]
                 rest, unread = rest[count:], unread[count:]
+            marks.append(_mark(tensor.detach().view(-1)))
+        return _checksum(marks)
 
     def _bucket(self, elements: int, dtype: torch.dtype, most: int) -> Tensor:
         return torch.empty(min(elements, most // dtype.itemsize), dtype=dtype, device=self._device)
@@ -63,3 +73,12 @@ class Channel:
             # gathers the next tensor in another.
             torch.cuda.current_stream().synchronize()
         return bucket
+
+
+def _mark(flat: Tensor) -> Tensor:
+    """A few elements from all through it."""
+    return flat[:: max(1, len(flat) // _MARKED_ELEMENTS)].to(torch.float32, copy=True)
+
+
+def _checksum(marks: list[Tensor]) -> int:
+    return zlib.crc32(torch.cat(marks).cpu().numpy().tobytes())

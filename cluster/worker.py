@@ -141,7 +141,7 @@ class TorchWorker(Worker):
 
         os.environ.update(RANK=str(self._rank), WORLD_SIZE=str(self._size), LOCAL_RANK="0")
         use_interface_of(ray.util.get_node_ip_address())
-        store = rendezvous.store(self._size, self._host if self._rank == 0 else None)
+        store = rendezvous.store(self._size, self._host if self._rank == 0 else None, _COLLECTIVE_TIMEOUT)
         backend = "nccl" if self._cuda else "gloo"
         dist.init_process_group(
             backend, store=store, rank=self._rank, world_size=self._size, timeout=_COLLECTIVE_TIMEOUT
@@ -157,10 +157,10 @@ class TorchWorker(Worker):
 
         from cluster.transfer import Channel
 
-        store = rendezvous.store(size, self._host if rank == 0 else None)
-        store.set_timeout(_COLLECTIVE_TIMEOUT)
+        store = rendezvous.store(size, self._host if rank == 0 else None, _COLLECTIVE_TIMEOUT)
         device = self.ranks.device if on_gpus else torch.device("cpu")
         self.channel = Channel(store, rank, size, device, _COLLECTIVE_TIMEOUT)
+        self.channel.greet()
 
     @contextmanager
     def taking_turn(self) -> Iterator[None]:

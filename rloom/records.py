@@ -50,7 +50,7 @@ class Completion:
     token_ids: TokenIds  # with the stop token, if it came
     text: str
     ended: bool
-    sampler_logprobs: NDArray[np.float32]  # per token; for the mismatch metric, never for the loss
+    sampler_logprobs: NDArray[np.float32]  # per token; for the mismatch metric and importance weights, never as pi_old
     messages: list[Message] | None = None  # if the data gave it as a conversation
 
     @classmethod
@@ -75,8 +75,8 @@ class Group:
     def __reduce__(self) -> tuple[Any, ...]:
         """Every rank unpickles every group, and pays for each array, so a group's arrays travel as two."""
         own = self.completions
-        tokens = np.concatenate([np.empty(0, np.int32), *(c.token_ids for c in own)])
-        logprobs = np.concatenate([np.empty(0, np.float32), *(c.sampler_logprobs for c in own)])
+        tokens = np.concatenate([np.empty(0, np.int32), *(c.token_ids for c in own)], dtype=np.int32)
+        logprobs = np.concatenate([np.empty(0, np.float32), *(c.sampler_logprobs for c in own)], dtype=np.float32)
         rest = [(len(c.token_ids), c.text, c.ended, c.messages) for c in own]
         return _unpacked, (self.position, self.prompt, self.version, tokens.tobytes(), logprobs.tobytes(), rest)
 

@@ -16,6 +16,7 @@ from rloom.sampling.stream import Stream
 from rloom.training.engine import Engine, TrainingEngine
 from rloom.training.export import export
 from rloom.training.ranks import Ranks
+from rloom.training.trained import trained_parameters
 
 
 class Policy:
@@ -29,7 +30,7 @@ class Policy:
         self.model = HostedModel(module, self.engine, config.max_tokens_per_microbatch, setup.longest_sequence)
         self.sampler = Sampler(module, setup.tokenizer(), config, setup.stop_ids, ranks.device)
         self.learner = Learner(self.model, self.engine, config)
-        self.trained = {name: p for name, p in self._weights.named_parameters() if p.requires_grad}
+        self.trained = trained_parameters(self._weights)
 
     def sample(self, prompts: Sequence[Prompt], samples: int, stream: Stream) -> list[Group]:
         """The groups of this rank's share of the prompts."""

@@ -1,5 +1,6 @@
 """Completions that other weights sampled, and steps that come in parts."""
 
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from rloom.errors import RunError
+from rloom.rloo.samplers import DedicatedSampler
+from rloom.training.trained import by_dtype, manifest_of
 from tests import oracles, tiny
 
 STALE = {"max_staleness": 1, "rollout.workers": 1, "beta": 0, "learning_rate": 0.05, "importance_cap": 1.5}
@@ -75,3 +79,24 @@ def test_a_step_in_parts_in_any_order_is_the_whole_step(policy_of, settings):
         oracles.relative_error(oracles.weights(parted.model.model) - start, oracles.weights(whole.model.model) - start)
         < 1e-4
     )
+
+
+def test_a_sampler_takes_each_parameters_dtype_from_the_policy_and_refuses_other_parameters(setup_of, alone):
+    sampler = DedicatedSampler(setup_of(dtype="bfloat16"), alone)
+    (name, size, _), *rest = manifest_of(sampler.trained)
+    sampler.follow([(name, size, "float32"), *rest])
+    kinds = [(own[0].dtype, elements) for own, elements in by_dtype(sampler.trained)]
+    assert kinds == [(torch.float32, size), (torch.bfloat16, sum(entry[1] for entry in rest))]
+    with pytest.raises(RunError, match=name):
+        sampler.follow(rest)
+
+
+def test_a_group_survives_pickling_whatever_its_arrays_types():
+    [group] = tiny.random_groups([(2, [3, 1])])
+    wide = [
+        replace(c, token_ids=c.token_ids.astype(np.int64), sampler_logprobs=-c.token_ids / 2) for c in group.completions
+    ]
+    copy = pickle.loads(pickle.dumps(replace(group, completions=tuple(wide), version=3)))
+    assert copy.version == 3
+    for ours, theirs in zip(copy.completions, wide, strict=True):
+        assert ours.token_ids.tolist() == theirs.token_ids.tolist() == (-2 * ours.sampler_logprobs).tolist()
