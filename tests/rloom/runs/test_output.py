@@ -1,4 +1,5 @@
 import io
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -91,5 +92,6 @@ def test_a_sampler_that_strays_from_the_trainer_by_more_than_rounding_is_reporte
     journal = RolloutJournal(load_config(RlooConfig, LEAST, {"max_steps": 2, "dtype": dtype}), 20, False)
     lesson = Lesson(REPORT.advantages, {"sampling/sampling_logp_difference/mean": 0.05})
     for step in (1, 2):
-        journal.rollout(step, REPORT.groups, REPORT.scores, lesson)
+        groups = [replace(group, version=step - 1) for group in REPORT.groups]
+        journal.rollout(step, [(groups, REPORT.scores)], lesson)
     assert caplog.text.count("do not follow the policy") == warnings
