@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import subprocess
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -56,31 +58,41 @@ def assert_agrees_with_one_worker(cluster, addresses, train, base, folder):
     assert not any(b"made-up-secret" in file.read_bytes() for file in (folder / "run").rglob("*") if file.is_file())
 
 
+@contextmanager
+def namespace():
+    """A network with only loopback: its holder's pid, and what goes before a command to run it in there."""
+    has_tools = all(map(shutil.which, ("unshare", "nsenter", "ip")))
+    if not has_tools or subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
+        pytest.skip("needs unshare, nsenter, ip, and the right to make a network namespace")
+    holder = subprocess.Popen(["unshare", "--net", "sleep", "900"])
+    try:
+        own = Path(f"/proc/{holder.pid}/ns/net")
+        while own.readlink() == Path("/proc/self/ns/net").readlink():
+            time.sleep(0.05)
+        within = ["nsenter", f"--net={own}"]
+        subprocess.run([*within, "ip", "link", "set", "lo", "up"], check=True)
+        yield holder.pid, within
+    finally:
+        holder.kill()
+        holder.wait()
+
+
 def test_a_policy_across_two_nodes_agrees_with_one_worker(train, base, tmp_path):
-    with started_cluster(gpus=2) as cluster:
-        cluster.add_node(2, "127.0.0.2")
+    # A node at any address but 127.0.0.1 listens on every interface, so it must have none but loopback.
+    with namespace() as (_, within), started_cluster(2, within=within) as cluster:
+        cluster.add_node(2, "127.0.0.2", within)
         assert_agrees_with_one_worker(cluster, ["127.0.0.1", "127.0.0.2"], train, base, tmp_path)
 
 
 @contextmanager
 def linked_namespaces(addresses):
-    """Two network namespaces with a cable between them and no other route. Gives what enters each."""
-    holders = [subprocess.Popen(["unshare", "--net", "sleep", "900"]) for _ in addresses]
-    try:
-        while any(os.readlink(f"/proc/{h.pid}/ns/net") == os.readlink("/proc/self/ns/net") for h in holders):  # noqa: PTH115
-            time.sleep(0.05)
-        prefixes = [["nsenter", f"--net=/proc/{holder.pid}/ns/net"] for holder in holders]
-        subprocess.run(
-            [*prefixes[0], *f"ip link add wire type veth peer name wire netns {holders[1].pid}".split()], check=True
-        )
-        for prefix, address in zip(prefixes, addresses, strict=True):
-            script = f"ip link set lo up && ip address add {address}/24 dev wire && ip link set wire up"
-            subprocess.run([*prefix, "sh", "-c", script], check=True)
-        yield prefixes
-    finally:
-        for holder in holders:
-            holder.kill()
-            holder.wait()
+    """Two, with a cable between them and no other route."""
+    with namespace() as (_, first), namespace() as (pid, second):
+        subprocess.run([*first, *f"ip link add wire type veth peer name wire netns {pid}".split()], check=True)
+        for within, address in zip((first, second), addresses, strict=True):
+            script = f"ip address add {address}/24 dev wire && ip link set wire up"
+            subprocess.run([*within, "sh", "-c", script], check=True)
+        yield first, second
 
 
 @pytest.mark.skipif(not os.environ.get("RLOOM_TEST_NAMESPACES"), reason="needs root: set RLOOM_TEST_NAMESPACES=1")
