@@ -1,6 +1,7 @@
 """The options of the jobs that train nothing: `rloom score`, `rloom sample` and `rloom evaluate`."""
 
 import re
+from abc import abstractmethod
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, ClassVar, Self
@@ -69,8 +70,8 @@ class FrozenPolicySettings(Section):
 class DrawingConfig(FrozenPolicySettings, GeneratingConfig, InferenceConfig):
     """What those of them that sample are told."""
 
-    def drawn_from(self) -> list[Policy]:
-        raise NotImplementedError
+    @abstractmethod
+    def drawn_from(self) -> list[Policy]: ...
 
 
 class SampledModelSettings(Section):

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from rloom.config.rloo import RlooConfig
 from rloom.config.schema import JobConfig, Role, TrainingConfig
 from rloom.config.scoring import ScoringConfig
+from rloom.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,21 @@ def settle_roles(config: RlooConfig, hardware: Mapping[str, Hardware]) -> RlooCo
     """`hardware` has an entry for each role that has workers."""
     frozen = {name: devices for name, devices in hardware.items() if name in ("reference", "reward")}
     return settle_frozen(settle_trained(config, "policy", hardware["policy"]), frozen)
+
+
+def has_reference_workers(config: RlooConfig, adapter_alters_base: bool) -> bool:
+    """Not if there is no reference, nor if a LoRA policy stands in for it."""
+    role = config.reference
+    if config.beta == 0:
+        return False
+    can_share = config.use_peft and role.model_name_or_path is None and not adapter_alters_base
+    if role.workers == 0 and not can_share:
+        raise UserError(
+            "`reference.workers` is 0, but only a LoRA policy that leaves its base weights alone can be its own "
+            "reference. Give the reference a worker, or set `beta: 0`."
+        )
+    wants_workers = role.workers or (role.workers is None and (role.zero_stage == 3 or role.offloads_parameters))
+    return bool(wants_workers) or not can_share
 
 
 def _dtype(config: JobConfig, hardware: Hardware) -> str:

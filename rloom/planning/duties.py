@@ -6,6 +6,7 @@ from rloom.config.generating import GeneratingConfig
 from rloom.config.inference import DrawingConfig
 from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
+from rloom.config.roles import has_reference_workers
 from rloom.config.schema import JobConfig, Quantization, TrainingConfig
 from rloom.config.scoring import ScoringConfig
 from rloom.config.sft import SftConfig
@@ -90,19 +91,10 @@ def _rloo(config: RlooConfig, catalogue: Catalogue, longest: int | None) -> Duti
 
 def _reference(config: RlooConfig, policy: Model, catalogue: Catalogue) -> Model | None:
     """None if it has no workers."""
-    role = config.reference
-    if config.beta == 0:
+    if not has_reference_workers(config, policy.spec.adapter_alters_base):
         return None
-    can_share = config.use_peft and role.model_name_or_path is None and not policy.spec.adapter_alters_base
-    if role.workers == 0 and not can_share:
-        raise UserError(
-            "`reference.workers` is 0, but this policy cannot be its own reference. "
-            "Give the reference a worker, or set `beta: 0`."
-        )
-    if role.model_name_or_path:
-        return catalogue.find(role.model_name_or_path, "reference.model_name_or_path")
-    wants_workers = role.workers or (role.workers is None and (role.zero_stage == 3 or role.offloads_parameters))
-    return None if can_share and not wants_workers else policy
+    named = config.reference.model_name_or_path
+    return catalogue.find(named, "reference.model_name_or_path") if named else policy
 
 
 def _supervised(config: SftConfig | RewardConfig, catalogue: Catalogue, longest: int | None) -> Duties:

@@ -9,6 +9,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from rloom.config.rloo import RlooConfig
+from rloom.config.roles import has_reference_workers
 from rloom.data.prompts import PromptSet, load_prompts
 from rloom.errors import UserError
 from rloom.models.spec import ModelSpec
@@ -106,17 +107,10 @@ def prepare(
 
 def _find_reference(config: RlooConfig, policy: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> ModelSpec | None:
     role = config.reference
-    if config.beta == 0:
+    if not has_reference_workers(config, policy.adapter_alters_base):
         return None
-    can_share = config.use_peft and role.model_name_or_path is None and not policy.adapter_alters_base
-    if role.workers == 0 and not can_share:
-        raise UserError(
-            "`reference.workers` is 0, but only a LoRA policy that leaves its base weights alone can be its own "
-            "reference. Give the reference a worker, or set `beta: 0`."
-        )
     if role.model_name_or_path is None:
-        wants_workers = role.workers or (role.workers is None and (role.zero_stage == 3 or role.offloads_parameters))
-        return None if can_share and not wants_workers else policy
+        return policy
 
     reference = find_causal(role.model_name_or_path, "reference.model_name_or_path", None, config.trust_remote_code)
     places = reference.tokenizer_places + policy.tokenizer_places

@@ -8,6 +8,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 from trl.chat_template_utils import has_generation_markers
 
+from rloom.classifiers.packing import shared_length
 from rloom.data.rows import BadRow
 from rloom.errors import first_line
 from rloom.records import Message, Passage, TokenIds
@@ -44,11 +45,11 @@ class DemonstrationEncoder:
             before, whole = next(tokens), next(tokens)
             if turn.needs_eos and (eos := self._tokenizer.eos_token_id) is not None and list(whole[-1:]) != [eos]:
                 whole = np.append(whole, np.int32(eos))
-            start = _shared_length(before, whole)
+            start = shared_length([before, whole])
             fused |= start < len(before)
             learned = np.arange(len(whole)) >= start
             # One pass serves several turns, unless the template rewrites the earlier ones.
-            if passages and _shared_length(passages[-1].token_ids, whole[:start]) == len(passages[-1].token_ids):
+            if passages and shared_length([passages[-1].token_ids, whole[:start]]) == len(passages[-1].token_ids):
                 earlier = passages.pop().learned
                 learned[: len(earlier)] = earlier
             passages += trimmed(whole, learned)
@@ -72,9 +73,3 @@ def trimmed(token_ids: TokenIds, learned: Sequence[bool] | np.ndarray) -> list[P
     learned = np.array(learned, bool) & (np.arange(len(token_ids)) > 0)
     ends = np.flatnonzero(learned)[-1:] + 1
     return [Passage(token_ids[:end], learned[:end]) for end in ends]
-
-
-def _shared_length(first: TokenIds, second: TokenIds) -> int:
-    length = min(len(first), len(second))
-    differing = np.flatnonzero(first[:length] != second[:length])
-    return int(differing[0]) if len(differing) else length
