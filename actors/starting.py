@@ -27,4 +27,5 @@ def start_roles(config: JobConfig, actors: Mapping[str, type[Worker]], groups: i
         fitted = max(1, min(int(supply.cpus), groups, _MOST_FUNCTION_WORKERS))
         requests["reward_funcs"] = Request(config.reward_func_workers or fitted, gpus_per_worker=0)
     plan = plan_placement(requests, supply, getattr(config, "placement", "auto"))
-    return launch(plan, actors, config.placement_timeout)
+    environments = {name: role.runtime_env for name, role in roles.items() if getattr(role, "runtime_env", None)}
+    return launch(plan, actors, config.placement_timeout, environments)

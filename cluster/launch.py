@@ -22,8 +22,17 @@ def cluster_supply() -> Supply:
 
 
 @contextmanager
-def launch(plan: Plan, classes: Mapping[str, type[Worker]], timeout: float) -> Iterator[dict[str, WorkerGroup]]:
-    """One group of actors for each role of the plan. The ranks of a torch role have joined their process group."""
+def launch(
+    plan: Plan,
+    classes: Mapping[str, type[Worker]],
+    timeout: float,
+    environments: Mapping[str, dict[str, Any]] | None = None,
+) -> Iterator[dict[str, WorkerGroup]]:
+    """One group of actors for each role of the plan. The ranks of a torch role have joined their process group.
+
+    A role in `environments` lives in that Ray runtime environment, and may have other libraries.
+    """
+    environments = environments or {}
     with ExitStack() as stack:
         reservation = placement_group(plan.bundles, strategy="PACK")
         stack.callback(remove_placement_group, reservation)
@@ -38,14 +47,15 @@ def launch(plan: Plan, classes: Mapping[str, type[Worker]], timeout: float) -> I
         plan, groups = by_node(plan, [nodes[bundle] for bundle in range(len(plan.bundles))]), {}
         for role, seats in plan.seats.items():
             actors = [
-                _start(classes[role], reservation, seat, role, rank, len(seats)) for rank, seat in enumerate(seats)
+                _start(classes[role], environments.get(role), reservation, seat, role, rank, len(seats))
+                for rank, seat in enumerate(seats)
             ]
             for actor in actors:
                 stack.callback(ray.kill, actor)
             groups[role] = WorkerGroup(role, actors)
         for group in groups.values():
             group.identify()
-        check_versions(groups.values())
+        check_versions(group for role, group in groups.items() if role not in environments)
         joining = [
             _join(group, plan.seats[role]) for role, group in groups.items() if issubclass(classes[role], TorchWorker)
         ]
@@ -54,10 +64,18 @@ def launch(plan: Plan, classes: Mapping[str, type[Worker]], timeout: float) -> I
 
 
 def _start(
-    kind: type[Worker], reservation: PlacementGroup, seat: Seat, role: str, rank: int, size: int
+    kind: type[Worker],
+    environment: dict[str, Any] | None,
+    reservation: PlacementGroup,
+    seat: Seat,
+    role: str,
+    rank: int,
+    size: int,
 ) -> ray.actor.ActorHandle:
     strategy = PlacementGroupSchedulingStrategy(reservation, placement_group_bundle_index=seat.bundle)
-    actor_class: Any = ray.remote(num_cpus=seat.cpus, num_gpus=seat.gpus, scheduling_strategy=strategy)(kind)
+    actor_class: Any = ray.remote(
+        num_cpus=seat.cpus, num_gpus=seat.gpus, scheduling_strategy=strategy, runtime_env=environment
+    )(kind)
     return actor_class.remote(role, rank, size, forwarded_environment())
 
 

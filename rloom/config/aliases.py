@@ -186,8 +186,10 @@ _NEEDLESS_ON_ROWS = _NEEDLESS | {
     "per_device_eval_batch_size": "`max_tokens_per_microbatch` sizes the passes",
     "logging_steps": "every step is logged",
 }
-_NO_OTHER_ENGINES = {"rollout.engine": ("sampling engines other than `native`", ("native",))}
-_NO_OTHER_SAMPLERS = _NO_OTHER_ENGINES | {"rollout.workers": ("dedicated samplers in this job", ("0",))}
+_NO_OTHER_SAMPLERS = {
+    "rollout.engine": ("sampling engines other than `native` in this job", ("native",)),
+    "rollout.workers": ("dedicated samplers in this job", ("0",)),
+}
 
 ALIASES: dict[type[CommandConfig], Aliases] = {
     RlooConfig: Aliases(
@@ -205,7 +207,7 @@ ALIASES: dict[type[CommandConfig], Aliases] = {
         computed=(*_BATCH_FACTORS, "total_episodes", "eval_strategy", "num_sample_generations"),
         rules=(_prompts_per_step, _episodes, _evaluation),
         needless=_NEEDLESS,
-        unavailable=_UNAVAILABLE | _NO_OTHER_ENGINES,
+        unavailable=_UNAVAILABLE,
     ),
     RewardConfig: Aliases(
         renamed={"activation_checkpointing": "gradient_checkpointing"},

@@ -1,6 +1,6 @@
 """The options of `rloom rloo`."""
 
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -12,6 +12,8 @@ from rloom.config.schema import (
     Section,
     TrainingConfig,
 )
+
+_VLLM_ONLY = ("tensor_parallel_size", "gpu_memory_utilization", "sleep", "runtime_env", "engine_kwargs")
 
 
 class ExplorationSettings(Section):
@@ -57,7 +59,7 @@ class OverlapSettings(Section):
     max_staleness: int = Field(0, ge=0)
     """Steps that sampling runs ahead of training. Above 0 it needs `rollout.workers`."""
     importance_cap: float = Field(2.0, ge=1)
-    """With stale samples, a token's gradient weighs its probability over the sampler's, and at most this."""
+    """With stale samples or vLLM, a token's gradient weighs its probability over the sampler's, and at most this."""
 
 
 class SampleLogSettings(Section):
@@ -80,11 +82,47 @@ class ReferenceRole(FrozenRole):
 
 class SamplerRole(RolloutRole):
     workers: Annotated[int, INCIDENTAL] = Field(0, ge=0)
-    """Dedicated samplers, each with a whole copy of the policy. With 0, the policy's workers sample."""
+    """Dedicated samplers, one to a GPU at most. With 0, the policy's workers sample. vLLM gets at least one engine."""
     gpus_per_worker: Annotated[float | None, INCIDENTAL] = Field(None, ge=0, le=1)
     """A worker's share of a GPU; 0 puts the role on the CPU. Unset: fitted to the cluster."""
     stream_parts: Annotated[int, INCIDENTAL] = Field(4, ge=1)
     """Dedicated samplers hand on a step in up to this many parts, as its groups finish. 1 is no streaming."""
+    engine: Literal["native", "vllm"] = "native"
+    """What dedicated samplers generate with."""
+    tensor_parallel_size: Annotated[int, INCIDENTAL] = Field(1, ge=1)
+    """Workers that hold one vLLM engine between them. It must divide `rollout.workers`."""
+    gpu_memory_utilization: Annotated[float | None, INCIDENTAL] = Field(None, gt=0, le=1)
+    """The share of its GPU that vLLM fills. Unset: its cache holds `max_batch_size` sequences at full length."""
+    sleep: Annotated[bool | None, INCIDENTAL] = None
+    """vLLM leaves the GPU between rollouts, so nothing overlaps. Unset: if it shares one, at `max_staleness: 0`."""
+    runtime_env: Annotated[dict[str, Any], INCIDENTAL] = {}
+    """A Ray runtime environment for vLLM's workers, such as `{py_executable: /opt/vllm/bin/python}`."""
+    engine_kwargs: dict[str, Any] = {}
+    """More arguments for `vllm.LLM`, such as `{enforce_eager: true}`."""
+
+    @model_validator(mode="after")
+    def _suits_the_engine(self) -> Self:
+        if self.engine == "native":
+            if stated := [key for key in _VLLM_ONLY if getattr(self, key) != type(self).model_fields[key].default]:
+                raise ValueError(f"`rollout.{stated[0]}` needs `rollout.engine: vllm`.")
+        elif not self.workers:
+            object.__setattr__(self, "workers", self.tensor_parallel_size)
+        elif self.workers % self.tensor_parallel_size:
+            raise ValueError(
+                f"{self.workers} workers do not make whole engines of {self.tensor_parallel_size}. "
+                "Make `rollout.workers` a multiple of `rollout.tensor_parallel_size`."
+            )
+        return self
+
+    @field_validator("gpus_per_worker", mode="before")
+    @classmethod
+    def _one_gpu_at_most(cls, share: Any) -> Any:
+        if str(share).isdigit() and int(share) > 1:
+            raise ValueError(f"A worker has one GPU at most. For vLLM, set `rollout.tensor_parallel_size: {share}`.")
+        return share
+
+    def sleeps(self, shares_gpus: bool, max_staleness: int) -> bool:
+        return self.engine == "vllm" and (shares_gpus and not max_staleness if self.sleep is None else self.sleep)
 
 
 class LayoutSettings(Section):
@@ -122,6 +160,14 @@ class RlooConfig(
     def _someone_can_run_ahead(self) -> Self:
         if self.max_staleness and not self.rollout.workers:
             raise ValueError("Only dedicated samplers can run ahead. Set `rollout.workers`, or `max_staleness: 0`.")
+        if self.max_staleness and self.rollout.sleep:
+            raise ValueError("A sleeping sampler cannot run ahead. Set `rollout.sleep: false`, or `max_staleness: 0`.")
+        return self
+
+    @model_validator(mode="after")
+    def _vllm_has_the_same_weights(self) -> Self:
+        if self.rollout.engine == "vllm" and self.quantization:
+            raise ValueError("vLLM would not sample from the quantised weights. Use `rollout.engine: native`.")
         return self
 
     @property

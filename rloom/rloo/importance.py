@@ -1,4 +1,4 @@
-"""Truncated importance weights, for completions that older weights sampled."""
+"""Truncated importance weights, for completions that older weights or another engine sampled."""
 
 import torch
 from torch import Tensor

@@ -76,7 +76,8 @@ class Learner:
     def _rollout(self, groups: Sequence[Group], scores: PerSample, reference: PerSample | None) -> _Rollout:
         config = self._config
         trained = records.ended(groups) if config.mask_truncated_completions else records.every_sample(groups)
-        weigh = ImportanceWeights(config.importance_cap) if config.max_staleness else None
+        off_policy = config.max_staleness or config.rollout.engine == "vllm"
+        weigh = ImportanceWeights(config.importance_cap) if off_policy else None
         return _Rollout(groups, scores, reference, trained, weigh)
 
     def _whole_step(self) -> tuple[_Rollout, Measures | None]:
