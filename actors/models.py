@@ -56,7 +56,12 @@ class TrainedRoles(ModelRoles):
         """`run_file` is a file of the run's folder, where a worker will have to write its weights."""
         check_shared_folder(self._models.values(), run_file)
         self._announce()
-        self._load(dict.fromkeys(self._models, self.setup))
+        for setups in self._setups():
+            self._load(setups)
+
+    def _setups(self) -> list[dict[str, object]]:
+        """What each role loads, for one set of roles after another."""
+        return [dict.fromkeys(self._models, self.setup)]
 
     def export(self, folder: Path) -> None:
         self._trained.call("export", folder).get()

@@ -13,8 +13,8 @@ from rloom.records import Group, PerSample, Prompt, join_shards
 if TYPE_CHECKING:
     from rloom.rloo.lesson import Lesson
     from rloom.rloo.setup import Setup
+    from rloom.sampling.dedicated import Manifest
     from rloom.sampling.stream import Stream
-    from rloom.training.trained import Manifest
 
 
 class PolicyActor(TorchWorker):
@@ -48,22 +48,17 @@ class PolicyActor(TorchWorker):
         return lesson
 
     def manifest(self) -> Manifest:
-        from rloom.training.trained import manifest_of
+        return self._policy.outgoing.manifest
 
-        return manifest_of(self._policy.trained)
-
-    def send_weights(self) -> list[int]:
-        """Those that are trained: with LoRA, only the adapter. The first rank sends, and all help it to gather."""
-        from rloom.training.trained import by_dtype
-        from rloom.training.zero import one_at_a_time
-
-        checksums = []
-        for parameters, elements in by_dtype(self._policy.trained):
+    def send_weights(self) -> int | None:
+        """The first rank sends, and returns their checksum. All help it to gather."""
+        outgoing = self._policy.outgoing
+        with self.taking_turn():
             if self.ranks.rank == 0:
-                checksums.append(self.channel.send(one_at_a_time(parameters), elements, parameters[0].dtype))
+                self.channel.send(outgoing.tensors(), outgoing.manifest.size)
             else:
-                deque(one_at_a_time(parameters), maxlen=0)
-        return checksums
+                deque(outgoing.tensors(), maxlen=0)
+        return self.channel.checksum if self.ranks.rank == 0 else None
 
     def export(self, folder: Path) -> None:
         self._policy.export(folder)

@@ -9,7 +9,8 @@ from actors.models import TrainedRoles
 from actors.policy import PolicyActor
 from actors.reference import ReferenceActor
 from actors.reward import FunctionActor, RewardActor
-from actors.rollout import Dedicated, InPlace, RolloutActor
+from actors.rollout import Dedicated, InPlace
+from actors.sampler import RolloutActor
 from actors.scoring import Rewards, Rollout
 from actors.starting import Workers, start_roles
 from cluster.group import Pending, WorkerGroup
@@ -51,8 +52,11 @@ class Roles(TrainedRoles):
         self._reference = self._policy if setup.shares_reference else groups.get("reference")
         self.score = Rewards(self.config, setup.columns, groups.get("reward"), groups.get("reward_funcs")).score
         samplers = groups.get("rollout")
+        self._sleeps = self.config.rollout.sleeps(self._shares_gpus("rollout"), self.config.max_staleness)
         self.rollouts = (
-            Dedicated(self.config, self._policy, samplers) if samplers else InPlace(self.config, self._policy)
+            Dedicated(self.config, self._policy, samplers, self._sleeps)
+            if samplers
+            else InPlace(self.config, self._policy)
         )
         self._learning = Pending([], [])
 
@@ -60,9 +64,25 @@ class Roles(TrainedRoles):
         super().load_models(run_file)
         self.rollouts.connect()
 
+    def _setups(self) -> list[dict[str, object]]:
+        [setups] = super()._setups()
+        if self.config.rollout.engine == "native":
+            return [setups]
+        from rloom.rloo.vllm import vllm_setup
+
+        del setups["rollout"]
+        own: dict[str, object] = {"rollout": vllm_setup(self.setup, self.hardware["rollout"].cuda, self._sleeps)}
+        # vLLM measures the free memory as it starts, and has to be asleep before the others fill its GPU.
+        return [own, setups] if self._shares_gpus("rollout") else [setups | own]
+
+    def _shares_gpus(self, role: str) -> bool:
+        on_gpus = [info for info in self.workers if info.device != "cpu"]
+        others = {(info.node, info.device) for info in on_gpus if info.role != role}
+        return any((info.node, info.device) in others for info in on_gpus if info.role == role)
+
     def sample(self, prompts: Sequence[Prompt], samples: int, stream: Stream) -> Rollout:
-        """With the policy's present weights, on its own workers."""
-        return Rollout.sampled(self._policy, prompts, samples, stream)
+        """With the policy's present weights."""
+        return self.rollouts.sample(prompts, samples, stream, self.steps_learned)
 
     def start_reference(self, rollout: Rollout) -> Callable[[], PerSample | None]:
         """Sets the reference to work. The result waits for its log-probs, or gives None if there is no reference."""

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 # Ranks wait for each other through a whole rollout or a model's download.
 _COLLECTIVE_TIMEOUT = timedelta(hours=1)
-_FORWARDED = ("HF_", "NCCL_", "TORCH_NCCL_", "WANDB_", "MLFLOW_", "COMET_")
+_FORWARDED = ("HF_", "NCCL_", "TORCH_NCCL_", "WANDB_", "MLFLOW_", "COMET_", "VLLM_")
 _LIBRARIES = ("torch", "transformers", "tokenizers", "deepspeed", "peft", "trl", "numpy", "pydantic")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -122,6 +122,11 @@ class TorchWorker(Worker):
 
         bfloat16 = self._cuda and torch.cuda.is_bf16_supported(including_emulation=False)
         return Abilities(self._cuda, bfloat16, bool(self._gpus) and not self._cuda)
+
+    def nccl_version(self) -> object:
+        import torch
+
+        return torch.cuda.nccl.version()
 
     def open_rendezvous(self) -> Rendezvous:
         self._host = Host(ray.util.get_node_ip_address())

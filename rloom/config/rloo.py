@@ -1,5 +1,6 @@
 """The options of `rloom rloo`."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -13,6 +14,7 @@ from rloom.config.schema import (
     TrainingConfig,
 )
 
+_SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)(_ID)?$", re.IGNORECASE)
 _VLLM_ONLY = ("tensor_parallel_size", "gpu_memory_utilization", "sleep", "runtime_env", "engine_kwargs")
 
 
@@ -120,6 +122,16 @@ class SamplerRole(RolloutRole):
         if str(share).isdigit() and int(share) > 1:
             raise ValueError(f"A worker has one GPU at most. For vLLM, set `rollout.tensor_parallel_size: {share}`.")
         return share
+
+    @field_validator("runtime_env")
+    @classmethod
+    def _holds_no_secret(cls, environment: dict[str, Any]) -> dict[str, Any]:
+        variables = environment.get("env_vars")
+        if secrets := [
+            name for name in (variables if isinstance(variables, dict) else ()) if _SECRET.search(str(name))
+        ]:
+            raise ValueError(f"`{secrets[0]}` would be saved with the run. Export it where the job starts instead.")
+        return environment
 
     def sleeps(self, shares_gpus: bool, max_staleness: int) -> bool:
         return self.engine == "vllm" and (shares_gpus and not max_staleness if self.sleep is None else self.sleep)

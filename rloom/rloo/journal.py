@@ -72,6 +72,8 @@ class RolloutJournal(Journal):
     def __init__(self, config: RlooConfig, prompts: int, evaluates: bool) -> None:
         super().__init__(config, Fraction(prompts, config.prompts_per_step), evaluates, "completions/tokens")
         self._logged_groups = config.num_logged_groups
+        # vLLM gives its log-probs after `top_k` and `top_p`.
+        self._same_distribution = config.rollout.engine == "native" or not (config.top_k or config.top_p < 1)
         self._totals: Counter[str] = Counter()
 
     def state(self, finished_steps: int) -> TrainerState:
@@ -90,7 +92,7 @@ class RolloutJournal(Journal):
         metrics["staleness"] = step - 1 - float(np.mean([group.version for group in groups]))
         self._count("completions/unscored", metrics, "completions got no reward at all, and so no gradient")
         self._count(TRUNCATED, metrics, "inputs lost their start to the reward model's length limit")
-        if not metrics["staleness"]:
+        if not metrics["staleness"] and self._same_distribution:
             self._watch_sampler(metrics["sampling/sampling_logp_difference/mean"])
         self._totals["tokens"] += int(metrics["completions/tokens"])
         self._totals["tokens"] += sum(len(group.prompt.token_ids) * len(group.completions) for group in groups)
@@ -113,7 +115,7 @@ class RolloutJournal(Journal):
                     "Sampler and trainer differ by %.2g per token in log-prob, so the samples do not follow the policy "
                     "and the gradient is biased. %s",
                     mismatch,
-                    "This architecture's cache may be at fault." if exact else "Try `dtype: float32`, without int8.",
+                    "The sampler may not suit this architecture." if exact else "Try `dtype: float32`, without int8.",
                 )
             self._totals["mismatched steps"] += 1
 

@@ -10,13 +10,13 @@ from rloom.models.loading import as_at_step_zero, load_causal, load_policy, load
 from rloom.records import Group, PerSample, Prompt, deal, every_sample
 from rloom.rloo.learner import Learner
 from rloom.rloo.lesson import Lesson
+from rloom.rloo.outgoing import Outgoing
 from rloom.rloo.setup import Setup
 from rloom.sampling.sampler import Sampler
 from rloom.sampling.stream import Stream
 from rloom.training.engine import Engine, TrainingEngine
 from rloom.training.export import export
 from rloom.training.ranks import Ranks
-from rloom.training.trained import trained_parameters
 
 
 class Policy:
@@ -30,7 +30,7 @@ class Policy:
         self.model = HostedModel(module, self.engine, config.max_tokens_per_microbatch, setup.longest_sequence)
         self.sampler = Sampler(module, setup.tokenizer(), config, setup.stop_ids, ranks.device)
         self.learner = Learner(self.model, self.engine, config)
-        self.trained = trained_parameters(self._weights)
+        self.outgoing = Outgoing(self._weights, as_saved=config.rollout.engine == "vllm")
 
     def sample(self, prompts: Sequence[Prompt], samples: int, stream: Stream) -> list[Group]:
         """The groups of this rank's share of the prompts."""

@@ -15,6 +15,7 @@ from rloom.errors import UserError
 from rloom.models.spec import ModelSpec
 from rloom.rewards.lookup import pin
 from rloom.rewards.spec import RewardModelSpec, find_reward_model
+from rloom.rloo.vllm import check_vllm
 from rloom.runs.paths import with_absolute_paths
 from rloom.sampling.spec import (
     PolicySpec,
@@ -76,6 +77,8 @@ def prepare(
     )
     config = following_adapter(config, policy)
     check_trainable(config, [config.policy, config.reference])
+    if config.rollout.engine == "vllm":
+        check_vllm(config, policy)
     tokenizer, places = find_tokenizer(config, policy)
     reference = _find_reference(config, policy, tokenizer)
 

@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rloom.errors import RunError
-from rloom.rloo.samplers import DedicatedSampler
-from rloom.training.trained import by_dtype, manifest_of
+from rloom.rloo.samplers import NativeSampler
+from rloom.sampling.dedicated import Entry, Manifest
 from tests import oracles, tiny
 
 STALE = {"max_staleness": 1, "rollout.workers": 1, "beta": 0, "learning_rate": 0.05, "importance_cap": 1.5}
@@ -82,13 +82,12 @@ def test_a_step_in_parts_in_any_order_is_the_whole_step(policy_of, settings):
 
 
 def test_a_sampler_takes_each_parameters_dtype_from_the_policy_and_refuses_other_parameters(setup_of, alone):
-    sampler = DedicatedSampler(setup_of(dtype="bfloat16"), alone)
-    (name, size, _), *rest = manifest_of(sampler.trained)
-    sampler.follow([(name, size, "float32"), *rest])
-    kinds = [(own[0].dtype, elements) for own, elements in by_dtype(sampler.trained)]
-    assert kinds == [(torch.float32, size), (torch.bfloat16, sum(entry[1] for entry in rest))]
-    with pytest.raises(RunError, match=name):
-        sampler.follow(rest)
+    sampler = NativeSampler(setup_of(dtype="bfloat16"), alone)
+    first, *rest = (Entry(name, tuple(own.shape), own.dtype) for name, own in sampler.trained.items())
+    sampler.follow(Manifest([replace(first, dtype=torch.float32), *rest]))
+    assert [own.dtype for own in sampler.trained.values()] == [torch.float32] + [torch.bfloat16] * len(rest)
+    with pytest.raises(RunError, match=first.name):
+        sampler.follow(Manifest(rest))
 
 
 def test_a_group_survives_pickling_whatever_its_arrays_types():

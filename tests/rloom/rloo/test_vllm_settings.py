@@ -1,0 +1,74 @@
+"""What can be checked of the vLLM sampler without vLLM."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from rloom.errors import UserError
+from rloom.rloo.vllm import vllm_setup
+from tests import tiny
+
+VLLM = {"rollout.engine": "vllm", "rollout.runtime_env": {"py_executable": "python"}}
+LORA = {"use_peft": True, "lora_target_modules": "all-linear"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rollout.tensor_parallel_size": 2}, "needs `rollout.engine: vllm`"),
+        (VLLM | {"rollout.workers": 3, "rollout.tensor_parallel_size": 2}, "whole engines"),
+        (VLLM | {"rollout.gpus_per_worker": 4}, "tensor_parallel_size: 4"),
+        (VLLM | {"rollout.sleep": True, "max_staleness": 1}, "cannot run ahead"),
+        (VLLM | LORA | {"load_in_4bit": True}, "quantised"),
+        (VLLM | {"rollout.engine_kwargs": {"dtype": "float16"}}, "Use the key `dtype`"),
+        (VLLM | {"rollout.engine_kwargs": {"logprobs_mode": "raw_logprobs"}}, "sets itself"),
+        (VLLM | {"rollout.runtime_env": {"env_vars": {"HF_TOKEN": "hidden"}}}, "`HF_TOKEN` would be saved"),
+        (VLLM | {"temperature": 0.001}, "its lowest"),
+    ],
+)
+def test_a_run_that_vllm_could_not_follow_is_refused(setup_of, changes, message):
+    with pytest.raises(UserError, match=message) as refusal:
+        setup_of(**changes)
+    assert "hidden" not in str(refusal.value)
+
+
+def test_a_missing_vllm_gives_the_command_that_installs_it(setup_of, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    with pytest.raises(UserError, match=r"pip install 'rloom\[vllm\]'"):
+        setup_of(**{"rollout.engine": "vllm"})
+
+
+def test_vllm_gets_one_engine_unless_told_and_sleeps_only_where_it_can_and_has_to(setup_of):
+    setup = setup_of(**VLLM, **LORA, **{"rollout.tensor_parallel_size": 2, "lora_r": 12})
+    role = setup.config.rollout
+    assert role.workers == 2
+    assert [role.sleeps(*case) for case in ((True, 0), (False, 0), (True, 1))] == [True, False, False]
+    assert vllm_setup(setup, cuda=False, sleeps=False).arguments["max_lora_rank"] == 16
+    with pytest.raises(UserError, match="no LoRA in float32"):
+        vllm_setup(setup, cuda=True, sleeps=False)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.parametrize(
+    ("architecture", "method"), [("llama", {}), ("llama", LORA), ("mixtral", {}), ("gpt_neox", {})]
+)
+def test_vllm_is_sent_what_a_saved_model_holds(policy_of, tmp_path, architecture, method, stage):
+    model = tiny.save(tmp_path / "model", tiny.causal(architecture), tiny.word_tokenizer())
+    policy = policy_of(**VLLM, **method, model_name_or_path=model, **{"policy.zero_stage": stage})
+    policy.export(tmp_path / "saved")
+    [saved] = map(load_file, (tmp_path / "saved").glob("*.safetensors"))
+    entries = policy.outgoing.manifest.entries
+    assert sorted(entry.name for entry in entries) == sorted(saved)
+    for entry, tensor in zip(entries, policy.outgoing.tensors(), strict=True):
+        assert (entry.shape, entry.dtype) == (tensor.shape, tensor.dtype)
+        assert torch.equal(tensor, saved[entry.name])
+
+
+@pytest.mark.ray
+def test_a_vllm_worker_needs_none_of_the_training_libraries():
+    absent = "import sys; sys.modules |= dict.fromkeys(['deepspeed', 'peft', 'trl', 'datasets', 'pyarrow', 'upath'])"
+    modules = "actors.sampler, cluster.transfer, rloom.sampling.vllm_engine, rloom.training.ranks"
+    subprocess.run([sys.executable, "-c", f"{absent}; import {modules}"], check=True)
