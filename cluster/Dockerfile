@@ -20,5 +20,13 @@ RUN pip install --no-cache-dir --constraint constraints.txt torch
 COPY . .
 RUN DS_BUILD_OPS=0 DS_ACCELERATOR=cpu pip install --no-cache-dir --constraint constraints.txt '.[quantization,math]'
 
+# With --build-arg VLLM=1, vLLM gets an environment of its own, since it pins another torch.
+ARG VLLM=0
+RUN if [ "$VLLM" = 1 ]; then \
+        python -m venv /opt/vllm \
+        && DS_BUILD_OPS=0 DS_ACCELERATOR=cpu /opt/vllm/bin/pip install --no-cache-dir \
+            --constraint constraints-vllm.txt '.[vllm]'; \
+    fi
+
 # No USER and no ENTRYPOINT: `ray up` mounts a token that only its owner and root can read, and runs `bash`.
 CMD ["rloom", "--help"]

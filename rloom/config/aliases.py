@@ -71,6 +71,11 @@ class Aliases:
         return values
 
 
+def _engine(values: Settings) -> None:
+    if str(values.pop("use_vllm", None)).lower() == "true":
+        _translate(values, "use_vllm", "rollout.engine", "vllm")
+
+
 def _old_script_conventions(values: Settings) -> None:
     if "sft_model_path" in values and "model_name_or_path" in values:
         # The old script took only the tokenizer from `model_name_or_path`.
@@ -196,6 +201,9 @@ ALIASES: dict[type[CommandConfig], Aliases] = {
         renamed={
             "sft_model_path": "model_name_or_path",
             "reward_model_path": "reward_model_name_or_path",
+            "vllm_tensor_parallel_size": "rollout.tensor_parallel_size",
+            "vllm_gpu_memory_utilization": "rollout.gpu_memory_utilization",
+            "vllm_enable_sleep_mode": "rollout.sleep",
             "rloo_k": "num_generations",
             "kl_coef": "beta",
             "cliprange": "epsilon",
@@ -204,8 +212,8 @@ ALIASES: dict[type[CommandConfig], Aliases] = {
             "local_rollout_forward_batch_size": "rollout.max_batch_size",
             "activation_checkpointing": "gradient_checkpointing",
         },
-        computed=(*_BATCH_FACTORS, "total_episodes", "eval_strategy", "num_sample_generations"),
-        rules=(_prompts_per_step, _episodes, _evaluation),
+        computed=(*_BATCH_FACTORS, "use_vllm", "total_episodes", "eval_strategy", "num_sample_generations"),
+        rules=(_prompts_per_step, _episodes, _evaluation, _engine),
         needless=_NEEDLESS,
         unavailable=_UNAVAILABLE,
     ),

@@ -123,15 +123,14 @@ class SamplerRole(RolloutRole):
             raise ValueError(f"A worker has one GPU at most. For vLLM, set `rollout.tensor_parallel_size: {share}`.")
         return share
 
-    @field_validator("runtime_env")
-    @classmethod
-    def _holds_no_secret(cls, environment: dict[str, Any]) -> dict[str, Any]:
-        variables = environment.get("env_vars")
+    @model_validator(mode="after")  # a field's error would quote its value
+    def _holds_no_secret(self) -> Self:
+        variables = self.runtime_env.get("env_vars")
         if secrets := [
             name for name in (variables if isinstance(variables, dict) else ()) if _SECRET.search(str(name))
         ]:
             raise ValueError(f"`{secrets[0]}` would be saved with the run. Export it where the job starts instead.")
-        return environment
+        return self
 
     def sleeps(self, shares_gpus: bool, max_staleness: int) -> bool:
         return self.engine == "vllm" and (shares_gpus and not max_staleness if self.sleep is None else self.sleep)

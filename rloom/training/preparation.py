@@ -12,6 +12,10 @@ log = logging.getLogger(__name__)
 
 
 def following_adapter(config: Trained, model: ModelSpec) -> Trained:
+    """With the Hub commit that all nodes load, so that `config.yaml` and a new adapter name it too."""
+    config = config.model_copy(
+        update={"model_revision": model.adapter_revision if model.adapter else model.base_revision}
+    )
     if not model.adapter:
         lora = [
             key

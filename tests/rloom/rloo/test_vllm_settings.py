@@ -1,5 +1,6 @@
 """What can be checked of the vLLM sampler without vLLM."""
 
+import re
 import subprocess
 import sys
 
@@ -7,9 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from rloom.config.loading import load_config
+from rloom.config.rloo import RlooConfig
 from rloom.errors import UserError
 from rloom.rloo.vllm import vllm_setup
 from tests import tiny
+from tests.clusters import ROOT
 
 VLLM = {"rollout.engine": "vllm", "rollout.runtime_env": {"py_executable": "python"}}
 LORA = {"use_peft": True, "lora_target_modules": "all-linear"}
@@ -72,3 +76,16 @@ def test_a_vllm_worker_needs_none_of_the_training_libraries():
     absent = "import sys; sys.modules |= dict.fromkeys(['deepspeed', 'peft', 'trl', 'datasets', 'pyarrow', 'upath'])"
     modules = "actors.sampler, cluster.transfer, rloom.sampling.vllm_engine, rloom.training.ranks"
     subprocess.run([sys.executable, "-c", f"{absent}; import {modules}"], check=True)
+
+
+def test_trls_keys_for_vllm_are_taken(base):
+    role = load_config(RlooConfig, base, {"use_vllm": "true", "vllm_tensor_parallel_size": 2}).rollout
+    assert (role.engine, role.workers) == ("vllm", 2)
+
+
+def test_both_sets_of_constraints_have_one_ray():
+    pins = [
+        re.search(r"^ray==.*", (ROOT / name).read_text(), re.M)[0]
+        for name in ("constraints.txt", "constraints-vllm.txt")
+    ]
+    assert pins[0] == pins[1]
