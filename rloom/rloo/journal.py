@@ -12,6 +12,7 @@ import numpy as np
 
 from rloom import records
 from rloom.config.rloo import RlooConfig
+from rloom.errors import RunError
 from rloom.records import Group, PerSample
 from rloom.rewards.functions import TrainerState
 from rloom.rewards.scores import TRUNCATED, Scores, join_scores
@@ -72,8 +73,9 @@ class RolloutJournal(Journal):
     def __init__(self, config: RlooConfig, prompts: int, evaluates: bool) -> None:
         super().__init__(config, Fraction(prompts, config.prompts_per_step), evaluates, "completions/tokens")
         self._logged_groups = config.num_logged_groups
+        self._uses_vllm = config.rollout.engine == "vllm"
         # vLLM gives its log-probs after `top_k` and `top_p`.
-        self._same_distribution = config.rollout.engine == "native" or not (config.top_k or config.top_p < 1)
+        self._same_distribution = not (self._uses_vllm and (config.top_k or config.top_p < 1))
         self._totals: Counter[str] = Counter()
 
     def state(self, finished_steps: int) -> TrainerState:
@@ -108,6 +110,11 @@ class RolloutJournal(Journal):
         self._totals[name] += count
 
     def _watch_sampler(self, mismatch: float) -> None:
+        if self._uses_vllm and mismatch > _ROUNDED_MISMATCH:  # importance weights would make this look like a slow run
+            raise RunError(
+                f"vLLM and the trainer differ by {mismatch:.2g} per token in log-prob, with the same weights. So vLLM "
+                "does not run or does not update this model properly. Use `rollout.engine: native`."
+            )
         exact = self.config.dtype == "float32" and not self.config.load_in_8bit
         if mismatch > (_EXACT_MISMATCH if exact else _ROUNDED_MISMATCH):
             if not self._totals["mismatched steps"]:

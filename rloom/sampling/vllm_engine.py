@@ -27,7 +27,7 @@ from rloom.text.tokenizers import load_tokenizer
 
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_LOGGING_LEVEL": "ERROR",  # at each update it warns of every layer that has only buffers
     # Both share memory between GPUs by their numbers, and every worker knows its own as number 0.
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
@@ -94,6 +94,9 @@ class VllmSampler(DedicatedSampler):
         # vLLM only warns of a parameter that got no value, and would go on sampling with its old one.
         with mock.patch.object(model, "load_weights", recording):
             self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        for head in model.modules() if self._device.type == "cpu" else ():
+            if type(head).__name__ == "ParallelLMHead":  # it has a repacked copy, which a tied head would keep
+                head.quant_method.process_weights_after_loading(head)
         [names] = loaded
         if names is not None and (left := sorted({name for name, _ in model.named_parameters()} - set(names))):
             raise UserError(f"vLLM found no value for {left[0]} in the policy's weights. Use `rollout.engine: native`.")

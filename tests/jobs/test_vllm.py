@@ -31,9 +31,11 @@ PROMPTS = [*tiny.PROMPTS, "the film was very long and " * 28]
 
 @pytest.fixture
 def run_with_vllm(request, base, tmp_path):
-    def run(architecture="llama", **changes):
+    def run(architecture="llama", tied=False, **changes):
         folder = tmp_path / str(len(list(tmp_path.iterdir())))
-        model = tiny.save(folder / "model", tiny.causal(architecture, **SHAPE), tiny.word_tokenizer())
+        model = tiny.save(
+            folder / "model", tiny.causal(architecture, tie_word_embeddings=tied, **SHAPE), tiny.word_tokenizer()
+        )
         settings = {"model_name_or_path": model, "reward_model_name_or_path": None, "prompts_per_step": 6}
         settings |= {"max_steps": 4, "beta": 0, "temperature": 0.7, "learning_rate": 0.002}
         record = Run(folder / "run")
@@ -68,7 +70,7 @@ def assert_follows(run, temperature=0.7, tolerance=1e-3):
 
 
 def test_it_follows_full_training_and_draws_by_the_runs_settings_alone(run_with_vllm):
-    run = run_with_vllm(stop_token=["eos", "\u2581cold"], eval_dataset_size=1, eval_steps=2)
+    run = run_with_vllm(tied=True, stop_token=["eos", "\u2581cold"], eval_dataset_size=1, eval_steps=2)
     assert_follows(run)
     stops = {tiny.EOS, tiny.word_tokenizer().convert_tokens_to_ids("\u2581cold")}
     completions = [own for step in run.steps for group in step.groups for own in group.completions]

@@ -4,13 +4,17 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
-from rloom.errors import UserError
+from rloom.errors import RunError, UserError
+from rloom.rewards.scores import Scores
+from rloom.rloo.journal import RolloutJournal
+from rloom.rloo.lesson import Lesson
 from rloom.rloo.vllm import vllm_setup
 from tests import tiny
 from tests.clusters import ROOT
@@ -89,3 +93,13 @@ def test_both_sets_of_constraints_have_one_ray():
         for name in ("constraints.txt", "constraints-vllm.txt")
     ]
     assert pins[0] == pins[1]
+
+
+def test_a_vllm_that_does_not_follow_the_policy_stops_the_run(setup_of):
+    journal = RolloutJournal(setup_of(**VLLM).config, 5, evaluates=False)
+    zeros = np.zeros((1, 2))
+    parts = [(tiny.random_groups([(2, [3, 1])]), Scores(zeros, {}, {}, {}))]
+    journal.rollout(1, parts, Lesson(zeros, {"sampling/sampling_logp_difference/mean": 0.1}))
+    journal.rollout(2, parts, Lesson(zeros, {"sampling/sampling_logp_difference/mean": 1.4}))  # it is stale
+    with pytest.raises(RunError, match=r"differ by 1\.4 per token"):
+        journal.rollout(1, parts, Lesson(zeros, {"sampling/sampling_logp_difference/mean": 1.4}))
