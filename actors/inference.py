@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +13,7 @@ from actors.models import ModelRoles
 from actors.reward import FunctionActor, RewardActor
 from actors.scoring import Rewards, Rollout
 from actors.starting import Workers, start_roles
+from cluster.checks import check_shared_folder
 from cluster.group import WorkerGroup
 from cluster.worker import TorchWorker
 from rloom.config.inference import InferenceConfig
@@ -53,7 +55,8 @@ class GeneratorActor(TorchWorker):
 def start_workers(setup: "Setup", rows: int) -> Workers:
     needed = {"policy": setup.policies, "reward": setup.reward_model, "reward_funcs": setup.config.reward_funcs}
     actors = {"policy": GeneratorActor, "reward": RewardActor, "reward_funcs": FunctionActor}
-    return start_roles(setup.config, {role: kind for role, kind in actors.items() if needed[role]}, rows)
+    longest = max((policy.longest_sequence for policy in setup.policies), default=None)
+    return start_roles(setup.config, {role: kind for role, kind in actors.items() if needed[role]}, rows, longest)
 
 
 class InferenceRoles(ModelRoles):
@@ -66,6 +69,9 @@ class InferenceRoles(ModelRoles):
         self.setup = replace(setup, config=self.config)
         self._rewards = Rewards(self.config, setup.columns, groups.get("reward"), groups.get("reward_funcs"))
         self._loaded = self._has_warned = False
+
+    def check_folder(self, run_file: Path) -> None:
+        check_shared_folder(self._models.values(), run_file)
 
     def load(self, policy: int | None) -> None:
         """This policy, in place of the one before. The first call also loads the reward model."""

@@ -38,8 +38,8 @@ class RankingActor(TorchWorker):
         self._learner.export(folder)
 
 
-def start_workers(config: RewardConfig) -> Workers:
-    return start_roles(config, {"reward": RankingActor})
+def start_workers(config: RewardConfig, longest: int | None = None) -> Workers:
+    return start_roles(config, {"reward": RankingActor}, longest=longest)
 
 
 class RankingRoles(TrainedRoles):

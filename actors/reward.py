@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from cluster.worker import TorchWorker, Worker
+from actors.frozen import FrozenActor
+from cluster.worker import Worker
 from rloom.config.scoring import RewardFunc
 from rloom.records import Group, join_shards
 from rloom.rewards.functions import FunctionInfo, RewardFunctions, TrainerState
@@ -15,14 +16,14 @@ if TYPE_CHECKING:
     from rloom.rloo.setup import Setup
 
 
-class RewardActor(TorchWorker):
+class RewardActor(FrozenActor):
     def load(self, setup: Setup | InferenceSetup) -> str | None:
         from rloom.rewards.scorer import Scorer
 
         assert setup.reward_model is not None
-        self._scorer = Scorer(
-            setup.reward_model, setup.config.reward, setup.config.max_tokens_per_microbatch, self.ranks
-        )
+        role = self._settled(setup.config.reward)
+        with self.taking_turn():
+            self._scorer = Scorer(setup.reward_model, role, setup.config.max_tokens_per_microbatch, self.ranks)
         return self._scorer.model.slow_route
 
     def score(self, *shards: list[Group]) -> ModelScores:

@@ -36,7 +36,7 @@ def start_workers(setup: Setup) -> Workers:
     needed = {"policy": True, "reference": setup.reference, "reward": setup.reward_model}
     needed["rollout"] = bool(setup.config.rollout.workers)
     actors = {role: kind for role, kind in _ACTORS.items() if needed.get(role, setup.config.reward_funcs)}
-    return start_roles(setup.config, actors, setup.config.prompts_per_step)
+    return start_roles(setup.config, actors, setup.config.prompts_per_step, setup.longest_sequence)
 
 
 class Roles(TrainedRoles):

@@ -35,8 +35,8 @@ class SftActor(TorchWorker):
         self._learner.export(folder)
 
 
-def start_workers(config: SftConfig) -> Workers:
-    return start_roles(config, {"policy": SftActor})
+def start_workers(config: SftConfig, longest: int | None = None) -> Workers:
+    return start_roles(config, {"policy": SftActor}, longest=longest)
 
 
 class SftRoles(TrainedRoles):

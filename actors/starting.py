@@ -1,31 +1,68 @@
-"""Starting the actors of a job's roles, sized as its config says or as the cluster allows."""
+"""Starting the actors of a job's roles, sized as its config says or as the cluster and its memory allow."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 
+from actors.frozen import FrozenActor
+from cluster.autoscaling import Patience
 from cluster.group import WorkerGroup
-from cluster.launch import cluster_supply, launch
-from cluster.placement import Request, plan_placement
+from cluster.growth import grow_for
+from cluster.launch import launch
+from cluster.placement import Request, Supply, place, plan_placement, share_of
+from cluster.survey import cluster_supply, free_supply, survey
 from cluster.worker import Worker
 from rloom.config.schema import JobConfig
 from rloom.config.scoring import ScoringConfig
+from rloom.planning.changes import Changes
+
+log = logging.getLogger("rloom.roles")
 
 Workers = AbstractContextManager[dict[str, WorkerGroup]]
 
 _MOST_FUNCTION_WORKERS = 8
 
 
-def start_roles(config: JobConfig, actors: Mapping[str, type[Worker]], groups: int = 1) -> Workers:
-    """The first role gets the spare GPUs. Reward functions get no more workers than they get `groups` at a time."""
+def start_roles(
+    config: JobConfig, actors: Mapping[str, type[Worker]], groups: int = 1, longest: int | None = None
+) -> Workers:
+    """The first role gets the spare GPUs. Reward functions get no more workers than they get `groups` at a time.
+
+    `longest` is the data's longest sequence in tokens, with a whole completion.
+    """
     if not actors:
         return nullcontext({})
-    supply = cluster_supply()
     roles = {name: getattr(config, name) for name in actors if name != "reward_funcs"}
     requests = {name: Request(role.workers, role.gpus_per_worker) for name, role in roles.items()}
+    placement = getattr(config, "placement", "auto")
+    patience = Patience(config.placement_timeout, config.autoscale_timeout)
+    grow_for(requests, placement, patience)
+
+    whole = cluster_supply()
     if "reward_funcs" in actors:
         assert isinstance(config, ScoringConfig)
-        fitted = max(1, min(int(supply.cpus), groups, _MOST_FUNCTION_WORKERS))
+        fitted = max(1, min(int(whole.cpus), groups, _MOST_FUNCTION_WORKERS))
         requests["reward_funcs"] = Request(config.reward_func_workers or fitted, gpus_per_worker=0)
-    plan = plan_placement(requests, supply, getattr(config, "placement", "auto"))
+    supply, changes = share_of(whole, free_supply(), requests, placement), Changes()
+    if roles and config.check_memory:
+        supply, changes = _fitted_to_memory(config, supply, longest)
+    if supply.gpus < whole.gpus:
+        log.info("Other jobs hold GPUs, so this one is fitted to %d of the cluster's %d.", supply.gpus, whole.gpus)
+
+    plan = plan_placement(requests, supply, changes.get("placement", placement))
+    classes = {
+        name: kind.idling() if f"{name}.offload" in changes and issubclass(kind, FrozenActor) else kind
+        for name, kind in actors.items()
+    }
     environments = {name: role.runtime_env for name, role in roles.items() if getattr(role, "runtime_env", None)}
-    return launch(plan, actors, config.placement_timeout, environments)
+    return launch(plan, classes, patience.held, environments, patience.growth)
+
+
+def _fitted_to_memory(config: JobConfig, supply: Supply, longest: int | None) -> tuple[Supply, Changes]:
+    """A job whose models need more than the free GPUs waits for the whole cluster."""
+    from rloom.planning.choice import check_job  # it imports torch, and a worker has to set its environment first
+
+    whole, free = survey()
+    share = free if free.gpus == supply.gpus else whole.with_gpus(supply.gpus)
+    choice = check_job(config, place, longest, list(dict.fromkeys((share, whole))))
+    return (Supply(supply.cpus, choice.estimate.cluster.gpus), choice.changes) if choice else (supply, {})

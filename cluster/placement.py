@@ -2,10 +2,13 @@
 
 import itertools
 import math
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
+from rloom.config.schema import Role
 from rloom.errors import UserError
 
 Occupants = list[tuple[str, float]]  # the workers in one bundle: role, and share of its GPU
@@ -71,6 +74,34 @@ def plan_placement(requests: Mapping[str, Request], supply: Supply, placement: s
     return Plan(bundles, seats)
 
 
+def place(roles: Mapping[str, Role], gpus: int, placement: str) -> dict[str, list[int | None]]:
+    """For the planner: each rank's GPU, or None for the CPU, as a job would seat it."""
+    requests = tuple((name, Request(role.workers, role.gpus_per_worker)) for name, role in roles.items())
+    return _seating(requests, gpus, placement)
+
+
+@lru_cache(maxsize=64)  # the search for a change that fits varies much else
+def _seating(requests: tuple[tuple[str, Request], ...], gpus: int, placement: str) -> dict[str, list[int | None]]:
+    plan = plan_placement(dict(requests), Supply(cpus=1, gpus=gpus), placement)  # CPUs decide no seat
+    return {name: [seat.bundle if seat.gpus else None for seat in seats] for name, seats in plan.seats.items()}
+
+
+def share_of(whole: Supply, free: Supply, requests: Mapping[str, Request], placement: str) -> Supply:
+    """What to fit a job to: all that is free, or if that is too little, the least that it must wait for."""
+    plan_placement(requests, whole, placement)  # refuses a job that no wait would help
+    gpus = max(free.gpus, fewest_gpus(requests, placement)) if whole.gpus else 0
+    return Supply(free.cpus if free.cpus >= 1 else whole.cpus, gpus)
+
+
+def fewest_gpus(requests: Mapping[str, Request], placement: str, apart: bool = False) -> int:
+    """On which the roles can be seated. With `apart`, only those that are told to share a GPU do."""
+    sized = {role: replace(own, workers=own.workers or 1) for role, own in requests.items() if own.gpus_per_worker != 0}
+    if not sized:
+        return 0
+    shares = placement != "separate" and not apart
+    return len(_share_out_gpus(sized, sys.maxsize, "colocated" if shares else placement))
+
+
 def by_node(plan: Plan, nodes: Sequence[str]) -> Plan:
     """Once Ray has given each bundle a node: each role on as few nodes as may be, and its ranks numbered node by node.
 
@@ -127,7 +158,8 @@ def _share_out_gpus(requests: Mapping[str, Request], gpus: int, placement: str) 
 
 
 def _on_fewest_gpus(counts: Mapping[str, int], shares: Mapping[str, float]) -> list[Occupants]:
-    return next(seating for gpus in itertools.count(1) if (seating := _seated(counts, shares, gpus)))
+    least = max(*counts.values(), int(sum(counts[role] * shares[role] for role in counts)))
+    return next(seating for gpus in itertools.count(least) if (seating := _seated(counts, shares, gpus)))
 
 
 def _seated(counts: Mapping[str, int], shares: Mapping[str, float], gpus: int) -> list[Occupants] | None:

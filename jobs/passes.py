@@ -88,6 +88,7 @@ def run_on(workers: Mapping[str, WorkerGroup], job: Job, callbacks: Sequence[Cal
         progress.start_or_resume(folder, job.data.identity, precisions)
         folder.write_config(dump_config(config))
         folder.write_json("workers.json", [asdict(worker) for worker in roles.workers])
+        roles.check_folder(folder.path / "workers.json")
         ledgers: list[Ledger] = []
         for number, current in enumerate(job.passes()):
             ledgers.append(progress.open_ledger(folder, number, current.files))

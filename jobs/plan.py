@@ -5,21 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from cluster.placement import Request, Supply, plan_placement
+from cluster.placement import place
 from rloom.config.loading import ConfigSource, load_config
-from rloom.config.schema import Role
 from rloom.errors import UserError
 from rloom.planning.flags import ClusterSettings, cluster_settings, schema_of
 from rloom.planning.supply import GIB, Cluster, Node
 from rloom.runs.terminal import say
 
 if TYPE_CHECKING:
-    from rloom.planning.estimate import Estimate, Seating
+    from rloom.planning.estimate import Estimate
 
 
 def run(job: str, cluster: Mapping[str, Any], config: ConfigSource, *overrides: ConfigSource) -> Estimate:
@@ -31,29 +29,20 @@ def run(job: str, cluster: Mapping[str, Any], config: ConfigSource, *overrides: 
 
     # Torch takes seconds to import, and a mistake in the config should not wait for it.
     from rloom.planning.advice import explain_shortfall
+    from rloom.planning.choice import choose
     from rloom.planning.display import show_estimate
     from rloom.planning.estimate import Planner
 
     planner = Planner(settings, place)
-    estimate = planner.estimate(find_cluster(described))
-    show_estimate(estimate)
+    choice = choose(planner, find_cluster(described))
+    show_estimate(estimate := choice.estimate)
+    if choice.changes:
+        say(choice.notice)
     if not estimate.fits:
         raise UserError(explain_shortfall(planner, estimate))
     if all(use.supply is not None for use in estimate.gpus or estimate.hosts):
         say("The job fits.", "bold")
     return estimate
-
-
-def place(roles: Mapping[str, Role], gpus: int, placement: str) -> Seating:
-    """Seat the roles as a job would."""
-    requests = tuple((name, Request(role.workers, role.gpus_per_worker)) for name, role in roles.items())
-    return _seating(requests, gpus, placement)
-
-
-@lru_cache(maxsize=64)  # the search for a change that fits varies much else
-def _seating(requests: tuple[tuple[str, Request], ...], gpus: int, placement: str) -> Seating:
-    plan = plan_placement(dict(requests), Supply(cpus=1, gpus=gpus), placement)  # CPUs decide no seat
-    return {name: [seat.bundle if seat.gpus else None for seat in seats] for name, seats in plan.seats.items()}
 
 
 def find_cluster(described: ClusterSettings) -> Cluster:
@@ -76,17 +65,14 @@ def _this_machine() -> Cluster:
 
 
 def _ray_cluster() -> Cluster:
-    """Ray does not tell a GPU's size. Where this machine has GPUs, the others are taken to be like them."""
-    import ray
-
     from cluster.connection import connect
+    from cluster.survey import survey
 
     with connect():
-        offers = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-    if not offers:
+        cluster, _ = survey()
+    if not cluster.nodes:
         raise UserError("The job needs CPUs, and the cluster offers none. Add a worker node, or give `--nodes`.")
-    nodes = [Node(int(offer.get("GPU", 0)), int(offer.get("memory", 0)) or None) for offer in offers]
-    return replace(_this_machine(), nodes=tuple(sorted(nodes, key=lambda node: -node.gpus)))
+    return cluster
 
 
 if __name__ == "__main__":

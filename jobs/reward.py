@@ -88,7 +88,7 @@ def run(
     from rloom.ranking.setup import prepare
 
     setup, data = prepare(settings.model_copy(update={"output_dir": str(folder)}), train_dataset, eval_dataset)
-    with connect(), start_workers(setup.config) as workers:
+    with connect(), start_workers(setup.config, setup.longest_text) as workers:
         return run_on(workers, setup, data, callbacks)
 
 

@@ -64,10 +64,9 @@ class Cluster:
             timeout=400,
         )
 
-    def _start(self, flags, gpus, address, within):
-        flags += (
-            f" --block --num-cpus 4 --num-gpus {gpus} --object-store-memory 200000000 --dashboard-agent-listen-port 0"
-        )
+    def _start(self, flags, gpus, address, within, cpus=4):
+        flags += f" --block --num-cpus {cpus} --num-gpus {gpus}"
+        flags += " --object-store-memory 200000000 --dashboard-agent-listen-port 0"
         flags += f" --node-ip-address {address}" if address else ""
         log, environment = (
             Path(self.home, f"node-{len(self.nodes)}.log"),

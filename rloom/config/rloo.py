@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from rloom.config.generating import GeneratingConfig, RolloutRole
 from rloom.config.schema import (
     INCIDENTAL,
-    FrozenRole,
+    IdlingRole,
     Role,
     Section,
     TrainingConfig,
@@ -75,7 +75,7 @@ class SampleLogSettings(Section):
     """Groups of each step to write to `completions.jsonl`."""
 
 
-class ReferenceRole(FrozenRole):
+class ReferenceRole(IdlingRole):
     workers: Annotated[int | None, INCIDENTAL] = Field(None, ge=0)
     """Actors in the role; 0 uses a LoRA policy's own base weights. Unset: 0 with LoRA, else fitted."""
     model_name_or_path: str | None = None

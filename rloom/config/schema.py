@@ -195,6 +195,10 @@ class Role(Section):
     def offloads_parameters(self) -> bool:
         return self.offload in ("parameters", "all")
 
+    @property
+    def offloads_when_idle(self) -> bool:
+        return False
+
     @model_validator(mode="before")
     @classmethod
     def _offload_as_a_switch(cls, values: Any) -> Any:
@@ -229,6 +233,22 @@ class FrozenRole(Role):
         return stage
 
 
+class IdlingRole(FrozenRole):
+    offload: Annotated[Literal["auto", "none", "idle", "parameters", "all"], INCIDENTAL] = "auto"  # type: ignore[assignment]
+    """Keep the weights in host memory: while `idle` (stage 0), or always (`parameters` or `all`; stage 3).
+    `auto` is `idle` if a shared GPU needs the room."""
+
+    @property
+    def offloads_when_idle(self) -> bool:
+        return self.offload == "idle"
+
+    @model_validator(mode="after")
+    def _only_a_replica_idles(self) -> Self:
+        if self.offloads_when_idle and self.zero_stage == 3:
+            raise ValueError("`offload: idle` needs `zero_stage: 0`. Shards take `offload: parameters`.")
+        return self
+
+
 class WorkerSettings(Section):
     """Roles"""
 
@@ -236,6 +256,10 @@ class WorkerSettings(Section):
     """Tokens in one forward pass on one worker. It changes memory and speed, never the result."""
     placement_timeout: Annotated[float, INCIDENTAL] = Field(45, gt=0)
     """Seconds to wait for resources that other jobs hold."""
+    autoscale_timeout: Annotated[float, INCIDENTAL] = Field(900, ge=0)
+    """Seconds to wait for nodes that an autoscaler is starting. With 0, the job makes do with those that are up."""
+    check_memory: Annotated[bool, INCIDENTAL] = True
+    """Estimate memory before any weights load: refuse models that cannot fit, and settle `auto` layouts by it."""
 
 
 class CommandConfig(Section):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from rloom.config.schema import INCIDENTAL, Dtype, FrozenRole, InputStyle, JobConfig, OneOrMany, Section
+from rloom.config.schema import INCIDENTAL, Dtype, IdlingRole, InputStyle, JobConfig, OneOrMany, Section
 from rloom.config.services import ServiceSettings, check_url
 
 
@@ -82,7 +82,7 @@ class RewardSettings(Section):
         return self
 
 
-class RewardRole(FrozenRole):
+class RewardRole(IdlingRole):
     dtype: Dtype = "auto"
     """The reward model's precision. `auto` is the run's `dtype` on a GPU and float32 on the CPU."""
 

@@ -1,23 +1,27 @@
 """The smallest changes that would make a job fit. Each is estimated before it is proposed."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rloom.config.generating import GeneratingConfig
-from rloom.config.schema import JobConfig, Role, TrainingConfig, WeightSettings
+from rloom.config.rloo import RlooConfig
+from rloom.config.schema import IdlingRole, JobConfig, Role, TrainingConfig, WeightSettings
 from rloom.errors import UserError
-from rloom.planning.estimate import Estimate, Planner
+from rloom.planning.changes import Changes, as_flags, changed
+from rloom.planning.estimate import Estimate, Planner, uses_vllm
+from rloom.planning.state import weight_bytes
 from rloom.planning.supply import Cluster
+from rloom.planning.vllm import splits_into
 
-Changes = dict[str, Any]  # by dotted key
 Lever = list[tuple[int, Changes]]  # changes that exclude each other, each with a rank for how much it slows the job
 
 _HALVED = ("max_tokens_per_microbatch", "rollout.max_batch_size")
 _FEWEST_TOKENS = 256
 _GPUS_OF_A_FULL_NODE = 8
 _MOST_NODES = 64
+_TENSOR_PARALLEL_SIZES = (2, 4, 8, 16, 32)
 
 
 @dataclass(frozen=True)
@@ -30,8 +34,7 @@ class Proposal:
     def flags(self) -> str:
         nodes = self.cluster.nodes if self.cluster else ()
         size = {"nodes": len(nodes), "gpus_per_node": nodes[0].gpus} if nodes else {}
-        words = {key: "null" if value is None else str(value).lower() for key, value in (size | self.changes).items()}
-        return " ".join(f"--{key} {word}" for key, word in words.items())
+        return as_flags(size | self.changes)
 
 
 def proposals(planner: Planner, estimate: Estimate) -> list[Proposal]:
@@ -43,9 +46,13 @@ def proposals(planner: Planner, estimate: Estimate) -> list[Proposal]:
 
 def explain_shortfall(planner: Planner, estimate: Estimate) -> str:
     """The message for a job that does not fit."""
+    return "\n".join(["The job does not fit.", *estimate.shortfalls(), *advice_for(planner, estimate)])
+
+
+def advice_for(planner: Planner, estimate: Estimate) -> list[str]:
     advice = [f"{proposal.kind}: {proposal.flags}" for proposal in proposals(planner, estimate)]
     nothing = "No setting makes it fit, nor do more GPUs of this size. It needs more memory, or a smaller model."
-    return "\n".join(["The job does not fit.", *estimate.shortfalls(), *(advice or [nothing])])
+    return advice or [nothing]
 
 
 class _Search:
@@ -57,7 +64,7 @@ class _Search:
             for name, role in estimate.roles.items()
             if getattr(getattr(planner.config, name), "zero_stage", None) is not None
         }
-        self._config = _changed(planner.config, stages)
+        self._config = changed(planner.config, stages)
 
     def on_this_cluster(self) -> Proposal | None:
         for kind, given in self._concessions():
@@ -68,8 +75,7 @@ class _Search:
     def on_more_gpus(self) -> Proposal | None:
         """Without offloading, which more GPUs are there to avoid."""
         estimate = self._estimate
-        samplers = [role for role in estimate.roles.values() if role.duty.sampling and role.layout.cuda]
-        if not estimate.gpus or any(estimate.exceeds_a_gpu(role.memory.whole_weights) for role in samplers):
+        if not estimate.gpus or (estimate.oversized_samplers and not self._split_samplers()):
             return None
         larger, best = _larger_clusters(estimate.cluster), None
         low, high, at = 0, len(larger), 0
@@ -89,12 +95,14 @@ class _Search:
         if isinstance(config, TrainingConfig) and not config.use_peft:
             lora = {"use_peft": True}
             yield "It would fit with LoRA, which changes what is trained", lora
-        if isinstance(config, WeightSettings) and not config.load_in_4bit:
+        if isinstance(config, WeightSettings) and not config.load_in_4bit and not uses_vllm(config):
             four_bits = {"load_in_4bit": True} | ({"load_in_8bit": False} if config.load_in_8bit else {})
             yield "It would fit in 4 bits, which changes the model's outputs", lora | four_bits
 
     def _least(self, cluster: Cluster, given: Changes, offloads: bool) -> Changes | None:
         levers = [[(0, {}), *lever] for lever in self._levers(offloads)]
+        if "load_in_4bit" not in given and (splits := self._split_samplers()):
+            levers.insert(0, splits if self._estimate.oversized_samplers else [(0, {}), *splits])
         for choice in sorted(itertools.product(*levers), key=lambda choice: sum(cost for cost, _ in choice)):
             changes = given | {key: value for _, own in choice for key, value in own.items()}
             if self._fits(cluster, changes):
@@ -118,6 +126,30 @@ class _Search:
             if name != "rollout":
                 yield list(_layouts(name, role.layout.role, role.duty.trained, offloads and role.layout.cuda))
 
+    def _split_samplers(self) -> Lever:
+        """Tensor-parallel engines, for a policy whose weights take half of a sampler's GPU or more."""
+        config, estimate = self._config, self._estimate
+        if not isinstance(config, RlooConfig) or config.quantization:
+            return []
+        sampler, role = estimate.roles.get("rollout", estimate.roles["policy"]), config.rollout
+        if not sampler.layout.cuda or not estimate.exceeds_a_gpu(2 * sampler.memory.whole_weights):
+            return []
+        shape = sampler.duty.shape
+        whole = weight_bytes(shape, sampler.layout.width, None)
+        sizes = [
+            size
+            for size in _TENSOR_PARALLEL_SIZES
+            if size > role.tensor_parallel_size
+            and splits_into(shape, size)
+            and not estimate.exceeds_a_gpu(whole // size)
+        ]
+        sizes = [size for size in sizes if size <= _GPUS_OF_A_FULL_NODE] or sizes[:2]  # across nodes it is slow
+        keys = ("rollout.engine", "rollout.tensor_parallel_size", "rollout.workers")
+        return [
+            (cost, dict(zip(keys, ("vllm", size, max(size, role.workers // size * size)), strict=True)))
+            for cost, size in enumerate(sizes, 5)
+        ]
+
     def _relaxed(self, cluster: Cluster, changes: Changes) -> Changes:
         """Sizes are tried at their least. Halve them only as often as it takes."""
         for key in reversed(_HALVED):
@@ -128,7 +160,7 @@ class _Search:
 
     def _fits(self, cluster: Cluster, changes: Changes) -> bool:
         try:
-            return self._planner.estimate(cluster, _changed(self._config, changes)).fits
+            return self._planner.estimate(cluster, changed(self._config, changes)).fits
         except UserError:  # such as int8 weights at stage 3
             return False
 
@@ -136,12 +168,16 @@ class _Search:
 def _layouts(name: str, role: Role, trained: bool, offloads: bool) -> Iterator[tuple[int, Changes]]:
     """Those that hold less on the device than the settled `role` does."""
     options = [(2, 2, "none"), (3, 3, "none"), (10, 2, "optimizer"), (13, 3, "optimizer"), (20, 3, "all")]
+    if offloads and isinstance(role, IdlingRole) and role.zero_stage == 0 and not role.offloads_when_idle:
+        yield 6, {f"{name}.offload": "idle"}
     for cost, stage, offload in options if trained else [(3, 3, "none"), (10, 3, "parameters")]:
         changes: Changes = {f"{name}.zero_stage": stage} if stage != role.zero_stage else {}
         if offload not in ("none", role.offload):
             if not offloads or role.offload == "all" or (role.offloads_parameters and offload != "all"):
                 continue
             changes[f"{name}.offload"] = offload
+        elif role.offloads_when_idle:  # which shards cannot
+            changes[f"{name}.offload"] = "none"
         if changes and stage >= (role.zero_stage or 0):
             yield cost, changes
 
@@ -164,11 +200,3 @@ def _halves(size: int, least: int) -> Iterator[int]:
 def _setting(config: JobConfig, key: str) -> Any:
     role, _, name = key.rpartition(".")
     return getattr(getattr(config, role) if role else config, name)
-
-
-def _changed(config: JobConfig, changes: Mapping[str, Any]) -> JobConfig:
-    update: dict[str, Any] = {}
-    for key, value in changes.items():
-        role, dot, name = key.partition(".")
-        update[role] = update.get(role, getattr(config, role)).model_copy(update={name: value}) if dot else value
-    return config.model_copy(update=update)

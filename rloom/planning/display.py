@@ -41,7 +41,8 @@ def _placement(name: str, role: RolePlan) -> dict[str, str]:
         "workers": str(len(role.gpus)),
         "nodes": _ranges(role.nodes),
         "GPUs": _ranges(gpus) or "CPU",
-        "ZeRO": f"{settings.zero_stage}" + ("" if settings.offload == "none" else f", offload {settings.offload}"),
+        "ZeRO": f"{settings.zero_stage}"
+        + ("" if settings.offload in ("none", "auto") else f", offload {settings.offload}"),
         "dtype": ", ".join(filter(None, (role.layout.dtype, role.duty.quantization))),
     }
 

@@ -75,7 +75,7 @@ def _rloo(config: RlooConfig, catalogue: Catalogue, longest: int | None) -> Duti
     step = replace(_generated(config, policy, longest), samples=config.num_generations, groups=config.prompts_per_step)
     sampling = [] if config.rollout.workers else [step]
     held_out = config.dataset_test_split or config.eval_dataset_name or config.eval_dataset_size or config.eval_steps
-    if held_out and config.eval_steps != 0:
+    if held_out and config.eval_steps != 0 and config.rollout.engine != "vllm":  # which evaluates too
         sampling.append(replace(step, samples=config.num_generations_eval, groups=config.max_eval_prompts))
 
     shape = catalogue.shape(policy, step.longest, config)

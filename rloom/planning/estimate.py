@@ -3,13 +3,15 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
+from rloom.config.rloo import RlooConfig
 from rloom.config.roles import Hardware, settle_frozen, settle_trained
 from rloom.config.schema import JobConfig, Role, TrainingConfig
 from rloom.config.scoring import ScoringConfig
 from rloom.planning.catalogue import Catalogue
 from rloom.planning.duties import Duties, Duty, duties_of, trained_model
-from rloom.planning.memory import Memory, memory_of
+from rloom.planning.memory import Floor, Memory, memory_of, vllm_memory
 from rloom.planning.state import Layout
 from rloom.planning.supply import Cluster, gib
 from rloom.training.preparation import following_adapter
@@ -37,6 +39,7 @@ class Use:
     number: int
     roles: tuple[str, ...]
     need: int
+    floor: int  # the part of the need that is model state
     supply: int | None
 
     @property
@@ -57,6 +60,21 @@ class Estimate:
         """Memory of unknown size counts as enough."""
         return not any(use.excess for use in (*self.gpus, *self.hosts))
 
+    @property
+    def holds_its_models(self) -> bool:
+        """If not, no error in the rest of the estimate could save the job."""
+        sizes = [(use, self.cluster.gpu_memory) for use in self.gpus] + [(use, use.supply) for use in self.hosts]
+        return all(size is None or use.floor <= size for use, size in sizes)
+
+    @property
+    def oversized_samplers(self) -> dict[str, RolePlan]:
+        """The roles that cannot put the weights that they sample with on a GPU."""
+        return {
+            name: role
+            for name, role in self.roles.items()
+            if role.duty.sampling and role.layout.cuda and self.exceeds_a_gpu(role.memory.whole_weights)
+        }
+
     def shortfalls(self) -> list[str]:
         """Need and supply of the worst GPU and the worst node, if they fall short."""
         gpu, host = (max(uses, key=lambda use: use.excess, default=None) for uses in (self.gpus, self.hosts))
@@ -64,18 +82,20 @@ class Estimate:
         if gpu and gpu.excess:
             lines.append(
                 f"GPU {gpu.number} ({', '.join(gpu.roles)}) needs {gib(gpu.need)} GiB, "
-                f"and has {gib(gpu.supply or 0)} GiB usable of {gib(self.cluster.gpu_memory or 0)}."
+                f"and has {gib(gpu.supply or 0)} GiB usable of {gib(self.cluster.gpu_memory or 0)}. "
+                f"Model state is {gib(gpu.floor)} GiB of that need."
             )
         if host and host.excess:
             lines.append(
                 f"Node {host.number} needs {gib(host.need)} GiB of host memory, and has {gib(host.supply or 0)} GiB."
             )
-        return lines + [
-            f"The {name} is too big to gather on one GPU: sampling needs all {gib(role.memory.whole_weights)} GiB of "
-            "its weights on each, whatever the ZeRO stage or the number of GPUs. rloom has no tensor parallelism."
-            for name, role in self.roles.items()
-            if role.duty.sampling and role.layout.cuda and self.exceeds_a_gpu(role.memory.whole_weights)
-        ]
+        if self.oversized_samplers and not uses_vllm(self.config):
+            whole = max(role.memory.whole_weights for role in self.oversized_samplers.values())
+            lines.append(
+                f"The policy is too big to gather on one GPU: sampling needs all {gib(whole)} GiB of its weights on "
+                "each, whatever the ZeRO stage or the number of GPUs. Only vLLM, in `rloom rloo`, splits them."
+            )
+        return lines
 
     def exceeds_a_gpu(self, size: int) -> bool:
         return self.cluster.usable_gpu_memory is not None and size > self.cluster.usable_gpu_memory
@@ -104,15 +124,24 @@ class Planner:
 
         # Ray packs a job onto as few nodes as it can.
         node_of = [number for number, node in enumerate(cluster.nodes) for _ in range(node.gpus)]
-        roles = {}
+        roles, sleeps = {}, _samplers_sleep(config, seating)
         for name, own in duties.items():
             role = role_of(config, name)
             optim = config.optim if own[0].trained and isinstance(config, TrainingConfig) else None
             layout = Layout(role, getattr(role, "dtype", config.dtype), on_gpus[name], optim)
-            duty, memory = max(((duty, memory_of(duty, layout, config)) for duty in own), key=lambda pair: pair[1].peak)
+            if name == "rollout" and uses_vllm(config):
+                memories = [vllm_memory(duty, layout, config, sleeps, cluster.gpu_memory) for duty in own]
+            else:
+                memories = [memory_of(duty, layout, config) for duty in own]
+            duty, memory = max(zip(own, memories, strict=True), key=lambda pair: pair[1].peak)
             nodes = [0 if gpu is None else node_of[gpu] for gpu in seating[name]]
             roles[name] = RolePlan(duty, layout, memory, seating[name], nodes)
-        return Estimate(config, cluster, roles, _gpu_uses(roles, cluster), _host_uses(roles, cluster))
+        gpus = _gpu_uses(roles, cluster, overlap=_roles_overlap(config) and not sleeps)
+        return Estimate(config, cluster, roles, gpus, _host_uses(roles, cluster))
+
+
+def uses_vllm(config: JobConfig) -> TypeGuard[RlooConfig]:
+    return isinstance(config, RlooConfig) and config.rollout.engine == "vllm"
 
 
 def role_of(config: JobConfig, name: str) -> Role:
@@ -129,29 +158,53 @@ def _settled(config: JobConfig, duties: Duties, hardware: Mapping[str, Hardware]
     return settle_frozen(config, frozen) if isinstance(config, ScoringConfig) else config
 
 
-def _gpu_uses(roles: Mapping[str, RolePlan], cluster: Cluster) -> list[Use]:
+def _samplers_sleep(config: JobConfig, seating: Seating) -> bool:
+    if not uses_vllm(config):
+        return False
+    others = {gpu for name, gpus in seating.items() if name != "rollout" for gpu in gpus if gpu is not None}
+    return config.rollout.sleeps(not others.isdisjoint(seating["rollout"]), config.max_staleness)
+
+
+def _roles_overlap(config: JobConfig) -> bool:
+    if not isinstance(config, RlooConfig) or not config.rollout.workers:
+        return False
+    return config.rollout.stream_parts > 1 or config.max_staleness > 0
+
+
+def _gpu_uses(roles: Mapping[str, RolePlan], cluster: Cluster, overlap: bool) -> list[Use]:
     occupants: dict[int, tuple[str, ...]] = defaultdict(tuple)
     for name, role in roles.items():
         for gpu in role.gpus:
             if gpu is not None:
                 occupants[gpu] += (name,)
-    needs = {names: _shared_peak({name: roles[name].memory for name in names}) for names in set(occupants.values())}
+    needs = {
+        names: (
+            _shared_peak({name: roles[name].memory for name in names}, overlap),
+            _shared_peak({name: roles[name].memory.floor for name in names}, overlap=False),
+        )
+        for names in set(occupants.values())
+    }
     supply = cluster.usable_gpu_memory
-    return [Use(gpu, names, needs[names], supply) for gpu, names in sorted(occupants.items())]
+    return [Use(gpu, names, *needs[names], supply) for gpu, names in sorted(occupants.items())]
 
 
-def _shared_peak(memories: Mapping[str, Memory]) -> int:
-    """Every role's model stays on the GPU. The policy has its turns alone, and the others work at the same time."""
+def _shared_peak(memories: Mapping[str, Memory | Floor], overlap: bool) -> int:
+    """Without overlap, the policy and the samplers each have their turns alone, and the others work together."""
     working = {name: memory.peak - memory.resident for name, memory in memories.items()}
-    return sum(memory.resident for memory in memories.values()) + max(working.pop("policy", 0), sum(working.values()))
+    alone = [] if overlap else [working.pop(name, 0) for name in ("policy", "rollout")]
+    return sum(memory.resident for memory in memories.values()) + max([*alone, sum(working.values())])
 
 
 def _host_uses(roles: Mapping[str, RolePlan], cluster: Cluster) -> list[Use]:
-    needs: Counter[int] = Counter()
+    needs, floors = Counter[int](), Counter[int]()
     occupants: dict[int, tuple[str, ...]] = defaultdict(tuple)
     for name, role in roles.items():
         needs[role.nodes[0]] += role.memory.export
         for node, workers in Counter(role.nodes).items():
             needs[node] += workers * role.memory.host
+            floors[node] += workers * role.memory.floor.host
             occupants[node] += (name,)
-    return [Use(node, occupants[node], need, cluster.nodes[node].host_memory) for node, need in sorted(needs.items())]
+    return [
+        Use(node, occupants[node], need, floors[node], cluster.nodes[node].host_memory)
+        for node, need in sorted(needs.items())
+    ]

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 from rloom.config.generating import GeneratingConfig
+from rloom.config.rloo import RlooConfig
 from rloom.config.schema import JobConfig
 from rloom.planning import working
 from rloom.planning.duties import Duty
-from rloom.planning.state import Layout, State, model_state, update_bytes, weight_bytes
+from rloom.planning.state import Layout, State, model_state, scale_bytes, update_bytes, weight_bytes
 from rloom.planning.supply import GIB
+from rloom.planning.vllm import engine_share
 from rloom.training import zero
 
 # Allowances, not measurements: for a process's CUDA context and NCCL buffers, and for its libraries in host memory.
@@ -17,19 +19,29 @@ _LIVE_PARAMETERS = 10**9  # what ZeRO-3 keeps gathered during a pass, to use it 
 
 
 @dataclass(frozen=True)
+class Floor:
+    """The part that is weights, gradients and optimizer, and so follows from the model's size alone."""
+
+    resident: int = 0
+    peak: int = 0
+    host: int = 0
+
+
+@dataclass(frozen=True)
 class Memory:
     """In bytes, on the worker's device unless it says otherwise."""
 
     state: State
-    buffers: int  # the CUDA context, and DeepSpeed's bucket for gradients
+    buffers: int  # the CUDA context, and DeepSpeed's bucket for gradients or vLLM's room for new weights
     activations: int
     kv_cache: int
     gathered: int  # the whole weights that a sharded model needs to sample, or to be quantised as it loads
     resident: int  # what stays between the role's turns
     peak: int
-    whole_weights: int  # of one unsharded copy, wherever it is
+    whole_weights: int  # of one unsharded copy, wherever it is; or the worker's share of a vLLM engine's
     host: int  # of its node's memory, at most
     export: int  # more of that on the first rank, while it writes the model
+    floor: Floor
 
 
 def memory_of(duty: Duty, layout: Layout, config: JobConfig) -> Memory:
@@ -51,14 +63,40 @@ def memory_of(duty: Duty, layout: Layout, config: JobConfig) -> Memory:
 
     # Stages 0 and 2 free their gradients with each update, so sampling has that room.
     freed, update = state.gradients if role.zero_stage in (0, 2) else 0, update_bytes(shape, layout)
-    resident = state.total - freed - update + buffers
-    peak = resident + max(freed + activations, update, gathered + kv_cache + decoding)
+    kept = state.total - freed - update
+    peak = kept + buffers + max(freed + activations, update, gathered + kv_cache + decoding)
+    least = kept + max(freed, update, gathered)
+    if role.offloads_when_idle and layout.cuda:
+        kept = scale_bytes(shape, duty.quantization)
+        offloaded = State(state.weights - kept)
 
     # Weights that are neither sharded nor quantised as they load pass through the host, before anything is offloaded.
     loading = 0 if sharded or duty.quantization else whole
     host = _PROCESS + (max(offloaded.total, loading) if layout.cuda else offloaded.total + peak)
     export = layout.width * shape.trainable if duty.trained else 0
-    return Memory(state, buffers, max(activations, decoding), kv_cache, gathered, resident, peak, whole, host, export)
+    floor = Floor() if shape.stored_quantized else Floor(kept, least, offloaded.total + least * (not layout.cuda))
+    activations = max(activations, decoding)
+    return Memory(state, buffers, activations, kv_cache, gathered, kept + buffers, peak, whole, host, export, floor)
+
+
+def vllm_memory(duty: Duty, layout: Layout, config: RlooConfig, sleeps: bool, gpu_memory: int | None) -> Memory:
+    share, context = engine_share(duty, layout, config, gpu_memory), _CUDA_CONTEXT * layout.cuda
+    awake = context + share.weights + share.kv_cache
+    peak, parked = awake + max(share.activations, share.update), share.parked * sleeps
+    floor = Floor(0 if sleeps else share.weights, share.weights, parked if layout.cuda else share.weights)
+    return Memory(
+        State(share.weights),
+        buffers=context + share.update,
+        activations=share.activations,
+        kv_cache=share.kv_cache,
+        gathered=0,
+        resident=context if sleeps else awake,
+        peak=peak,
+        whole_weights=share.weights,
+        host=_PROCESS + (parked if layout.cuda else peak),
+        export=0,
+        floor=Floor() if duty.shape.stored_quantized else floor,
+    )
 
 
 def _sampling_bytes(duty: Duty, layout: Layout, config: JobConfig) -> tuple[int, int]:

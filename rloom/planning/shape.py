@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rloom.models.loading import without_peft_wrapper
@@ -20,14 +20,18 @@ class ModelShape:
     quantizable: int  # those in the matrices that bitsandbytes replaces
     largest: int  # the parameters of the largest tensor
     largest_trainable: int
+    layer: int  # the parameters of the largest layer
     trainable_output: int  # those of a language model's output layer, unless it is frozen
     vocabulary: int  # the logits per token; 0 for a classifier
     layers: int
     hidden: int
+    heads: int
+    key_value_heads: int
     attention: int  # a token's queries in one layer
     key_value: int  # its keys, which are as many as its values
     feed_forward: int  # the intermediate values that a layer's MLP keeps of it for the backward pass
     packs: bool  # the samples of a prompt can share it
+    stored_quantized: bool  # so its weights take less than they are counted for
 
 
 def shape_of(model: nn.Module, longest: int) -> ModelShape:
@@ -38,6 +42,8 @@ def shape_of(model: nn.Module, longest: int) -> ModelShape:
     trainable = [parameter.numel() for parameter in model.parameters() if parameter.requires_grad]
     hidden, heads = config.hidden_size, _first(config, "num_attention_heads")
     head_width = _first(config, "head_dim") or hidden // max(1, heads)
+    key_value_heads = _first(config, "num_key_value_heads") or heads
+    layers = [layer for stack in model.modules() if isinstance(stack, nn.ModuleList) for layer in stack]
     gated = any(_GATE.search(name) for name, _ in model.named_parameters())
     inner = _first(config, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", "hidden_dim")
     return ModelShape(
@@ -50,14 +56,18 @@ def shape_of(model: nn.Module, longest: int) -> ModelShape:
         ),
         largest=max(sizes),
         largest_trainable=max(trainable, default=0),
+        layer=max((sum(map(Tensor.numel, layer.parameters())) for layer in layers), default=0),
         trainable_output=output.weight.numel() if output is not None and output.weight.requires_grad else 0,
         vocabulary=0 if output is None else config.vocab_size,
         layers=config.num_hidden_layers,
         hidden=hidden,
+        heads=heads,
+        key_value_heads=key_value_heads,
         attention=heads * head_width,
-        key_value=(_first(config, "num_key_value_heads") or heads) * head_width,
+        key_value=key_value_heads * head_width,
         feed_forward=(inner or 4 * hidden) * (_first(config, "num_experts_per_tok") or 1) * (4 if gated else 2),
         packs=packing_obstacle(pretrained, longest) is None and not getattr(config, "attn_logit_softcapping", None),
+        stored_quantized=bool(getattr(pretrained.config, "quantization_config", None)),
     )
 
 

@@ -46,8 +46,12 @@ class Layout:
 def weight_bytes(shape: ModelShape, width: int, quantization: Quantization | None, shards: int = 1) -> int:
     quantized = shape.quantizable if quantization else 0
     stored = (shape.parameters - quantized) * width + quantized * (0.5 if quantization == "4bit" else 1)
-    # The scales are no parameters, so ZeRO leaves them whole.
-    return math.ceil(stored / shards + (quantized * _NF4_SCALES if quantization == "4bit" else 0))
+    return math.ceil(stored / shards) + scale_bytes(shape, quantization)
+
+
+def scale_bytes(shape: ModelShape, quantization: Quantization | None) -> int:
+    """They are no parameters, so they are neither sharded nor offloaded while idle."""
+    return math.ceil(shape.quantizable * _NF4_SCALES) if quantization == "4bit" else 0
 
 
 def model_state(shape: ModelShape, layout: Layout, quantization: Quantization | None = None) -> tuple[State, State]:

@@ -1,6 +1,6 @@
 """A cluster, as far as a plan depends on it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 GIB = 2**30
 USABLE_SHARE = 0.95  # of a GPU; the rest is left to the allocator's fragmentation
@@ -25,6 +25,14 @@ class Cluster:
     @property
     def usable_gpu_memory(self) -> int | None:
         return self.gpu_memory and int(self.gpu_memory * USABLE_SHARE)
+
+    def with_gpus(self, gpus: int) -> "Cluster":
+        """With only its first so many."""
+        nodes = []
+        for node in self.nodes:
+            nodes.append(replace(node, gpus=min(node.gpus, gpus)))
+            gpus -= nodes[-1].gpus
+        return replace(self, nodes=tuple(nodes))
 
 
 def gib(size: float) -> str:

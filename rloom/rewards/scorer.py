@@ -15,6 +15,7 @@ from rloom.records import Group, by_group
 from rloom.rewards.scores import ModelScores
 from rloom.rewards.spec import RewardModelSpec
 from rloom.training.engine import Engine
+from rloom.training.idle import turns_of
 from rloom.training.ranks import Ranks
 
 
@@ -25,6 +26,7 @@ class Scorer:
         self._independent = spec.outputs == 1 or module.config.problem_type == "multi_label_classification"
         self.engine = Engine(module, role, role.dtype, ranks)
         self.model = HostedClassifier(module, self.engine, budget, spec.format.max_length, self._read_out)
+        self._turn = turns_of(module, role, ranks.device)
 
     def score(self, groups: Sequence[Group]) -> ModelScores:
         """This rank's share of the scores; the other samples hold 0."""
@@ -35,7 +37,8 @@ class Scorer:
         rows = [[entry for entry in islice(remaining, len(g.completions)) if len(entry.token_ids)] for g in groups]
         scores = np.full(len(inputs), np.nan)
         if readable.any():
-            scores[readable] = self.model.measure([row for row in rows if row])
+            with self._turn():
+                scores[readable] = self.model.measure([row for row in rows if row])
         if np.isinf(scores).any():
             raise RunError("The reward model gave an infinite score. Try `reward.dtype: float32`.")
         truncated = sum(entry.truncated for entry in inputs) if self.engine.ranks.rank == 0 else 0

@@ -16,6 +16,7 @@ from rloom.sampling.sampler import Sampler
 from rloom.sampling.stream import Stream
 from rloom.training.engine import Engine, TrainingEngine
 from rloom.training.export import export
+from rloom.training.idle import turns_of
 from rloom.training.ranks import Ranks
 
 
@@ -61,7 +62,9 @@ class Reference:
             module = CausalLM(load_causal(setup.reference, config, ranks.device), config.temperature)
         self.engine = Engine(module, config.reference, config.dtype, ranks)
         self.model = HostedModel(module, self.engine, config.max_tokens_per_microbatch, setup.longest_sequence)
+        self._turn = turns_of(module, config.reference, ranks.device)
 
     def logprobs(self, groups: Sequence[Group]) -> PerSample:
         """This rank's share of the completions' log-probs."""
-        return self.model.measure(groups, every_sample(groups)).logprob
+        with self._turn():
+            return self.model.measure(groups, every_sample(groups)).logprob

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cluster.placement import Request, Supply, by_node, plan_placement
+from cluster.placement import Request, Supply, by_node, fewest_gpus, plan_placement, share_of
 from rloom.errors import UserError
 
 ROLES = dict.fromkeys(("policy", "reference", "reward"), Request())
@@ -77,6 +77,21 @@ def test_a_plan_keeps_to_the_request_and_the_supply_and_never_puts_two_ranks_on_
         here = [seat for seats in plan.seats.values() for seat in seats if seat.bundle == number]
         assert sum(seat.gpus for seat in here) <= bundle.get("GPU", 0) + 1e-9
         assert sum(seat.cpus for seat in here) <= bundle["CPU"] + 1e-9
+
+
+@pytest.mark.parametrize(
+    ("free", "placement", "policy", "gpus"),
+    [(5, "auto", None, 5), (0, "auto", None, 1), (1, "separate", None, 3), (2, "auto", 6, 6)],
+)
+def test_a_job_is_fitted_to_the_free_gpus_or_to_the_fewest_that_it_must_wait_for(free, placement, policy, gpus):
+    assert share_of(Supply(16, 8), Supply(4, free), ROLES | {"policy": Request(policy)}, placement) == Supply(4, gpus)
+
+
+@given(st.tuples(requests, requests, requests), st.sampled_from(["auto", "separate", "colocated"]))
+def test_the_fewest_gpus_seat_a_job(asked, placement):
+    asked = dict(zip(ROLES, asked, strict=True))
+    gpus = fewest_gpus(asked, placement)
+    assert plan_placement(asked, Supply(16, gpus), placement).need.gpus == gpus
 
 
 def nodes_of(plan, nodes):

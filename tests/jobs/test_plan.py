@@ -8,6 +8,7 @@ import pytest
 import ray
 
 from actors.roles import start_workers
+from cluster.survey import sizes_here
 from jobs import plan
 from jobs.cli import main
 from rloom.config.loading import load_config
@@ -66,14 +67,15 @@ def test_it_shows_each_roles_place_and_memory_from_configs_alone(command):
         ("1b-lora", "qwen2.5-1.5b", "--gpus_per_node 1 --gpu_memory 24"),
         ("7b-one-node", "qwen2.5-7b", "--gpus_per_node 8 --gpu_memory 80"),
         ("7b-two-nodes", "qwen2.5-7b", "--nodes 2 --gpus_per_node 8 --gpu_memory 80"),
+        ("70b", "llama-3.1-70b", "--nodes 6 --gpus_per_node 8 --gpu_memory 80 --host_memory 500"),
     ],
 )
-def test_the_gpu_recipes_fit_even_with_a_reward_model_as_large_as_the_policy(
+def test_the_gpu_recipes_fit_even_with_a_reward_model_as_large_as_the_policy_up_to_8b(
     command, tmp_path, recipe, policy, cluster
 ):
-    model = folder_of(tmp_path, policy)
+    model, reward = folder_of(tmp_path, policy), folder_of(tmp_path, policy.replace("70b", "8b"))
     code, _, error = command(
-        f"--config {ROOT}/configs/rloo-{recipe}.yaml {RLOO.format(large=model, small=model)} {cluster}"
+        f"--config {ROOT}/configs/rloo-{recipe}.yaml {RLOO.format(large=model, small=reward)} {cluster}"
     )
     assert (code, error) == (0, "")
 
@@ -111,7 +113,8 @@ def test_every_job_can_be_planned(command, line, roles):
     ("line", "first"),
     [
         (
-            f"{RLOO} --gpus_per_node 4 --gpu_memory 24 --max_tokens_per_microbatch 16384 --prompts_per_step 16",
+            f"{RLOO} --gpus_per_node 4 --gpu_memory 24 --max_tokens_per_microbatch 16384 --prompts_per_step 16 "
+            "--placement separate",
             "--max_t",
         ),
         (f"{RLOO} --gpus_per_node 4 --gpu_memory 30 --prompts_per_step 256 --max_completion_length 2048", "--rollout."),
@@ -136,11 +139,69 @@ def test_no_fewer_gpus_than_proposed_would_do(command):
     assert [command(f"{line} --gpus_per_node {count}")[0] for count in (gpus - 1, gpus)] == [2, 0]
 
 
-def test_a_policy_too_big_to_gather_is_offered_no_more_gpus(command):
-    code, _, err = command(f"{RLOO} --nodes 2 --gpus_per_node 8 --gpu_memory 2 --policy.zero_stage 3")
+def test_a_policy_too_big_to_gather_is_offered_tensor_parallel_samplers(command, tmp_path):
+    model = folder_of(tmp_path, "llama-3.1-70b")
+    line = f"{RLOO.format(large=model, small='{small}')} --nodes 3 --gpus_per_node 8 --gpu_memory 80"
+    code, _, err = command(line)
     assert code == 2
-    assert "The policy is too big to gather on one GPU: sampling needs all 3.5 GiB" in err
-    assert "--nodes" not in err
+    assert "The policy is too big to gather on one GPU: sampling needs all 131.4 GiB" in err
+    changes = re.findall(r": (--.*)", err)
+    assert re.match(r"--rollout.engine vllm --rollout.tensor_parallel_size (\d) --rollout.workers \1 ", changes[0])
+    assert [command(f"{line} {change}")[0] for change in changes] == [0] * len(changes)
+
+
+def test_a_job_without_vllm_is_offered_no_more_gpus_for_a_policy_too_big_to_gather(command):
+    code, _, err = command("sample --model_name_or_path {large} --reward_funcs a:b --gpus_per_node 8 --gpu_memory 3")
+    assert (code, "too big to gather" in err, "--nodes" in err, "--rollout.engine" in err) == (2, True, False, False)
+
+
+VLLM = {"rollout.engine": "vllm", "rollout.max_batch_size": 8, "max_prompt_length": 100, "max_completion_length": 50}
+WEIGHTS = 2 * 1_881_214_976
+
+
+def test_a_vllm_worker_holds_its_share_of_the_weights_and_of_a_cache_that_shares_prompts(estimate):
+    roles = estimate(8, **VLLM, eval_steps=5, **{"rollout.tensor_parallel_size": 4, "policy.zero_stage": 3}).roles
+    policy, engine = roles["policy"].memory, roles["rollout"].memory
+    assert (policy.gathered, policy.kv_cache) == (0, 0)  # not even to evaluate
+    assert engine.state.total == WEIGHTS / 4
+    assert engine.kv_cache == 4 * (100 + 2 * 50) * 8 * 2 * 4096 * 2 / 4
+    assert engine.buffers == GIB + 2 * (202_383_360 + 32000 * 4096)  # a layer, and the embeddings
+
+
+def test_key_value_heads_that_are_fewer_than_an_engines_workers_are_replicated(estimate, tmp_path):
+    model = folder_of(tmp_path, "qwen2.5-1.5b", num_hidden_layers=2)  # it has two
+    plans = (estimate(8, **VLLM, model_name_or_path=model, **{"rollout.tensor_parallel_size": n}) for n in (1, 2, 4))
+    one, two, four = (own.roles["rollout"].memory.kv_cache for own in plans)
+    assert one == 2 * two == 2 * four
+
+
+def test_vllm_fills_the_share_of_its_gpu_that_it_is_given(command):
+    _, out, _ = command(
+        f"{RLOO} --rollout.engine vllm --rollout.gpu_memory_utilization 0.5 --gpus_per_node 8 --gpu_memory 80"
+    )
+    weights, activations, cache = (
+        float(re.search(rf"^ +{row} .* ([\d.]+) *$", out, re.MULTILINE)[1])
+        for row in ("weights", "activations", "KV cache")
+    )
+    assert weights + activations + cache == pytest.approx(40, abs=0.15)
+
+
+def test_a_sleeping_engine_leaves_only_its_context_and_parks_a_lora_base_on_the_host(estimate):
+    asleep, awake, lora = (
+        estimate(1, **VLLM, beta=0, **settings) for settings in ({}, {"rollout.sleep": False}, {"use_peft": True})
+    )
+    policy, reward, engine = (role.memory for role in asleep.roles.values())
+    assert (engine.resident, engine.host) == (GIB, GIB)
+    assert asleep.gpus[0].need == policy.peak + reward.resident + GIB
+    assert awake.gpus[0].need == policy.peak + reward.peak + engine.peak  # streaming has them all at work
+    parked = lora.roles["rollout"].memory
+    assert parked.host - GIB == parked.state.weights > WEIGHTS
+
+
+def test_an_idle_replica_leaves_the_gpu_to_the_policy_for_host_memory(estimate):
+    kept, idle = estimate(gpus=1), estimate(gpus=1, reference={"offload": "idle"})
+    assert kept.gpus[0].need - idle.gpus[0].need == WEIGHTS == idle.roles["reference"].memory.floor.host
+    assert kept.roles["reference"].memory.peak == idle.roles["reference"].memory.peak
 
 
 def test_roles_that_share_a_gpu_add_up(estimate):
@@ -169,7 +230,7 @@ def test_offloading_moves_memory_to_the_host_and_checkpointing_saves_it(estimate
     [{}, {"beta": 0}, {"use_peft": True}, {"use_peft": True, "reference.zero_stage": 3}, {"policy.workers": 2}],
 )
 def test_the_roles_are_those_that_the_job_starts(base, setup_of, monkeypatch, settings):
-    monkeypatch.setattr("actors.roles.start_roles", lambda config, actors, groups: list(actors))
+    monkeypatch.setattr("actors.roles.start_roles", lambda config, actors, *sizes: list(actors))
     planned = Planner(load_config(RlooConfig, base, settings), plan.place).estimate(Cluster((Node(0),)))
     assert list(planned.roles) == start_workers(setup_of(**settings))
 
@@ -182,6 +243,12 @@ def test_the_roles_are_those_that_the_job_starts(base, setup_of, monkeypatch, se
         (f"{RLOO} --gpu_memory 80GB", "`--gpu_memory` is '80GB'"),
         (f"{RLOO} --gpus_per_node 2 --policy.workers 3", "needs 3 GPUs (workers: policy 3"),
         (f"{RLOO} --gpus_per_node 0 --host_memory 4", "GiB of host memory, and has 4.0 GiB"),
+        (f"{RLOO} --gpus_per_node 8 --rollout.engine vllm --rollout.tensor_parallel_size 3", "one of 1, 2, 4, 8,"),
+        (
+            f"{RLOO} --gpus_per_node 8 --gpu_memory 80 --rollout.engine vllm --rollout.gpu_memory_utilization 0.01",
+            "gives it 0.8",
+        ),
+        (f"{RLOO} --reward.offload idle --reward.zero_stage 3", "needs `zero_stage: 0`"),
         (f"{RLOO} --load_in_4bit", "Set `use_peft: true`"),
     ],
 )
@@ -207,7 +274,7 @@ def test_it_plans_for_the_cluster_of_ray_address(cluster, models, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
     estimate = plan.run("score", {"host_memory": 7}, {"reward_model_name_or_path": models["small"]})
     assert (estimate.roles["reward"].gpus, estimate.cluster.nodes) == ([None], (Node(0, 7 * GIB),))
-    assert plan.find_cluster(cluster_settings({})).nodes == (Node(0, int(ray.cluster_resources()["memory"])),)
+    assert plan.find_cluster(cluster_settings({})).nodes == (Node(0, sizes_here(has_gpus=False).host),)
 
 
 def test_help_and_config_errors_wait_for_neither_torch_nor_ray():

@@ -1,0 +1,96 @@
+"""Settling `placement: auto` and `offload: auto` by memory, and a job's verdict on the outcome."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from rloom.config.schema import JobConfig
+from rloom.errors import UserError, first_line
+from rloom.planning.advice import advice_for
+from rloom.planning.changes import Changes, as_flags, changed
+from rloom.planning.estimate import Estimate, Placer, Planner
+from rloom.planning.supply import Cluster
+from rloom.planning.vllm import EngineCannotStart
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Choice:
+    estimate: Estimate
+    changes: Changes  # of settings that were `auto`
+
+    @property
+    def notice(self) -> str:
+        return f"The usual layout would not fit in memory, so the job takes {as_flags(self.changes)}."
+
+
+def choose(planner: Planner, cluster: Cluster) -> Choice:
+    """The first layout that fits; or else the first whose model state does; or else the usual one."""
+    choices = [Choice(planner.estimate(cluster), {})]
+    for changes in _alternatives(planner.config, choices[0].estimate):
+        if choices[-1].estimate.fits:
+            break
+        with suppress(UserError):
+            choices.append(Choice(planner.estimate(cluster, changed(planner.config, changes)), changes))
+    return max(choices, key=lambda choice: (choice.estimate.fits, choice.estimate.holds_its_models))
+
+
+def check_job(config: JobConfig, place: Placer, longest: int | None, clusters: list[Cluster]) -> Choice | None:
+    """On the first of `clusters` that holds its models. Only those have been measured, so only they refuse a job.
+
+    None if the planner cannot model it.
+    """
+    try:
+        with _quietly():
+            planner = Planner(config, place, longest)
+            for cluster in clusters:
+                if (choice := choose(planner, cluster)).estimate.holds_its_models:
+                    break
+            estimate = choice.estimate
+            explanation = [] if estimate.fits else [*estimate.shortfalls(), *advice_for(planner, estimate)]
+    except EngineCannotStart:
+        raise
+    except Exception as error:  # any architecture may come; a true fault will meet the workers too
+        log.info("Memory is not checked, since the planner cannot model the job: %s", first_line(error))
+        return None
+    if not estimate.holds_its_models:
+        escape = "To start all the same, set `--check_memory false`."
+        raise UserError("\n".join(["The job does not fit: its models alone are too large.", *explanation, escape]))
+    if choice.changes:
+        log.info("%s", choice.notice)
+    if explanation:
+        log.warning("%s", "\n".join(["By the planner's estimate, the job may run out of memory.", *explanation]))
+    if estimate.gpus and estimate.cluster.gpu_memory is None:
+        log.info("GPU memory is not checked, since `nvidia-smi` did not tell its size.")
+    return choice
+
+
+def _alternatives(config: JobConfig, usual: Estimate) -> Iterator[Changes]:
+    """The least slowing first. Idle weights cross the bus at every turn."""
+    if not usual.gpus or len(usual.roles) < 2:
+        return
+    idle = [
+        {f"{name}.offload": "idle"}
+        for name, role in usual.roles.items()
+        if role.layout.cuda and role.layout.role.offload == "auto" and role.layout.role.zero_stage == 0
+    ]
+    seatings: list[Changes] = [{}]
+    if getattr(config, "placement", None) == "auto":
+        seatings.append({"placement": "colocated"})
+        yield seatings[-1]
+    for offloads in [*idle, idle[0] | idle[1]] if len(idle) == 2 else idle:
+        yield from (seating | offloads for seating in seatings)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The job itself says what it makes of its settings, and once is enough."""
+    logger = logging.getLogger("rloom")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,84 @@
+"""A copy in host memory stands in for the GPU's."""
+
+import numpy as np
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from actors.reference import ReferenceActor
+from actors.reward import RewardActor
+from rloom.rewards.scorer import Scorer
+from rloom.rloo.policy import Reference
+from rloom.rloo.setup import prepare
+from rloom.sampling.stream import Purpose, Stream
+from rloom.training import idle
+from rloom.training.ranks import Ranks
+from tests import tiny
+
+
+@pytest.fixture
+def on_device(monkeypatch):
+    """The storages that were made there."""
+    made = []
+
+    def copy(host, device):
+        tensor = host.clone()
+        made.append(StorageWeakRef(tensor.untyped_storage()))
+        return tensor
+
+    monkeypatch.setattr(idle, "_device_copy", copy)
+    return made
+
+
+@pytest.fixture
+def groups(policy_of, setup_of):
+    return policy_of().sample(prepare(setup_of().config)[1].train.prompts[:2], 2, Stream(0, 0, Purpose.EVALUATION))
+
+
+@pytest.mark.parametrize("quantization", [{}, {"load_in_4bit": True}, {"load_in_8bit": True}], ids=str)
+def test_an_idle_reference_gives_the_same_and_leaves_no_weight_on_the_device(setup_of, groups, on_device, quantization):
+    settings = quantization | {"use_peft": True, "reference.workers": 1}
+    expected = Reference(setup_of(**settings), Ranks.alone()).logprobs(groups)
+    assert not on_device
+    reference = Reference(setup_of(**settings, **{"reference.offload": "idle"}), Ranks.alone())
+    weights = list(reference.engine.module.parameters())
+    at_rest = [weight.data_ptr() for weight in weights]
+    for turn in (1, 2):
+        np.testing.assert_array_equal(reference.logprobs(groups), expected)
+        assert len(on_device) == turn * len(weights)  # tied and int8 weights travel once
+        assert all(storage.expired() for storage in on_device)
+        assert [weight.data_ptr() for weight in weights] == at_rest
+
+
+def test_the_weights_as_loaded_are_freed_and_a_failed_turn_ends_at_rest(on_device):
+    model = tiny.causal(tie_word_embeddings=True).requires_grad_(False)
+    loaded = [StorageWeakRef(weight.untyped_storage()) for weight in model.parameters()]
+    buffers = [buffer.data_ptr() for buffer in model.buffers()]
+    weights = idle.IdleWeights(model, torch.device("cpu"))
+    assert all(storage.expired() for storage in loaded)
+    with pytest.raises(ZeroDivisionError), weights.on_device():
+        assert not any(storage.expired() for storage in on_device)
+        assert model.get_input_embeddings().weight is model.get_output_embeddings().weight
+        raise ZeroDivisionError
+    assert all(storage.expired() for storage in on_device)
+    assert [buffer.data_ptr() for buffer in model.buffers()] == buffers
+
+
+def test_an_idle_reward_model_scores_the_same(setup_of, groups, on_device):
+    kept, idling = (
+        Scorer(setup.reward_model, setup.config.reward, 4096, Ranks.alone()).score(groups).values
+        for setup in (setup_of(), setup_of(**{"reward.offload": "idle"}))
+    )
+    np.testing.assert_array_equal(kept, idling)
+    assert on_device
+    assert all(storage.expired() for storage in on_device)
+
+
+@pytest.mark.parametrize(("kind", "method"), [(ReferenceActor, "reference_logprobs"), (RewardActor, "score")])
+def test_an_actor_idles_if_the_job_found_memory_short(setup_of, groups, on_device, kind, method):
+    for own, idles in ((kind, False), (kind.idling(), True)):
+        actor = own.__new__(own)  # without Ray
+        actor.ranks, actor._cuda = Ranks.alone(), False
+        actor.load(setup_of())
+        getattr(actor, method)(groups)
+        assert bool(on_device) == idles
