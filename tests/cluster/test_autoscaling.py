@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
 
 from cluster import autoscaling
 from cluster.autoscaling import Answer, Patience
@@ -24,8 +24,10 @@ class Growing(Cluster):
 
     def start(self):
         gpu_node = {"resources": {"CPU": 4, "GPU": 2, "object_store_memory": 10**8}, "max_workers": 2}
-        types = {"head": {"resources": {"CPU": 0}, "max_workers": 0}, "gpu": gpu_node}
-        provider = {"type": "fake_multinode", "gcs_address": f"127.0.0.1:{self.port}", "launch_multiple": True}
+        types = {"ray.head.default": {"resources": {"CPU": 0}, "max_workers": 0}, "gpu": gpu_node}
+        # By its own name the provider would want a file of defaults that Ray's wheel lacks.
+        provider = {"type": "external", "module": f"{FakeMultiNodeProvider.__module__}.FakeMultiNodeProvider"}
+        provider |= {"gcs_address": f"127.0.0.1:{self.port}", "launch_multiple": True}
         provider |= dict.fromkeys(("use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check"), True)
         config = {
             "cluster_name": "growing",
@@ -33,17 +35,22 @@ class Growing(Cluster):
             "idle_timeout_minutes": 10,
             "provider": provider | {"head_node_id": FAKE_HEAD_NODE_ID},
             "available_node_types": {name: own | {"node_config": {}} for name, own in types.items()},
-            "head_node_type": "head",
+            "head_node_type": "ray.head.default",
             "auth": {},
             "file_mounts": {},
             "cluster_synced_files": [],
         }
+        commands = ("setup", "head_setup", "worker_setup", "initialization", "head_start_ray", "worker_start_ray")
+        config |= {f"{name}_commands": [] for name in commands}
         Path(self.home, "autoscaling.json").write_text(json.dumps(config))
         Path(self.home, "nvidia-smi").write_text("#!/bin/sh\necho 24576, 8.6\necho 24576, 8.6\n")
         Path(self.home, "nvidia-smi").chmod(0o755)
         self.environment["PATH"] = f"{self.home}{os.pathsep}{self.environment['PATH']}"
         self.environment |= {"PYTHONPATH": str(ROOT), "RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
-        self.environment |= {"RAY_enable_autoscaler_v2": "1", "RAY_NODE_TYPE_NAME": "head"}  # as `ray up` sets them
+        self.environment |= {
+            "RAY_enable_autoscaler_v2": "1",
+            "RAY_NODE_TYPE_NAME": "ray.head.default",
+        }  # as `ray up` sets them
         self.environment |= dict.fromkeys(
             ("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"), FAKE_HEAD_NODE_ID
         )
