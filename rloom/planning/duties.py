@@ -73,19 +73,20 @@ def _rloo(config: RlooConfig, catalogue: Catalogue, longest: int | None) -> Duti
     policy = trained_model(config, catalogue)
     reference = _reference(config, policy, catalogue)
     step = replace(_generated(config, policy, longest), samples=config.num_generations, groups=config.prompts_per_step)
-    sampling = [] if config.rollout.workers else [step]
+    sampling = [step]
     held_out = config.dataset_test_split or config.eval_dataset_name or config.eval_dataset_size or config.eval_steps
-    if held_out and config.eval_steps != 0 and config.rollout.engine != "vllm":  # which evaluates too
+    if held_out and config.eval_steps != 0:
         sampling.append(replace(step, samples=config.num_generations_eval, groups=config.max_eval_prompts))
 
     shape = catalogue.shape(policy, step.longest, config)
     if policy.spec.adapter and config.beta and reference is None:  # it keeps the adapter that it started from
         shape = replace(shape, parameters=shape.parameters + shape.trainable)
-    duties = {"policy": [Duty(shape, config.quantization, trained=True, passes=step, sampling=tuple(sampling))]}
+    in_place = () if config.rollout.workers else tuple(sampling)
+    duties = {"policy": [Duty(shape, config.quantization, trained=True, passes=step, sampling=in_place)]}
     if reference is not None:
         duties["reference"] = [Duty(catalogue.shape(reference, step.longest), config.quantization, passes=step)]
     if config.rollout.workers:  # it lacks the adapter that the policy started from, which is little
-        duties["rollout"] = [Duty(shape, config.quantization, sampling=(step,))]
+        duties["rollout"] = [Duty(shape, config.quantization, sampling=tuple(sampling))]
     return duties
 
 

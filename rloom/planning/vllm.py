@@ -10,6 +10,7 @@ from rloom.planning.duties import Duty
 from rloom.planning.shape import ModelShape
 from rloom.planning.state import Layout
 from rloom.planning.supply import gib
+from rloom.rloo.vllm import cache_tokens
 
 
 class EngineCannotStart(UserError):
@@ -42,8 +43,7 @@ def engine_share(duty: Duty, layout: Layout, config: RlooConfig, gpu_memory: int
         )
     weights = math.ceil(width * shape.parameters / workers)
     per_token = shape.layers * 2 * width * shape.key_value // max(1, min(workers, shape.key_value_heads))
-    groups = max(1, role.max_batch_size // step.samples)
-    cache = per_token * groups * (step.prompt + step.samples * step.completion)
+    cache = per_token * cache_tokens(config, step.longest)
     activations = working.decoding_bytes(shape, step, layout, role.max_batch_size, config.max_tokens_per_microbatch)
     if role.gpu_memory_utilization and gpu_memory and layout.cuda:
         budget, least = int(role.gpu_memory_utilization * gpu_memory), per_token * step.longest

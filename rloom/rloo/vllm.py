@@ -81,13 +81,18 @@ def vllm_setup(setup: "Setup", cuda: bool, sleeps: bool) -> VllmSetup:
     return VllmSetup(arguments | role.engine_kwargs | FIXED_ARGUMENTS, sampling, setup.tokenizer_places, sleeps)
 
 
+def cache_tokens(config: RlooConfig, longest: int) -> int:
+    """Of one engine: a full batch, or its share of a step if that is less. Each group has its prompt once."""
+    role, completion, samples = config.rollout, config.max_completion_length, config.num_generations
+    share = math.ceil(config.prompts_per_step * role.tensor_parallel_size / role.workers)
+    groups = min(max(1, role.max_batch_size // samples), share)
+    return groups * (longest - completion + samples * (completion + _SLACK_TOKENS)) + 2 * _LARGEST_BLOCK
+
+
 def _cache_bytes(setup: "Setup") -> int:
-    """One worker's part of the keys and values of a full batch, in which each group has its prompt once."""
-    config, role, model = setup.config, setup.config.rollout, setup.policy.config().get_text_config()
-    heads = model.num_attention_heads
-    own_heads = math.ceil((getattr(model, "num_key_value_heads", None) or heads) / role.tensor_parallel_size)
+    """Of one worker."""
+    config, model = setup.config, setup.policy.config().get_text_config()
+    heads, workers = model.num_attention_heads, config.rollout.tensor_parallel_size
+    own_heads = math.ceil((getattr(model, "num_key_value_heads", None) or heads) / workers)
     width = (getattr(model, "head_dim", None) or model.hidden_size // heads) * (4 if config.dtype == "float32" else 2)
-    completion, groups = config.max_completion_length, max(1, role.max_batch_size // config.num_generations)
-    groups = min(groups, math.ceil(config.prompts_per_step * role.tensor_parallel_size / role.workers))
-    per_group = setup.longest_sequence - completion + config.num_generations * (completion + _SLACK_TOKENS)
-    return (groups * per_group + 2 * _LARGEST_BLOCK) * model.num_hidden_layers * 2 * own_heads * width
+    return cache_tokens(config, setup.longest_sequence) * model.num_hidden_layers * 2 * own_heads * width
