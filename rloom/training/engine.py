@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from rloom.config.schema import Role, TrainingSettings
 from rloom.errors import RunError
 from rloom.training import zero
+from rloom.training.masters import Master
 from rloom.training.optimizer import build_optimizer, build_schedule
 from rloom.training.ranks import Ranks
+from rloom.training.trained import trained_parameters
 
 
 class Engine:
@@ -45,7 +47,7 @@ class Engine:
 
 @dataclass(frozen=True)
 class Update:
-    grad_norm: float  # before clipping
+    grad_norm: float  # before clipping; if it is not finite, the update was skipped
     learning_rate: float
 
 
@@ -61,43 +63,76 @@ class TrainingEngine(Engine):
         settings: TrainingSettings,
         updates_per_step: int = 1,
     ) -> None:
-        optimizer = build_optimizer(module, settings)
-        self._schedule = build_schedule(optimizer, settings, updates_per_step)
-        super().__init__(module, role, dtype, ranks, optimizer)
-        if self.stage == 0 and ranks.size == 1:
-            self._deepspeed.enable_backward_allreduce = False  # it would only copy the gradient there and back
+        self.trained = trained_parameters(module)
+        self.optimizer = build_optimizer(module, settings)
+        self.updates = 0  # skipped ones too: this is the schedule's position
+        self._schedule = build_schedule(self.optimizer, settings, updates_per_step)
+        super().__init__(module, role, dtype, ranks, self.optimizer)
+        if self.stage == 0:
+            for parameter in self.trained.values():
+                parameter.data = parameter.data.contiguous()  # as at the other stages, so that it has flat ranges
+            if ranks.size == 1:
+                self._deepspeed.enable_backward_allreduce = False  # it would only copy the gradient there and back
         self._max_norm = settings.max_grad_norm
         self._scale = 1.0
         self._norm = math.nan
-        optimizer.register_step_pre_hook(self._scale_and_clip)
+        self._updating = False
+        self._withheld: list[tuple[Tensor, Tensor | None]] = []
+        self.optimizer.register_step_pre_hook(self._scale_and_clip)
+        self.optimizer.register_step_post_hook(self._return_withheld)
 
     def backward(self, loss: Tensor) -> None:
         """Accumulate the gradient of this micro-batch's share of the global loss."""
         self._deepspeed.backward(loss * self.ranks.size)  # DeepSpeed averages over ranks; the shares must add up
 
     def step(self, scale: float = 1.0) -> Update:
-        """Multiply the accumulated gradient by `scale`, clip it, and update the weights."""
-        learning_rate = float(self._schedule.get_last_lr()[0])
-        self._scale, self._norm = scale, math.nan
+        """Multiply the accumulated gradient by `scale`, clip it, and update the weights.
+
+        A gradient that is not finite is dropped, on all ranks alike, and only the schedule moves.
+        """
+        learning_rate = self._schedule(self.updates)
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+        zero.count_unused_as_zero(self._deepspeed, self.trained.values())
+        self._scale, self._norm = scale, math.nan  # stages 1 to 3 skip by themselves, and then no hook runs
+        self._updating = True
         self._deepspeed.step()
-        if not math.isfinite(self._norm):  # stages 1 to 3 skip such an update without a word
-            raise RunError("The gradient is not finite. Lower `learning_rate`, or check the rewards for huge values.")
-        self._schedule.step()
+        self._updating = False
+        self.updates += 1
         return Update(self._norm, learning_rate)
+
+    def masters(self) -> list[Master]:
+        """This rank's fp32 weights. Only `step` changes them, so a failed forward or backward pass leaves them good."""
+        if self._updating:
+            raise RunError("An update failed half-way, so these weights and their optimizer state cannot be saved.")
+        return zero.masters(self._deepspeed, self.trained, self.ranks.rank)
+
+    def resume(self, updates: int) -> None:
+        """Go on from masters that have been overwritten. All ranks must call this together."""
+        zero.spread_masters(self._deepspeed)
+        self.updates = updates
 
     def _scale_and_clip(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         """The one point where every stage has its fp32 gradients reduced and not yet applied.
 
         ZeRO steps the optimizer once for each of its partitions, and each time shows it only that one.
         """
-        gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        weights = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        gradients = [p.grad for p in weights]
         norm = _norm(gradients) if self.stage == 0 else float(self._deepspeed.optimizer._global_grad_norm)
         self._norm = self._scale * norm
         factor = self._scale * (min(1.0, self._max_norm / (self._norm + 1e-6)) if self._max_norm else 1.0)
         if not math.isfinite(self._norm):
-            optimizer.zero_grad()
+            self._withheld = list(zip(weights, gradients, strict=True))
+            optimizer.zero_grad(set_to_none=True)  # torch passes over weights that have no gradient
         elif factor != 1.0:
             torch._foreach_mul_(gradients, factor)
+
+    def _return_withheld(self, *_: Any) -> None:
+        """With offloading, these gradients are pinned buffers that DeepSpeed makes once and fills for each update."""
+        for weights, gradient in self._withheld:
+            weights.grad = gradient
+        self._withheld = []
 
 
 def _norm(gradients: list[Tensor]) -> float:

@@ -1,11 +1,14 @@
 """The optimizer and its schedule. Torch's own, because DeepSpeed's need a compiler."""
 
+from collections.abc import Callable
+
 import torch
-from torch import nn
-from torch.optim.lr_scheduler import LRScheduler
+from torch import Tensor, nn
 from transformers import get_scheduler
 
 from rloom.config.schema import TrainingSettings
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def build_optimizer(module: nn.Module, settings: TrainingSettings) -> torch.optim.Optimizer:
@@ -28,11 +31,29 @@ def build_optimizer(module: nn.Module, settings: TrainingSettings) -> torch.opti
     )
 
 
-def build_schedule(optimizer: torch.optim.Optimizer, settings: TrainingSettings, updates_per_step: int) -> LRScheduler:
-    """The schedule moves with every update; the settings count in steps."""
+def build_schedule(
+    optimizer: torch.optim.Optimizer, settings: TrainingSettings, updates_per_step: int
+) -> Callable[[int], float]:
+    """From the count of updates so far to the next one's learning rate. The settings count in steps."""
     assert settings.max_steps is not None
     # The `constant` of transformers ignores a warm-up.
     name = "constant_with_warmup" if settings.lr_scheduler_type == "constant" else settings.lr_scheduler_type
-    return get_scheduler(
-        name, optimizer, settings.warmup_steps * updates_per_step, settings.max_steps * updates_per_step
-    )
+    warmup, total = settings.warmup_steps * updates_per_step, settings.max_steps * updates_per_step
+    share = get_scheduler(name, optimizer, warmup, total).lr_lambdas[0]
+    return lambda updates: settings.learning_rate * share(updates)
+
+
+def adam_step(optimizer: torch.optim.Optimizer) -> int:
+    """The count behind Adam's bias correction. It is 0 where there are no moments: with SGD, or before an update."""
+    [step] = {int(state["step"]) for state in optimizer.state.values() if state} or {0}
+    return step
+
+
+def start_moments(optimizer: torch.optim.Optimizer, weights: Tensor, step: int) -> dict[str, Tensor]:
+    """Make the state that Adam would make in its first update, and return the moments to be filled. SGD has none."""
+    if not step or not isinstance(optimizer, torch.optim.AdamW):
+        return {}
+    moments = {name: torch.zeros_like(weights) for name in MOMENTS}
+    device = weights.device if optimizer.defaults["fused"] else "cpu"  # only the fused kernel counts on the device
+    optimizer.state[weights] = {"step": torch.tensor(step, dtype=torch.float32, device=device), **moments}
+    return moments

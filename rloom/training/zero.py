@@ -1,15 +1,17 @@
-"""Everything that is particular to DeepSpeed: its config, its start-up and its ZeRO-3 internals."""
+"""Everything that is particular to DeepSpeed: its config, its start-up and its internals."""
 
 import logging
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import nn
 
 from rloom.config.schema import Role
+from rloom.training.masters import Master, Span
 
 BUCKET_ELEMENTS = 50_000_000  # DeepSpeed's default is ten times this, and it allocates them whatever the model's size
 
@@ -105,6 +107,10 @@ def whole_size(parameter: nn.Parameter) -> int:
     return getattr(parameter, "ds_numel", parameter.numel())
 
 
+def whole_shape(parameter: nn.Parameter) -> tuple[int, ...]:
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
 def one_at_a_time(parameters: Iterable[nn.Parameter]) -> Iterator[torch.Tensor]:
     """Each parameter whole, until the next is asked for. If they are sharded, all ranks must go through them."""
     for parameter in parameters:
@@ -116,3 +122,72 @@ def whole_copy(parameter: nn.Parameter, wanted: bool) -> torch.Tensor | None:
     """A parameter's full value in host memory. If it is sharded, all ranks must ask, though few may want it."""
     [copy] = [whole.to("cpu", copy=True) if wanted else None for whole in one_at_a_time([parameter])]
     return copy
+
+
+def count_unused_as_zero(engine: Any, trained: Iterable[nn.Parameter]) -> None:
+    """Before an update, give a zero gradient to parameters that this rank's passes missed, as most layouts do."""
+    if engine.zero_optimization_stage() == 0:
+        # On a lone rank Adam would pass over them, and their moments and counts would fall behind.
+        for parameter in trained:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+    # Stage 1 in bfloat16 would leave them out of this rank's norm, so ranks would clip and skip differently.
+    for used in getattr(engine.optimizer, "fp32_groups_has_gradients", ()):
+        used[:] = [True] * len(used)
+
+
+def masters(engine: Any, trained: dict[str, nn.Parameter], rank: int) -> list[Master]:
+    """Where this rank keeps its fp32 weights.
+
+    DeepSpeed's public accessors gather each parameter on every rank, or serve only stage 3, so this reads its layouts.
+    """
+    optimizer, stage = engine.optimizer, engine.zero_optimization_stage()
+    if stage == 0:
+        return [Master(own, [Span(name, 0, own.numel(), 0)]) for name, own in trained.items()]
+    names = {id(parameter): name for name, parameter in trained.items()}
+    if stage == 3:
+        pairs = zip(optimizer.fp32_partitioned_groups_flat, optimizer.fp16_groups, strict=True)
+        return [Master(flat, list(_cut_then_joined(group, names, rank))) for flat, group in pairs]
+    if hasattr(optimizer, "bf16_groups"):  # stage 1 in bfloat16, without offloading, has an optimizer of its own
+        flats, groups = optimizer.fp32_groups_flat_partition, optimizer.bf16_groups
+        offsets = [[0, *accumulate(map(whole_size, group[:-1]))] for group in groups]
+    else:
+        flats, groups = optimizer.single_partition_of_fp32_groups, optimizer.round_robin_bit16_groups
+        offsets = optimizer.round_robin_bit16_offsets
+    return [
+        Master(flat, list(_joined_then_cut(group, own, names, rank * len(flat), (rank + 1) * len(flat))))
+        for flat, group, own in zip(flats, groups, offsets, strict=True)
+    ]
+
+
+def _cut_then_joined(group: list[Any], names: dict[int, str], rank: int) -> Iterator[Span]:
+    """Stage 3 pads each parameter and gives every rank an equal part of it."""
+    offset = 0
+    for parameter in group:
+        length = parameter.partition_numel()
+        start, stop = rank * length, min((rank + 1) * length, parameter.ds_numel)
+        if start < stop:
+            yield Span(names[id(parameter)], start, stop, offset)
+        offset += length
+
+
+def _joined_then_cut(
+    group: list[nn.Parameter], offsets: list[int], names: dict[int, str], first: int, end: int
+) -> Iterator[Span]:
+    """Stages 1 and 2 lay a group's parameters in a row, of which this rank has `first` to `end`."""
+    for parameter, offset in zip(group, offsets, strict=True):
+        start, stop = max(first, offset), min(end, offset + parameter.numel())
+        if start < stop:
+            yield Span(names[id(parameter)], start - offset, stop - offset, start - first)
+
+
+def spread_masters(engine: Any) -> None:
+    """Make the working weights follow the masters, as the end of an update does. All ranks must call this together."""
+    optimizer, stage = engine.optimizer, engine.zero_optimization_stage()
+    if stage == 3:
+        optimizer.checkpoint_event_prologue()  # drops whole copies, which small parameters keep between passes
+        for number in range(len(optimizer.fp16_groups)):
+            optimizer._reassign_or_swap_out_partitioned_parameters(number)
+        optimizer.checkpoint_event_epilogue()
+    elif stage > 0:
+        optimizer.update_lp_params()

@@ -6,7 +6,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from rloom.errors import RunError, UserError
+from rloom.errors import UserError
 from rloom.records import Prompt
 from rloom.rloo.policy import Policy, Reference
 from rloom.sampling.stream import Stream
@@ -126,9 +126,11 @@ def test_a_step_with_every_completion_masked_changes_nothing(policy_of, files, t
 
 
 @pytest.mark.parametrize("stage", [0, 2, 3])
-def test_a_gradient_that_is_not_finite_stops_the_run(policy_of, stage):
-    with pytest.raises(RunError, match="not finite"):
-        policy_of(**{"policy.zero_stage": stage}).learn(GROUPS, SCORES * 1e300, REFERENCE)
+def test_a_gradient_that_is_not_finite_is_reported_and_changes_nothing(policy_of, files, tmp_path, stage):
+    policy = policy_of(**{"policy.zero_stage": stage})
+    assert not np.isfinite(policy.learn(GROUPS, SCORES * 1e300, REFERENCE).metrics["grad_norm"])
+    policy.export(tmp_path)
+    assert torch.equal(oracles.weights(load(tmp_path)), oracles.weights(load(files.policy)))
 
 
 @pytest.mark.parametrize("stage", [0, 3])

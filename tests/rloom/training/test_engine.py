@@ -66,3 +66,24 @@ def test_bfloat16_accumulates_gradients_and_keeps_master_weights_in_float32(alon
         assert engine.step().grad_norm == pytest.approx((1 + 2**-8) * 10**0.5, rel=1e-6)
     assert engine.module.weight.dtype == torch.bfloat16
     assert (values(engine.module) == 1 - 2**-6).all()  # no single update is large enough to show in bfloat16
+
+
+class Branching(Affine):
+    def forward(self, *, x):
+        return self.weight.square().sum() + (self.bias.square().sum() if x else 0)
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_parameter_that_an_update_did_not_use_has_a_zero_gradient(alone, stage):
+    engine, plain = (
+        engine_of(Branching(), alone, stage, "none", "float32", learning_rate=0.1, max_grad_norm=0),
+        Branching(),
+    )
+    optimizer = torch.optim.AdamW(plain.parameters(), lr=0.1, weight_decay=0)
+    for used in (True, False, True):
+        engine.backward(engine(x=used))
+        engine.step()
+        plain(x=used).backward()
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+    assert oracles.relative_error(values(engine.module) - 1, values(plain) - 1) < 1e-5
