@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+TOOLS := .tools
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
 .PHONY: install demo test test-quick lint docs constraints
@@ -21,8 +22,13 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: $(INSTALLED)
 	$(BIN)/rloom demo
 
-test: $(INSTALLED)
-	$(BIN)/pytest
+# The tests of object stores need a real server, and are skipped without one.
+$(TOOLS)/bin/minio:
+	-@if command -v micromamba >/dev/null && ! command -v minio >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$$PWD/$(TOOLS)" --override-channels --channel conda-forge minio-server; fi
+
+test: $(INSTALLED) $(TOOLS)/bin/minio
+	PATH="$$PATH:$$PWD/$(TOOLS)/bin" $(BIN)/pytest
 
 test-quick: $(INSTALLED)
 	$(BIN)/pytest -m 'not ray'
