@@ -7,9 +7,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from rloom.config.loading import dump_config
 from rloom.runs.folder import claim_folder
 from rloom.runs.journal import Journal
 from rloom.runs.reports import Callback, Report, Result
+from rloom.runs.stores import staged
 from rloom.runs.terminal import ProgressDisplay, say
 
 if TYPE_CHECKING:
@@ -38,14 +40,16 @@ def train(job: Job, callbacks: Sequence[Callback]) -> Result:
     roles, journal = job.roles, job.journal
     with claim_folder(roles.config) as folder:
         say(f"Run folder: {folder.path}")
+        folder.write_config(dump_config(roles.config))
+        folder.rewind({})
         folder.write_json("workers.json", [asdict(worker) for worker in roles.workers])
-        roles.load_models(folder.path / "workers.json")
+        roles.load_models(Path(str(folder.path)) / "workers.json")
         try:
             with ProgressDisplay(journal.steps, roles.config.num_print_samples) as display:
                 _take_steps(job, [folder, display, *callbacks])
         finally:
             if roles.steps_learned == journal.steps:  # even if the last evaluation, or a callback, then failed
-                with folder.writing_final() as final:
+                with folder.writing_final() as destination, staged(destination) as final:
                     job.write_final(final)
                 say(f"The trained model is in {folder.path / 'final'}")
         summary = job.accounts() | journal.summary

@@ -1,39 +1,77 @@
 """A run's folder. Nothing that an earlier run finished is ever overwritten."""
 
+from __future__ import annotations
+
 import fcntl
+import json
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
 from rloom import __version__
 from rloom.config.loading import dump_config
-from rloom.config.schema import CommandConfig
+from rloom.config.schema import CommandConfig, TrainingConfig
 from rloom.errors import UserError
+from rloom.runs import moves, stores
 from rloom.runs.json_text import to_json
+from rloom.runs.lease import Lease
+from rloom.runs.logs import EVALUATIONS, PROGRESS, Logs
+from rloom.runs.mirror import mirrored_logs
 from rloom.runs.reports import Callback, Report
+
+if TYPE_CHECKING:
+    from upath import UPath
+
+Place = TypeVar("Place", Path, "UPath")
 
 _CONFIG_MARK = "# Written by rloom"
 _RESULTS = ("metrics.jsonl", "completions.jsonl", "results.jsonl", "summary.json", "checkpoints", "final")
 _SELECTIONS = ("pairs.jsonl", "apo.jsonl")
 # A folder that holds one of these belongs to a command that goes on in it when it is run again.
-PROGRESS = "progress"
 RUN_RECORD, PIPELINE_RECORD = f"{PROGRESS}/run.json", f"{PROGRESS}/pipeline.json"
-_EVALUATIONS = ("eval_completions.jsonl", "eval_scores.jsonl")
+TRAINING_RECORD = f"{PROGRESS}/training.json"
 # Part of the path at which Ray unpacks a job's `--working-dir`.
 _RAY_COPY = "working_dir_files"
 
 
-def choose_folder(output_dir: str | None, run_name: str, resumes: str | None = None) -> Path:
-    """Check, without writing anything, where the run will go. A folder that holds `resumes` may be used again."""
+@overload
+def choose_folder(output_dir: str | None, run_name: str, resumes: str | None = None) -> Path: ...
+@overload
+def choose_folder(
+    output_dir: str | None, run_name: str, resumes: str | None = None, *, remote: Literal[True]
+) -> UPath: ...
+def choose_folder(
+    output_dir: str | None, run_name: str, resumes: str | None = None, *, remote: bool = False
+) -> Path | UPath:
+    """Check, without writing anything, where the run will go. A folder that holds `resumes` may be used again.
+
+    With `remote`, it may be in an object store.
+    """
     if output_dir is None:
         stem = re.sub(r"[^\w.-]+", "-", run_name).lstrip(".") + time.strftime("-%Y%m%d-%H%M%S")
         output_dir = f"runs/{stem}-{os.urandom(2).hex()}"
-    if "://" in output_dir:
-        raise UserError(f"`output_dir` is {output_dir}, but this version of rloom writes only to folders.")
+    output_dir = re.sub("^(file|local)://", "", output_dir) if remote else output_dir
+    if "://" not in output_dir:
+        path = _writable_folder(output_dir)
+        _check_unused(path, resumes)
+        return stores.location(str(path)) if remote else path
+    stores.refuse_secrets(output_dir)
+    if not remote:
+        raise UserError(
+            f"`output_dir` is {output_dir}, but only `rloo`, `reward` and `sft` write to an object store. Set a folder."
+        )
+    store = stores.location(output_dir)
+    stores.check_reachable(store)
+    stores.patiently(store, partial(_check_unused, store, resumes))
+    return store
+
+
+def _writable_folder(output_dir: str) -> Path:
     path = Path(output_dir).expanduser().resolve()
     if _RAY_COPY in path.parts:
         raise UserError(
@@ -43,58 +81,91 @@ def choose_folder(output_dir: str | None, run_name: str, resumes: str | None = N
     nearest = next(place for place in (path, *path.parents) if place.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise UserError(f"Cannot write to `output_dir` {path}: {nearest} is not a writable folder. Choose another.")
-    _check_unused(path, resumes)
     return path
 
 
-def _check_unused(path: Path, resumes: str | None) -> None:
+def _check_unused(path: Path | UPath, resumes: str | None) -> None:
     # A run that stopped before its first step leaves nothing worth keeping, so its folder may be used again.
     taken = [name for name in (*_RESULTS, *_SELECTIONS) if (path / name).exists()]
-    taken += [PROGRESS for file in path.glob(f"{PROGRESS}/*") if file.suffix != ".partial"]
+    taken += [PROGRESS for name in stores.names_in(path / PROGRESS) if not re.search(r"\.(partial|cut-\d+)$", name)]
     taken += [PROGRESS] * (path / PROGRESS).is_file()
+    config = stores.read_if_there(path / "config.yaml")
+    if config is None:
+        taken += [name for name in EVALUATIONS if (path / name).exists()]
     if resumes is not None and (path / resumes).exists():
         taken = []
-    if (path / "config.yaml").exists() and not (path / "config.yaml").read_bytes().startswith(_CONFIG_MARK.encode()):
+    if config is not None and not config.startswith(_CONFIG_MARK.encode()):
         taken.append("config.yaml")
-    if not (path / "config.yaml").exists():
-        taken += [name for name in _EVALUATIONS if (path / name).exists()]
     if taken:
         raise UserError(f"{path} already holds {taken[0]}, which rloom will not overwrite. Set another `output_dir`.")
 
 
 @contextmanager
-def claim_folder(config: CommandConfig) -> Iterator["RunFolder"]:
-    """For a run that starts from nothing."""
+def claim_folder(config: CommandConfig) -> Iterator[RunFolder[UPath]]:
+    """A training run also gets its own earlier folder, as it was left. Any other starts from nothing."""
     assert config.output_dir is not None
-    with lock_folder(Path(config.output_dir)) as folder:
-        folder.write_config(dump_config(config))
-        for name in _EVALUATIONS:  # of a start that took no step; `_check_unused` has refused any others
-            (folder.path / name).unlink(missing_ok=True)
+    trains = isinstance(config, TrainingConfig)
+    with lock_folder(stores.location(config.output_dir), TRAINING_RECORD if trains else None) as folder:
+        if not trains:
+            folder.write_config(dump_config(config))
+            folder.rewind({})
         yield folder
 
 
 @contextmanager
-def lock_folder(path: Path, resumes: str | None = None) -> Iterator["RunFolder"]:
+def lock_folder(path: Place, resumes: str | None = None) -> Iterator[RunFolder[Place]]:
     """Create the folder, and keep other runs out of it. The lock ends with the process, however that ends."""
-    try:
+    with ExitStack() as stack:
+        try:
+            lease = _lock(path, stack)
+        except UserError:
+            raise
+        except Exception as error:  # each store's client has errors of its own
+            raise stores.unusable(path, error) from None
+        stores.patiently(path, partial(_check_unused, path, resumes))
+        moves.finish_move(path)
+        yield RunFolder(path, lease, _open_logs(path, lease, stack))
+
+
+def _lock(path: Path | UPath, stack: ExitStack) -> Lease | None:
+    busy = UserError(f"Another run is writing to {path}. Set another `output_dir`.")
+    if isinstance(path, Path):
         path.mkdir(parents=True, exist_ok=True)
-        lock = (path / ".lock").open("w")
-    except OSError as error:
-        raise UserError(f"Cannot write to `output_dir` {path}: {error.strerror}.") from None
-    with lock:
+        lock = stack.enter_context((path / ".lock").open("a"))
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return None
         except BlockingIOError:
-            raise UserError(f"Another run is writing to {path}. Set another `output_dir`.") from None
+            raise busy from None
         except OSError:
             pass  # some cluster file systems have no locks
-        _check_unused(path, resumes)
-        yield RunFolder(path)
+    else:
+        stores.check_reachable(path)
+    lease = Lease(path / ".lease")
+    if not lease.acquire():
+        raise busy
+    stack.callback(lease.release)
+    return lease
 
 
-class RunFolder(Callback):
-    def __init__(self, path: Path) -> None:
-        self.path = path
+def _open_logs(path: Path | UPath, lease: Lease | None, stack: ExitStack) -> Logs:
+    if isinstance(path, Path):
+        return Logs(Path(path))
+    assert lease is not None
+    return stack.enter_context(mirrored_logs(path, lease))
+
+
+class RunFolder(Callback, Generic[Place]):
+    """Whatever writes raises `LeaseLost` once another job has taken the folder over."""
+
+    def __init__(self, path: Place, lease: Lease | None = None, logs: Logs | None = None) -> None:
+        self.path: Place = path
+        self._lease, self._logs = lease, logs or Logs(Path(str(path)))
+
+    def check_owned(self) -> None:
+        """Call this before a write that would harm a job that has taken over."""
+        if self._lease:
+            self._lease.confirm()
 
     def write_config(self, text: str) -> None:
         header = f"{_CONFIG_MARK} {__version__}. Run it into a new `output_dir` to repeat this run.\n"
@@ -110,23 +181,65 @@ class RunFolder(Callback):
             self.append(f"eval_{name}", rows)
 
     def write_json(self, name: str, value: Any) -> None:
+        if name == "summary.json":  # it says that the run has finished, after which nobody would complete the logs
+            self.sync()
         self._replace(name, to_json(value, indent=2) + "\n")
 
-    @contextmanager
-    def writing_final(self) -> Iterator[Path]:
-        """`final/` appears only once it is whole."""
-        partial = self.path / "final.partial"
-        partial.mkdir(exist_ok=True)
-        yield partial
-        partial.rename(self.path / "final")
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        if (data := stores.patiently(self.path, partial(stores.read_if_there, self.path / name))) is None:
+            return None
+        with suppress(ValueError):
+            if isinstance(value := json.loads(data), dict):
+                return value
+        raise UserError(f"{self.path / name} is damaged. Restore it, or set another `output_dir`.")
 
     def append(self, name: str, rows: Iterable[dict[str, Any]]) -> int:
-        """Returns how many there were."""
-        with (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
-            return sum(bool(file.write(to_json(row) + "\n")) for row in rows)
+        """`name` ends in `.jsonl`. Returns how many rows there were. It never waits for a store."""
+        if self._lease:
+            self._lease.check()
+        return self._logs.append(name, rows)
+
+    def mark(self) -> dict[str, Any]:
+        """Where the logs of steps and evaluations end now, as JSON."""
+        return self._logs.mark()
+
+    def sync(self) -> None:
+        """Make all that was appended outlast this machine."""
+        self._logs.sync()
+
+    def rewind(self, mark: Mapping[str, Any]) -> None:
+        """Cut those logs back to a mark, or to the start with `{}`. What is cut is kept under `progress/`."""
+        self.check_owned()
+        self._logs.rewind(mark)
+
+    @contextmanager
+    def writing_final(self) -> Iterator[Place]:
+        """Any process may write there, through `staged`. `final/` appears only once it is whole."""
+        unfinished = self.path / "final.partial"
+        self._settle()
+        moves.remove(unfinished)
+        if isinstance(unfinished, Path):
+            unfinished.mkdir()
+        yield unfinished
+        self.check_owned()
+        moves.move(self.path, "final", "final-earlier")  # of a run that was killed just before its summary
+        moves.move(self.path, unfinished.name, "final")
+
+    def retire_final(self, step: int) -> None:
+        """Make room for the results of a longer run. After a crash in between, call it again."""
+        self._settle()
+        # The summary goes first, since with it the run would pass for finished.
+        moves.move(self.path, "summary.json", f"summary-step-{step}", ".json")
+        moves.move(self.path, "final", f"final-step-{step}")
+
+    def _settle(self) -> None:
+        self.check_owned()
+        moves.finish_move(self.path)
 
     def _replace(self, name: str, text: str) -> None:
-        partial = self.path / f"{name}.partial"
-        partial.parent.mkdir(exist_ok=True)
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
-        partial.replace(self.path / name)
+        self.check_owned()
+        data = text.encode(errors="backslashreplace")
+        try:
+            stores.patiently(self.path, partial(stores.write_whole, self.path / name, data))
+        except OSError as error:
+            raise stores.unusable(self.path, error) from None

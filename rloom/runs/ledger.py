@@ -4,11 +4,9 @@ A batch counts once the ledger has its line, which is written after the batch's 
 holds the size and checksum of what the batch added to each file, and a note for each row, for the summary.
 """
 
-import itertools
 import json
 import logging
 import os
-import shutil
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -17,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rloom.errors import UserError
+from rloom.runs.cutting import set_aside
 from rloom.runs.json_text import to_json
 
 log = logging.getLogger(__name__)
@@ -39,7 +38,12 @@ class Ledger:
             for file, end in zip((own, *files), ends, strict=True):
                 if file.seek(0, os.SEEK_END) > end:
                     if file is not own:
-                        self._set_aside(file, end)
+                        name, kept = Path(file.name).name, set_aside(file, end, path.parent)
+                        log.info(
+                            "The end of %s belongs to no whole batch, and is written again. It is kept as %s.",
+                            name,
+                            kept,
+                        )
                     file.truncate(end)
 
     def add(self, batch: Batch) -> None:
@@ -52,15 +56,6 @@ class Ledger:
         with self._path.open("rb") as file:
             for line in file:
                 yield from json.loads(line)["notes"]
-
-    def _set_aside(self, file: IO[bytes], start: int) -> None:
-        """Usually a batch that a kill cut short, but it may be something of the user's."""
-        name = Path(file.name).name
-        places = (self._path.with_name(f"{name}.cut-{number}") for number in itertools.count(1))
-        with next(place for place in places if not place.exists()).open("wb") as kept:
-            file.seek(start)
-            shutil.copyfileobj(file, kept)
-        log.info("The end of %s belongs to no whole batch, and is written again. It is kept as %s.", name, kept.name)
 
     def _whole_batches(self, own: IO[bytes], files: Mapping[str, IO[bytes]]) -> list[int]:
         """Where they end: in the ledger, and then in each file."""

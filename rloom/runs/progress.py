@@ -7,10 +7,11 @@ from typing import Any
 
 from rloom.data.json_files import read_json
 from rloom.errors import UserError
-from rloom.runs.folder import PROGRESS, RUN_RECORD, RunFolder
+from rloom.runs.folder import RUN_RECORD, RunFolder
 from rloom.runs.identity import Identity
 from rloom.runs.json_text import to_json
 from rloom.runs.ledger import Ledger
+from rloom.runs.logs import PROGRESS
 
 FORMAT_VERSION = 1
 
@@ -43,13 +44,13 @@ def finished_summary(folder: Path, files: Sequence[str]) -> dict[str, Any] | Non
     return read_json(folder / "summary.json") if whole else None
 
 
-def start_or_resume(folder: RunFolder, identity: Identity, precisions: Mapping[str, str]) -> None:
+def start_or_resume(folder: RunFolder[Path], identity: Identity, precisions: Mapping[str, str]) -> None:
     check_same_run(folder.path, identity | dict(precisions))
     folder.write_json(RUN_RECORD, {"format_version": FORMAT_VERSION, "identity": identity, "precisions": precisions})
     (folder.path / "summary.json").unlink(missing_ok=True)  # of rows that were removed, and are now written again
 
 
-def open_ledger(folder: RunFolder, number: int, files: Sequence[str]) -> Ledger:
+def open_ledger(folder: RunFolder[Path], number: int, files: Sequence[str]) -> Ledger:
     return Ledger(folder.path / PROGRESS / f"pass-{number}.jsonl", folder.path, files)
 
 
