@@ -64,7 +64,7 @@ class InferenceRoles(ModelRoles):
 
     def __init__(self, setup: "Setup", groups: Mapping[str, WorkerGroup]) -> None:
         """Settles the config for the devices that the workers got, and imports the reward functions."""
-        super().__init__(groups)
+        super().__init__(setup.config, groups)
         self.config = settle_frozen(setup.config, self.hardware)
         self.setup = replace(setup, config=self.config)
         self._rewards = Rewards(self.config, setup.columns, groups.get("reward"), groups.get("reward_funcs"))

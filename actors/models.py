@@ -2,12 +2,11 @@
 
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 
-from cluster.checks import check_shared_folder
 from cluster.group import Pending, WorkerGroup
+from cluster.worker import WorkerInfo
 from rloom.config.roles import Hardware
-from rloom.config.schema import JobConfig, TrainingConfig
+from rloom.config.schema import JobConfig
 from rloom.errors import RunError, UserError
 
 log = logging.getLogger("rloom.roles")
@@ -18,10 +17,16 @@ _MODEL_ROLES = ("policy", "reference", "reward", "rollout")
 class ModelRoles:
     config: JobConfig  # settled for `hardware`
 
-    def __init__(self, groups: Mapping[str, WorkerGroup]) -> None:
+    def __init__(self, config: JobConfig, groups: Mapping[str, WorkerGroup]) -> None:
+        self._groups = groups
+        for group in groups.values():
+            group.hang_timeout = config.hang_timeout
         self._models = {name: group for name, group in groups.items() if name in _MODEL_ROLES}
-        self.hardware = {name: _hardware(name, group) for name, group in self._models.items()}
-        self.workers = [info for group in groups.values() for info in group.infos]
+        self.hardware = {name: hardware_of(name, group) for name, group in self._models.items()}
+
+    @property
+    def workers(self) -> list[WorkerInfo]:
+        return [info for group in self._groups.values() for info in group.infos]
 
     def _announce(self) -> None:
         for name, group in self._models.items():
@@ -41,33 +46,7 @@ class ModelRoles:
                 log.warning("The %s %s. That is slower, and as exact.", name, slow_routes[0])
 
 
-class TrainedRoles(ModelRoles):
-    """One of which is trained."""
-
-    config: TrainingConfig
-    setup: object  # what each worker's `load` is given
-
-    def __init__(self, groups: Mapping[str, WorkerGroup], trained: str) -> None:
-        super().__init__(groups)
-        self._trained = groups[trained]
-        self.steps_learned = 0
-
-    def load_models(self, run_file: Path) -> None:
-        """`run_file` is a file of the run's folder, where a worker will have to write its weights."""
-        check_shared_folder(self._models.values(), run_file)
-        self._announce()
-        for setups in self._setups():
-            self._load(setups)
-
-    def _setups(self) -> list[dict[str, object]]:
-        """What each role loads, for one set of roles after another."""
-        return [dict.fromkeys(self._models, self.setup)]
-
-    def export(self, folder: Path) -> None:
-        self._trained.call("export", folder).get()
-
-
-def _hardware(name: str, group: WorkerGroup) -> Hardware:
+def hardware_of(name: str, group: WorkerGroup) -> Hardware:
     abilities = group.call("abilities").get()
     if any(rank.unusable_gpu for rank in abilities):
         if any(rank.cuda for rank in abilities):

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cluster.worker import TorchWorker
+from actors.learning import TrainedActor, Trainee
 from rloom.records import Group, PerSample, Prompt, join_shards
 
 if TYPE_CHECKING:
+    from rloom.checkpoints.manifest import Checkpoint
     from rloom.rloo.lesson import Lesson
     from rloom.rloo.setup import Setup
     from rloom.sampling.dedicated import Manifest
     from rloom.sampling.stream import Stream
 
 
-class PolicyActor(TorchWorker):
+class PolicyActor(TrainedActor):
     def load(self, setup: Setup) -> str | None:
         """Returns why the model is not on the fast route, if it is not."""
         from rloom.rloo.policy import Policy
@@ -54,11 +54,18 @@ class PolicyActor(TorchWorker):
         """The first rank sends, and returns their checksum. All help it to gather."""
         outgoing = self._policy.outgoing
         with self.taking_turn():
-            if self.ranks.rank == 0:
-                self.channel.send(outgoing.tensors(), outgoing.manifest.size)
-            else:
-                deque(outgoing.tensors(), maxlen=0)
+            tensors = outgoing.tensors()
+            try:
+                if self.ranks.rank == 0:
+                    self.channel.send(tensors, outgoing.manifest.size)
+            finally:  # if a sampler dies, the ranks must still leave their gathering together
+                deque(tensors, maxlen=0)
         return self.channel.checksum if self.ranks.rank == 0 else None
 
-    def export(self, folder: Path) -> None:
-        self._policy.export(folder)
+    def restore(self, checkpoint: Checkpoint) -> None:
+        super().restore(checkpoint)
+        self._version = checkpoint.step
+
+    @property
+    def trainee(self) -> Trainee:
+        return self._policy

@@ -2,16 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from actors.models import TrainedRoles
+from actors.learning import TrainedActor, Trainee
 from actors.starting import Workers, start_roles
+from actors.trained import TrainedRoles
 from cluster.group import WorkerGroup
-from cluster.worker import TorchWorker
 from rloom.config.reward import RewardConfig
 from rloom.config.roles import settle_trained
 from rloom.records import Ranking
@@ -20,7 +19,7 @@ if TYPE_CHECKING:  # it imports torch, and a worker has to set its environment f
     from rloom.ranking.setup import Setup
 
 
-class RankingActor(TorchWorker):
+class RankingActor(TrainedActor):
     def load(self, setup: "Setup") -> str | None:
         """Returns why a causal model is not on the fast route, if it is not."""
         from rloom.ranking.learner import Learner
@@ -34,8 +33,9 @@ class RankingActor(TorchWorker):
     def score(self, rows: Sequence[Ranking]) -> NDArray[np.float64]:
         return self._learner.model.measure([row.texts for row in rows])
 
-    def export(self, folder: Path) -> None:
-        self._learner.export(folder)
+    @property
+    def trainee(self) -> Trainee:
+        return self._learner
 
 
 def start_workers(config: RewardConfig, longest: int | None = None) -> Workers:
@@ -47,15 +47,15 @@ class RankingRoles(TrainedRoles):
     setup: "Setup"
 
     def __init__(self, setup: "Setup", groups: Mapping[str, WorkerGroup]) -> None:
-        super().__init__(groups, trained="reward")
+        super().__init__(setup.config, groups, trained="reward")
         self.config = settle_trained(setup.config, "reward", self.hardware["reward"])
         self.setup = replace(setup, config=self.config)
 
     def learn(self, rows: Sequence[Ranking]) -> dict[str, float]:
-        metrics = self._trained.call("learn", rows).get()[0]
+        metrics = self.trained.call("learn", rows).get()[0]
         self.steps_learned += 1
         return metrics
 
     def score(self, rows: Sequence[Ranking]) -> NDArray[np.float64]:
         """One score for each text, through all rows."""
-        return np.sum(self._trained.call("score", rows).get(), axis=0)
+        return np.sum(self.trained.call("score", rows).get(), axis=0)

@@ -1,11 +1,9 @@
 """The coordinator's handle on the roles of an RLOO run: starting them, and one method for each thing they do."""
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
-from actors.models import TrainedRoles
 from actors.policy import PolicyActor
 from actors.reference import ReferenceActor
 from actors.reward import FunctionActor, RewardActor
@@ -13,13 +11,19 @@ from actors.rollout import Dedicated, InPlace
 from actors.sampler import RolloutActor
 from actors.scoring import Rewards, Rollout
 from actors.starting import Workers, start_roles
+from actors.trained import TrainedRoles
+from cluster.failures import OutOfMemory
 from cluster.group import Pending, WorkerGroup
+from cluster.shrinking import Bounds
+from rloom.checkpoints.manifest import Checkpoint
 from rloom.config.rloo import RlooConfig
 from rloom.config.roles import settle_roles
 from rloom.records import PerSample, Prompt
+from rloom.rewards.functions import TrainerState
 from rloom.rewards.scores import Scores
 from rloom.rloo.lesson import Lesson
 from rloom.rloo.setup import Setup
+from rloom.rloo.vllm import vllm_setup
 from rloom.sampling.stream import Stream
 
 _ACTORS = {
@@ -29,6 +33,7 @@ _ACTORS = {
     "rollout": RolloutActor,
     "reward_funcs": FunctionActor,
 }
+_IN_FLIGHT = "rollouts.json"
 
 
 def start_workers(setup: Setup) -> Workers:
@@ -45,53 +50,36 @@ class Roles(TrainedRoles):
 
     def __init__(self, setup: Setup, groups: Mapping[str, WorkerGroup]) -> None:
         """Settles the config for the devices that the workers got, and imports the reward functions."""
-        super().__init__(groups, trained="policy")
+        super().__init__(setup.config, groups, trained="policy")
         self.config = settle_roles(setup.config, self.hardware)
         self.setup = setup.with_config(self.config)
-        self._policy = groups["policy"]
+        self._policy, samplers = groups["policy"], groups.get("rollout")
         self._reference = self._policy if setup.shares_reference else groups.get("reference")
-        self.score = Rewards(self.config, setup.columns, groups.get("reward"), groups.get("reward_funcs")).score
-        samplers = groups.get("rollout")
-        self._sleeps = self.config.rollout.sleeps(self._shares_gpus("rollout"), self.config.max_staleness)
-        self.rollouts = (
-            Dedicated(self.config, self._policy, samplers, self._sleeps)
-            if samplers
-            else InPlace(self.config, self._policy)
-        )
+        self._rewards = Rewards(self.config, setup.columns, groups.get("reward"), groups.get("reward_funcs"))
+        self._dedicated = None if samplers is None else Dedicated(self.config, self._policy, samplers, self.mended)
+        self.rollouts = self._dedicated or InPlace(self.config, self._policy)
         self._learning = Pending([], [])
-
-    def load_models(self, run_file: Path) -> None:
-        super().load_models(run_file)
-        self.rollouts.connect()
-
-    def _setups(self) -> list[dict[str, object]]:
-        [setups] = super()._setups()
-        if self.config.rollout.engine == "native":
-            return [setups]
-        from rloom.rloo.vllm import vllm_setup
-
-        del setups["rollout"]
-        own: dict[str, object] = {"rollout": vllm_setup(self.setup, self.hardware["rollout"].cuda, self._sleeps)}
-        # vLLM measures the free memory as it starts, and has to be asleep before the others fill its GPU.
-        return [own, setups] if self._shares_gpus("rollout") else [setups | own]
-
-    def _shares_gpus(self, role: str) -> bool:
-        on_gpus = [info for info in self.workers if info.device != "cpu"]
-        others = {(info.node, info.device) for info in on_gpus if info.role != role}
-        return any((info.node, info.device) in others for info in on_gpus if info.role == role)
 
     def sample(self, prompts: Sequence[Prompt], samples: int, stream: Stream) -> Rollout:
         """With the policy's present weights."""
         return self.rollouts.sample(prompts, samples, stream, self.steps_learned)
 
+    def score(self, rollout: Rollout, state: TrainerState) -> Scores:
+        return self.mended(lambda: self._rewards.score(rollout, state))
+
     def start_reference(self, rollout: Rollout) -> Callable[[], PerSample | None]:
         """Sets the reference to work. The result waits for its log-probs, or gives None if there is no reference."""
-        if self._reference is None:
+        if (reference := self._reference) is None:
             return lambda: None
-        pending = self._reference.call("reference_logprobs", *rollout.shards)
-        # A policy that is its own reference does this after the parts that it has, and may fail in those.
-        watched = pending + self._learning if self._reference is self._policy else pending
-        return lambda: np.sum(watched.get()[: len(pending.refs)], axis=0)
+        started = [reference.call("reference_logprobs", *rollout.shards)]
+
+        def wait() -> PerSample:
+            pending = started.pop() if started else reference.call("reference_logprobs", *rollout.shards)
+            # A policy that is its own reference does this after the parts that it has, and may fail in those.
+            watched = pending + self._learning if reference is self._policy else pending
+            return np.sum(watched.get()[: len(pending.refs)], axis=0)
+
+        return lambda: self.mended(wait)
 
     def logprobs(self, rollout: Rollout) -> PerSample:
         return np.sum(self._policy.call("logprobs", *rollout.shards).get(), axis=0)
@@ -103,8 +91,53 @@ class Roles(TrainedRoles):
 
     def update(self) -> Lesson:
         """Only if all parts went well: a rank that failed in one would otherwise update without it."""
+        if self._dedicated and self.config.updates_per_step == 1:
+            # While the weights stand, a lost sampler's work can be redone. Several updates are too long to hold back.
+            self._dedicated.settle()
         learning, self._learning = self._learning, Pending([], [])
         learning.get()
         lessons = self._policy.call("update").get()
         self.steps_learned += 1
         return lessons[0]
+
+    def in_flight(self) -> dict[str, bytes]:
+        if not (self._dedicated and self.config.max_staleness):
+            return {}
+        return {_IN_FLIGHT: self._dedicated.in_flight(self.steps_learned)}
+
+    def restore(self, checkpoint: Checkpoint | None, same_run: bool) -> None:
+        super().restore(checkpoint, same_run)
+        self._learning = Pending([], [])
+        if self._dedicated:
+            stored = checkpoint.read(_IN_FLIGHT) if checkpoint and same_run and self.config.max_staleness else b"{}"
+            self._dedicated.restore(self.steps_learned, stored)
+
+    def _load_roles(self, roles: set[str]) -> None:
+        config, shares = self.config, self._shares_gpus("rollout")
+        setups: dict[str, object] = {name: self.setup for name in self._models if name in roles}
+        sleeps = config.rollout.sleeps(shares, config.max_staleness)
+        if "rollout" in roles and config.rollout.engine == "vllm":
+            setups["rollout"] = vllm_setup(self.setup, self.hardware["rollout"].cuda, sleeps)
+            if shares:  # vLLM measures the free memory as it starts, and has to be asleep before others fill its GPU
+                self._load({"rollout": setups.pop("rollout")})
+        self._load(setups)
+        if "reward_funcs" in roles:
+            self._rewards.load()
+        if self._dedicated and "rollout" in roles:
+            self._dedicated.connect(sleeps)
+
+    def _bounds(self) -> dict[str, Bounds]:
+        width = self.config.rollout.tensor_parallel_size
+        return super()._bounds() | {"rollout": Bounds(width, width)}
+
+    def _lighten(self, shortage: OutOfMemory) -> str:
+        remedy, role = super()._lighten(shortage), self.config.rollout
+        if shortage.role != "rollout" and "rloom/sampling/" not in shortage.trace:
+            return remedy
+        self._change(rollout=role.model_copy(update={"max_batch_size": max(1, role.max_batch_size // 2)}))
+        return f"{remedy} So is `rollout.max_batch_size`, to {self.config.rollout.max_batch_size}."
+
+    def _shares_gpus(self, role: str) -> bool:
+        on_gpus = [info for info in self.workers if info.device != "cpu"]
+        others = {(info.node, info.device) for info in on_gpus if info.role != role}
+        return any((info.node, info.device) in others for info in on_gpus if info.role == role)

@@ -1,30 +1,33 @@
 """The coordinator's two ways of getting rollouts."""
 
+import json
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from actors.scoring import Rollout
 from cluster.checks import wait_for_collective
+from cluster.failures import Setback
 from cluster.group import Pending, WorkerGroup
 from rloom.config.rloo import RlooConfig
 from rloom.errors import RunError
 from rloom.records import Prompt, deal, join_shards
+from rloom.rloo.in_flight import as_json, from_json
 from rloom.sampling.stream import Stream
 
 log = logging.getLogger("rloom.roles")
 
 PromptsOf = Callable[[int], Sequence[Prompt]]  # by step
+Mended = Callable[[Callable[[], Any]], Any]
 
 
 class InPlace:
-    """The policy's ranks sample, and the step is one part."""
+    """The policy's ranks sample, the step is one part, and nothing is ever in flight between two steps."""
 
     def __init__(self, config: RlooConfig, policy: WorkerGroup) -> None:
         self._config, self._policy = config, policy
-
-    def connect(self) -> None:
-        """They have the weights already."""
 
     def parts(self, step: int, prompts_of: PromptsOf) -> Iterator[Rollout]:
         config = self._config
@@ -34,22 +37,44 @@ class InPlace:
         return Rollout.sampled(self._policy, prompts, samples, stream)
 
 
+@dataclass
+class _Order:
+    """A rollout that has been asked for. New samplers take it up where it had got to."""
+
+    prompts: Sequence[Prompt]
+    samples: int
+    stream: Stream
+    version: int  # of the weights that must sample it
+    parts: int = 1
+    done: list[Rollout] = field(default_factory=list)
+    queued: deque[tuple[Pending, Pending]] = field(default_factory=deque)  # each part, after what it depends on
+
+    @property
+    def is_done(self) -> bool:
+        return sum(len(part.groups) for part in self.done) == len(self.prompts)
+
+    def left(self) -> list[tuple[int, Prompt]]:
+        done = {group.position for part in self.done for group in part.groups}
+        return [entry for entry in enumerate(self.prompts) if entry[0] not in done]
+
+
 class Dedicated:
     """Step s is sampled by the weights after step s - 1 - `max_staleness`, however fast any worker is.
 
     An actor takes its calls in order, so what is queued behind a transfer samples with those weights.
     """
 
-    def __init__(self, config: RlooConfig, policy: WorkerGroup, samplers: WorkerGroup, sleeps: bool) -> None:
-        self._config, self._policy, self._samplers, self._sleeps = config, policy, samplers, sleeps
-        self._queued: deque[tuple[Pending, list[Pending]]] = deque()  # for each step, its start and its parts
-        self._last_queued = 0
-        self._version: int | None = None  # of the samplers' weights
+    def __init__(self, config: RlooConfig, policy: WorkerGroup, samplers: WorkerGroup, mended: Mended) -> None:
+        self._config, self._policy, self._samplers, self._mended = config, policy, samplers, mended
+        self.restore(0, b"{}")
 
-    def connect(self) -> None:
-        """Once the models are loaded."""
+    def connect(self, sleeps: bool) -> None:
+        """Once the models are loaded, and again whenever the samplers are new."""
         policy, samplers = self._policy, self._samplers
-        samplers.call("follow", *policy.call_rank(0, "manifest").refs).get()
+        self._sleeps, self._delivered = sleeps, -1  # the version of the samplers' weights
+        for order in self._orders.values():
+            order.queued.clear()
+        samplers.call("follow", *policy.call_rank(0, "manifest").get()).get()
         members = [policy.infos[0], *samplers.infos]
         # NCCL allows one rank to a GPU, and one version of itself to a group.
         on_gpus = len({(info.node, info.device) for info in members if info.device.startswith("cuda")}) == len(members)
@@ -61,43 +86,82 @@ class Dedicated:
 
     def parts(self, step: int, prompts_of: PromptsOf) -> Iterator[Rollout]:
         """Call this for each step in turn, once the one before has been learned."""
-        config = self._config
+        config, self._version = self._config, step - 1
         assert config.max_steps is not None
-        for later in range(self._last_queued + 1, min(step + config.max_staleness, config.max_steps) + 1):
-            self._send_weights(step - 1)
-            stream, count = Stream(config.seed, later), 1 if self._sleeps else config.rollout.stream_parts
-            self._queued.append(self._queue(prompts_of(later), config.num_generations, stream, count))
-            self._last_queued = later
-        started, parts = self._queued.popleft()
-        started.get()
-        for part in parts:
-            yield Rollout(join_shards(part.get()), part.refs)
+        self._orders.pop(Stream(config.seed, step - 1), None)
+        self.settle()
+        for later in range(step, min(step + config.max_staleness, config.max_steps) + 1):
+            if (stream := Stream(config.seed, later)) not in self._orders:
+                parts = 1 if self._sleeps else config.rollout.stream_parts
+                order = self._orders[stream] = _Order(
+                    prompts_of(later), config.num_generations, stream, step - 1, parts
+                )
+                order.done = [Rollout.of(from_json(part, order.prompts)) for part in self._stored.pop(str(later), ())]
+        self._mended(self._queue_all)
+        yield from self._parts_of(self._orders[Stream(config.seed, step)])
 
     def sample(self, prompts: Sequence[Prompt], samples: int, stream: Stream, version: int) -> Rollout:
         """With the policy's present weights, which have taken `version` steps."""
-        self._send_weights(version)
-        started, [part] = self._queue(prompts, samples, stream, 1)
-        started.get()
-        return Rollout(join_shards(part.get()), part.refs)
+        self._version = version
+        self.settle()
+        self._orders[stream] = _Order(prompts, samples, stream, version)
+        [whole] = self._parts_of(self._orders[stream])
+        del self._orders[stream]
+        return whole
 
-    def _send_weights(self, version: int) -> None:
-        if self._version == version and not self._sleeps:
+    def settle(self) -> None:
+        """Wait for all that has been asked for."""
+        for order in self._orders.values():
+            deque(self._parts_of(order), maxlen=0)
+
+    def in_flight(self, step: int) -> bytes:
+        """The later steps that older weights than those after `step` have sampled."""
+        self._version = step
+        stale = {key.step: order for key, order in self._orders.items() if order.version < step < key.step}
+        parts = {str(at): [as_json(part.groups) for part in self._parts_of(order)] for at, order in stale.items()}
+        return json.dumps(self._stored | parts).encode()
+
+    def restore(self, step: int, in_flight: bytes) -> None:
+        self._version, self._stored = step, json.loads(in_flight)  # the version of the policy's weights
+        self._orders: dict[Stream, _Order] = {}
+
+    def _parts_of(self, order: _Order) -> Iterator[Rollout]:
+        yield from list(order.done)
+        while not order.is_done:
+            yield self._mended(lambda: self._fetch(order))
+
+    def _fetch(self, order: _Order) -> Rollout:
+        self._queue_all()
+        started, part = order.queued[0]
+        order.done.append(Rollout(join_shards((started + part).get()[len(started.refs) :]), part.refs))
+        order.queued.popleft()
+        return order.done[-1]
+
+    def _queue_all(self) -> None:
+        for order in self._orders.values():
+            if not order.queued and not order.is_done:
+                if order.version != self._version:
+                    raise Setback("The weights that the lost samplers had are gone.", self._policy.role)
+                self._send_weights()
+                self._queue(order)
+
+    def _send_weights(self) -> None:
+        if self._delivered == self._version and not self._sleeps:
             return
-        checksums = (self._policy.call("send_weights") + self._samplers.call("receive_weights", version)).get()
+        checksums = (self._policy.call("send_weights") + self._samplers.call("receive_weights", self._version)).get()
         for sampler, received in zip(self._samplers.infos, checksums[len(self._policy) :], strict=True):
             if received != checksums[0]:  # importance weights would hide it
                 raise RunError(f"The worker {sampler} has other weights than the policy sent.")
-        self._version = version
+        self._delivered = self._version
 
-    def _queue(
-        self, prompts: Sequence[Prompt], samples: int, stream: Stream, parts: int
-    ) -> tuple[Pending, list[Pending]]:
+    def _queue(self, order: _Order) -> None:
         samplers, width = self._samplers, self._config.rollout.tensor_parallel_size
-        dealt = [share for share in deal(list(enumerate(prompts)), len(samplers) // width) for _ in range(width)]
-        started = samplers.call_each("start", lambda rank: (dealt[rank], samples, stream))
+        dealt = [share for share in deal(order.left(), len(samplers) // width) for _ in range(width)]
+        started = samplers.call_each("start", lambda rank: (dealt[rank], order.samples, order.stream))
         shares = list(map(len, dealt))
-        count, taken = min(parts, max(shares)), []
+        count = min(order.parts, max(shares))
         for part in range(count):
             arguments = [(share * (part + 1) // count - share * part // count, part == count - 1) for share in shares]
-            taken.append(samplers.call_each("take", arguments.__getitem__))
-        return started, taken
+            order.queued.append(
+                (Pending([], []) if part else started, samplers.call_each("take", arguments.__getitem__))
+            )

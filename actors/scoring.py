@@ -14,7 +14,7 @@ from cluster.group import CallTimeout, Pending, WorkerGroup
 from rloom import records
 from rloom.config.scoring import ScoringConfig, service_of
 from rloom.records import Group, PerSample, Prompt
-from rloom.rewards.functions import TrainerState, timed_out
+from rloom.rewards.functions import FunctionInfo, TrainerState, timed_out
 from rloom.rewards.lookup import sources_of
 from rloom.rewards.scores import TRUNCATED, FunctionScores, Scores, mix
 
@@ -43,19 +43,26 @@ class Rewards:
         self, config: ScoringConfig, columns: dict[str, bool], model: WorkerGroup | None, functions: WorkerGroup | None
     ) -> None:
         self._config, self._model, self._functions = config, model, functions
-        self._infos = []
-        if functions is not None:
-            # As an argument, a token reaches the workers without showing in a runtime environment or in Ray's logs.
-            variables = [service.token_env for service in map(service_of, config.reward_funcs) if service]
-            tokens = {name: os.environ[name] for name in variables if name in os.environ}
-            arguments = config.reward_funcs, columns, config.reward_timeout, tokens, sources_of(config.reward_funcs)
-            self._infos = functions.call("load", *arguments).get()[0]
+        self._columns = columns
+        # Read once, so that a worker that is replaced runs the same code, however the files have changed since.
+        self._sources = sources_of(config.reward_funcs)
+        self._infos = self.load() if functions is not None else []
         model_name = [PurePosixPath(config.reward_model_name_or_path or "").name] if model is not None else []
         self._names = _distinct(model_name + [info.name for info in self._infos])
         # A plain function gets a call of its own, so that a time-out can name it. The async ones share one.
         concurrent = [number for number, info in enumerate(self._infos) if info.is_async]
         self._calls = [[number] for number, info in enumerate(self._infos) if not info.is_async]
         self._calls += [concurrent] if concurrent else []
+
+    def load(self) -> list[FunctionInfo]:
+        """Import the reward functions, in their workers."""
+        assert self._functions is not None
+        config = self._config
+        # As an argument, a token reaches the workers without showing in a runtime environment or in Ray's logs.
+        variables = [service.token_env for service in map(service_of, config.reward_funcs) if service]
+        tokens = {name: os.environ[name] for name in variables if name in os.environ}
+        arguments = config.reward_funcs, self._columns, config.reward_timeout, tokens, self._sources
+        return self._functions.call("load", *arguments).get()[0]
 
     def score(self, rollout: Rollout, state: TrainerState) -> Scores:
         """The reward model and the functions work at the same time."""

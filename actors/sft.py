@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from actors.models import TrainedRoles
+from actors.learning import TrainedActor, Trainee
 from actors.starting import Workers, start_roles
+from actors.trained import TrainedRoles
 from cluster.group import WorkerGroup
-from cluster.worker import TorchWorker
 from rloom.config.roles import settle_trained
 from rloom.config.sft import SftConfig
 from rloom.records import Passage
@@ -17,7 +16,7 @@ if TYPE_CHECKING:  # it imports torch, and a worker has to set its environment f
     from rloom.sft.setup import Setup
 
 
-class SftActor(TorchWorker):
+class SftActor(TrainedActor):
     def load(self, setup: "Setup") -> str | None:
         """Returns why the model is not on the fast route, if it is not."""
         from rloom.sft.learner import Learner
@@ -31,8 +30,9 @@ class SftActor(TorchWorker):
     def surprise(self, passages: Sequence[Passage]) -> float:
         return self._learner.surprise(passages)
 
-    def export(self, folder: Path) -> None:
-        self._learner.export(folder)
+    @property
+    def trainee(self) -> Trainee:
+        return self._learner
 
 
 def start_workers(config: SftConfig, longest: int | None = None) -> Workers:
@@ -44,14 +44,14 @@ class SftRoles(TrainedRoles):
     setup: "Setup"
 
     def __init__(self, setup: "Setup", groups: Mapping[str, WorkerGroup]) -> None:
-        super().__init__(groups, trained="policy")
+        super().__init__(setup.config, groups, trained="policy")
         self.config = settle_trained(setup.config, "policy", self.hardware["policy"])
         self.setup = replace(setup, config=self.config)
 
     def learn(self, passages: Sequence[Passage]) -> dict[str, float]:
-        metrics = self._trained.call("learn", passages).get()[0]
+        metrics = self.trained.call("learn", passages).get()[0]
         self.steps_learned += 1
         return metrics
 
     def surprise(self, passages: Sequence[Passage]) -> float:
-        return self._trained.call("surprise", passages).get()[0]
+        return self.trained.call("surprise", passages).get()[0]

@@ -58,7 +58,7 @@ def simulate(workers: Mapping[str, WorkerGroup], settings: dict[str, Any], secon
     data, clock = Data(PromptSet(prompts, Tally(read=len(prompts))), PromptSet(), tokenizer), Clock()
     with tempfile.TemporaryDirectory() as folder:
         setup: Any = stand_ins.Setup(load_config(RlooConfig, settings, {"output_dir": folder}), seconds, seconds)
-        train(Rloo(Roles(setup, workers), data), [clock])
+        train(Rloo(Roles(setup, workers), data), data.checksum, [clock])
     wall, cpu = np.diff(clock.marks[:-1], axis=0).T
     return statistics.median(wall), statistics.median(cpu)
 
@@ -72,6 +72,7 @@ def main() -> None:
     flags = parser.parse_args()
     counts = {role: max(1, flags.workers // part) for role, part in zip(ACTORS, (4, 8, 8, 2), strict=True)}
     settings = {"model_name_or_path": "none", "reward_model_name_or_path": "none", "max_steps": flags.steps}
+    settings["save_strategy"] = "no"
     settings |= {"num_generations": _GENERATIONS, "prompts_per_step": flags.completions // _GENERATIONS}
     settings |= {"max_completion_length": _TOKENS, "rollout.workers": counts["rollout"]}
     with private_ray(num_gpus=0):

@@ -82,4 +82,4 @@ class Policy(StandIn):
     def update(self) -> Lesson:
         config = self._setup.config
         advantages = np.zeros((config.prompts_per_step, config.num_generations))
-        return Lesson(advantages, {"sampling/sampling_logp_difference/mean": 0.0})
+        return Lesson(advantages, {"sampling/sampling_logp_difference/mean": 0.0, "grad_norm": 0.0})

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cluster.group import CallTimeout, Pending, WorkerGroup
 from cluster.worker import WorkerInfo, library_versions
 from rloom.errors import RunError, UserError
+
+if TYPE_CHECKING:
+    from upath import UPath
 
 
 def check_versions(groups: Iterable[WorkerGroup]) -> None:
@@ -21,13 +24,13 @@ def check_versions(groups: Iterable[WorkerGroup]) -> None:
             )
 
 
-def check_shared_folder(groups: Iterable[WorkerGroup], file: Path) -> None:
+def check_shared_folder(groups: Iterable[WorkerGroup], file: "Path | UPath") -> None:
     """`file` is one that the coordinator has just written."""
     for info, can_write in _on_each_node(groups, "can_write_beside", file).items():
         if not can_write:
             raise UserError(
                 f"The worker {info} cannot see {file.parent}, or cannot write there. "
-                "Set `output_dir` to a folder that all nodes share."
+                "Set `output_dir` to a folder that all nodes share, or give that node the store's credentials."
             )
 
 

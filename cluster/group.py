@@ -1,15 +1,25 @@
-"""The actors of one role, called together."""
+"""The actors of one role, called together, and watched while the coordinator waits for them."""
 
+from __future__ import annotations
+
+import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.actor import ActorHandle
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError
 
+from cluster.failures import Disconnection, Hang, explained
+from cluster.vigil import Vigil
 from cluster.worker import WorkerInfo
-from rloom.errors import RunError, UserError
+
+if TYPE_CHECKING:
+    from cluster.launch import Crew
+
+_SECONDS_BETWEEN_LOOKS = 5.0
 
 
 class CallTimeout(Exception):
@@ -17,59 +27,111 @@ class CallTimeout(Exception):
         self.indices = indices  # of the calls that had not returned
 
 
+@dataclass(frozen=True, eq=False)
+class Member:
+    group: WorkerGroup
+    actor: ActorHandle
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    def pulse(self) -> ray.ObjectRef:
+        """Ray answers in a thread that it keeps for its own use. One of ours would move all calls off the main one."""
+        return self.actor.pulse.options(concurrency_group="_ray_system").remote()
+
+    def result(self, ref: ray.ObjectRef) -> Any:
+        try:
+            return ray.get(ref)
+        except RayError as error:
+            raise explained(error, self, self.group.role) from None
+
+
 @dataclass(frozen=True)
 class Pending:
     """Calls in flight. Their `refs` can be passed to other actors without the values coming here."""
 
     refs: list[ray.ObjectRef]
-    workers: Sequence[object]  # for error messages
+    workers: Sequence[Member]
 
-    def __add__(self, other: "Pending") -> "Pending":
+    def __add__(self, other: Pending) -> Pending:
         return Pending(self.refs + other.refs, [*self.workers, *other.workers])
 
     def get(self, timeout: float | None = None) -> list[Any]:
         """The results, in order. The first failure is raised at once, as the other ranks may now wait for ever."""
-        results, waiting = {}, list(self.refs)
+        results, owners = {}, dict(zip(self.refs, self.workers, strict=True))
+        watch, waiting, patience = _Watch(self.workers), list(self.refs), math.inf if timeout is None else timeout
+        deadline = time.monotonic() + patience
         while waiting:
-            ready, waiting = ray.wait(waiting, timeout=timeout)
-            if not ready:
+            ready, waiting = ray.wait(waiting, timeout=max(0, min(watch.interval, deadline - time.monotonic())))
+            if ready:
+                try:
+                    results[ready[0]], deadline = owners[ready[0]].result(ready[0]), time.monotonic() + patience
+                except Disconnection:
+                    watch.find_the_dead()
+                    raise
+            elif time.monotonic() >= deadline:
                 raise CallTimeout([self.refs.index(ref) for ref in waiting])
-            try:
-                results[ready[0]] = ray.get(ready[0])
-            except RayError as error:
-                raise _explained(error, self.workers[self.refs.index(ready[0])]) from None
+            else:
+                watch.look([owners[ref] for ref in waiting])
         return [results[ref] for ref in self.refs]
 
 
-def _explained(error: RayError, worker: object) -> Exception:
-    if not isinstance(error, RayTaskError):
-        return RunError(f"The worker {worker} died, perhaps for lack of memory: {error}")
-    if isinstance(error.cause, UserError):
-        return UserError(str(error.cause))
-    detail = error.cause if isinstance(error.cause, RunError) else f"\n{error.traceback_str}"
-    return RunError(f"The worker {worker} failed. {detail}")
+class _Watch:
+    """Over the whole roles of some workers, since any rank may be what the others wait for."""
+
+    def __init__(self, workers: Sequence[Member]) -> None:
+        groups = dict.fromkeys(worker.group for worker in workers)
+        self._members = list(dict.fromkeys([*workers, *(member for group in groups for member in group.members)]))
+        limit = min((group.hang_timeout or math.inf for group in groups), default=math.inf)
+        self.interval = min(_SECONDS_BETWEEN_LOOKS, limit / 8)
+        self._vigil = Vigil(self._members, limit)
+        self._asked: dict[Member, ray.ObjectRef] = {}
+
+    def look(self, awaited: Sequence[Member]) -> None:
+        # Only time spent waiting counts, and so not that in which the coordinator itself was suspended.
+        self._vigil.record(self.interval if self._asked else 0, self._answers(0))
+        if verdict := self._vigil.verdict(awaited):
+            worker, reason = verdict
+            raise Hang(f"The worker {worker} {reason} (`hang_timeout`).", worker.group.role)
+        self._asked |= {member: member.pulse() for member in self._members if member not in self._asked}
+
+    def find_the_dead(self) -> None:
+        """Raises that death, if there is one."""
+        self._asked = {member: member.pulse() for member in self._members}
+        self._answers(_SECONDS_BETWEEN_LOOKS)
+
+    def _answers(self, seconds: float) -> dict[Member, bool]:
+        refs = list(self._asked.values())
+        ready = set(ray.wait(refs, num_returns=len(refs), timeout=seconds)[0]) if refs else set()
+        return {own: own.result(self._asked.pop(own)) for own, ref in list(self._asked.items()) if ref in ready}
 
 
 class WorkerGroup:
-    def __init__(self, role: str, actors: list[ActorHandle]) -> None:
-        self.actors = actors
+    """It stays the same object when its crew replaces its actors."""
+
+    def __init__(self, role: str, crew: Crew) -> None:
+        self.role, self.crew = role, crew
+        self.hang_timeout = 0.0
+        self.members: Sequence[Member] = []
         self.infos: Sequence[WorkerInfo] = []
-        self._names: Sequence[object] = [f"{role} rank {rank}" for rank in range(len(actors))]
 
     def __len__(self) -> int:
-        return len(self.actors)
+        return len(self.members)
 
-    def identify(self) -> None:
-        self._names = self.infos = self.call("describe").get()
+    def take_on(self, actors: Sequence[ActorHandle], infos: Sequence[WorkerInfo] = ()) -> None:
+        names: Sequence[object] = infos or [f"{self.role} rank {rank}" for rank in range(len(actors))]
+        self.members = [Member(self, actor, str(name)) for actor, name in zip(actors, names, strict=True)]
+        self.infos = infos
 
     def call(self, method: str, *arguments: Any) -> Pending:
         """The same call on every rank. Ray hands a rank the value behind an argument that is a reference."""
         return self.call_each(method, lambda rank: arguments)
 
     def call_rank(self, rank: int, method: str, *arguments: Any) -> Pending:
-        return Pending([getattr(self.actors[rank], method).remote(*arguments)], [self._names[rank]])
+        return Pending([getattr(self.members[rank].actor, method).remote(*arguments)], [self.members[rank]])
 
     def call_each(self, method: str, arguments: Callable[[int], Sequence[Any]], ranks: int | None = None) -> Pending:
         """A call with its own arguments on each of the first `ranks` ranks."""
-        refs = [getattr(actor, method).remote(*arguments(rank)) for rank, actor in enumerate(self.actors[:ranks])]
-        return Pending(refs, self._names[:ranks])
+        members = self.members[:ranks]
+        return Pending([getattr(own.actor, method).remote(*arguments(n)) for n, own in enumerate(members)], members)

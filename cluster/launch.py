@@ -1,9 +1,10 @@
-"""Reserving resources and starting actors on them. Whatever happens, nothing stays reserved."""
+"""Reserving resources and starting actors on them, at first and after a failure. In the end nothing stays reserved."""
 
+import logging
+import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import ray
@@ -12,17 +13,18 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cluster.autoscaling import Patience, wait_for
 from cluster.checks import check_versions, wait_for_collective
-from cluster.group import Pending, WorkerGroup
+from cluster.failures import NodeLoss
+from cluster.group import CallTimeout, Pending, WorkerGroup
 from cluster.placement import Plan, Seat, by_node
+from cluster.shrinking import Bounds, shrunk
 from cluster.survey import cluster_supply as cluster_supply
+from cluster.survey import free_supply
 from cluster.worker import TorchWorker, Worker, forwarded_environment
-from rloom.errors import UserError
+from rloom.errors import RunError, UserError
 
+log = logging.getLogger("rloom.cluster")
 
-@dataclass(frozen=True)
-class Reservation:
-    group: PlacementGroup
-    seats: dict[str, list[Seat]]  # by role, with ranks numbered node by node
+_START_SECONDS = 900  # Ray itself allows 600 for building a runtime environment
 
 
 @contextmanager
@@ -33,80 +35,114 @@ def launch(
     environments: Mapping[str, dict[str, Any]] | None = None,
     autoscale_timeout: float = 0,
 ) -> Iterator[dict[str, WorkerGroup]]:
-    """One group of actors for each role of the plan."""
-    with (
-        reserve(plan, Patience(timeout, autoscale_timeout)) as reservation,
-        start(reservation, {role: classes[role] for role in plan.seats}, environments or {}) as groups,
-    ):
-        yield groups
-
-
-@contextmanager
-def reserve(plan: Plan, patience: Patience) -> Iterator[Reservation]:
-    group = placement_group(plan.bundles, strategy="PACK")
-    try:
-        need = f"{plan.need.gpus} GPUs and {plan.need.cpus:g} CPUs"
-        if not wait_for(group, need, patience):
-            free = ray.available_resources()
-            raise UserError(
-                f"The job needs {need}, with some CPU beside each GPU. "
-                f"After {patience.held:g} s, {free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs are free. "
-                "Wait for other jobs with a larger `placement_timeout`, or ask for fewer `workers`."
-            )
-        nodes = placement_group_table(group)["bundles_to_node_id"]
-        yield Reservation(group, by_node(plan, [nodes[bundle] for bundle in range(len(plan.bundles))]).seats)
-    finally:
-        remove_placement_group(group)
-
-
-@contextmanager
-def start(
-    reservation: Reservation, classes: Mapping[str, type[Worker]], environments: Mapping[str, dict[str, Any]]
-) -> Iterator[dict[str, WorkerGroup]]:
-    """The roles in `classes`, which need not be all. The ranks of a torch role have joined their process group.
+    """One group of actors for each role of the plan. The ranks of a torch role have joined their process group.
 
     A role in `environments` lives in that Ray runtime environment, and may have other libraries.
     """
-    with ExitStack() as stack:
-        groups = {}
-        for role, kind in classes.items():
-            seats = reservation.seats[role]
-            actors = [
-                _start(kind, environments.get(role, {}), reservation.group, seat, role, rank, len(seats))
-                for rank, seat in enumerate(seats)
-            ]
-            for actor in actors:
-                stack.callback(ray.kill, actor)
-            groups[role] = WorkerGroup(role, actors)
-        for group in groups.values():
-            group.identify()
-        check_versions(group for role, group in groups.items() if role not in environments)
-        joining = [
-            _join(group, reservation.seats[role])
-            for role, group in groups.items()
-            if issubclass(classes[role], TorchWorker)
-        ]
+    crew = Crew({role: classes[role] for role in plan.seats}, environments or {}, timeout)
+    try:
+        if not crew.reserve(plan, Patience(timeout, autoscale_timeout)):
+            free = ray.available_resources()
+            raise UserError(
+                f"The job needs {_need(plan)}, with some CPU beside each GPU. "
+                f"After {timeout:g} s, {free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs are free. "
+                "Wait for other jobs with a larger `placement_timeout`, or ask for fewer `workers`."
+            )
+        crew.start(crew.groups)
+        yield crew.groups
+    finally:
+        crew.release()
+
+
+class Crew:
+    def __init__(
+        self, classes: Mapping[str, type[Worker]], environments: Mapping[str, dict[str, Any]], timeout: float
+    ) -> None:
+        self._classes, self._environments, self._timeout = classes, environments, timeout
+        self.groups = {role: WorkerGroup(role, self) for role in classes}
+        self._reservation: PlacementGroup | None = None
+
+    def reserve(self, plan: Plan, patience: Patience) -> bool:
+        self._reservation = placement_group(plan.bundles, strategy="PACK")
+        if not wait_for(self._reservation, _need(plan), patience):
+            self.release()
+            return False
+        nodes = placement_group_table(self._reservation)["bundles_to_node_id"]
+        self._nodes = [nodes[bundle] for bundle in range(len(plan.bundles))]
+        self._plan, self._seats = plan, by_node(plan, self._nodes).seats
+        return True
+
+    def start(self, roles: Collection[str]) -> None:
+        """New actors for these roles, in the seats of any old ones. A survivor's process group would be of no use."""
+        self.check_nodes()
+        groups = [group for role, group in self.groups.items() if role in roles]
+        self._end(groups)
+        for group in groups:
+            seats = self._seats[group.role]
+            group.take_on([self._actor(group.role, seat, rank, len(seats)) for rank, seat in enumerate(seats)])
+        for group in groups:
+            self._identify(group)
+        check_versions(group for group in groups if group.role not in self._environments)
+        joining = [self._join(group) for group in groups if issubclass(self._classes[group.role], TorchWorker)]
         wait_for_collective(sum(joining, Pending([], [])))
-        yield groups
+
+    def check_nodes(self) -> None:
+        if lost := [node for node in ray.nodes() if node["NodeID"] in self._nodes and not node["Alive"]]:
+            raise NodeLoss(f"The node {lost[0]['NodeManagerAddress']} is lost.")
+
+    def move(self, timeout: float, bounds: Mapping[str, Bounds]) -> None:
+        """End all workers, and reserve anew: as much as before if that comes within `timeout`, or else less."""
+        self.release()
+        log.info("Waiting up to %g s (`recovery_timeout`) for %s.", timeout, _need(self._plan))
+        if self.reserve(self._plan, Patience(max(timeout, 1.0))):
+            return
+        supply = free_supply()
+        plan = shrunk(self._plan, supply, bounds)
+        if plan is None or not self.reserve(plan, Patience(self._timeout)):
+            raise RunError(
+                f"The job had {_need(self._plan)}, and after {timeout:g} s only {supply.gpus} GPUs and "
+                f"{supply.cpus:g} CPUs are free, which is too few for `min_workers` and the other roles. "
+                "Run the same command again once there are more."
+            )
+        counts = ", ".join(f"{role} {len(seats)}" for role, seats in plan.seats.items())
+        log.warning("The cluster has not grown back, so the job goes on with these workers: %s.", counts)
+
+    def release(self) -> None:
+        self._end(self.groups.values())
+        if self._reservation is not None:
+            remove_placement_group(self._reservation)
+            self._reservation = None
+
+    def _end(self, groups: Collection[WorkerGroup]) -> None:
+        for group in groups:
+            for member in group.members:
+                ray.kill(member.actor)
+            group.take_on([])
+
+    def _actor(self, role: str, seat: Seat, rank: int, size: int) -> ray.actor.ActorHandle:
+        assert self._reservation is not None
+        strategy = PlacementGroupSchedulingStrategy(self._reservation, placement_group_bundle_index=seat.bundle)
+        environment = self._environments.get(role, {})
+        actor_class: Any = ray.remote(
+            num_cpus=seat.cpus, num_gpus=seat.gpus, scheduling_strategy=strategy, runtime_env=environment
+        )(self._classes[role])
+        return actor_class.remote(role, rank, size, forwarded_environment())
+
+    def _identify(self, group: WorkerGroup) -> None:
+        """Ray notices a lost node only after a while, and an actor that is meant for it would wait for ever."""
+        pending, deadline = group.call("describe"), time.monotonic() + _START_SECONDS
+        while time.monotonic() < deadline:
+            with suppress(CallTimeout):  # in waits too short to be taken for a hang
+                group.take_on([member.actor for member in group.members], pending.get(0.5))
+                return
+            self.check_nodes()
+        raise RunError(f"The {group.role} workers did not start within {_START_SECONDS} s. Ray's logs may say why.")
+
+    def _join(self, group: WorkerGroup) -> Pending:
+        [rendezvous] = group.call_rank(0, "open_rendezvous").get()
+        on_node, seats = Counter(info.node for info in group.infos), self._seats[group.role]
+        return group.call_each("join", lambda rank: (rendezvous, on_node[group.infos[rank].node], seats[rank].gpus < 1))
 
 
-def _start(
-    kind: type[Worker],
-    environment: dict[str, Any],
-    reservation: PlacementGroup,
-    seat: Seat,
-    role: str,
-    rank: int,
-    size: int,
-) -> ray.actor.ActorHandle:
-    strategy = PlacementGroupSchedulingStrategy(reservation, placement_group_bundle_index=seat.bundle)
-    actor_class: Any = ray.remote(
-        num_cpus=seat.cpus, num_gpus=seat.gpus, scheduling_strategy=strategy, runtime_env=environment
-    )(kind)
-    return actor_class.remote(role, rank, size, forwarded_environment())
-
-
-def _join(group: WorkerGroup, seats: list[Seat]) -> Pending:
-    [rendezvous] = group.call_each("open_rendezvous", lambda rank: (), ranks=1).get()
-    on_node = Counter(info.node for info in group.infos)
-    return group.call_each("join", lambda rank: (rendezvous, on_node[group.infos[rank].node], seats[rank].gpus < 1))
+def _need(plan: Plan) -> str:
+    return f"{plan.need.gpus} GPUs and {plan.need.cpus:g} CPUs"

@@ -17,15 +17,19 @@ from typing import TYPE_CHECKING
 import psutil
 import ray
 
+from cluster.activity import Activity
 from cluster.rendezvous import Host, Rendezvous, use_interface_of
 from rloom import __version__
+from rloom.runs import stores
 
 if TYPE_CHECKING:
+    from upath import UPath
+
     from rloom.training.ranks import Ranks
 
 # Ranks wait for each other through a whole rollout or a model's download.
 _COLLECTIVE_TIMEOUT = timedelta(hours=1)
-_FORWARDED = ("HF_", "NCCL_", "TORCH_NCCL_", "WANDB_", "MLFLOW_", "COMET_", "VLLM_")
+_FORWARDED = ("HF_", "NCCL_", "TORCH_NCCL_", "WANDB_", "MLFLOW_", "COMET_", "VLLM_", *stores.STORE_ENVIRONMENT)
 _LIBRARIES = ("torch", "transformers", "tokenizers", "deepspeed", "peft", "trl", "numpy", "pydantic")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -87,8 +91,12 @@ class Worker:
     def versions(self) -> dict[str, str | None]:
         return library_versions()
 
-    def can_write_beside(self, file: Path) -> bool:
-        return file.exists() and os.access(file.parent, os.W_OK | os.X_OK)
+    def can_write_beside(self, file: "Path | UPath") -> bool:
+        return stores.can_write_beside(file)
+
+    def pulse(self) -> bool:
+        """Whether it has made progress, asked from another thread. Users' functions have a time limit of their own."""
+        return True
 
     def _device_name(self) -> str:
         return "cpu"
@@ -116,6 +124,10 @@ class TorchWorker(Worker):
         else:
             os.environ["DS_ACCELERATOR"] = "cpu"  # on a Mac, DeepSpeed would pick MPS
             keep_freed_memory()
+        self._activity = Activity(self._cuda)
+
+    def pulse(self) -> bool:
+        return self._activity.has_moved()
 
     def abilities(self) -> Abilities:
         import torch

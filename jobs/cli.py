@@ -12,7 +12,7 @@ from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
 from rloom.config.schema import CommandConfig
 from rloom.config.sft import SftConfig
-from rloom.errors import RunError, UserError, suggest
+from rloom.errors import RunError, Stopped, UserError, suggest
 from rloom.pipeline.flags import parse_pipeline_flags
 from rloom.planning.flags import parse_plan_flags
 from rloom.runs.terminal import harmless
@@ -57,6 +57,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (UserError, RunError) as error:
         print(f"Error: {harmless(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
+    except Stopped as stop:
+        print(stop, file=sys.stderr)
+        return 128 + stop.signal
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130

@@ -9,7 +9,7 @@ from jobs import rloo
 from rloom.config.loading import ConfigSource, load_config
 from rloom.config.rloo import RlooConfig
 from rloom.rloo.journal import RolloutReport
-from rloom.runs.folder import choose_folder
+from rloom.runs.folder import TRAINING_RECORD, choose_folder
 from rloom.runs.reports import Callback, Report, Result, prompt_excerpt
 from rloom.runs.terminal import say, show_samples
 
@@ -26,6 +26,7 @@ SETTINGS = {
     "max_steps": 20,
     "eval_dataset_size": 24,
     "num_print_samples": 0,
+    "save_strategy": "no",
     "run_name": "demo",
     "seed": 0,
 }
@@ -46,7 +47,7 @@ class _Evaluations(Callback):
 
 def run(*overrides: ConfigSource, callbacks: Sequence[Callback] = ()) -> Result:
     config = load_config(RlooConfig, SETTINGS, *overrides)
-    folder = choose_folder(config.output_dir, config.run_name or "demo")
+    folder = choose_folder(config.output_dir, config.run_name or "demo", TRAINING_RECORD)
     evaluations = _Evaluations()
     places = {"output_dir": folder, "dataset_name": config.dataset_name or _write_prompts(folder)}
     result = rloo.run(config, places, callbacks=[evaluations, *callbacks])

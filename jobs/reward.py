@@ -7,15 +7,13 @@ from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jobs.training import train
-from rloom.config.loading import ConfigSource, load_config
+from jobs.training import finished, settings_of, train
+from rloom.config.loading import ConfigSource
 from rloom.config.reward import RewardConfig
 from rloom.data.order import rows_for_step, steps_per_epoch
-from rloom.runs.folder import choose_folder
-from rloom.runs.journal import Journal
+from rloom.runs.journal import Goal, Journal
 from rloom.runs.model_card import CardText, model_card
 from rloom.runs.reports import Callback, Report, Result
-from rloom.runs.terminal import show_messages
 
 if TYPE_CHECKING:
     from actors.ranking import RankingRoles
@@ -37,22 +35,23 @@ class RewardTraining:
 
         self.roles, self._data = roles, data
         epoch = Fraction(steps_per_epoch(len(data.train), roles.config))
-        self.journal = Journal(roles.config, epoch, bool(data.held_out), "tokens", roles.setup.has_head)
+        self.journal = Journal(
+            roles.config, epoch, bool(data.held_out), "tokens", Goal("eval_accuracy"), roles.setup.has_head
+        )
         self._evaluator = Evaluator(data, roles.config, roles.score)
-        self._tokens = 0
 
     def take_step(self, step: int) -> Report:
         rows = self._data.train.rankings(rows_for_step(len(self._data.train), step, self.roles.config))
         metrics = self.roles.learn(rows)
-        self._tokens += int(metrics["tokens"])
-        return Report(step, metrics | {"num_tokens": self._tokens})
+        return Report(
+            step, metrics | {"num_tokens": self.journal.summary.get("num_tokens", 0) + int(metrics["tokens"])}
+        )
 
     def evaluate(self, step: int) -> Report:
         return self._evaluator.evaluate(step)
 
-    def write_final(self, folder: Path) -> None:
+    def complete_final(self, folder: Path) -> None:
         roles, setup = self.roles, self.roles.setup
-        roles.export(folder)
         self._data.tokenizer.save_pretrained(folder)
         spread = self._evaluator.spread(roles.steps_learned)
         setup.record(spread).save(folder)
@@ -77,17 +76,17 @@ def run(
 
     The data sets and `compute_metrics`, if given, take the place of those that the config names.
     """
-    show_messages()
     function = {"compute_metrics": compute_metrics} if compute_metrics else {}
-    settings = load_config(RewardConfig, config, *overrides, function)
-    folder = choose_folder(settings.output_dir, settings.run_name or settings.command)
+    settings = settings_of(RewardConfig, config, *overrides, function)
 
     # Torch and Ray take seconds to import, and a mistake in the config should not wait for them.
     from actors.ranking import start_workers
     from cluster.connection import connect
     from rloom.ranking.setup import prepare
 
-    setup, data = prepare(settings.model_copy(update={"output_dir": str(folder)}), train_dataset, eval_dataset)
+    setup, data = prepare(settings, train_dataset, eval_dataset)
+    if result := finished(setup.config, data.checksum):
+        return result
     with connect(), start_workers(setup.config, setup.longest_text) as workers:
         return run_on(workers, setup, data, callbacks)
 
@@ -96,7 +95,7 @@ def run_on(workers: Mapping[str, WorkerGroup], setup: Setup, data: Data, callbac
     """Load the model into started workers, train, and write the results."""
     from actors.ranking import RankingRoles
 
-    return train(RewardTraining(RankingRoles(setup, workers), data), callbacks)
+    return train(RewardTraining(RankingRoles(setup, workers), data), data.checksum, callbacks)
 
 
 if __name__ == "__main__":

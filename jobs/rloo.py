@@ -7,15 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jobs.training import train
-from rloom.config.loading import ConfigSource, load_config
+from jobs.training import finished, settings_of, train
+from rloom.config.loading import ConfigSource
 from rloom.config.rloo import RlooConfig
 from rloom.data.order import prompts_for_step
 from rloom.rloo.journal import RolloutJournal, RolloutReport
-from rloom.runs.folder import choose_folder
 from rloom.runs.model_card import CardText, model_card
 from rloom.runs.reports import Callback, Result
-from rloom.runs.terminal import show_messages
 from rloom.sampling.stream import Purpose, Stream
 
 if TYPE_CHECKING:
@@ -52,7 +50,7 @@ class Rloo:
         for rollout in journal.timing_waits("sample", roles.rollouts.parts(step, prompts_of)):
             with journal.timing("score"):
                 wait_for_reference = roles.start_reference(rollout)
-                scores = roles.score(rollout, journal.state(step - 1))
+                scores = roles.score(rollout, journal.trainer_state(step - 1))
                 reference = wait_for_reference()
             roles.start_learning(rollout, scores, reference)
             parts.append((rollout.groups, scores))
@@ -66,13 +64,12 @@ class Rloo:
         stream = Stream(config.seed, 0, Purpose.EVALUATION)
         rollout = roles.sample(self._data.held_out.prompts, config.num_generations_eval, stream)
         wait_for_reference = roles.start_reference(rollout)
-        scores = roles.score(rollout, self.journal.state(step))
+        scores = roles.score(rollout, self.journal.trainer_state(step))
         reference = wait_for_reference()
         kl = None if reference is None else roles.logprobs(rollout) - reference
         return self.journal.evaluation(step, rollout.groups, scores, kl)
 
-    def write_final(self, folder: Path) -> None:
-        self.roles.export(folder)
+    def complete_final(self, folder: Path) -> None:
         self._data.tokenizer.save_pretrained(folder)
         card = model_card(CARD, self.roles.config, self.roles.setup.policy.base, self.journal.summary)
         (folder / "README.md").write_text(card, "utf-8")
@@ -94,16 +91,16 @@ def run(
 
     The data sets, and `reward_funcs` if any are given, take the place of those that the config names.
     """
-    show_messages()
-    settings = load_config(RlooConfig, config, *overrides, {"reward_funcs": list(reward_funcs)} if reward_funcs else {})
-    folder = choose_folder(settings.output_dir, settings.run_name or settings.command)
+    settings = settings_of(RlooConfig, config, *overrides, {"reward_funcs": list(reward_funcs)} if reward_funcs else {})
 
     # Torch and Ray take seconds to import, and a mistake in the config should not wait for them.
     from actors.roles import start_workers
     from cluster.connection import connect
     from rloom.rloo.setup import prepare
 
-    setup, data = prepare(settings.model_copy(update={"output_dir": str(folder)}), train_dataset, eval_dataset)
+    setup, data = prepare(settings, train_dataset, eval_dataset)
+    if result := finished(setup.config, data.checksum):
+        return result
     with connect(), start_workers(setup) as workers:
         return run_on(workers, setup, data, callbacks)
 
@@ -112,7 +109,7 @@ def run_on(workers: Mapping[str, WorkerGroup], setup: Setup, data: Data, callbac
     """Load the models into started workers, train, and write the results."""
     from actors.roles import Roles
 
-    return train(Rloo(Roles(setup, workers), data), callbacks)
+    return train(Rloo(Roles(setup, workers), data), data.checksum, callbacks)
 
 
 if __name__ == "__main__":

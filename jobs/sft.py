@@ -8,15 +8,13 @@ from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jobs.training import train
-from rloom.config.loading import ConfigSource, load_config
+from jobs.training import finished, settings_of, train
+from rloom.config.loading import ConfigSource
 from rloom.config.sft import SftConfig
 from rloom.data.order import rows_for_step, steps_per_epoch
-from rloom.runs.folder import choose_folder
-from rloom.runs.journal import Journal
+from rloom.runs.journal import Goal, Journal
 from rloom.runs.model_card import CardText, model_card
 from rloom.runs.reports import Callback, Report, Result
-from rloom.runs.terminal import show_messages
 
 if TYPE_CHECKING:
     from actors.sft import SftRoles
@@ -37,14 +35,14 @@ class FineTuning:
     def __init__(self, roles: SftRoles, data: Data) -> None:
         self.roles, self._data = roles, data
         epoch = Fraction(steps_per_epoch(len(data.train), roles.config))
-        self.journal = Journal(roles.config, epoch, bool(data.held_out), "tokens")
-        self._tokens = 0
+        self.journal = Journal(roles.config, epoch, bool(data.held_out), "tokens", Goal("eval_loss", -1))
 
     def take_step(self, step: int) -> Report:
         train = self._data.train
         metrics = self.roles.learn(train.passages(rows_for_step(len(train), step, self.roles.config)))
-        self._tokens += int(metrics["tokens"])
-        return Report(step, metrics | {"num_tokens": self._tokens})
+        return Report(
+            step, metrics | {"num_tokens": self.journal.summary.get("num_tokens", 0) + int(metrics["tokens"])}
+        )
 
     def evaluate(self, step: int) -> Report:
         rows, surprise, learned = self._data.held_out, 0.0, 0
@@ -56,8 +54,7 @@ class FineTuning:
         loss = surprise / learned
         return Report(step, {"eval_loss": loss, "eval_perplexity": math.exp(min(loss, 700))})
 
-    def write_final(self, folder: Path) -> None:
-        self.roles.export(folder)
+    def complete_final(self, folder: Path) -> None:
         self._data.tokenizer.save_pretrained(folder)
         card = model_card(CARD, self.roles.config, self.roles.setup.model.base, self.journal.summary)
         (folder / "README.md").write_text(card, "utf-8")
@@ -77,16 +74,16 @@ def run(
 
     The data sets, if given, take the place of those that the config names.
     """
-    show_messages()
-    settings = load_config(SftConfig, config, *overrides)
-    folder = choose_folder(settings.output_dir, settings.run_name or settings.command)
+    settings = settings_of(SftConfig, config, *overrides)
 
     # Torch and Ray take seconds to import, and a mistake in the config should not wait for them.
     from actors.sft import start_workers
     from cluster.connection import connect
     from rloom.sft.setup import prepare
 
-    setup, data = prepare(settings.model_copy(update={"output_dir": str(folder)}), train_dataset, eval_dataset)
+    setup, data = prepare(settings, train_dataset, eval_dataset)
+    if result := finished(setup.config, data.checksum):
+        return result
     with connect(), start_workers(setup.config, setup.longest_text) as workers:
         return run_on(workers, setup, data, callbacks)
 
@@ -95,7 +92,7 @@ def run_on(workers: Mapping[str, WorkerGroup], setup: Setup, data: Data, callbac
     """Load the model into started workers, train, and write the results."""
     from actors.sft import SftRoles
 
-    return train(FineTuning(SftRoles(setup, workers), data), callbacks)
+    return train(FineTuning(SftRoles(setup, workers), data), data.checksum, callbacks)
 
 
 if __name__ == "__main__":

@@ -1,21 +1,30 @@
-"""The one training loop. A job says what a step and an evaluation are."""
+"""The one training loop. A job says what a step and an evaluation are; this saves, resumes and recovers."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import asdict
+import logging
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from rloom.config.loading import dump_config
-from rloom.runs.folder import claim_folder
+from jobs.stopping import deferred_signals
+from rloom.config.loading import ConfigSource, load_config
+from rloom.config.roles import Trained
+from rloom.config.schema import TrainingConfig
+from rloom.errors import RunError, Stopped
+from rloom.runs.folder import TRAINING_RECORD, RunFolder, choose_folder, claim_folder
 from rloom.runs.journal import Journal
 from rloom.runs.reports import Callback, Report, Result
 from rloom.runs.stores import staged
-from rloom.runs.terminal import ProgressDisplay, say
+from rloom.runs.terminal import ProgressDisplay, say, show_messages
 
 if TYPE_CHECKING:
-    from actors.models import TrainedRoles
+    from upath import UPath
+
+    from actors.saving import Saver
+    from actors.trained import TrainedRoles
+
+log = logging.getLogger("rloom.training")
 
 
 class Job(Protocol):
@@ -29,51 +38,127 @@ class Job(Protocol):
 
     def evaluate(self, step: int) -> Report: ...
 
-    def write_final(self, folder: Path) -> None: ...
+    def complete_final(self, folder: Path) -> None:
+        """Add to the weights whatever else belongs to the trained model."""
 
     def accounts(self) -> dict[str, Any]:
         """What became of the data's rows."""
 
 
-def train(job: Job, callbacks: Sequence[Callback]) -> Result:
-    """Load the models into the job's workers, train, and write the results."""
-    roles, journal = job.roles, job.journal
+def settings_of(schema: type[Trained], *sources: ConfigSource) -> Trained:
+    show_messages()
+    settings = load_config(schema, *sources)
+    folder = choose_folder(settings.output_dir, settings.run_name or settings.command, TRAINING_RECORD, remote=True)
+    return settings.model_copy(update={"output_dir": str(folder)})
+
+
+def finished(config: TrainingConfig, data: str) -> Result | None:
+    """The result, if the folder has it already. `data` stands for the rows that are trained on."""
+    from rloom.runs.resuming import finished_summary, training_identity
+
+    if (summary := finished_summary(config, training_identity(config, data))) is None:
+        return None
+    say(f"The run in {config.output_dir} has finished already, and stays as it is. A larger `max_steps` extends it.")
+    return Result(str(config.output_dir), summary)
+
+
+def train(job: Job, data: str, callbacks: Sequence[Callback]) -> Result:
+    """Load the models into the job's workers, train from wherever the folder has got to, and write the results."""
+    from actors.saving import Saver
+    from cluster.failures import Setback
+    from rloom.runs.resuming import take_over, training_identity
+
+    roles = job.roles
     with claim_folder(roles.config) as folder:
+        if result := finished(roles.config, data):
+            return result
         say(f"Run folder: {folder.path}")
-        folder.write_config(dump_config(roles.config))
-        folder.rewind({})
-        folder.write_json("workers.json", [asdict(worker) for worker in roles.workers])
-        roles.load_models(Path(str(folder.path)) / "workers.json")
+        identity = training_identity(roles.config, data)
+        take_over(folder, roles.config, identity)
+        roles.open(folder)
+        loop = _Loop(job, folder, Saver(roles, job.journal, folder, identity), callbacks)
+        while True:
+            try:
+                return loop.run()
+            except Setback as setback:
+                roles.start_over(setback)
+
+
+class _Loop:
+    def __init__(self, job: Job, folder: RunFolder[UPath], saver: Saver, callbacks: Sequence[Callback]) -> None:
+        self._job, self._folder, self._saver, self._callbacks = job, folder, saver, callbacks
+        self._reported = -1  # the user's callbacks hear of each step once
+
+    def run(self) -> Result:
+        """From the newest checkpoint to the end."""
+        from cluster.failures import Setback
+
+        roles, journal = self._job.roles, self._job.journal
+        roles.load_models()
+        done = self._saver.restore()
+        roles.recoveries.recovered(done)
         try:
-            with ProgressDisplay(journal.steps, roles.config.num_print_samples) as display:
-                _take_steps(job, [folder, display, *callbacks])
-        finally:
-            if roles.steps_learned == journal.steps:  # even if the last evaluation, or a callback, then failed
-                with folder.writing_final() as destination, staged(destination) as final:
-                    job.write_final(final)
-                say(f"The trained model is in {folder.path / 'final'}")
-        summary = job.accounts() | journal.summary
-        folder.write_json("summary.json", summary)
-    return Result(str(folder.path), summary)
+            with (
+                ProgressDisplay(journal.steps, roles.config.num_print_samples) as display,
+                deferred_signals(roles.config.save_strategy != "no") as stop_signal,
+            ):
+                self._take_steps(done, [self._folder, display], stop_signal)
+                self._saver.save_now()
+        except Setback:
+            raise
+        except Exception as error:
+            if getattr(error, "role", None) != roles.trained.role:
+                self._salvage()
+            raise
+        self._write_final()
+        summary = self._job.accounts() | journal.summary
+        self._folder.write_json("summary.json", summary)
+        return Result(str(self._folder.path), summary)
 
+    def _take_steps(self, done: int, outputs: list[Callback], stop_signal: Callable[[], int | None]) -> None:
+        job, journal = self._job, self._job.journal
+        if done == 0 and journal.evaluation_due(0):
+            self._evaluate(0, outputs)
+            self._reported = max(self._reported, 0)
+        journal.start_clock()
+        for step in range(done + 1, journal.steps + 1):
+            report = job.take_step(step)
+            if journal.evaluation_due(step):
+                with journal.timing("evaluate"):
+                    self._evaluate(step, outputs)
+            report = journal.record_step(report)
+            for output in outputs:
+                output.on_step(report)
+            with journal.timing("save"):
+                self._saver.after_step(step)
+            for callback in self._callbacks if step > self._reported else ():
+                callback.on_step(report)
+            self._reported = max(self._reported, step)
+            journal.check_skipped_steps()
+            if (number := stop_signal()) and step < journal.steps:
+                raise Stopped(
+                    f"Stopped. Run the same command again to go on after step {self._saver.save_now()}.", number
+                )
 
-def _take_steps(job: Job, callbacks: Sequence[Callback]) -> None:
-    journal = job.journal
-    if journal.evaluation_due(0):
-        _evaluate(job, 0, callbacks)
-    journal.start_clock()
-    for step in range(1, journal.steps + 1):
-        report = job.take_step(step)
-        if journal.evaluation_due(step):
-            with journal.timing("evaluate"):
-                _evaluate(job, step, callbacks)
-        report = journal.record_step(report)
-        for callback in callbacks:
-            callback.on_step(report)
+    def _evaluate(self, step: int, outputs: list[Callback]) -> None:
+        report = self._job.evaluate(step)
+        self._job.journal.record_evaluation(report)
+        for callback in [*outputs, *(self._callbacks if step > self._reported else ())]:
+            callback.on_evaluation(report)
 
+    def _salvage(self) -> None:
+        """The job has failed, in a reward function, say, but its weights are sound."""
+        try:
+            if step := self._saver.save_now():
+                say(f"Step {step} is saved. Once the fault is mended, the same command goes on from there.")
+            if self._job.roles.steps_learned == self._job.journal.steps:
+                self._write_final()
+        except RunError as error:
+            log.warning("Nor could the run be saved. %s", error)
 
-def _evaluate(job: Job, step: int, callbacks: Sequence[Callback]) -> None:
-    report = job.evaluate(step)
-    job.journal.record_evaluation(report)
-    for callback in callbacks:
-        callback.on_evaluation(report)
+    def _write_final(self) -> None:
+        with self._folder.writing_final() as destination:
+            self._job.roles.export(destination)
+            with staged(destination) as folder:
+                self._job.complete_final(folder)
+        say(f"The trained model is in {self._folder.path / 'final'}")

@@ -12,6 +12,14 @@ class RunError(Exception):
     """A failure of a run that had started properly. Exit code 1."""
 
 
+class Stopped(KeyboardInterrupt):
+    """A job has ended on a signal. The exit code is 128 plus its number, as from a shell."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
 def suggest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that offers the nearest known word, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)

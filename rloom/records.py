@@ -124,6 +124,17 @@ def fingerprint(value: Any) -> bytes:
     return hashlib.blake2b(json.dumps(value, sort_keys=True, default=str).encode(), digest_size=12).digest()
 
 
+def checksum_of(rows: Iterable[Iterable[Any]]) -> str:
+    """Of rows whose parts are arrays or what JSON can hold."""
+    total, count = hashlib.blake2b(digest_size=8), 0
+    for row in rows:
+        count += 1
+        for part in row:
+            data = part.tobytes() if isinstance(part, np.ndarray) else fingerprint(part)
+            total.update(len(data).to_bytes(8, "little") + data)
+    return f"{count} rows, checksum {total.hexdigest()}"
+
+
 def deal(prompts: Sequence[tuple[int, Prompt]], ranks: int) -> list[list[tuple[int, Prompt]]]:
     """Each rank's prompts, with their positions. All get short ones and long ones alike."""
     by_length = sorted(prompts, key=lambda entry: len(entry[1].token_ids))

@@ -23,10 +23,8 @@ Settings = dict[str, Any]
 
 _BATCH_FACTORS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 # Key -> the feature that it asks for, and the values that ask for nothing. Any other value is refused, because a
-# user who believes that checkpoints are being written is worse off than one who is told.
+# user who believes that a model is being uploaded is worse off than one who is told.
 _UNAVAILABLE = {
-    "save_steps": ("checkpoints", ()),
-    "save_total_limit": ("checkpoints", ()),
     "report_to": ("experiment trackers", ("none", "[]", "['none']")),
     "push_to_hub": ("uploads to the Hub", ("false",)),
     "hub_model_id": ("uploads to the Hub", ()),

@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from rloom.config.schema import INCIDENTAL, OneOrMany, Section, WeightSettings
+from rloom.config.schema import OneOrMany, WeightSettings
 from rloom.config.scoring import ScoringConfig
+from rloom.config.section import INCIDENTAL, Section
 
 
 def _has_a_slot(template: str | None) -> str | None:

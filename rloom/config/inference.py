@@ -9,8 +9,9 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from rloom.config.generating import GeneratingConfig, Template
-from rloom.config.schema import INCIDENTAL, FrozenRole, OneOrMany, Section
+from rloom.config.schema import FrozenRole, OneOrMany
 from rloom.config.scoring import ScoringConfig
+from rloom.config.section import INCIDENTAL, Section
 from rloom.config.services import ServiceSettings, check_url
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from rloom.config.schema import Section
+from rloom.config.section import Section
 
 SUBJECTS = (
     *("Model", "Data", "Prompts", "Input", "Rewards", "Judge", "Sampling", "Selection", "RLOO", "Loss", "Training"),

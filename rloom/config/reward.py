@@ -5,7 +5,8 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from rloom.config.schema import InputStyle, Role, Section, SupervisedConfig
+from rloom.config.schema import InputStyle, Role, SupervisedConfig
+from rloom.config.section import Section
 
 
 class InputSettings(Section):

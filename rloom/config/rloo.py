@@ -6,13 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from rloom.config.generating import GeneratingConfig, RolloutRole
-from rloom.config.schema import (
-    INCIDENTAL,
-    IdlingRole,
-    Role,
-    Section,
-    TrainingConfig,
-)
+from rloom.config.schema import IdlingRole, Role, TrainingConfig
+from rloom.config.section import INCIDENTAL, Section
 
 _SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)(_ID)?$", re.IGNORECASE)
 _VLLM_ONLY = ("tensor_parallel_size", "gpu_memory_utilization", "sleep", "runtime_env", "engine_kwargs")

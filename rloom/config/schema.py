@@ -2,7 +2,10 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from rloom.config.saving import SavingSettings
+from rloom.config.section import INCIDENTAL, Section
 
 Dtype = Literal["auto", "float32", "bfloat16"]
 Quantization = Literal["8bit", "4bit"]
@@ -21,14 +24,6 @@ def _unlisted(value: Any) -> Any:
 
 OneOrMany = BeforeValidator(_listed)
 LoneItem = BeforeValidator(_unlisted)
-# Marks a key that says where or how fast a job runs, and not what comes of it. A run may go on with another value.
-INCIDENTAL = "incidental"
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, coerce_numbers_to_str=True
-    )
 
 
 class LoadingSettings(Section):
@@ -261,6 +256,9 @@ class WorkerSettings(Section):
     check_memory: Annotated[bool, INCIDENTAL] = True
     """Estimate memory before any weights load: refuse models that cannot fit, and settle `auto` layouts by it."""
 
+    hang_timeout: Annotated[float, INCIDENTAL] = Field(600, ge=0)
+    """Seconds that a worker may go without answering or making progress before it counts as dead; 0 is for ever."""
+
 
 class CommandConfig(Section):
     """Run"""
@@ -285,7 +283,7 @@ class JobConfig(WorkerSettings, SeedSettings, CommandConfig, ColumnSettings, Loa
     """What every job that has workers is told."""
 
 
-class TrainingConfig(EvaluationSettings, TrainingSettings, DataSettings, ModelSettings, JobConfig):
+class TrainingConfig(SavingSettings, EvaluationSettings, TrainingSettings, DataSettings, ModelSettings, JobConfig):
     """What every training job is told."""
 
 

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from rloom.config.schema import INCIDENTAL, Dtype, IdlingRole, InputStyle, JobConfig, OneOrMany, Section
+from rloom.config.schema import Dtype, IdlingRole, InputStyle, JobConfig, OneOrMany
+from rloom.config.section import INCIDENTAL, Section
 from rloom.config.services import ServiceSettings, check_url
 
 

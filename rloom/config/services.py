@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field
 
-from rloom.config.schema import INCIDENTAL, Section
+from rloom.config.section import INCIDENTAL, Section
 
 _USER = re.compile(r"(?<=://)[^/?#\s]*@")
 _SECRET_PARAMETER = re.compile(

@@ -5,7 +5,8 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from rloom.config.generating import TemplateSettings
-from rloom.config.schema import Role, Section, SupervisedConfig
+from rloom.config.schema import Role, SupervisedConfig
+from rloom.config.section import Section
 
 
 class LengthSettings(Section):

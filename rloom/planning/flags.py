@@ -10,7 +10,8 @@ from rloom.config.flags import parse_flags
 from rloom.config.inference import EvaluateConfig, SampleConfig, ScoreConfig
 from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
-from rloom.config.schema import JobConfig, Section
+from rloom.config.schema import JobConfig
+from rloom.config.section import Section
 from rloom.config.sft import SftConfig
 from rloom.errors import UserError, suggest
 

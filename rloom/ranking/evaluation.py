@@ -93,12 +93,16 @@ class Evaluator:
         return RankingReport(step, metrics, sets, scores, self._data.tokenizer.decode)
 
     def spread(self, step: int) -> ScoreSpread:
-        """Of the held-out responses if they were scored at this step, or else of some training rows."""
-        scores, train = self._latest.get(step), self._data.train
-        if scores is None:
+        """Of the held-out responses, or else of some training rows."""
+        sets, train = self._data.held_out, self._data.train
+        if step in self._latest:
+            scores = self._latest[step]
+        elif sets:  # the run has gone on from its last step's checkpoint
+            scores = np.concatenate([self._scores(rows, np.arange(len(rows))) for rows in sets.values()])
+        else:
             sample = np.random.default_rng(self._config.seed).permutation(len(train))[:_TRAINING_ROWS_FOR_SPREAD]
             scores = self._scores(train, sample)
-        source = "held_out" if step in self._latest else "train"
+        source = "held_out" if sets else "train"
         return ScoreSpread.model_validate(
             {"mean": scores.mean(), "std": scores.std(ddof=1), "responses": len(scores), "measured_on": source}
         )

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -20,6 +21,7 @@ from rloom.errors import UserError
 from rloom.models.spec import ModelSpec, find_model
 from rloom.ranking.dataset import RankingSet, SetBuilder
 from rloom.ranking.input_format import choose_format, choose_pad_token
+from rloom.records import checksum_of
 from rloom.rewards.formatting import RewardFormatter
 from rloom.rewards.lookup import find_function, pin_name
 from rloom.rewards.record import InputFormat, RewardRecord, ScoreSpread
@@ -57,6 +59,13 @@ class Data:
     held_out: dict[str, RankingSet]
     tokenizer: PreTrainedTokenizerBase
     compute_metrics: Callable[..., Any] | None
+
+    @cached_property
+    def checksum(self) -> str:
+        rows = (row for _, row in self.train.entries())
+        return checksum_of(
+            [*(text.token_ids for text in row.texts), [*row.scores, row.margin, row.apo]] for row in rows
+        )
 
     def accounts(self) -> dict[str, Any]:
         accounts = _accounts([self.train], "")

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -17,7 +16,7 @@ from rloom.records import Group, PerSample
 from rloom.rewards.functions import TrainerState
 from rloom.rewards.scores import TRUNCATED, Scores, join_scores
 from rloom.rloo.lesson import Lesson
-from rloom.runs.journal import Journal
+from rloom.runs.journal import Goal, Journal
 from rloom.runs.reports import Report, prompt_excerpt, response_excerpt
 
 log = logging.getLogger(__name__)
@@ -71,14 +70,16 @@ class RolloutReport(Report):
 
 class RolloutJournal(Journal):
     def __init__(self, config: RlooConfig, prompts: int, evaluates: bool) -> None:
-        super().__init__(config, Fraction(prompts, config.prompts_per_step), evaluates, "completions/tokens")
+        super().__init__(
+            config, Fraction(prompts, config.prompts_per_step), evaluates, "completions/tokens", Goal("eval_reward")
+        )
         self._logged_groups = config.num_logged_groups
         self._uses_vllm = config.rollout.engine == "vllm"
         # vLLM gives its log-probs after `top_k` and `top_p`.
         self._same_distribution = not (self._uses_vllm and (config.top_k or config.top_p < 1))
-        self._totals: Counter[str] = Counter()
+        self._has_warned_of_sampler = False
 
-    def state(self, finished_steps: int) -> TrainerState:
+    def trainer_state(self, finished_steps: int) -> TrainerState:
         return TrainerState(finished_steps, self.steps, self.epoch(finished_steps))
 
     def evaluation(self, step: int, groups: Sequence[Group], scores: Scores, kl: PerSample | None) -> RolloutReport:
@@ -92,22 +93,26 @@ class RolloutJournal(Journal):
         groups, scores = records.join_shards(shards), join_scores(shards, scored)
         metrics = _rollout_metrics(groups, scores) | lesson.metrics
         metrics["staleness"] = step - 1 - float(np.mean([group.version for group in groups]))
-        self._count("completions/unscored", metrics, "completions got no reward at all, and so no gradient")
-        self._count(TRUNCATED, metrics, "inputs lost their start to the reward model's length limit")
+        self._count(
+            "completions/unscored", "total_unscored", metrics, "completions got no reward at all, and so no gradient"
+        )
+        self._count(
+            TRUNCATED,
+            "total_reward_model_truncated",
+            metrics,
+            "inputs lost their start to the reward model's length limit",
+        )
         if not metrics["staleness"] and self._same_distribution:
             self._watch_sampler(metrics["sampling/sampling_logp_difference/mean"])
-        self._totals["tokens"] += int(metrics["completions/tokens"])
-        self._totals["tokens"] += sum(len(group.prompt.token_ids) * len(group.completions) for group in groups)
-        self.summary["total_unscored"] = self._totals["completions/unscored"]
-        self.summary["total_reward_model_truncated"] = self._totals[TRUNCATED]
-        metrics["num_tokens"] = self._totals["tokens"]
+        prompt_tokens = sum(len(group.prompt.token_ids) * len(group.completions) for group in groups)
+        metrics["num_tokens"] = self.summary.get("num_tokens", 0) + prompt_tokens + int(metrics["completions/tokens"])
         return RolloutReport(step, metrics, groups, scores, lesson.advantages, self._logged_groups)
 
-    def _count(self, name: str, metrics: dict[str, float], meaning: str) -> None:
+    def _count(self, name: str, total: str, metrics: dict[str, float], meaning: str) -> None:
         count = int(metrics.get(name, 0))
-        if count and not self._totals[name]:
+        if count and not self.summary.get(total):
             log.warning("%d %s. The metric `%s` counts them from here on.", count, meaning, name)
-        self._totals[name] += count
+        self.summary[total] = self.summary.get(total, 0) + count
 
     def _watch_sampler(self, mismatch: float) -> None:
         if self._uses_vllm and mismatch > _ROUNDED_MISMATCH:  # importance weights would make this look like a slow run
@@ -117,14 +122,14 @@ class RolloutJournal(Journal):
             )
         exact = self.config.dtype == "float32" and not self.config.load_in_8bit
         if mismatch > (_EXACT_MISMATCH if exact else _ROUNDED_MISMATCH):
-            if not self._totals["mismatched steps"]:
+            if not self._has_warned_of_sampler:
                 log.warning(
                     "Sampler and trainer differ by %.2g per token in log-prob, so the samples do not follow the policy "
                     "and the gradient is biased. %s",
                     mismatch,
                     "The sampler may not suit this architecture." if exact else "Try `dtype: float32`, without int8.",
                 )
-            self._totals["mismatched steps"] += 1
+            self._has_warned_of_sampler = True
 
 
 def _rollout_metrics(groups: Sequence[Group], scores: Scores) -> dict[str, float]:

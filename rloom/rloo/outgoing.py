@@ -11,11 +11,8 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from rloom.models.loading import TRAINED_ADAPTER
 from rloom.sampling.dedicated import Entry, Manifest
-from rloom.training.zero import one_at_a_time
-
-
-def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+from rloom.training.optimizer import trained_parameters
+from rloom.training.zero import one_at_a_time, whole_shape
 
 
 class Outgoing:
@@ -55,4 +52,4 @@ def _saved_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _outline(tensor: Tensor) -> Tensor:
-    return torch.empty(getattr(tensor, "ds_shape", tensor.shape), dtype=tensor.dtype, device="meta")
+    return torch.empty(whole_shape(tensor), dtype=tensor.dtype, device="meta")

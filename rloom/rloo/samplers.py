@@ -8,11 +8,11 @@ from rloom.models.causal import CausalLM
 from rloom.models.loading import load_policy
 from rloom.models.routing import choose_route
 from rloom.records import Group, Prompt
-from rloom.rloo.outgoing import trained_parameters
 from rloom.rloo.setup import Setup
 from rloom.sampling.dedicated import DedicatedSampler, Manifest, Receive
 from rloom.sampling.sampler import Sampler
 from rloom.sampling.stream import Stream
+from rloom.training.optimizer import trained_parameters
 from rloom.training.ranks import Ranks
 
 

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -13,6 +14,7 @@ from rloom.config.roles import has_reference_workers
 from rloom.data.prompts import PromptSet, load_prompts
 from rloom.errors import UserError
 from rloom.models.spec import ModelSpec
+from rloom.records import checksum_of
 from rloom.rewards.lookup import pin
 from rloom.rewards.spec import RewardModelSpec, find_reward_model
 from rloom.rloo.vllm import check_vllm
@@ -65,6 +67,10 @@ class Data:
     train: PromptSet
     held_out: PromptSet
     tokenizer: PreTrainedTokenizerBase  # with the chat template that the run uses
+
+    @cached_property
+    def checksum(self) -> str:
+        return checksum_of((prompt.token_ids, [prompt.content, prompt.columns]) for prompt in self.train.prompts)
 
 
 def prepare(

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rloom.config.loading import as_written
-from rloom.config.schema import INCIDENTAL, Section
 from rloom.config.scoring import RewardFactory, RewardService
+from rloom.config.section import INCIDENTAL, Section
 from rloom.data.json_files import read_json
 from rloom.data.sources import source_files
 from rloom.records import fingerprint
@@ -59,6 +59,16 @@ def identity_of(config: Section, look: Look = content_of) -> Identity:
         else:
             identity[key] = _described(value, kind, look)
     return identity
+
+
+def differences(old: Identity, new: Identity) -> str:
+    """A line for each, which starts with its line break."""
+
+    def shown(identity: Identity, key: str) -> str:
+        return str(identity[key])[:300] if key in identity else "unset"
+
+    keys = [key for key in old | new if old.get(key) != new.get(key)]
+    return "".join(f"\n  {key}: {shown(old, key)} -> {shown(new, key)}" for key in keys)
 
 
 def _described(value: Any, kind: Kind | Literal["argument"] | None, look: Look) -> Any:

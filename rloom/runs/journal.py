@@ -1,17 +1,30 @@
 """The coordinator's book-keeping: when to evaluate, how long things took, and the summary so far."""
 
+import json
+import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, TypeVar
 
 from rloom.config.schema import TrainingConfig
+from rloom.errors import RunError
+from rloom.runs.json_text import to_json
 from rloom.runs.reports import Report
 
+log = logging.getLogger(__name__)
 Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The figure that says which evaluation was the best."""
+
+    metric: str
+    sign: int = 1  # -1 if less is better
 
 
 class Journal:
@@ -21,6 +34,7 @@ class Journal:
         steps_per_epoch: Fraction,
         evaluates: bool,
         tokens: str,
+        goal: Goal,
         evaluates_first: bool = True,
     ) -> None:
         """`tokens` names the metric that holds a step's tokens."""
@@ -28,8 +42,18 @@ class Journal:
         self.config, self.steps = config, config.max_steps
         self._steps_per_epoch, self._tokens = steps_per_epoch, tokens
         self._evaluates, self._evaluates_first = evaluates, evaluates_first
+        self._goal = goal
+        self.restore({})
+
+    def state(self) -> dict[str, Any]:
+        """For a checkpoint."""
+        return json.loads(to_json(self.summary))
+
+    def restore(self, state: Mapping[str, Any], keeps_best: bool = True) -> None:
+        kept = {name: value for name, value in state.items() if keeps_best or not name.startswith("best_")}
+        self.summary: dict[str, Any] = {"train_time": 0.0} | {k: math.nan if v is None else v for k, v in kept.items()}
         self._since_last_step: dict[str, float] = {}
-        self.summary: dict[str, Any] = {"train_time": 0.0}
+        self._skipped_in_a_row = 0
         self.start_clock()
 
     def start_clock(self) -> None:
@@ -42,6 +66,20 @@ class Journal:
         every = self.config.eval_steps
         if not self._evaluates or step in (0, self.steps):
             return self._evaluates and (step > 0 or self._evaluates_first)
+        return self._comes_round(step, every)
+
+    def save_due(self, step: int) -> bool:
+        every = "epoch" if self.config.save_strategy == "epoch" else self.config.save_steps
+        return self.summary.get("best_step") == step or self._comes_round(step, every)
+
+    def check_skipped_steps(self) -> None:
+        if self._skipped_in_a_row >= self.config.max_skipped_steps:
+            raise RunError(
+                f"The gradient was not finite in {self._skipped_in_a_row} steps in a row (`max_skipped_steps`). "
+                "Lower `learning_rate`, or check the rewards and the data for huge values."
+            )
+
+    def _comes_round(self, step: int, every: float | str | None) -> bool:
         if isinstance(every, str):
             return int(self.epoch(step)) > int(self.epoch(step - 1))
         return step % math.ceil(every * self.steps if every < 1 else every) == 0 if every else False
@@ -66,6 +104,9 @@ class Journal:
             self.summary |= {f"initial_{name}": value for name, value in report.metrics.items()}
         else:
             self._since_last_step |= report.metrics
+            goal, value = self._goal, report.metrics[self._goal.metric]
+            if goal.sign * value > goal.sign * self.summary.get(f"best_{goal.metric}", -goal.sign * math.inf):
+                self.summary |= {"best_step": report.step, f"best_{goal.metric}": value}
 
     def record_step(self, report: Report) -> Report:
         """The report, with the times and with the figures of the step's evaluation."""
@@ -73,6 +114,11 @@ class Journal:
         step_time, self._step_ended = now - self._step_ended, now
         metrics = {"step_time": step_time, "epoch": self.epoch(report.step)} | report.metrics | self._since_last_step
         self._since_last_step = {}
+        skipped = not math.isfinite(metrics["grad_norm"])
+        if skipped:
+            log.warning("The gradient of step %d is not finite, so that update was skipped.", report.step)
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if skipped else 0
+        metrics["skipped_steps"] = self.summary.get("skipped_steps", 0) + skipped
         train_time = step_time - metrics.get("time/evaluate", 0.0)
         metrics["tokens_per_second"] = metrics[self._tokens] / train_time
         self.summary |= {name: value for name, value in metrics.items() if not name.startswith("time/")}

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from rloom.config.schema import Section
+from rloom.config.section import Section
 from rloom.data.sources import absolute_source
 from rloom.models.spec import absolute_if_local
 

@@ -8,7 +8,7 @@ from typing import Any
 from rloom.data.json_files import read_json
 from rloom.errors import UserError
 from rloom.runs.folder import RUN_RECORD, RunFolder
-from rloom.runs.identity import Identity
+from rloom.runs.identity import Identity, differences
 from rloom.runs.json_text import to_json
 from rloom.runs.ledger import Ledger
 from rloom.runs.logs import PROGRESS
@@ -30,9 +30,7 @@ def check_same_run(folder: Path, identity: Identity) -> None:
     # `auto` stays open until the workers' devices are known, and then stands for what it came to.
     settled = {key: value for key, value in record["precisions"].items() if key in identity}
     old, new = record["identity"] | settled, json.loads(to_json(identity))
-    keys = [key for key in old | new if old.get(key) != new.get(key)]
-    if keys:
-        changes = "".join(f"\n  {key}: {_shown(old, key)} -> {_shown(new, key)}" for key in keys)
+    if changes := differences(old, new):
         raise UserError(
             f"{folder} holds the rows of a run that differs from this one:{changes}\n"
             "Change that back to go on with it, or set another `output_dir`."
@@ -52,7 +50,3 @@ def start_or_resume(folder: RunFolder[Path], identity: Identity, precisions: Map
 
 def open_ledger(folder: RunFolder[Path], number: int, files: Sequence[str]) -> Ledger:
     return Ledger(folder.path / PROGRESS / f"pass-{number}.jsonl", folder.path, files)
-
-
-def _shown(identity: Identity, key: str) -> str:
-    return str(identity[key])[:300] if key in identity else "unset"

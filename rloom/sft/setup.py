@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from rloom.data.order import steps_per_epoch
 from rloom.data.reader import Reader
 from rloom.data.splits import choose_held_out, find_splits
 from rloom.models.spec import ModelSpec, context_length
+from rloom.records import checksum_of
 from rloom.runs.paths import with_absolute_paths
 from rloom.sampling.spec import check_vocabulary, ensure_chat_template, find_causal, find_tokenizer, stop_ids_of
 from rloom.sft.dataset import PassageSet, SetBuilder
@@ -43,6 +45,11 @@ class Data:
     train: PassageSet
     held_out: PassageSet | None
     tokenizer: PreTrainedTokenizerBase  # with the chat template that the run uses
+
+    @cached_property
+    def checksum(self) -> str:
+        rows = (self.train.passages([number]) for number in range(len(self.train)))
+        return checksum_of([part for own in row for part in (own.token_ids, own.learned)] for row in rows)
 
     def accounts(self) -> dict[str, Any]:
         return self.train.accounts() | (self.held_out.accounts("eval_") if self.held_out else {})

@@ -12,9 +12,8 @@ from rloom.config.schema import Role, TrainingSettings
 from rloom.errors import RunError
 from rloom.training import zero
 from rloom.training.masters import Master
-from rloom.training.optimizer import build_optimizer, build_schedule
+from rloom.training.optimizer import build_optimizer, build_schedule, trained_parameters
 from rloom.training.ranks import Ranks
-from rloom.training.trained import trained_parameters
 
 
 class Engine:

@@ -11,6 +11,10 @@ from rloom.config.schema import TrainingSettings
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
+def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
 def build_optimizer(module: nn.Module, settings: TrainingSettings) -> torch.optim.Optimizer:
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     groups = [{"params": trained, "weight_decay": 0.0}]

@@ -48,7 +48,7 @@ def train(cluster, base, tmp_path_factory):
     """Runs the job on `workers` warm actors for each role, and returns what happened."""
     pools, numbers, runs = {}, itertools.count(), tmp_path_factory.mktemp("runs")
 
-    def run(workers=1, config=base, **changes):
+    def run(workers=1, config=base, callbacks=(), **changes):
         if workers not in pools:
             sizes = {f"{role}.workers": workers for role in ("policy", "reference", "reward", "rollout")}
             everything = load_config(RlooConfig, base, sizes, {"reward_funcs": "a:b", "reward_func_workers": workers})
@@ -57,7 +57,7 @@ def train(cluster, base, tmp_path_factory):
         setup, data = prepare(load_config(RlooConfig, config, changes, {"output_dir": record.folder}))
         needed = {"policy": True, "reference": setup.reference, "reward": setup.reward_model}
         needed |= {"reward_funcs": setup.config.reward_funcs, "rollout": setup.config.rollout.workers}
-        run_on({role: pools[workers][role] for role in needed if needed[role]}, setup, data, [record])
+        run_on({role: pools[workers][role] for role in needed if needed[role]}, setup, data, [record, *callbacks])
         return record
 
     with ExitStack() as stack:
@@ -69,14 +69,16 @@ def train_reward(cluster, reward_base, tmp_path_factory):
     """The same for `rloom reward`."""
     pools, numbers, runs = {}, itertools.count(), tmp_path_factory.mktemp("reward-runs")
 
-    def run(workers=1, rows=None, held_out=None, **changes):
+    def run(workers=1, rows=None, held_out=None, callbacks=(), **changes):
         record = Run(changes.get("output_dir", runs / str(next(numbers))))
         config = load_config(
             RewardConfig, reward_base, changes, {"output_dir": record.folder, "reward.workers": workers}
         )
         if workers not in pools:
             pools[workers] = stack.enter_context(ranking.start_workers(config))
-        record.summary = reward.run_on(pools[workers], *prepare_ranking(config, rows, held_out), [record]).summary
+        record.summary = reward.run_on(
+            pools[workers], *prepare_ranking(config, rows, held_out), [record, *callbacks]
+        ).summary
         return record
 
     with ExitStack() as stack:

@@ -39,7 +39,7 @@ def config(base, tmp_path):
         ("--use_peft --load_in_8bit --policy.zero_stage 3", "cannot shard int8"),
         ("--reference.workers 0", "only a LoRA policy"),
         ("--reference.zero_stage 2", "A frozen model"),
-        ("--save_steps 10", "has no checkpoints"),
+        ("--push_to_hub true", "has no uploads"),
         ("--output_dir {prompts}/run", "not a writable folder"),
     ],
 )

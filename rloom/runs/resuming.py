@@ -1,0 +1,108 @@
+"""Whether a training job may go on in its folder: whose run that is, and how far it has got."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+from typing import TYPE_CHECKING, Any
+
+from rloom.checkpoints.folder import Checkpoints
+from rloom.checkpoints.manifest import MANIFEST, Checkpoint, Damaged, read_manifest
+from rloom.config.loading import dump_config
+from rloom.config.schema import TrainingConfig
+from rloom.errors import UserError
+from rloom.runs import stores
+from rloom.runs.folder import TRAINING_RECORD, RunFolder
+from rloom.runs.identity import Identity, differences, identity_of
+from rloom.runs.json_text import to_json
+
+if TYPE_CHECKING:
+    from upath import UPath
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+# The rows that are trained on have a checksum of their own, wherever they came from.
+_SOURCES = {"dataset_name": None, "eval_dataset_name": None}
+# These say how long a run is or how it is watched, and leave its gradients alone.
+_FREE = re.compile(r"max_steps|num_train_epochs|eval_steps|compute_metrics|.*_eval(_prompts)?|num_logged_groups")
+_PRECISIONS = ("dtype", "reward.dtype")
+
+
+def training_identity(config: TrainingConfig, data: str) -> Identity:
+    """`data` stands for the rows that are trained on."""
+    own = {
+        key: value for key, value in identity_of(config.model_copy(update=_SOURCES)).items() if not _FREE.fullmatch(key)
+    }
+    return json.loads(to_json({"command": config.command, "data": data} | own))
+
+
+def finished_summary(config: TrainingConfig, identity: Identity) -> dict[str, Any] | None:
+    """That of the folder's run, if it needs nothing more. Raises if this job may not go on with it. Writes nothing."""
+    assert config.output_dir is not None and config.max_steps is not None
+    folder = RunFolder(stores.location(config.output_dir))
+    record, checkpoints = folder.read_json(TRAINING_RECORD), Checkpoints(folder.path).complete()
+    summary = folder.read_json("summary.json")
+    if record is not None and (checkpoints or summary or _has_steps(folder.path)):
+        if record.get("format_version") != FORMAT_VERSION or not isinstance(record.get("identity"), dict):
+            raise UserError(
+                f"{folder.path / TRAINING_RECORD} is damaged, or from a later rloom. "
+                "Upgrade, or set another `output_dir`."
+            )
+        _check_same(config, record["identity"], identity, folder.path)
+    if summary is not None and summary.get("steps") == config.max_steps and (folder.path / "final").exists():
+        return summary
+    if summary is not None and not checkpoints:
+        raise UserError(
+            f"The run in {folder.path} has finished, and has no checkpoint to go on from. Set another `output_dir`."
+        )
+    if not checkpoints and (outside := outside_checkpoint(config)):
+        _check_same(config, outside.state["identity"], identity, outside.folder)
+        checkpoints = [outside]
+    if checkpoints and checkpoints[0].step > config.max_steps:
+        raise UserError(
+            f"{checkpoints[0].folder} is past this run's last step, {config.max_steps}. "
+            "Raise `max_steps`, or set another `output_dir`."
+        )
+    return None
+
+
+def take_over(folder: RunFolder[UPath], config: TrainingConfig, identity: Identity) -> None:
+    """Under the folder's lock, once `finished_summary` has let the job go on."""
+    if earlier := folder.read_json(TRAINING_RECORD):
+        folder.retire_final(earlier.get("max_steps", 0))
+    record = {"format_version": FORMAT_VERSION, "identity": identity, "max_steps": config.max_steps}
+    folder.write_json(TRAINING_RECORD, record)
+    folder.write_config(dump_config(config))
+
+
+def outside_checkpoint(config: TrainingConfig) -> Checkpoint | None:
+    if not isinstance(config.resume_from_checkpoint, str):
+        return None
+    folder = stores.location(config.resume_from_checkpoint)
+    step = re.fullmatch(r"step-(\d+)", folder.name)
+    if not step or not (folder / MANIFEST).exists():
+        raise UserError(
+            f"`resume_from_checkpoint` is {folder}, which is no whole checkpoint. Name a run's checkpoints/step-N."
+        )
+    try:
+        return read_manifest(folder, int(step[1]))
+    except Damaged as fault:
+        raise UserError(f"`resume_from_checkpoint` is damaged: {fault}") from None
+
+
+def _has_steps(path: UPath) -> bool:
+    return (path / "metrics.jsonl").exists() and (path / "metrics.jsonl").stat().st_size > 0
+
+
+def _check_same(config: TrainingConfig, old: Identity, new: Identity, place: UPath) -> None:
+    # `auto` stays open until the workers' devices are known, and then stands for what it came to.
+    old = {key: value for key, value in old.items() if key in new or key not in _PRECISIONS}
+    if old.get("command") != new["command"]:
+        raise UserError(f"{place} is from `rloom {old.get('command')}`. Set another `output_dir`.")
+    if (changes := differences(old, new)) and not config.resume_with_changes:
+        raise UserError(
+            f"{place} is from a run that differs from this one:{changes}\n"
+            "Change that back, set another `output_dir`, or go on all the same with `--resume_with_changes`."
+        )
