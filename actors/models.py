@@ -20,7 +20,7 @@ class ModelRoles:
     def __init__(self, config: JobConfig, groups: Mapping[str, WorkerGroup]) -> None:
         self._groups = groups
         for group in groups.values():
-            group.hang_timeout = config.hang_timeout
+            group.watch(config.hang_timeout)
         self._models = {name: group for name, group in groups.items() if name in _MODEL_ROLES}
         self.hardware = {name: hardware_of(name, group) for name, group in self._models.items()}
 

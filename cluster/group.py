@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import ray
 from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
+from cluster import heartbeat
 from cluster.failures import Disconnection, Hang, explained
 from cluster.vigil import Vigil
 from cluster.worker import WorkerInfo
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from cluster.launch import Crew
 
 _SECONDS_BETWEEN_LOOKS = 5.0
+_SECONDS_TO_LEARN_OF_A_DEATH = 3.0
 
 
 class CallTimeout(Exception):
@@ -32,13 +35,10 @@ class Member:
     group: WorkerGroup
     actor: ActorHandle
     name: str
+    key: str  # of its heartbeat
 
     def __str__(self) -> str:
         return self.name
-
-    def pulse(self) -> ray.ObjectRef:
-        """Ray answers in a thread that it keeps for its own use. One of ours would move all calls off the main one."""
-        return self.actor.pulse.options(concurrency_group="_ray_system").remote()
 
     def result(self, ref: ray.ObjectRef) -> Any:
         try:
@@ -84,27 +84,29 @@ class _Watch:
         groups = dict.fromkeys(worker.group for worker in workers)
         self._members = list(dict.fromkeys([*workers, *(member for group in groups for member in group.members)]))
         limit = min((group.hang_timeout or math.inf for group in groups), default=math.inf)
-        self.interval = min(_SECONDS_BETWEEN_LOOKS, limit / 8)
+        self.interval = _interval(limit)
         self._vigil = Vigil(self._members, limit)
-        self._asked: dict[Member, ray.ObjectRef] = {}
+        self._heard: list[heartbeat.Counts] = []
 
     def look(self, awaited: Sequence[Member]) -> None:
-        # Only time spent waiting counts, and so not that in which the coordinator itself was suspended.
-        self._vigil.record(self.interval if self._asked else 0, self._answers(0))
+        """Only time spent waiting counts, and so not that in which the coordinator itself was suspended."""
+        before, self._heard = self._heard, heartbeat.listen([member.key for member in self._members])
+        if before:
+            changes = zip(self._members, before, self._heard, strict=True)
+            self._vigil.record(self.interval, {own: new.moves != old.moves for own, old, new in changes if new != old})
         if verdict := self._vigil.verdict(awaited):
             worker, reason = verdict
             raise Hang(f"The worker {worker} {reason} (`hang_timeout`).", worker.group.role)
-        self._asked |= {member: member.pulse() for member in self._members if member not in self._asked}
 
     def find_the_dead(self) -> None:
-        """Raises that death, if there is one."""
-        self._asked = {member: member.pulse() for member in self._members}
-        self._answers(_SECONDS_BETWEEN_LOOKS)
+        """Raises that death, if there is one. A live worker may be too busy to answer, but a dead one fails at once."""
+        asked = {member.actor.describe.remote(): member for member in self._members}
+        while asked and (ready := ray.wait(list(asked), timeout=_SECONDS_TO_LEARN_OF_A_DEATH)[0]):
+            asked.pop(ready[0]).result(ready[0])
 
-    def _answers(self, seconds: float) -> dict[Member, bool]:
-        refs = list(self._asked.values())
-        ready = set(ray.wait(refs, num_returns=len(refs), timeout=seconds)[0]) if refs else set()
-        return {own: own.result(self._asked.pop(own)) for own, ref in list(self._asked.items()) if ref in ready}
+
+def _interval(limit: float) -> float:
+    return min(_SECONDS_BETWEEN_LOOKS, limit / 8)
 
 
 class WorkerGroup:
@@ -112,7 +114,7 @@ class WorkerGroup:
 
     def __init__(self, role: str, crew: Crew) -> None:
         self.role, self.crew = role, crew
-        self.hang_timeout = 0.0
+        self.hang_timeout, self._prefix = 0.0, f"{os.urandom(8).hex()}/"
         self.members: Sequence[Member] = []
         self.infos: Sequence[WorkerInfo] = []
 
@@ -121,8 +123,20 @@ class WorkerGroup:
 
     def take_on(self, actors: Sequence[ActorHandle], infos: Sequence[WorkerInfo] = ()) -> None:
         names: Sequence[object] = infos or [f"{self.role} rank {rank}" for rank in range(len(actors))]
-        self.members = [Member(self, actor, str(name)) for actor, name in zip(actors, names, strict=True)]
+        self.members = [Member(self, actor, str(names[n]), f"{self._prefix}{n}") for n, actor in enumerate(actors)]
         self.infos = infos
+
+    def watch(self, hang_timeout: float) -> None:
+        """From now on, a wait for these workers ends once they hang for so long. With 0 it never does."""
+        self.hang_timeout = hang_timeout
+        if hang_timeout:
+            self.call_each("start_beating", lambda rank: (self.members[rank].key, _interval(hang_timeout)))
+
+    def dismiss(self) -> None:
+        for member in self.members:
+            ray.kill(member.actor)
+        self.take_on([])
+        heartbeat.forget(self._prefix)
 
     def call(self, method: str, *arguments: Any) -> Pending:
         """The same call on every rank. Ray hands a rank the value behind an argument that is a reference."""

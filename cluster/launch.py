@@ -76,12 +76,13 @@ class Crew:
         """New actors for these roles, in the seats of any old ones. A survivor's process group would be of no use."""
         self.check_nodes()
         groups = [group for role, group in self.groups.items() if role in roles]
-        self._end(groups)
         for group in groups:
+            group.dismiss()
             seats = self._seats[group.role]
             group.take_on([self._actor(group.role, seat, rank, len(seats)) for rank, seat in enumerate(seats)])
         for group in groups:
             self._identify(group)
+            group.watch(group.hang_timeout)
         check_versions(group for group in groups if group.role not in self._environments)
         joining = [self._join(group) for group in groups if issubclass(self._classes[group.role], TorchWorker)]
         wait_for_collective(sum(joining, Pending([], [])))
@@ -108,16 +109,11 @@ class Crew:
         log.warning("The cluster has not grown back, so the job goes on with these workers: %s.", counts)
 
     def release(self) -> None:
-        self._end(self.groups.values())
+        for group in self.groups.values():
+            group.dismiss()
         if self._reservation is not None:
             remove_placement_group(self._reservation)
             self._reservation = None
-
-    def _end(self, groups: Collection[WorkerGroup]) -> None:
-        for group in groups:
-            for member in group.members:
-                ray.kill(member.actor)
-            group.take_on([])
 
     def _actor(self, role: str, seat: Seat, rank: int, size: int) -> ray.actor.ActorHandle:
         assert self._reservation is not None

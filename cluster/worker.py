@@ -18,6 +18,7 @@ import psutil
 import ray
 
 from cluster.activity import Activity
+from cluster.heartbeat import Heartbeat
 from cluster.rendezvous import Host, Rendezvous, use_interface_of
 from rloom import __version__
 from rloom.runs import stores
@@ -76,6 +77,8 @@ def keep_freed_memory() -> None:
 
 
 class Worker:
+    _heartbeat: Heartbeat | None = None
+
     def __init__(self, role: str, rank: int, size: int, environment: Mapping[str, str]) -> None:
         self._role, self._rank, self._size = role, rank, size
         for name, value in environment.items():  # a node's own setting knows that node better
@@ -94,8 +97,12 @@ class Worker:
     def can_write_beside(self, file: "Path | UPath") -> bool:
         return stores.can_write_beside(file)
 
-    def pulse(self) -> bool:
-        """Whether it has made progress, asked from another thread. Users' functions have a time limit of their own."""
+    def start_beating(self, key: str, seconds: float) -> None:
+        self._heartbeat = self._heartbeat or Heartbeat(key, seconds, self._has_moved)
+        self._heartbeat.retime(seconds)
+
+    def _has_moved(self) -> bool:
+        """Users' functions have a time limit of their own."""
         return True
 
     def _device_name(self) -> str:
@@ -126,7 +133,7 @@ class TorchWorker(Worker):
             keep_freed_memory()
         self._activity = Activity(self._cuda)
 
-    def pulse(self) -> bool:
+    def _has_moved(self) -> bool:
         return self._activity.has_moved()
 
     def abilities(self) -> Abilities:

@@ -9,7 +9,7 @@ from typing import Any
 from rloom.config.schema import CommandConfig, JobConfig
 from rloom.pipeline.checks import check_stages
 from rloom.pipeline.file import PipelineSource, in_stage, load_pipeline
-from rloom.pipeline.folders import link, stage_folder
+from rloom.pipeline.folders import link, set_aside_if_stopped, stage_folder
 from rloom.pipeline.references import outputs_of, resolve
 from rloom.runs.folder import PIPELINE_RECORD, choose_folder, lock_folder
 from rloom.runs.progress import finished_summary
@@ -57,6 +57,7 @@ def _run_stage(
         from cluster.connection import connect
 
         cluster.enter_context(connect())  # the first call's Ray serves all stages
+    set_aside_if_stopped(folder, settings)
     job = importlib.import_module(f"jobs.{settings.command}")
     return job.run(settings, {"output_dir": folder}, callbacks=callbacks).summary
 

@@ -20,6 +20,7 @@ from rloom.rloo.policy import Policy
 from rloom.rloo.setup import prepare
 from rloom.training.ranks import Ranks
 from tests import preferences, tiny
+from tests.object_store import s3_server, store  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

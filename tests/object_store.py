@@ -1,4 +1,4 @@
-"""A real S3 server, MinIO, on loopback. A test module imports the fixtures `s3_server` and `store`."""
+"""A real S3 server, MinIO, on loopback."""
 
 import os
 import shutil

@@ -12,7 +12,7 @@ from rloom.config.section import Section
 
 SUBJECTS = (
     *("Model", "Data", "Prompts", "Input", "Rewards", "Judge", "Sampling", "Selection", "RLOO", "Loss", "Training"),
-    *("Evaluation and output", "Run", "Roles"),
+    *("Evaluation and output", "Run", "Checkpoints and recovery", "Roles"),
 )
 _LEADING = ("model_name_or_path", "model_revision", "policies")
 

@@ -8,15 +8,18 @@ import pytest
 
 from actors import ranking
 from actors.roles import start_workers
+from actors.sft import start_workers as start_sft
 from cluster.connection import private_ray
-from jobs import reward
+from jobs import reward, sft
 from jobs.rloo import run_on
 from rloom.config.loading import load_config
 from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
+from rloom.config.sft import SftConfig
 from rloom.ranking.setup import prepare as prepare_ranking
 from rloom.rloo.setup import prepare
 from rloom.runs.reports import Callback
+from rloom.sft.setup import prepare as prepare_sft
 
 
 class Run(Callback):
@@ -80,6 +83,23 @@ def train_reward(cluster, reward_base, tmp_path_factory):
             pools[workers], *prepare_ranking(config, rows, held_out), [record, *callbacks]
         ).summary
         return record
+
+    with ExitStack() as stack:
+        yield run
+
+
+@pytest.fixture(scope="session")
+def tune(cluster, files, tmp_path_factory):
+    """The same for `rloom sft`."""
+    pools, numbers, runs = {}, itertools.count(), tmp_path_factory.mktemp("sft-runs")
+    base = {"model_name_or_path": files.policy, "optim": "sgd", "lr_scheduler_type": "constant", "max_grad_norm": 0}
+
+    def run(workers, rows, held_out=None, callbacks=(), **changes):
+        folder = changes.get("output_dir", runs / str(next(numbers)))
+        config = load_config(SftConfig, base, changes, {"output_dir": folder, "policy.workers": workers})
+        if workers not in pools:
+            pools[workers] = stack.enter_context(start_sft(config))
+        return folder / "final", sft.run_on(pools[workers], *prepare_sft(config, rows, held_out), callbacks).summary
 
     with ExitStack() as stack:
         yield run

@@ -1,5 +1,3 @@
-import itertools
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +6,6 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from actors.sft import start_workers
-from jobs import sft
-from rloom.config.loading import load_config
-from rloom.config.sft import SftConfig
-from rloom.sft.setup import prepare
 from tests import demonstrations, oracles, tiny
 from tests.demonstrations import CHATS, ROWS, TEXTS
 from tests.oracles import saved
@@ -20,22 +13,6 @@ from tests.oracles import saved
 pytestmark = pytest.mark.ray
 
 SHARDED = {"policy.zero_stage": 3, "max_tokens_per_microbatch": 9}
-
-
-@pytest.fixture(scope="module")
-def tune(cluster, files, tmp_path_factory):
-    pools, numbers, runs = {}, itertools.count(), tmp_path_factory.mktemp("sft-runs")
-    base = {"model_name_or_path": files.policy, "optim": "sgd", "lr_scheduler_type": "constant", "max_grad_norm": 0}
-
-    def run(workers, rows, held_out=None, **changes):
-        folder = runs / str(next(numbers))
-        config = load_config(SftConfig, base, changes, {"output_dir": folder, "policy.workers": workers})
-        if workers not in pools:
-            pools[workers] = stack.enter_context(start_workers(config))
-        return folder / "final", sft.run_on(pools[workers], *prepare(config, rows, held_out)).summary
-
-    with ExitStack() as stack:
-        yield run
 
 
 @pytest.mark.parametrize("rows", [TEXTS, TEXTS[:1]], ids=["five rows", "one row"])

@@ -25,7 +25,7 @@ from rloom.runs.folder import TRAINING_RECORD, choose_folder, claim_folder
 from rloom.runs.lease import Lease, LeaseLost
 from rloom.runs.reports import Report
 from rloom.runs.stores import StoreError, can_write_beside, location, staged
-from tests.object_store import client_environment, forget_clients, s3_server, store, unused_port, use_environment  # noqa: F401
+from tests.object_store import client_environment, forget_clients, unused_port, use_environment
 
 on_store = pytest.mark.ray
 MODEL = {"config.json": "{}", "model.safetensors": "weights", "more/template": "text"}

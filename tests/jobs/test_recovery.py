@@ -1,0 +1,119 @@
+"""Failures while a job runs. Each role's workers are replaced in place, so the shared ones stay usable."""
+
+import signal
+import time
+
+import psutil
+import pytest
+import torch
+
+from actors.sft import SftActor
+from actors.starting import start_roles
+from jobs import sft
+from rloom.config.loading import load_config
+from rloom.config.sft import SftConfig
+from rloom.errors import RunError
+from rloom.sft.setup import prepare
+from tests import tiny
+from tests.demonstrations import TEXTS
+from tests.jobs.interruptions import ADAM, After, assert_unharmed, column, signal_worker
+from tests.oracles import saved
+
+pytestmark = pytest.mark.ray
+
+
+@pytest.fixture(scope="module")
+def start(train):
+    return saved(train(max_steps=1, learning_rate=0).folder / "final")
+
+
+def recoveries(folder):
+    return [(row["kind"], row["role"], row.get("steps_lost")) for row in tiny.read_jsonl(folder / "recoveries.jsonl")]
+
+
+def test_a_killed_worker_that_holds_no_state_is_replaced_and_no_step_is_lost(train, start, tmp_path):
+    roles = ("reference", "reward", "reward_funcs", "rollout")
+    settings = ADAM | {"max_steps": 6, "rollout.workers": 1, "max_staleness": 1, "prompts_per_step": 5}
+    settings |= {"reward_funcs": [lambda completions: [text.count("o") for text in completions]]}
+    kills = After({step: lambda role=role: signal_worker(tmp_path, role) for step, role in enumerate(roles, 1)})
+    train(**settings, output_dir=tmp_path, callbacks=[kills])
+    assert recoveries(tmp_path) == [("died", role, 0) for role in roles]
+    assert_unharmed(tmp_path, train(**settings).folder, start)
+
+
+def test_a_killed_rank_and_a_stopped_one_send_the_run_back_to_its_last_checkpoint(train, start, tmp_path):
+    settings, stopped = ADAM | {"max_steps": 7, "save_steps": 3, "policy.zero_stage": 3}, []
+    faults = {
+        2: lambda: signal_worker(tmp_path, "policy", 1),
+        5: lambda: stopped.append(signal_worker(tmp_path, "policy", 1, signal.SIGSTOP)),
+    }
+    run = train(2, **settings, hang_timeout=6, output_dir=tmp_path, callbacks=[After(faults)])
+    assert recoveries(tmp_path) == [("died", "policy", 2), ("hung", "policy", 2)]
+    assert "policy rank 1 on node 127.0.0.1 has not answered" in column(tmp_path, "cause", "recoveries.jsonl")[1]
+    assert not psutil.pid_exists(*stopped)
+    assert [report.step for report in run.steps] == list(range(1, 8))
+    assert_unharmed(tmp_path, train(**settings).folder, start)
+
+
+def test_an_error_in_the_users_code_is_not_retried_and_the_last_step_is_saved(train, start, tmp_path):
+    def fussy(completions, trainer_state, marker=str(tmp_path / "broken")):
+        import os
+
+        if trainer_state.global_step == 2 and os.access(marker, os.F_OK):
+            raise ConnectionError("gloo, NCCL, out of memory")  # whatever it says
+        return [text.count("o") for text in completions]
+
+    settings = ADAM | {"max_steps": 4, "rollout.workers": 1, "max_staleness": 1, "reward_funcs": [fussy]}
+    (tmp_path / "broken").touch()
+    with pytest.raises(RunError, match="`fussy`"):
+        train(**settings, output_dir=tmp_path / "run")
+    assert not (tmp_path / "run/recoveries.jsonl").exists()
+    (tmp_path / "broken").unlink()
+    assert len(train(**settings, output_dir=tmp_path / "run").steps) == 2
+    assert_unharmed(tmp_path / "run", train(**settings).folder, start)
+
+
+def test_a_gradient_that_is_not_finite_skips_its_step_and_several_in_a_row_stop_the_run(train, tmp_path, caplog):
+    def huge_in(steps):
+        return lambda completions, trainer_state: [
+            len(text) * (1e38 if trainer_state.global_step + 1 in steps else 1) for text in completions
+        ]
+
+    run = train(2, **ADAM, max_steps=5, reward_funcs=[huge_in((2, 4))], max_skipped_steps=2)
+    assert run.metric("skipped_steps") == [0, 1, 1, 2, 2]
+    assert "step 2 is not finite" in caplog.text
+    assert saved(run.folder / "final").isfinite().all()
+    with pytest.raises(RunError, match="not finite in 3 steps in a row"):
+        train(**ADAM, max_steps=9, reward_funcs=[huge_in(range(2, 9))], output_dir=tmp_path)
+    assert column(tmp_path, "step") == [1, 2, 3, 4]
+
+
+def test_out_of_memory_halves_the_budget_and_a_deadlock_is_a_hang_and_restarts_are_bounded(
+    cluster, files, tune, start, tmp_path
+):
+    class Ailing(SftActor):
+        def learn(self, passages):
+            budget, updates = self._learner._setup.config.max_tokens_per_microbatch, self._learner.engine.updates
+            if updates == 0:  # slow, but at work
+                deadline = time.monotonic() + 3 * (budget > 32)
+                while time.monotonic() < deadline:
+                    pass
+            if updates == 2 and budget > 32:
+                torch.empty(2**50)
+            if updates == 4:
+                time.sleep(600)
+            return super().learn(passages)
+
+    settings = ADAM | {"max_steps": 5, "batch_size": 3}
+    own = {"model_name_or_path": files.policy, "output_dir": tmp_path, "save_steps": 1, "hang_timeout": 2}
+    config = load_config(SftConfig, settings, own, {"max_tokens_per_microbatch": 64, "max_restarts": 1})
+    with (
+        start_roles(config, {"policy": Ailing}) as workers,
+        pytest.raises(RunError, match=r"no progress(.|\n)*max_restarts"),
+    ):
+        sft.run_on(workers, *prepare(config, TEXTS))
+    assert [kind for kind, *_ in recoveries(tmp_path)] == ["out of memory", "hung", "hung"]
+    assert column(tmp_path, "recovered", "recoveries.jsonl") == [True, True, False]
+    assert "halved to 32" in column(tmp_path, "cause", "recoveries.jsonl")[0]
+    tune(1, TEXTS, **settings, output_dir=tmp_path)
+    assert_unharmed(tmp_path, tune(1, TEXTS, **settings)[0].parent, start)
