@@ -64,7 +64,7 @@ def main() -> None:
         parser.error(f"each micro-batch size must divide the step's {batch} completions")
 
     shared = ["--config", arguments.workload, "--max_steps", str(steps)]
-    ours = measure("rloom", "jobs.rloo", shared)
+    ours = measure("rloom", "jobs.rloo", [*shared, "--save_strategy", "no"])
     theirs = [
         measure(f"TRL, micro-batch {size}", "benchmarks.trl_peer", [*shared, "--microbatch", str(size)])
         for size in sizes

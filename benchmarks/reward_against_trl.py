@@ -40,7 +40,7 @@ def main() -> None:
         "--trl-accumulation", type=int, nargs="+", default=[1], help="parts to cut TRL's batch into; each is tried"
     )
     arguments, shared = parser.parse_known_args()
-    ours = measure("rloom", "jobs.reward", shared)
+    ours = measure("rloom", "jobs.reward", [*shared, "--save_strategy", "no"])
     for parts in arguments.trl_accumulation:
         theirs = measure(f"TRL, {parts} part(s)", "benchmarks.trl_reward_peer", [str(parts), *shared])
         print(f"Ratio: rloom is {theirs / ours:.2f}x as fast.", flush=True)

@@ -6,6 +6,7 @@ from ray import exceptions
 
 from rloom.errors import RunError, UserError, first_line
 
+_COLOURS = re.compile(r"\x1b\[\d+m")
 _MEMORY = re.compile(r"OutOfMemoryError|^MemoryError|out of memory|can't allocate memory|CUBLAS_STATUS_ALLOC_FAILED")
 # A failed assertion on a GPU is a bug, and would fail again.
 _TRANSPORT = re.compile(r"gloo|NCCL|Dist\w*Error|CUDA error: (?!device-side assert)", re.IGNORECASE)
@@ -57,11 +58,11 @@ def explained(error: exceptions.RayError, worker: object, role: str) -> Exceptio
     gist = f"{type(cause).__name__}: {first_line(cause)}"
     if _MEMORY.search(gist):
         shortage = OutOfMemory(f"The worker {worker} ran out of memory. {gist}", role)
-        shortage.trace = error.traceback_str
+        shortage.trace = str(error)
         return shortage
     if _TRANSPORT.search(gist) or isinstance(cause, exceptions.ObjectLostError | exceptions.RayActorError):
         return Disconnection(f"The worker {worker} lost touch with its peers or its device. {gist}", role)
-    return WorkerError(f"The worker {worker} failed.\n{error.traceback_str}", role)
+    return WorkerError(f"The worker {worker} failed.\n{_COLOURS.sub('', str(error))}", role)
 
 
 def _death(error: exceptions.RayError, worker: object, role: str) -> WorkerError:

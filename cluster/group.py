@@ -100,7 +100,7 @@ class _Watch:
 
     def find_the_dead(self) -> None:
         """Raises that death, if there is one. A live worker may be too busy to answer, but a dead one fails at once."""
-        asked = {member.actor.describe.remote(): member for member in self._members}
+        asked: dict[ray.ObjectRef, Member] = {member.actor.describe.remote(): member for member in self._members}
         while asked and (ready := ray.wait(list(asked), timeout=_SECONDS_TO_LEARN_OF_A_DEATH)[0]):
             asked.pop(ready[0]).result(ready[0])
 

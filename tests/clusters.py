@@ -53,6 +53,9 @@ class Cluster:
     def add_node(self, gpus, address, within=()):
         self._start(f"--address {self.address}:{self.port}", gpus, address, within)
 
+    def add_loopback_node(self, gpus):
+        self._run_node([sys.executable, "-P", ROOT / "tests/loopback_node.py", f"127.0.0.1:{self.port}", str(gpus)], {})
+
     def submit(self, *command):
         prefix = [RAY, "job", "submit", "--address", f"http://127.0.0.1:{self.dashboard}", "--working-dir", ".", "--"]
         return subprocess.run(
@@ -68,12 +71,12 @@ class Cluster:
         flags += f" --block --num-cpus {cpus} --num-gpus {gpus}"
         flags += " --object-store-memory 200000000 --dashboard-agent-listen-port 0"
         flags += f" --node-ip-address {address}" if address else ""
-        log, environment = (
-            Path(self.home, f"node-{len(self.nodes)}.log"),
-            self.environment | (SEVERAL_NODES if address else {}),
-        )
+        self._run_node([*within, RAY, "start", *flags.split()], SEVERAL_NODES if address else {})
+
+    def _run_node(self, command, variables):
+        log = Path(self.home, f"node-{len(self.nodes)}.log")
         with log.open("w") as output:
-            node = psutil.Popen([*within, RAY, "start", *flags.split()], env=environment, stdout=output, stderr=output)
+            node = psutil.Popen(command, env=self.environment | variables, stdout=output, stderr=output)
         self.nodes.append(node)
         deadline = time.monotonic() + 120
         while "Ray runtime started" not in log.read_text():

@@ -26,7 +26,9 @@ def test_a_run_outlives_a_node_and_then_its_coordinator(train, base, tmp_path):
         return [worker["pid"] for worker in json.loads(file.read_text()) if worker["role"] == "policy"]
 
     with started_cluster(gpus=1) as cluster:
-        cluster.add_node(1, None)
+        cluster.add_loopback_node(1)
+        sockets = [own for child in cluster.nodes[1].children(recursive=True) for own in child.net_connections()]
+        assert {own.laddr.ip.removeprefix("::ffff:") for own in sockets} == {"127.0.0.1"}
         environment = cluster.environment | {"RAY_ADDRESS": f"127.0.0.1:{cluster.port}"}
 
         def run(*command):

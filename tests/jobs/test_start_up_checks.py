@@ -1,6 +1,7 @@
 import pytest
 
 from cluster import checks
+from cluster.failures import Setback
 from cluster.launch import cluster_supply, launch
 from cluster.placement import Request, plan_placement
 from cluster.worker import Worker
@@ -34,3 +35,13 @@ def test_a_rank_that_never_comes_and_a_folder_that_is_not_shared_are_named(clust
             checks.check_shared_folder(groups.values(), tmp_path / "only on the coordinator")
         with pytest.raises(RunError, match=r"Still waiting: policy rank 1 on node 127.0.0.1\. "):
             checks.wait_for_collective(groups["policy"].call("join"), 2)
+
+
+def test_an_error_in_a_worker_is_named_with_its_traceback_and_is_no_setback(cluster):
+    class Faulty(Worker):
+        def divide(self):
+            return 1 / self._rank
+
+    with started(Faulty) as groups, pytest.raises(RunError, match=r"(?s)policy rank 0 on node.*in divide") as failure:
+        groups["policy"].call("divide").get()
+    assert not isinstance(failure.value, Setback)
