@@ -71,7 +71,7 @@ class InferenceRoles(ModelRoles):
         self._loaded = self._has_warned = False
 
     def check_folder(self, run_file: Path) -> None:
-        check_shared_folder(self._models.values(), run_file)
+        check_shared_folder(self._groups.values(), run_file)
 
     def load(self, policy: int | None) -> None:
         """This policy, in place of the one before. The first call also loads the reward model."""

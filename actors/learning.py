@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from pathlib import Path
+from threading import Thread
 from typing import TYPE_CHECKING, Protocol
 
+from cluster import notices
 from cluster.worker import TorchWorker
 from rloom.checkpoints.manifest import Checkpoint, faults_in
-from rloom.checkpoints.storage import FileEntry
 from rloom.checkpoints.writer import ShardWriter
+from rloom.errors import RunError, first_line
 from rloom.runs.stores import staged
 
 if TYPE_CHECKING:
@@ -28,18 +31,26 @@ class TrainedActor(TorchWorker):
     def trainee(self) -> Trainee:
         raise NotImplementedError
 
-    def start_saving(self, folder: UPath) -> None:
-        """Returns once the state has been copied, and writes it in the background."""
+    def start_saving(self, folder: UPath, step: int, key: str) -> None:
+        """Returns once the state has been copied. The files, or what went wrong, are later posted under `key`."""
         from rloom.checkpoints.state import snapshot
 
-        self._writer, self._files = ShardWriter(), list[FileEntry]()
-        self._writer.start(snapshot(self.trainee.engine), folder, self.ranks.rank)
+        engine, writer = self.trainee.engine, ShardWriter()
+        if engine.updates != step * engine.updates_per_step:
+            raise RunError(f"Its weights are no longer those of step {step}, so they are not saved as such.")
+        writer.start(snapshot(engine), folder, self.ranks.rank)
+        self._posting = Thread(target=self._post, args=(writer, key), daemon=True)
+        self._posting.start()
 
-    def saved_files(self) -> list[FileEntry] | None:
-        """None while they are being written."""
-        if not self._files and self._writer.done():
-            self._files = self._writer.finish()
-        return self._files or None
+    def wait_until_saved(self) -> None:
+        self._posting.join()
+
+    def _post(self, writer: ShardWriter, key: str) -> None:
+        try:
+            outcome: object = {"files": [asdict(entry) for entry in writer.finish()]}
+        except Exception as error:
+            outcome = {"error": f"The worker {self.describe()} could not save. {first_line(error)}"}
+        notices.post(key, outcome)
 
     def faults_in(self, checkpoint: Checkpoint) -> list[str]:
         return faults_in(checkpoint, self.ranks.rank, self.ranks.size)
@@ -47,8 +58,10 @@ class TrainedActor(TorchWorker):
     def restore(self, checkpoint: Checkpoint) -> None:
         from rloom.checkpoints.state import restore
 
+        engine = self.trainee.engine
         with self.taking_turn():
-            restore(self.trainee.engine, checkpoint)
+            restore(engine, checkpoint)
+        engine.updates = checkpoint.step * engine.updates_per_step  # which may have been another number
 
     def export(self, destination: UPath) -> None:
         with staged(destination) as folder:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,8 @@ from actors.learning import TrainedActor, Trainee
 from rloom.records import Group, PerSample, Prompt, join_shards
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from rloom.checkpoints.manifest import Checkpoint
     from rloom.rloo.lesson import Lesson
     from rloom.rloo.setup import Setup
@@ -50,17 +53,30 @@ class PolicyActor(TrainedActor):
     def manifest(self) -> Manifest:
         return self._policy.outgoing.manifest
 
-    def send_weights(self) -> int | None:
-        """The first rank sends, and returns their checksum. All help it to gather."""
-        outgoing = self._policy.outgoing
+    def send_weights(self, version: int, keeps: bool) -> int | None:
+        """The first rank sends, and returns their checksum. All help it to gather.
+
+        If it `keeps` a copy in host memory, it can send that version again after it has learned more.
+        """
+        outgoing, sends = self._policy.outgoing, self.ranks.rank == 0
         with self.taking_turn():
-            tensors = outgoing.tensors()
+            if version == self._version:
+                self._kept: tuple[int, list[Tensor]] = version, []
+                tensors = self._keeping(outgoing.tensors()) if keeps and sends else outgoing.tensors()
+            else:
+                assert keeps and self._kept[0] == version
+                tensors = iter(self._kept[1])
             try:
-                if self.ranks.rank == 0:
+                if sends:
                     self.channel.send(tensors, outgoing.manifest.size)
             finally:  # if a sampler dies, the ranks must still leave their gathering together
                 deque(tensors, maxlen=0)
-        return self.channel.checksum if self.ranks.rank == 0 else None
+        return self.channel.checksum if sends else None
+
+    def _keeping(self, tensors: Iterator[Tensor]) -> Iterator[Tensor]:
+        for tensor in tensors:
+            self._kept[1].append(tensor.to("cpu", copy=True))
+            yield tensor
 
     def restore(self, checkpoint: Checkpoint) -> None:
         super().restore(checkpoint)

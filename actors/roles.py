@@ -91,8 +91,7 @@ class Roles(TrainedRoles):
 
     def update(self) -> Lesson:
         """Only if all parts went well: a rank that failed in one would otherwise update without it."""
-        if self._dedicated and self.config.updates_per_step == 1:
-            # While the weights stand, a lost sampler's work can be redone. Several updates are too long to hold back.
+        if self._dedicated and not self._dedicated.outlasts_updates:
             self._dedicated.settle()
         learning, self._learning = self._learning, Pending([], [])
         learning.get()
@@ -110,7 +109,7 @@ class Roles(TrainedRoles):
         self._learning = Pending([], [])
         if self._dedicated:
             stored = checkpoint.read(_IN_FLIGHT) if checkpoint and same_run and self.config.max_staleness else b"{}"
-            self._dedicated.restore(self.steps_learned, stored)
+            self._dedicated.restore(stored)
 
     def _load_roles(self, roles: set[str]) -> None:
         config, shares = self.config, self._shares_gpus("rollout")

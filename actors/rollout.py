@@ -66,7 +66,10 @@ class Dedicated:
 
     def __init__(self, config: RlooConfig, policy: WorkerGroup, samplers: WorkerGroup, mended: Mended) -> None:
         self._config, self._policy, self._samplers, self._mended = config, policy, samplers, mended
-        self.restore(0, b"{}")
+        # A lost sampler's work needs its weights again. One update is short enough to wait for the rollout in
+        # progress. Several are not, and there the policy keeps a copy.
+        self.outlasts_updates = bool(config.max_staleness) and config.updates_per_step > 1
+        self.restore(b"{}")
 
     def connect(self, sleeps: bool) -> None:
         """Once the models are loaded, and again whenever the samplers are new."""
@@ -79,6 +82,7 @@ class Dedicated:
         # NCCL allows one rank to a GPU, and one version of itself to a group.
         on_gpus = len({(info.node, info.device) for info in members if info.device.startswith("cuda")}) == len(members)
         on_gpus = on_gpus and len(set((policy.call_rank(0, "nccl_version") + samplers.call("nccl_version")).get())) == 1
+        self._uses_nccl = on_gpus
         log.info("Weights reach the samplers through %s.", "NCCL" if on_gpus else "host memory")
         [place], size = policy.call_rank(0, "open_rendezvous").get(), len(members)
         sender = policy.call_rank(0, "open_channel", place, 0, size, on_gpus)
@@ -86,7 +90,7 @@ class Dedicated:
 
     def parts(self, step: int, prompts_of: PromptsOf) -> Iterator[Rollout]:
         """Call this for each step in turn, once the one before has been learned."""
-        config, self._version = self._config, step - 1
+        config = self._config
         assert config.max_steps is not None
         self._orders.pop(Stream(config.seed, step - 1), None)
         self.settle()
@@ -102,7 +106,6 @@ class Dedicated:
 
     def sample(self, prompts: Sequence[Prompt], samples: int, stream: Stream, version: int) -> Rollout:
         """With the policy's present weights, which have taken `version` steps."""
-        self._version = version
         self.settle()
         self._orders[stream] = _Order(prompts, samples, stream, version)
         [whole] = self._parts_of(self._orders[stream])
@@ -116,13 +119,12 @@ class Dedicated:
 
     def in_flight(self, step: int) -> bytes:
         """The later steps that older weights than those after `step` have sampled."""
-        self._version = step
         stale = {key.step: order for key, order in self._orders.items() if order.version < step < key.step}
         parts = {str(at): [as_json(part.groups) for part in self._parts_of(order)] for at, order in stale.items()}
         return json.dumps(self._stored | parts).encode()
 
-    def restore(self, step: int, in_flight: bytes) -> None:
-        self._version, self._stored = step, json.loads(in_flight)  # the version of the policy's weights
+    def restore(self, in_flight: bytes) -> None:
+        self._stored = json.loads(in_flight)
         self._orders: dict[Stream, _Order] = {}
 
     def _parts_of(self, order: _Order) -> Iterator[Rollout]:
@@ -140,19 +142,23 @@ class Dedicated:
     def _queue_all(self) -> None:
         for order in self._orders.values():
             if not order.queued and not order.is_done:
-                if order.version != self._version:
-                    raise Setback("The weights that the lost samplers had are gone.", self._policy.role)
-                self._send_weights()
+                self._send_weights(order.version)
                 self._queue(order)
 
-    def _send_weights(self) -> None:
-        if self._delivered == self._version and not self._sleeps:
+    def _send_weights(self, version: int) -> None:
+        if self._delivered == version and not self._sleeps:
             return
-        checksums = (self._policy.call("send_weights") + self._samplers.call("receive_weights", self._version)).get()
+        sending = self._policy.call("send_weights", version, self.outlasts_updates)
+        try:
+            checksums = (sending + self._samplers.call("receive_weights", version)).get()
+        except Setback as setback:
+            if self._uses_nccl:  # gloo would have raised in the sender, and NCCL leaves it waiting
+                setback.role = self._policy.role
+            raise
         for sampler, received in zip(self._samplers.infos, checksums[len(self._policy) :], strict=True):
             if received != checksums[0]:  # importance weights would hide it
                 raise RunError(f"The worker {sampler} has other weights than the policy sent.")
-        self._delivered = self._version
+        self._delivered = version
 
     def _queue(self, order: _Order) -> None:
         samplers, width = self._samplers, self._config.rollout.tensor_parallel_size

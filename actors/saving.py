@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import time
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from cluster import notices
+from cluster.group import CallTimeout
 from rloom.checkpoints.folder import Checkpoints
 from rloom.checkpoints.manifest import Checkpoint
 from rloom.checkpoints.storage import FileEntry
@@ -24,12 +28,21 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("rloom.checkpoints")
 
+_SECONDS_TO_COME_TO_REST = 30
+
 
 @dataclass(frozen=True)
 class _Save:
     step: int
     state: dict[str, Any]
-    files: list[FileEntry]  # the coordinator's own
+    ranks: int
+    files: list[FileEntry] = field(default_factory=list)  # the coordinator's own
+    prefix: str = field(default_factory=lambda: f"{os.urandom(8).hex()}/")
+
+    @property
+    def keys(self) -> list[str]:
+        """Where each rank posts its files once they are written."""
+        return [f"{self.prefix}{rank}" for rank in range(self.ranks)]
 
 
 class Saver:
@@ -37,16 +50,22 @@ class Saver:
         self._roles, self._journal, self._folder, self._identity = roles, journal, folder, identity
         self._config, self._checkpoints = roles.config, Checkpoints(folder.path)
         self._under_way: _Save | None = None
+        self._failure: RunError | None = None
+        # A recovery leaves the clock alone, or frequent failures would put off every save.
+        self._saved_at: float | None = None
+        self._step, self._is_saved = 0, True
+        self.safe_step = 0  # that of the newest checkpoint
 
     def restore(self) -> int:
         """Put freshly loaded models, the journal and the logs back to the newest sound checkpoint. Returns its step."""
+        self.commit_if_written()
         self._abandon()
         own = self._newest_sound()
         checkpoint = own or self._outside()
         state = checkpoint.state if checkpoint else {}
         self._roles.restore(checkpoint, state.get("identity") == self._identity)
-        self._step, self._saved_at = self._roles.steps_learned, time.monotonic()
-        self._is_saved = checkpoint is own
+        self._step = self.safe_step = self._roles.steps_learned
+        self._is_saved, self._saved_at = checkpoint is own, self._saved_at or time.monotonic()
         self._journal.restore(state.get("summary", {}), keeps_best=checkpoint is own)
         self._folder.rewind(state["logs"] if own else {})
         if checkpoint:
@@ -54,58 +73,80 @@ class Saver:
         return self._step
 
     def after_step(self, step: int) -> None:
-        """Once it is in the logs. A save is committed after the first step by whose end its files are written."""
+        """Once it is in the logs."""
         self._step, self._is_saved = step, False
-        self._commit(waits=False)
-        minutes = (time.monotonic() - self._saved_at) / 60
+        self.commit_if_written()
+        self._raise_failure()
+        minutes = (time.monotonic() - (self._saved_at or 0)) / 60
         if self._journal.save_due(step) or minutes >= (self._config.save_minutes or math.inf):
             self._start()
 
-    def save_now(self) -> int | None:
-        """Returns the step that is then safe, if any is."""
-        if self._config.save_strategy == "no" or self._roles.steps_learned != self._step:
-            return None
-        self._start()
-        self._commit(waits=True)
-        return self._step or None
+    def save_now(self) -> None:
+        """The last step that is in the logs, if the weights are still its own."""
+        self._finish()
+        if self._roles.steps_learned == self._step:
+            self._start()
+            self._finish()
+
+    def rescue(self) -> None:
+        """Before the trained role is given up. It can still save if no rank is dead or left in a collective."""
+        with suppress(RunError, CallTimeout):
+            self._roles.trained.call("describe").get(_SECONDS_TO_COME_TO_REST)
+            self.save_now()
+
+    def commit_if_written(self) -> None:
+        """This may be called in the middle of a step, so a failure waits for the step's end."""
+        if (save := self._under_way) is None or None in (shares := notices.read(save.keys)):
+            return
+        try:
+            if errors := [share["error"] for share in shares if "error" in share]:
+                raise RunError(errors[0])
+            self._folder.sync()
+            self._folder.check_owned()
+            files = [*save.files, *(FileEntry(**entry) for share in shares for entry in share["files"])]
+            self._checkpoints.commit(save.step, files, save.state)
+            self._under_way, self.safe_step = None, save.step
+            notices.forget(save.prefix)
+            best = save.state["summary"].get("best_step")
+            self._checkpoints.prune(self._config.save_total_limit, [best] if best else [])
+        except RunError as error:
+            self._failure = error
+            self._abandon()
 
     def _start(self) -> None:
         if self._is_saved or self._config.save_strategy == "no":
             return
-        self._commit(waits=True)
-        extras, step = self._roles.in_flight(), self._step
+        self._finish()
+        extras, step, trained = self._roles.in_flight(), self._step, self._roles.trained
         state = {"identity": self._identity, "summary": self._journal.state(), "logs": self._folder.mark()}
         self._folder.check_owned()
         destination = self._checkpoints.begin(step)
-        self._under_way = _Save(step, state, [])
-        self._under_way.files.extend(self._checkpoints.write_file(step, *extra) for extra in extras.items())
-        self._roles.trained.call("start_saving", destination).get()
-        self._is_saved, self._saved_at = True, time.monotonic()
-
-    def _commit(self, waits: bool) -> None:
-        if (save := self._under_way) is None:
-            return
+        save = self._under_way = _Save(step, state, len(trained))
         try:
-            pause = 0.01
-            while None in (shares := self._roles.trained.call("saved_files").get()):
-                if not waits:
-                    return
-                time.sleep(pause := min(2 * pause, 1.0))
-            self._folder.sync()
-            self._folder.check_owned()
-            self._checkpoints.commit(save.step, [*save.files, *(own for share in shares for own in share)], save.state)
+            save.files.extend(self._checkpoints.write_file(step, *extra) for extra in extras.items())
+            trained.call_each("start_saving", lambda rank: (destination, step, save.keys[rank])).get()
         except RunError:
             self._abandon()
             raise
-        self._under_way = None
-        best = save.state["summary"].get("best_step")
-        self._checkpoints.prune(self._config.save_total_limit, [best] if best else [])
+        self._is_saved, self._saved_at = True, time.monotonic()
+
+    def _finish(self) -> None:
+        if self._under_way is not None:
+            self._roles.trained.call("wait_until_saved").get()
+            self.commit_if_written()
+        self._raise_failure()
+
+    def _raise_failure(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
 
     def _abandon(self) -> None:
-        if self._under_way is not None:
-            self._folder.check_owned()
-            self._checkpoints.abandon(self._under_way.step)
+        if (save := self._under_way) is not None:
             self._under_way, self._is_saved = None, False
+            notices.forget(save.prefix)
+            self._folder.check_owned()
+            self._checkpoints.abandon(save.step)
 
     def _newest_sound(self) -> Checkpoint | None:
         for checkpoint in self._checkpoints.complete():

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from actors.models import ModelRoles, hardware_of
@@ -37,18 +39,28 @@ class TrainedRoles(ModelRoles):
         self._has_lost_a_node = False
         self.steps_learned = 0
 
-    def open(self, folder: RunFolder[UPath]) -> None:
+    @contextmanager
+    def working_in(self, folder: RunFolder[UPath], chore: Callable[[], None]) -> Iterator[None]:
+        """`chore` is done now and then while the coordinator waits."""
         self._folder, self.recoveries = folder, Recoveries(folder, self.config.max_restarts)
         self._announce()
+        crew = self.trained.crew
+        usual, crew.chore = crew.chore, chore
+        try:
+            yield
+        finally:
+            crew.chore = usual
+
+    @property
+    def is_trained_role_loaded(self) -> bool:
+        return self.trained.role not in self._unloaded | self._broken
 
     def load_models(self) -> None:
         """Into the workers that lack them, after starting new ones in the place of any that were given up."""
         if self._broken:
             self._restart()
         self._folder.write_json("workers.json", [asdict(worker) for worker in self.workers])
-        # Samplers write nothing, and in an environment of their own they may lack a store's client.
-        writers = [group for name, group in self._models.items() if name in self._unloaded - {"rollout"}]
-        check_shared_folder(writers, self._folder.path / "workers.json")
+        self._check_folder()
         try:
             self._load_roles(self._unloaded)
         except OutOfMemory as error:
@@ -88,6 +100,13 @@ class TrainedRoles(ModelRoles):
 
     def export(self, destination: UPath) -> None:
         self.trained.call("export", destination).get()
+
+    def _check_folder(self) -> None:
+        file = self._folder.path / "workers.json"
+        if isinstance(file, Path):
+            check_shared_folder(self._groups.values(), Path(file))
+        else:  # samplers write nothing, and in an environment of their own they may lack the store's client
+            check_shared_folder((group for name, group in self._groups.items() if name != "rollout"), file)
 
     def _load_roles(self, roles: set[str]) -> None:
         self._load({name: self.setup for name in self._models if name in roles})

@@ -58,7 +58,7 @@ def simulate(workers: Mapping[str, WorkerGroup], settings: dict[str, Any], secon
     data, clock = Data(PromptSet(prompts, Tally(read=len(prompts))), PromptSet(), tokenizer), Clock()
     with tempfile.TemporaryDirectory() as folder:
         setup: Any = stand_ins.Setup(load_config(RlooConfig, settings, {"output_dir": folder}), seconds, seconds)
-        train(Rloo(Roles(setup, workers), data), data.checksum, [clock])
+        train(Rloo(Roles(setup, workers), data), {}, [clock])
     wall, cpu = np.diff(clock.marks[:-1], axis=0).T
     return statistics.median(wall), statistics.median(cpu)
 

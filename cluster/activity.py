@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import psutil
 
+from rloom import traffic
+
 # An idle Ray worker stays below these.
 _CPU_SHARE = 0.08
 _BYTES = 2**20
@@ -39,12 +41,12 @@ class Activity:
         )
 
     def _read(self) -> _Reading:
-        process, children, transferred, allocations = self._process, 0.0, 0, 0
+        process, children, transferred, allocations = self._process, 0.0, traffic.total(), 0
         with suppress(psutil.Error):
             children = sum(sum(child.cpu_times()[:4]) for child in process.children(recursive=True))
         with suppress(psutil.Error, AttributeError, ValueError):  # macOS and some sandboxes do not tell
             counters = process.io_counters()
-            transferred = counters.read_chars + counters.write_chars + counters.read_bytes
+            transferred += counters.read_chars + counters.write_chars + counters.read_bytes
         if self._on_gpu:
             allocations = sys.modules["torch"].cuda.memory_stats().get("allocation.all.allocated", 0)
         cpu, resident = time.process_time(), process.memory_info().rss

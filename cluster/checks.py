@@ -4,24 +4,34 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cluster.failures import Disconnection
 from cluster.group import CallTimeout, Pending, WorkerGroup
 from cluster.worker import WorkerInfo, library_versions
-from rloom.errors import RunError, UserError
+from rloom.errors import UserError
 
 if TYPE_CHECKING:
     from upath import UPath
 
 
 def check_versions(groups: Iterable[WorkerGroup]) -> None:
-    ours = library_versions()
-    for info, theirs in _on_each_node(groups, "versions").items():
+    _compare(_on_each_node(groups, "versions"), library_versions(), "the coordinator")
+
+
+def check_own_versions(group: WorkerGroup) -> None:
+    """A role with an environment of its own must agree with itself, and with the coordinator only on rloom."""
+    found = _on_each_node([group], "versions")
+    first, theirs = next(iter(found.items()))
+    _compare(found, {"rloom": library_versions()["rloom"]}, "the coordinator")
+    _compare(found, theirs, f"the node {first.node}")
+
+
+def _compare(found: Mapping[WorkerInfo, Any], ours: Mapping[str, str | None], owner: str) -> None:
+    for info, theirs in found.items():
         if differing := [name for name in ours if ours[name] != theirs[name]]:
             listed = ", ".join(
-                f"{name} {theirs[name] or 'missing'} (here {ours[name] or 'missing'})" for name in differing
+                f"{name} {theirs[name] or 'missing'} (not {ours[name] or 'missing'})" for name in differing
             )
-            raise UserError(
-                f"The node {info.node} has other libraries than the coordinator: {listed}. Install the same."
-            )
+            raise UserError(f"The node {info.node} has other libraries than {owner}: {listed}. Install the same.")
 
 
 def check_shared_folder(groups: Iterable[WorkerGroup], file: "Path | UPath") -> None:
@@ -39,9 +49,10 @@ def wait_for_collective(pending: Pending, timeout: float = 300) -> None:
         pending.get(timeout)
     except CallTimeout as late:
         stuck = ", ".join(str(pending.workers[index]) for index in late.indices[:8])
-        raise RunError(
+        raise Disconnection(
             f"The workers' first collective did not end within {timeout:g} s. Still waiting: {stuck}. Check that the "
-            "nodes reach each other at any port, and NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO shows more."
+            "nodes reach each other at any port, and NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO shows more.",
+            pending.workers[late.indices[0]].group.role,
         ) from None
 
 

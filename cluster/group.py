@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.actor import ActorHandle
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RpcError
 
-from cluster import heartbeat
+from cluster import notices
 from cluster.failures import Disconnection, Hang, explained
 from cluster.vigil import Vigil
 from cluster.worker import WorkerInfo
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _SECONDS_BETWEEN_LOOKS = 5.0
 _SECONDS_TO_LEARN_OF_A_DEATH = 3.0
+_MISSED_BEATS = 6
 
 
 class CallTimeout(Exception):
@@ -71,6 +72,7 @@ class Pending:
                     watch.find_the_dead()
                     raise
             elif time.monotonic() >= deadline:
+                watch.blame_the_silent()
                 raise CallTimeout([self.refs.index(ref) for ref in waiting])
             else:
                 watch.look([owners[ref] for ref in waiting])
@@ -86,17 +88,26 @@ class _Watch:
         limit = min((group.hang_timeout or math.inf for group in groups), default=math.inf)
         self.interval = _interval(limit)
         self._vigil = Vigil(self._members, limit)
-        self._heard: list[heartbeat.Counts] = []
+        self._heard: list[list[int]] = []
 
     def look(self, awaited: Sequence[Member]) -> None:
         """Only time spent waiting counts, and so not that in which the coordinator itself was suspended."""
-        before, self._heard = self._heard, heartbeat.listen([member.key for member in self._members])
+        try:
+            before, self._heard = self._heard, [own or [0, 0] for own in notices.read([m.key for m in self._members])]
+            self._members[0].group.crew.chore()
+        except RpcError:  # the head is busy, which says nothing of the workers
+            return
         if before:
             changes = zip(self._members, before, self._heard, strict=True)
-            self._vigil.record(self.interval, {own: new.moves != old.moves for own, old, new in changes if new != old})
+            self._vigil.record(self.interval, {own: new[1] != old[1] for own, old, new in changes if new != old})
         if verdict := self._vigil.verdict(awaited):
             worker, reason = verdict
             raise Hang(f"The worker {worker} {reason} (`hang_timeout`).", worker.group.role)
+
+    def blame_the_silent(self) -> None:
+        """A call has run out of time. That is not the fault of its code if its worker's heartbeat has stopped."""
+        if math.isfinite(self._vigil.limit) and (verdict := self._vigil.silent_for(_MISSED_BEATS * self.interval)):
+            raise Hang("The worker {} {}.".format(*verdict), verdict[0].group.role)
 
     def find_the_dead(self) -> None:
         """Raises that death, if there is one. A live worker may be too busy to answer, but a dead one fails at once."""
@@ -136,7 +147,7 @@ class WorkerGroup:
         for member in self.members:
             ray.kill(member.actor)
         self.take_on([])
-        heartbeat.forget(self._prefix)
+        notices.forget(self._prefix)
 
     def call(self, method: str, *arguments: Any) -> Pending:
         """The same call on every rank. Ray hands a rank the value behind an argument that is a reference."""

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, placement_
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cluster.autoscaling import Patience, wait_for
-from cluster.checks import check_versions, wait_for_collective
+from cluster.checks import check_own_versions, check_versions, wait_for_collective
 from cluster.failures import NodeLoss
 from cluster.group import CallTimeout, Pending, WorkerGroup
 from cluster.placement import Plan, Seat, by_node
@@ -61,6 +61,7 @@ class Crew:
         self._classes, self._environments, self._timeout = classes, environments, timeout
         self.groups = {role: WorkerGroup(role, self) for role in classes}
         self._reservation: PlacementGroup | None = None
+        self.chore: Callable[[], None] = lambda: None  # done every few seconds of a wait for the workers
 
     def reserve(self, plan: Plan, patience: Patience) -> bool:
         self._reservation = placement_group(plan.bundles, strategy="PACK")
@@ -84,6 +85,8 @@ class Crew:
             self._identify(group)
             group.watch(group.hang_timeout)
         check_versions(group for group in groups if group.role not in self._environments)
+        for group in (group for group in groups if group.role in self._environments):
+            check_own_versions(group)
         joining = [self._join(group) for group in groups if issubclass(self._classes[group.role], TorchWorker)]
         wait_for_collective(sum(joining, Pending([], [])))
 

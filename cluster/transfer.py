@@ -30,6 +30,11 @@ class Channel:
         else:
             self._group = dist.ProcessGroupGloo(store, rank, size, timeout)
 
+    def close(self) -> None:
+        """Without waiting for the others, who may be dead."""
+        if self._device.type == "cuda":
+            self._group.abort()
+
     def greet(self) -> None:
         """NCCL connects only at its first collective."""
         self._broadcast(torch.zeros(1, device=self._device))

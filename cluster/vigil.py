@@ -10,7 +10,7 @@ class Vigil(Generic[Watched]):
     """Over the workers that one wait depends on. They wait for each other, so all is well while any makes progress."""
 
     def __init__(self, workers: Iterable[Watched], limit: float) -> None:
-        self._limit = limit
+        self.limit = limit
         self._silent = dict.fromkeys(workers, 0.0)  # seconds since each last answered
         self._still = dict(self._silent)  # and since it last made progress
 
@@ -20,11 +20,15 @@ class Vigil(Generic[Watched]):
             self._silent[worker] = 0.0 if worker in answers else self._silent[worker] + seconds
             self._still[worker] = 0.0 if answers.get(worker) else self._still[worker] + seconds
 
+    def silent_for(self, seconds: float) -> tuple[Watched, str] | None:
+        quietest, silence = max(self._silent.items(), key=lambda entry: entry[1])
+        return (quietest, f"has not answered for {silence:.0f} s") if silence >= seconds else None
+
     def verdict(self, awaited: Collection[Watched]) -> tuple[Watched, str] | None:
         """The worker to blame, and why. Of several that answer, it is the awaited one that stopped first."""
-        quietest, stalled = max(self._silent, key=self._silent.__getitem__), min(self._still.values()) >= self._limit
-        if self._silent[quietest] >= (self._limit / 2 if stalled else self._limit):
-            return quietest, f"has not answered for {self._silent[quietest]:.0f} s"
+        stalled = min(self._still.values()) >= self.limit
+        if silent := self.silent_for(self.limit / 2 if stalled else self.limit):
+            return silent
         if stalled:
             first = max(awaited, key=self._still.__getitem__)
             return first, f"has made no progress for {self._still[first]:.0f} s, and nor have those it works with"

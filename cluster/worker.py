@@ -26,6 +26,7 @@ from rloom.runs import stores
 if TYPE_CHECKING:
     from upath import UPath
 
+    from cluster.transfer import Channel
     from rloom.training.ranks import Ranks
 
 # Ranks wait for each other through a whole rollout or a model's download.
@@ -111,6 +112,7 @@ class Worker:
 
 class TorchWorker(Worker):
     ranks: "Ranks"
+    channel: "Channel"
 
     def __init__(self, role: str, rank: int, size: int, environment: Mapping[str, str]) -> None:
         super().__init__(role, rank, size, environment)
@@ -181,6 +183,8 @@ class TorchWorker(Worker):
 
         from cluster.transfer import Channel
 
+        if hasattr(self, "channel"):
+            self.channel.close()
         store = rendezvous.store(size, self._host if rank == 0 else None, _COLLECTIVE_TIMEOUT)
         device = self.ranks.device if on_gpus else torch.device("cpu")
         self.channel = Channel(store, rank, size, device, _COLLECTIVE_TIMEOUT)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from actors.ranking import RankingRoles
     from cluster.group import WorkerGroup
     from rloom.ranking.setup import Data, Setup
+    from rloom.runs.identity import Identity
 
 CARD = CardText(
     "Reward model",
@@ -85,7 +86,7 @@ def run(
     from rloom.ranking.setup import prepare
 
     setup, data = prepare(settings, train_dataset, eval_dataset)
-    if result := finished(setup.config, data.checksum):
+    if result := finished(setup.config, _sources(setup, data)):
         return result
     with connect(), start_workers(setup.config, setup.longest_text) as workers:
         return run_on(workers, setup, data, callbacks)
@@ -95,7 +96,13 @@ def run_on(workers: Mapping[str, WorkerGroup], setup: Setup, data: Data, callbac
     """Load the model into started workers, train, and write the results."""
     from actors.ranking import RankingRoles
 
-    return train(RewardTraining(RankingRoles(setup, workers), data), data.checksum, callbacks)
+    return train(RewardTraining(RankingRoles(setup, workers), data), _sources(setup, data), callbacks)
+
+
+def _sources(setup: Setup, data: Data) -> Identity:
+    from rloom.runs.resuming import sources_of
+
+    return sources_of(data.checksum, setup.model)
 
 
 if __name__ == "__main__":

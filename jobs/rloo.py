@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from actors.roles import Roles
     from cluster.group import WorkerGroup
     from rloom.rloo.setup import Data, Setup
+    from rloom.runs.identity import Identity
 
 CARD = CardText(
     "RLOO policy",
@@ -99,7 +100,7 @@ def run(
     from rloom.rloo.setup import prepare
 
     setup, data = prepare(settings, train_dataset, eval_dataset)
-    if result := finished(setup.config, data.checksum):
+    if result := finished(setup.config, _sources(setup, data)):
         return result
     with connect(), start_workers(setup) as workers:
         return run_on(workers, setup, data, callbacks)
@@ -109,7 +110,14 @@ def run_on(workers: Mapping[str, WorkerGroup], setup: Setup, data: Data, callbac
     """Load the models into started workers, train, and write the results."""
     from actors.roles import Roles
 
-    return train(Rloo(Roles(setup, workers), data), data.checksum, callbacks)
+    return train(Rloo(Roles(setup, workers), data), _sources(setup, data), callbacks)
+
+
+def _sources(setup: Setup, data: Data) -> Identity:
+    from rloom.runs.resuming import sources_of
+
+    reward = setup.reward_model.model if setup.reward_model else None
+    return sources_of(data.checksum, setup.policy, setup.reference, reward)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from rloom.runs.reports import Callback, Report, Result
 if TYPE_CHECKING:
     from actors.sft import SftRoles
     from cluster.group import WorkerGroup
+    from rloom.runs.identity import Identity
     from rloom.sft.setup import Data, Setup
 
 CARD = CardText(
@@ -82,7 +83,7 @@ def run(
     from rloom.sft.setup import prepare
 
     setup, data = prepare(settings, train_dataset, eval_dataset)
-    if result := finished(setup.config, data.checksum):
+    if result := finished(setup.config, _sources(setup, data)):
         return result
     with connect(), start_workers(setup.config, setup.longest_text) as workers:
         return run_on(workers, setup, data, callbacks)
@@ -92,7 +93,13 @@ def run_on(workers: Mapping[str, WorkerGroup], setup: Setup, data: Data, callbac
     """Load the model into started workers, train, and write the results."""
     from actors.sft import SftRoles
 
-    return train(FineTuning(SftRoles(setup, workers), data), data.checksum, callbacks)
+    return train(FineTuning(SftRoles(setup, workers), data), _sources(setup, data), callbacks)
+
+
+def _sources(setup: Setup, data: Data) -> Identity:
+    from rloom.runs.resuming import sources_of
+
+    return sources_of(data.checksum, setup.model)
 
 
 if __name__ == "__main__":

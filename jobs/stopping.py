@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
@@ -10,20 +10,21 @@ from rloom.errors import Stopped
 from rloom.runs.terminal import say
 
 
-@contextmanager
-def deferred_signals(defers: bool) -> Iterator[Callable[[], int | None]]:
-    """Gives a function that tells which signal has come, if one has. A second Ctrl-C stops the job at once."""
-    received: list[int] = []
+class StopRequest:
+    number: int | None = None  # of the signal, once one has come
 
-    def note(number: int, frame: FrameType | None) -> None:
-        if received and number == signal.SIGINT:  # launchers may well send SIGTERM twice
-            raise Stopped("Stopped without saving.", number)
-        if not received:
+    @contextmanager
+    def deferred(self, defers: bool) -> Iterator[None]:
+        """A second Ctrl-C stops the job at once."""
+        with ExitStack() as stack:
+            if defers and threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    stack.callback(signal.signal, number, signal.signal(number, self._note) or signal.SIG_DFL)
+            yield
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if self.number is None:
+            self.number = number
             say("Stopping once this step is saved. Ctrl-C stops at once.", "yellow")
-        received.append(number)
-
-    with ExitStack() as stack:
-        if defers and threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                stack.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
-        yield lambda: received[0] if received else None
+        elif number == signal.SIGINT:  # launchers may well send SIGTERM twice
+            raise Stopped("Stopped without saving.", number)

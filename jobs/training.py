@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from jobs.stopping import deferred_signals
+from jobs.stopping import StopRequest
 from rloom.config.loading import ConfigSource, load_config
 from rloom.config.roles import Trained
 from rloom.config.schema import TrainingConfig
 from rloom.errors import RunError, Stopped
-from rloom.runs.folder import TRAINING_RECORD, RunFolder, choose_folder, claim_folder
+from rloom.runs.folder import TRAINING_RECORD, RunFolder, check_free, choose_folder, claim_folder
 from rloom.runs.journal import Journal
 from rloom.runs.reports import Callback, Report, Result
 from rloom.runs.stores import staged
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
     from actors.saving import Saver
     from actors.trained import TrainedRoles
+    from rloom.runs.identity import Identity
 
 log = logging.getLogger("rloom.training")
 
@@ -49,48 +51,60 @@ def settings_of(schema: type[Trained], *sources: ConfigSource) -> Trained:
     show_messages()
     settings = load_config(schema, *sources)
     folder = choose_folder(settings.output_dir, settings.run_name or settings.command, TRAINING_RECORD, remote=True)
+    if (folder / TRAINING_RECORD).exists():  # or a second job would first wait for the first one's GPUs
+        check_free(folder)
     return settings.model_copy(update={"output_dir": str(folder)})
 
 
-def finished(config: TrainingConfig, data: str) -> Result | None:
-    """The result, if the folder has it already. `data` stands for the rows that are trained on."""
+def finished(config: TrainingConfig, sources: Identity) -> Result | None:
+    """The result, if the folder has it already. `sources` stand for what the config only names."""
     from rloom.runs.resuming import finished_summary, training_identity
 
-    if (summary := finished_summary(config, training_identity(config, data))) is None:
+    if (summary := finished_summary(config, training_identity(config, sources))) is None:
         return None
     say(f"The run in {config.output_dir} has finished already, and stays as it is. A larger `max_steps` extends it.")
     return Result(str(config.output_dir), summary)
 
 
-def train(job: Job, data: str, callbacks: Sequence[Callback]) -> Result:
+def train(job: Job, sources: Identity, callbacks: Sequence[Callback]) -> Result:
     """Load the models into the job's workers, train from wherever the folder has got to, and write the results."""
     from actors.saving import Saver
-    from cluster.failures import Setback
     from rloom.runs.resuming import take_over, training_identity
 
     roles = job.roles
     with claim_folder(roles.config) as folder:
-        if result := finished(roles.config, data):
+        if result := finished(roles.config, sources):
             return result
         say(f"Run folder: {folder.path}")
-        identity = training_identity(roles.config, data)
+        identity = training_identity(roles.config, sources)
         take_over(folder, roles.config, identity)
-        roles.open(folder)
-        loop = _Loop(job, folder, Saver(roles, job.journal, folder, identity), callbacks)
-        while True:
-            try:
-                return loop.run()
-            except Setback as setback:
-                roles.start_over(setback)
+        saver = Saver(roles, job.journal, folder, identity)
+        with roles.working_in(folder, chore=saver.commit_if_written):
+            return _Loop(job, folder, saver, callbacks).run()
 
 
 class _Loop:
     def __init__(self, job: Job, folder: RunFolder[UPath], saver: Saver, callbacks: Sequence[Callback]) -> None:
         self._job, self._folder, self._saver, self._callbacks = job, folder, saver, callbacks
+        self._stop = StopRequest()
         self._reported = -1  # the user's callbacks hear of each step once
 
     def run(self) -> Result:
-        """From the newest checkpoint to the end."""
+        from cluster.failures import NodeLoss, OutOfMemory, Setback
+
+        roles = self._job.roles
+        while True:
+            try:
+                return self._run_from_the_last_checkpoint()
+            except Setback as setback:
+                if isinstance(setback, NodeLoss | OutOfMemory) and roles.is_trained_role_loaded:
+                    self._saver.rescue()
+                self._saver.commit_if_written()
+                if self._stop.number:  # whatever stops the job may well end its workers too
+                    raise self._stopped(self._stop.number) from None
+                roles.start_over(setback)
+
+    def _run_from_the_last_checkpoint(self) -> Result:
         from cluster.failures import Setback
 
         roles, journal = self._job.roles, self._job.journal
@@ -100,10 +114,10 @@ class _Loop:
         try:
             with (
                 ProgressDisplay(journal.steps, roles.config.num_print_samples) as display,
-                deferred_signals(roles.config.save_strategy != "no") as stop_signal,
+                self._stop.deferred(roles.config.save_strategy != "no"),
             ):
-                self._take_steps(done, [self._folder, display], stop_signal)
-                self._saver.save_now()
+                self._take_steps(done, [self._folder, display])
+                self._try_to_save()  # a disk without room for this may still have some for the model
         except Setback:
             raise
         except Exception as error:
@@ -115,7 +129,7 @@ class _Loop:
         self._folder.write_json("summary.json", summary)
         return Result(str(self._folder.path), summary)
 
-    def _take_steps(self, done: int, outputs: list[Callback], stop_signal: Callable[[], int | None]) -> None:
+    def _take_steps(self, done: int, outputs: list[Callback]) -> None:
         job, journal = self._job, self._job.journal
         if done == 0 and journal.evaluation_due(0):
             self._evaluate(0, outputs)
@@ -135,10 +149,9 @@ class _Loop:
                 callback.on_step(report)
             self._reported = max(self._reported, step)
             journal.check_skipped_steps()
-            if (number := stop_signal()) and step < journal.steps:
-                raise Stopped(
-                    f"Stopped. Run the same command again to go on after step {self._saver.save_now()}.", number
-                )
+            if self._stop.number and step < journal.steps:
+                self._saver.save_now()
+                raise self._stopped(self._stop.number)
 
     def _evaluate(self, step: int, outputs: list[Callback]) -> None:
         report = self._job.evaluate(step)
@@ -146,15 +159,31 @@ class _Loop:
         for callback in [*outputs, *(self._callbacks if step > self._reported else ())]:
             callback.on_evaluation(report)
 
+    def _stopped(self, signal: int) -> Stopped:
+        return Stopped(f"Stopped. {self._how_to_go_on()}", signal)
+
+    def _how_to_go_on(self) -> str:
+        return f"The same command, with `--output_dir {self._folder.path}`, goes on after step {self._saver.safe_step}."
+
+    def _try_to_save(self) -> None:
+        from cluster.failures import Setback
+
+        try:
+            self._saver.save_now()
+        except Setback:
+            raise
+        except RunError as error:
+            log.warning("The last step has no checkpoint. %s", error)
+
     def _salvage(self) -> None:
         """The job has failed, in a reward function, say, but its weights are sound."""
-        try:
-            if step := self._saver.save_now():
-                say(f"Step {step} is saved. Once the fault is mended, the same command goes on from there.")
-            if self._job.roles.steps_learned == self._job.journal.steps:
+        with suppress(RunError):  # it would hide the first failure
+            self._try_to_save()
+        if self._saver.safe_step:
+            say(f"{self._how_to_go_on()} After an edit to a reward function, add `--resume_with_changes`.")
+        if self._job.roles.steps_learned == self._job.journal.steps:
+            with suppress(RunError):
                 self._write_final()
-        except RunError as error:
-            log.warning("Nor could the run be saved. %s", error)
 
     def _write_final(self) -> None:
         with self._folder.writing_final() as destination:

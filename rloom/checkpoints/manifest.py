@@ -1,6 +1,5 @@
 """A complete checkpoint, as its manifest describes it."""
 
-import errno
 import hashlib
 import json
 import re
@@ -102,10 +101,6 @@ def _unless_lost(path: UPath, look: Callable[[UPath], Any]) -> Any:
             return look(path)
         except (FileNotFoundError, IsADirectoryError):
             raise Damaged(f"{path} is missing.") from None
-        except OSError as error:
-            if error.errno == errno.EIO and storage.is_local(path):
-                raise Damaged(f"{path} cannot be read from the disk.") from None
-            raise
 
 
 def _checksum(body: dict[str, Any]) -> str:

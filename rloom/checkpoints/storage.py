@@ -10,6 +10,7 @@ from pathlib import Path
 
 from upath import UPath
 
+from rloom import traffic
 from rloom.errors import RunError, first_line
 
 CHUNK_BYTES = 2**24
@@ -57,7 +58,9 @@ def size_of(path: UPath) -> int:
 
 
 def read(path: UPath, start: int | None = None, stop: int | None = None) -> bytes:
-    return path.fs.cat_file(path.path, start=start, end=stop)
+    content = path.fs.cat_file(path.path, start=start, end=stop)
+    traffic.count(len(content))
+    return content
 
 
 def checksum_of(path: UPath, size: int) -> str:
@@ -75,6 +78,7 @@ def write(path: UPath, parts: Iterable[bytes | memoryview]) -> FileEntry:
             for start in range(0, len(part), CHUNK_BYTES):  # a store's client copies what it is handed
                 digest.update(chunk := memoryview(part)[start : start + CHUNK_BYTES])
                 file.write(chunk)
+                traffic.count(len(chunk))
             size += len(part)
         if is_local(path):
             file.flush()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from rloom.config.rloo import RlooConfig
 from rloom.errors import UserError
 from rloom.models.spec import ModelSpec
-from rloom.sampling.vllm_setup import FIXED_ARGUMENTS, VllmSetup
+from rloom.sampling.vllm_setup import FIXED_ARGUMENTS, VllmSetup, check_adapted
 
 if TYPE_CHECKING:
     from rloom.rloo.setup import Setup
@@ -38,6 +38,10 @@ def check_vllm(config: RlooConfig, policy: ModelSpec) -> None:
             f"vLLM takes only plain LoRA matrices of rank {_LORA_RANKS[-1]} at most, over an unchanged base. "
             "Use `rollout.engine: native`."
         )
+    if not isinstance(role.engine_kwargs.get("compilation_config", {}), dict):
+        raise UserError("In `rollout.engine_kwargs`, give `compilation_config` as a mapping, such as `{mode: 0}`.")
+    if config.use_peft:
+        check_adapted(config.lora_target_modules or ())
     if config.temperature < _LOWEST_TEMPERATURE:
         raise UserError(f"vLLM would sample at a `temperature` of {_LOWEST_TEMPERATURE}, its lowest. Raise it to that.")
     if not role.runtime_env and importlib.util.find_spec("vllm") is None:
@@ -78,7 +82,11 @@ def vllm_setup(setup: "Setup", cuda: bool, sleeps: bool) -> VllmSetup:
         "max_tokens": config.max_completion_length,
         "stop_token_ids": list(setup.stop_ids),
     }
-    return VllmSetup(arguments | role.engine_kwargs | FIXED_ARGUMENTS, sampling, setup.tokenizer_places, sleeps)
+    # This pass has its own all-reduce over its peers' memory, and heeds none of the other switches.
+    compilation = role.engine_kwargs.get("compilation_config") or {}
+    passes = {"fuse_allreduce_rms": False} | compilation.get("pass_config", {})
+    arguments |= role.engine_kwargs | {"compilation_config": compilation | {"pass_config": passes}}
+    return VllmSetup(arguments | FIXED_ARGUMENTS, sampling, setup.tokenizer_places, sleeps)
 
 
 def cache_tokens(config: RlooConfig, longest: int) -> int:

@@ -127,6 +127,12 @@ def lock_folder(path: Place, resumes: str | None = None) -> Iterator[RunFolder[P
         yield RunFolder(path, lease, _open_logs(path, lease, stack))
 
 
+def check_free(path: UPath) -> None:
+    """That no live run has the folder."""
+    with ExitStack() as stack, suppress(OSError):  # `lock_folder` explains those
+        _lock(path, stack)
+
+
 def _lock(path: Path | UPath, stack: ExitStack) -> Lease | None:
     busy = UserError(f"Another run is writing to {path}. Set another `output_dir`.")
     if isinstance(path, Path):

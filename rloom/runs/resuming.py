@@ -20,6 +20,8 @@ from rloom.runs.json_text import to_json
 if TYPE_CHECKING:
     from upath import UPath
 
+    from rloom.models.spec import ModelSpec
+
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
@@ -30,12 +32,17 @@ _FREE = re.compile(r"max_steps|num_train_epochs|eval_steps|compute_metrics|.*_ev
 _PRECISIONS = ("dtype", "reward.dtype")
 
 
-def training_identity(config: TrainingConfig, data: str) -> Identity:
-    """`data` stands for the rows that are trained on."""
+def sources_of(data: str, *models: ModelSpec | None) -> Identity:
+    """What a config only names: the checksum of the rows that are trained on, and the commits of models on the Hub."""
+    places = [place for model in models if model for place in model.tokenizer_places]
+    return {"data": data} | {f"commit of {name}": commit for name, commit in places if commit}
+
+
+def training_identity(config: TrainingConfig, sources: Identity) -> Identity:
     own = {
         key: value for key, value in identity_of(config.model_copy(update=_SOURCES)).items() if not _FREE.fullmatch(key)
     }
-    return json.loads(to_json({"command": config.command, "data": data} | own))
+    return json.loads(to_json({"command": config.command} | sources | own))
 
 
 def finished_summary(config: TrainingConfig, identity: Identity) -> dict[str, Any] | None:
@@ -56,6 +63,12 @@ def finished_summary(config: TrainingConfig, identity: Identity) -> dict[str, An
     if summary is not None and not checkpoints:
         raise UserError(
             f"The run in {folder.path} has finished, and has no checkpoint to go on from. Set another `output_dir`."
+        )
+    named = config.resume_from_checkpoint and stores.location(config.resume_from_checkpoint)
+    if named and any(own.folder.resolve() == named.resolve() for own in checkpoints[1:]):
+        raise UserError(
+            f"`resume_from_checkpoint` is {named}, but the run in that folder has got to step {checkpoints[0].step}. "
+            "To go back, set another `output_dir`. To go on, leave the key out."
         )
     if not checkpoints and (outside := outside_checkpoint(config)):
         _check_same(config, outside.state["identity"], identity, outside.folder)

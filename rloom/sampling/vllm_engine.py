@@ -21,7 +21,7 @@ from rloom.errors import RunError, UserError, first_line
 from rloom.records import Completion, Group, Prompt
 from rloom.sampling.dedicated import DedicatedSampler, Manifest, Receive
 from rloom.sampling.stream import Stream
-from rloom.sampling.vllm_setup import VllmSetup
+from rloom.sampling.vllm_setup import VllmSetup, check_adapted
 from rloom.text.codec import decode_completion
 from rloom.text.tokenizers import load_tokenizer
 
@@ -51,13 +51,8 @@ class VllmSampler(DedicatedSampler):
 
     def follow(self, policy: Manifest) -> None:
         self._manifest = policy
-        # It would leave these out with no more than a warning.
-        outer = [e.name for e in policy.entries if any(part in e.name for part in ("embed", "lm_head", "magnitude"))]
-        if self._has_adapter and outer:
-            raise UserError(
-                f"vLLM cannot follow the LoRA weights {outer[0]}. Adapt only the linear layers inside the model "
-                "(`lora_target_modules: all-linear`), or use `rollout.engine: native`."
-            )
+        if self._has_adapter:
+            check_adapted(entry.name for entry in policy.entries)
 
     def load_weights(self, receive: Receive) -> None:
         if self._setup.sleeps:  # the cache stays away while the policy gathers
@@ -133,8 +128,6 @@ class VllmSampler(DedicatedSampler):
                 position, sample = waiting.pop(request.request_id)
                 ended[position][sample] = self._completion(prompts[position], request.outputs[0])
                 if len(own := ended[position]) == samples:
-                    while not waiting and engine.has_unfinished_requests():
-                        engine.step()
                     yield Group(position, prompts[position], tuple(own[number] for number in range(samples)))
 
     def _sampling(self, seed: int) -> Any:

@@ -1,7 +1,10 @@
 """What a vLLM worker is told: plain values, since it may have other libraries than the coordinator."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
+
+from rloom.errors import UserError
 
 # vLLM's arguments on which it depends that the samples follow the policy, and that its workers are rloom's actors.
 FIXED_ARGUMENTS = {
@@ -22,3 +25,12 @@ class VllmSetup:
     sampling: dict[str, Any]  # of `vllm.SamplingParams`
     tokenizer_places: list[tuple[str, str | None]]
     sleeps: bool
+
+
+def check_adapted(names: Iterable[str]) -> None:
+    """Of modules or weights. vLLM would leave these out of an adapter with no more than a warning."""
+    if outer := [name for name in names if any(part in name for part in ("embed", "lm_head", "magnitude"))]:
+        raise UserError(
+            f"vLLM cannot follow LoRA on {outer[0]}. Adapt only the linear layers inside the model "
+            "(`lora_target_modules: all-linear`), or use `rollout.engine: native`."
+        )

@@ -64,6 +64,7 @@ class TrainingEngine(Engine):
     ) -> None:
         self.trained = trained_parameters(module)
         self.optimizer = build_optimizer(module, settings)
+        self.updates_per_step = updates_per_step
         self.updates = 0  # skipped ones too: this is the schedule's position
         self._schedule = build_schedule(self.optimizer, settings, updates_per_step)
         super().__init__(module, role, dtype, ranks, self.optimizer)

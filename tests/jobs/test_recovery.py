@@ -2,17 +2,21 @@
 
 import signal
 import time
+from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 
+from actors.rollout import Dedicated
 from actors.sft import SftActor
 from actors.starting import start_roles
 from jobs import sft
 from rloom.config.loading import load_config
 from rloom.config.sft import SftConfig
 from rloom.errors import RunError
+from rloom.runs.reports import Callback
 from rloom.sft.setup import prepare
 from tests import tiny
 from tests.demonstrations import TEXTS
@@ -39,6 +43,43 @@ def test_a_killed_worker_that_holds_no_state_is_replaced_and_no_step_is_lost(tra
     train(**settings, output_dir=tmp_path, callbacks=[kills])
     assert recoveries(tmp_path) == [("died", role, 0) for role in roles]
     assert_unharmed(tmp_path, train(**settings).folder, start)
+
+
+def test_a_sampler_that_dies_during_several_updates_gets_its_old_weights_again(train, start, tmp_path):
+    class Killer(Callback):
+        """It stops the sampler as a rollout is queued, so that the policy has moved on by the time that it dies."""
+
+        def __init__(self, take):
+            self.calls, self._take = 0, take
+
+        def __call__(self, dedicated, order):
+            self.calls += 1
+            if self.calls == 4:
+                pid = signal_worker(tmp_path, "rollout", number=signal.SIGSTOP)
+                self.on_step = lambda report: report.step == 3 and psutil.Process(pid).kill()
+            self._take(dedicated, order)
+
+    settings = ADAM | {"max_steps": 5, "rollout.workers": 1, "max_staleness": 1, "num_iterations": 2}
+    killer = Killer(Dedicated._queue)
+    with mock.patch.object(Dedicated, "_queue", lambda *arguments: killer(*arguments)):
+        train(**settings, output_dir=tmp_path, callbacks=[killer])
+    assert recoveries(tmp_path) == [("died", "rollout", 0)]
+    assert_unharmed(tmp_path, train(**settings).folder, start)
+
+
+def test_a_killed_reward_model_goes_back_to_a_save_that_was_written_but_not_yet_committed(
+    train_reward, reward_base, tmp_path
+):
+    def kill():
+        while not any(tmp_path.glob("checkpoints/step-2/shard-*")):
+            time.sleep(0.05)
+        time.sleep(1)
+        signal_worker(tmp_path, "reward")
+
+    settings = ADAM | {"max_steps": 4, "batch_size": 2, "save_steps": 2}
+    train_reward(**settings, output_dir=tmp_path, callbacks=[After({2: kill})])
+    assert recoveries(tmp_path) == [("died", "reward", 0)]
+    assert_unharmed(tmp_path, train_reward(**settings).folder, saved(Path(reward_base["model_name_or_path"])))
 
 
 def test_a_killed_rank_and_a_stopped_one_send_the_run_back_to_its_last_checkpoint(train, start, tmp_path):
@@ -105,14 +146,14 @@ def test_out_of_memory_halves_the_budget_and_a_deadlock_is_a_hang_and_restarts_a
             return super().learn(passages)
 
     settings = ADAM | {"max_steps": 5, "batch_size": 3}
-    own = {"model_name_or_path": files.policy, "output_dir": tmp_path, "save_steps": 1, "hang_timeout": 2}
+    own = {"model_name_or_path": files.policy, "output_dir": tmp_path, "save_steps": 4, "hang_timeout": 2}
     config = load_config(SftConfig, settings, own, {"max_tokens_per_microbatch": 64, "max_restarts": 1})
     with (
         start_roles(config, {"policy": Ailing}) as workers,
         pytest.raises(RunError, match=r"no progress(.|\n)*max_restarts"),
     ):
         sft.run_on(workers, *prepare(config, TEXTS))
-    assert [kind for kind, *_ in recoveries(tmp_path)] == ["out of memory", "hung", "hung"]
+    assert recoveries(tmp_path) == [("out of memory", "policy", 0), ("hung", "policy", 0), ("hung", "policy", None)]
     assert column(tmp_path, "recovered", "recoveries.jsonl") == [True, True, False]
     assert "halved to 32" in column(tmp_path, "cause", "recoveries.jsonl")[0]
     tune(1, TEXTS, **settings, output_dir=tmp_path)

@@ -200,6 +200,21 @@ def test_a_full_disk_is_named_and_leaves_the_earlier_checkpoint_whole(train, sta
     assert_unharmed(train(**RUN, output_dir=tmp_path).folder, unbroken, start)
 
 
+def test_the_model_is_written_even_if_the_last_checkpoint_is_not(train, start, unbroken, tmp_path, caplog):
+    train(**RUN, output_dir=tmp_path, callbacks=[After({3: (tmp_path / "checkpoints").touch})])
+    assert "The last step has no checkpoint" in caplog.text
+    assert_unharmed(tmp_path, unbroken, start)
+
+
+def test_the_schedule_keeps_its_place_when_the_updates_per_step_change(train, unbroken, tmp_path):
+    with pytest.raises(Stopped):
+        train(**RUN, num_iterations=3, save_steps=1, output_dir=tmp_path, callbacks=[stop_after(2)])
+    with pytest.raises(UserError, match="has got to step 2"):
+        train(**RUN, num_iterations=3, output_dir=tmp_path, resume_from_checkpoint=f"{tmp_path}/checkpoints/step-1")
+    rest = train(**RUN, output_dir=tmp_path, resume_with_changes=True)
+    assert rest.metric("learning_rate") == column(unbroken, "learning_rate")[2:]
+
+
 def test_a_run_in_an_object_store_stops_and_goes_on(cluster, files, tune, start, store, tmp_path):
     settings = {"model_name_or_path": files.policy, "output_dir": store.url, "save_steps": 1} | TUNING
     with pytest.raises(Stopped):

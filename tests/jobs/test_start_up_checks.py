@@ -19,7 +19,7 @@ def test_a_node_with_another_library_is_refused_by_name(cluster):
         def versions(self):
             return super().versions() | {"torch": "1.0", "peft": None}
 
-    with pytest.raises(UserError, match=r"node 127.0.0.1 .* torch 1.0 \(here 2.*peft missing"), started(Older):
+    with pytest.raises(UserError, match=r"node 127.0.0.1 .* torch 1.0 \(not 2.*peft missing"), started(Older):
         pass
 
 

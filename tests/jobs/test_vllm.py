@@ -21,7 +21,7 @@ pytestmark = [
 ]
 
 CUDA = torch.cuda.is_available()
-VLLM = {"rollout.engine": "vllm", "rollout.engine_kwargs": {"enforce_eager": True}, "dtype": "float32"}
+VLLM = {"rollout.engine": "vllm", "dtype": "float32"}
 VLLM |= {"rollout.runtime_env": {"py_executable": PYTHON, "env_vars": {"PYTHONPATH": str(ROOT)}}} if PYTHON else {}
 MISMATCH = "sampling/sampling_logp_difference/mean"
 # vLLM has kernels only for heads of usual sizes, and shares a prompt only in whole blocks of up to 128 tokens.
@@ -29,8 +29,11 @@ SHAPE = {"hidden_size": 256, "intermediate_size": 128, "max_position_embeddings"
 PROMPTS = [*tiny.PROMPTS, "the film was very long and " * 28]
 
 
-@pytest.fixture
+# vLLM has its own code for Llama in some versions, and runs that of transformers in others.
+@pytest.fixture(params=["auto", "transformers"])
 def run_with_vllm(request, base, tmp_path):
+    engine = {"rollout.engine_kwargs": {"enforce_eager": True, "model_impl": request.param}}
+
     def run(architecture="llama", tied=False, **changes):
         folder = tmp_path / str(len(list(tmp_path.iterdir())))
         model = tiny.save(
@@ -41,7 +44,7 @@ def run_with_vllm(request, base, tmp_path):
         record = Run(folder / "run")
         rloo.run(
             base,
-            settings | VLLM | changes | {"output_dir": record.folder},
+            settings | VLLM | engine | changes | {"output_dir": record.folder},
             train_dataset=[{"prompt": prompt} for prompt in PROMPTS],
             reward_funcs=[lambda completions: [text.count("o") for text in completions]],
             callbacks=[record],

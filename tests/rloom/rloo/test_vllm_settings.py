@@ -34,6 +34,7 @@ LORA = {"use_peft": True, "lora_target_modules": "all-linear"}
         (VLLM | {"rollout.engine_kwargs": {"dtype": "float16"}}, "Use the key `dtype`"),
         (VLLM | {"rollout.engine_kwargs": {"logprobs_mode": "raw_logprobs"}}, "sets itself"),
         (VLLM | {"rollout.runtime_env": {"env_vars": {"HF_TOKEN": "hidden"}}}, "`HF_TOKEN` would be saved"),
+        (VLLM | LORA | {"lora_target_modules": ["q_proj", "lm_head"]}, "LoRA on lm_head"),
         (VLLM | {"temperature": 0.001}, "its lowest"),
     ],
 )
