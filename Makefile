@@ -22,10 +22,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: $(INSTALLED)
 	$(BIN)/rloom demo
 
-# The tests of object stores need a real server, and are skipped without one.
+# An S3 server and a linter. Their tests are skipped without them.
 $(TOOLS)/bin/minio:
-	-@if command -v micromamba >/dev/null && ! command -v minio >/dev/null; then \
-		micromamba create --quiet --yes --prefix "$$PWD/$(TOOLS)" --override-channels --channel conda-forge minio-server; fi
+	-@if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$$PWD/$(TOOLS)" --override-channels --channel conda-forge minio-server shellcheck; fi
 
 test: $(INSTALLED) $(TOOLS)/bin/minio
 	PATH="$$PATH:$$PWD/$(TOOLS)/bin" $(BIN)/pytest

@@ -86,7 +86,9 @@ def test_versions_are_the_tested_ones():
     assert base.startswith(f"python:{PROJECT['project']['requires-python'].removeprefix('>=')}-")
     installs = [command for command in instructions("RUN") if "pip install" in command]
     assert installs
-    assert all("--constraint constraints.txt" in command and "==" not in command for command in installs)
+    assert all(
+        re.search(r"--constraint constraints(-vllm)?\.txt", command) and "==" not in command for command in installs
+    )
 
 
 def test_the_image_gets_all_that_the_wheel_needs():
@@ -94,10 +96,13 @@ def test_the_image_gets_all_that_the_wheel_needs():
     assert rules[0] == "*"
     admitted = {path for rule in rules if rule.startswith("!") for path in ROOT.glob(rule[1:])}
     packages = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
-    needed = [ROOT / name for name in ("pyproject.toml", "constraints.txt", PROJECT["project"]["readme"])]
+    needed = [
+        ROOT / name
+        for name in ("pyproject.toml", "constraints.txt", "constraints-vllm.txt", PROJECT["project"]["readme"])
+    ]
     needed += [*ROOT.glob("configs/*"), *(path for name in packages for path in ROOT.glob(f"{name}/**/*.py"))]
     assert [path for path in needed if admitted.isdisjoint([path, *path.parents])] == []
-    [extras] = re.findall(r"\.\[(.*)\]", "\n".join(instructions("RUN")))
+    extras = ",".join(re.findall(r"\.\[(.*)\]", "\n".join(instructions("RUN"))))
     assert set(extras.split(",")) <= set(PROJECT["project"]["optional-dependencies"])
 
 

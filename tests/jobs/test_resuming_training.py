@@ -49,7 +49,7 @@ def test_a_run_goes_on_at_another_worker_count_and_stage(train, tmp_path, method
     unbroken, layouts = train(**RUN, **method).folder, [(2, 3), (1, 2)]
     for name, ((workers, stage), (later_workers, later_stage)) in {"a": layouts, "b": layouts[::-1]}.items():
         settings = RUN | method | {"output_dir": tmp_path / name}
-        with pytest.raises(Stopped, match="go on after step 2"):
+        with pytest.raises(Stopped, match="goes on after step 2"):
             train(workers, **settings, **{"policy.zero_stage": stage}, callbacks=[stop_after(2)])
         rest = train(later_workers, **settings, **{"policy.zero_stage": later_stage})
         assert [report.step for report in rest.steps] == [3, 4]
