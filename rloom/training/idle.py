@@ -1,5 +1,6 @@
 """Keeping a frozen replica's weights in host memory between its turns."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -8,6 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from rloom.config.schema import Role
+
+_ALIGNMENT = 64  # bytes, as torch's own allocations have
+_SPARE_SHARE = 0.01  # of all the weights, which the last buffer may waste to save several smaller ones
 
 
 def turns_of(module: nn.Module, role: Role, device: torch.device) -> Callable[[], AbstractContextManager[None]]:
@@ -26,7 +30,8 @@ class IdleWeights:
         for tensor in _weights(module):
             aliases[tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype].append(tensor)
         self._device = device
-        self._weights = [(_host_copy(tensors[0].data), tensors) for tensors in aliases.values()]
+        copies = _host_copies([tensors[0].data for tensors in aliases.values()])
+        self._weights = list(zip(copies, aliases.values(), strict=True))
         self._rest()
 
     @contextmanager
@@ -53,8 +58,34 @@ def _weights(module: nn.Module) -> Iterator[Tensor]:
                 yield handle
 
 
-def _host_copy(tensor: Tensor) -> Tensor:
-    return torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda).copy_(tensor)
+def _host_copies(tensors: list[Tensor]) -> list[Tensor]:
+    """Torch rounds each pinned allocation up to a power of two, so the copies share a few buffers of such sizes."""
+    capacities, places = _packed([tensor.nbytes for tensor in tensors])
+    pinned = any(tensor.is_cuda for tensor in tensors)
+    buffers = [torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned) for size in capacities]
+    copies = []
+    for tensor, (buffer, start) in zip(tensors, places, strict=True):
+        flat = buffers[buffer][start : start + tensor.nbytes].view(tensor.dtype)
+        copies.append(flat.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride()).copy_(tensor))
+    return copies
+
+
+def _packed(sizes: list[int]) -> tuple[list[int], list[tuple[int, int]]]:
+    """The buffers' sizes, and each item's buffer and offset. The largest goes first, into the first that has room."""
+    sizes = [_ALIGNMENT * max(1, math.ceil(size / _ALIGNMENT)) for size in sizes]
+    capacities, used, places = list[int](), list[int](), [(0, 0)] * len(sizes)
+    left = total = sum(sizes)
+    for item, size in sorted(enumerate(sizes), key=lambda entry: -entry[1]):
+        buffer = next((at for at, taken in enumerate(used) if taken + size <= capacities[at]), len(used))
+        if buffer == len(used):
+            for_all = 1 << (left - 1).bit_length()
+            is_last = for_all - left <= _SPARE_SHARE * total or size > for_all // 2
+            capacities.append(for_all if is_last else for_all // 2)
+            used.append(0)
+        places[item] = buffer, used[buffer]
+        used[buffer] += size
+        left -= size
+    return capacities, places
 
 
 def _device_copy(host: Tensor, device: torch.device) -> Tensor:

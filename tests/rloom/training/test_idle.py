@@ -14,6 +14,7 @@ from rloom.sampling.stream import Purpose, Stream
 from rloom.training import idle
 from rloom.training.ranks import Ranks
 from tests import tiny
+from tests.rloom.planning.published import SHAPES
 
 
 @pytest.fixture
@@ -82,3 +83,25 @@ def test_an_actor_idles_if_the_job_found_memory_short(setup_of, groups, on_devic
         actor.load(setup_of())
         getattr(actor, method)(groups)
         assert bool(on_device) == idles
+
+
+@pytest.mark.parametrize("name", [name for name, shape in SHAPES.items() if "num_key_value_heads" in shape])
+def test_a_replica_takes_little_more_than_its_size_in_a_few_pinned_buffers(name):
+    shape = SHAPES[name]
+    hidden, shared = shape["hidden_size"], shape["num_attention_heads"] // shape["num_key_value_heads"]
+    layer = [hidden, hidden, hidden // shared, hidden // shared, *[shape["intermediate_size"]] * 3, 1, 1]
+    rows = [shape["vocab_size"]] * (2 - shape["tie_word_embeddings"]) + layer * shape["num_hidden_layers"]
+    sizes = [2 * hidden * count for count in rows]
+    capacities, _ = idle._packed(sizes)
+    assert all(size.bit_count() == 1 for size in capacities)  # so torch rounds none of them up
+    assert len(capacities) <= 8
+    assert sum(capacities) < 1.03 * sum(sizes)
+
+
+def test_packed_weights_keep_their_values_dtypes_and_strides():
+    tensors = [torch.randn(5, 30).T, torch.arange(3, dtype=torch.int8), torch.randn(7).bfloat16(), torch.tensor(2.0)]
+    tensors += [torch.empty(0), *torch.randn(20, 33)]
+    copies = idle._host_copies(tensors)
+    for copy, tensor in zip(copies, tensors, strict=True):
+        torch.testing.assert_close(copy, tensor, rtol=0, atol=0, check_stride=True)
+    assert len({copy.untyped_storage().data_ptr() for copy in copies}) <= 5
