@@ -42,6 +42,24 @@ def _live_bytes():
     return sum({(storage := tensor.untyped_storage()).data_ptr(): storage.nbytes() for tensor in tensors}.values())
 
 
+def on_a_copy(all_reduce):
+    """Gloo's thread lets go of a tensor only after it has woken the caller, which on a busy machine may be long after.
+
+    Stage 0 reduces a flat copy of all the gradients, which would then count. So gloo gets one that is emptied here.
+    """
+
+    def reduce(tensor, *args, **options):
+        if options.get("async_op"):
+            return all_reduce(tensor, *args, **options)
+        copy = tensor.detach().clone()
+        all_reduce(copy, *args, **options)
+        tensor.detach().copy_(copy)
+        copy.untyped_storage().resize_(0)
+        return None
+
+    return reduce
+
+
 def compare(model, name, settings, ranks):
     """Planned and measured bytes of the role `name`: its state at its most, and what gathering it adds."""
     shared = {"model_name_or_path": model, "reward_funcs": "a:b", "max_completion_length": 8, "max_steps": 2}
@@ -55,7 +73,10 @@ def compare(model, name, settings, ranks):
     gc.freeze()
     try:
         # The plan counts the bucket as a buffer. At its real size it would dwarf a small model's state.
-        with mock.patch.object(zero, "BUCKET_ELEMENTS", 64):
+        with (
+            mock.patch.object(zero, "BUCKET_ELEMENTS", 64),
+            mock.patch.object(dist, "all_reduce", on_a_copy(dist.all_reduce)),
+        ):
             measured = _measure(estimate.config, name, ranks)
     finally:
         gc.unfreeze()

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.rloom.planning import engines
 
@@ -64,3 +65,9 @@ def test_planned_bytes_are_those_of_an_engine(folder, alone, case):
 def test_planned_bytes_are_those_of_each_of_two_ranks(two_ranks, case):
     for own in two_ranks:
         assert_within_five_percent(own[case])
+
+
+def test_a_tensor_that_a_collective_still_holds_has_no_bytes_to_measure():
+    held, gradients = [], torch.ones(8)
+    engines.on_a_copy(lambda tensor: held.append(tensor.mul_(2)))(gradients)
+    assert (gradients.tolist(), held[0].untyped_storage().nbytes()) == ([2] * 8, 0)
