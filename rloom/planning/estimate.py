@@ -80,10 +80,12 @@ class Estimate:
         gpu, host = (max(uses, key=lambda use: use.excess, default=None) for uses in (self.gpus, self.hosts))
         lines = []
         if gpu and gpu.excess:
+            engine = self.roles["rollout"].memory if uses_vllm(self.config) and "rollout" in gpu.roles else None
+            cache = ", counting vLLM's cache" if engine and engine.floor.peak > engine.state.weights else ""
             lines.append(
                 f"GPU {gpu.number} ({', '.join(gpu.roles)}) needs {gib(gpu.need)} GiB, "
                 f"and has {gib(gpu.supply or 0)} GiB usable of {gib(self.cluster.gpu_memory or 0)}. "
-                f"Model state is {gib(gpu.floor)} GiB of that need."
+                f"Model state is {gib(gpu.floor)} GiB of that need{cache}."
             )
         if host and host.excess:
             lines.append(
@@ -199,9 +201,11 @@ def _host_uses(roles: Mapping[str, RolePlan], cluster: Cluster) -> list[Use]:
     needs, floors = Counter[int](), Counter[int]()
     occupants: dict[int, tuple[str, ...]] = defaultdict(tuple)
     for name, role in roles.items():
-        needs[role.nodes[0]] += role.memory.export
+        copies = role.memory.copies
         for node, workers in Counter(role.nodes).items():
-            needs[node] += workers * role.memory.host
+            first = node == role.nodes[0]
+            written = max(workers * copies.snapshot, copies.export * first)  # never both at once
+            needs[node] += workers * role.memory.host + max(0, written + copies.kept * first - workers * copies.room)
             floors[node] += workers * role.memory.floor.host
             occupants[node] += (name,)
     return [

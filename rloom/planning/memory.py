@@ -1,10 +1,11 @@
 """All the memory of one worker of a role."""
 
+import math
 from dataclasses import dataclass
 
 from rloom.config.generating import GeneratingConfig
 from rloom.config.rloo import RlooConfig
-from rloom.config.schema import JobConfig
+from rloom.config.schema import JobConfig, TrainingConfig
 from rloom.planning import working
 from rloom.planning.duties import Duty
 from rloom.planning.state import Layout, State, model_state, scale_bytes, update_bytes, weight_bytes
@@ -20,11 +21,21 @@ _LIVE_PARAMETERS = 10**9  # what ZeRO-3 keeps gathered during a pass, to use it 
 
 @dataclass(frozen=True)
 class Floor:
-    """The part that is weights, gradients and optimizer, and so follows from the model's size alone."""
+    """The part that is weights, gradients and optimizer, or vLLM's fixed cache, and so is no guess."""
 
     resident: int = 0
     peak: int = 0
     host: int = 0
+
+
+@dataclass(frozen=True)
+class HostCopies:
+    """Of what a role trains, in host memory."""
+
+    snapshot: int = 0  # on each rank, while it writes a checkpoint
+    export: int = 0  # on the first rank, while it writes the model
+    kept: int = 0  # on the first rank all the time, for samplers that run ahead
+    room: int = 0  # what a rank's `host` has to spare for them, once its weights have loaded
 
 
 @dataclass(frozen=True)
@@ -40,8 +51,8 @@ class Memory:
     peak: int
     whole_weights: int  # of one unsharded copy, wherever it is; or the worker's share of a vLLM engine's
     host: int  # of its node's memory, at most
-    export: int  # more of that on the first rank, while it writes the model
     floor: Floor
+    copies: HostCopies = HostCopies()
 
 
 def memory_of(duty: Duty, layout: Layout, config: JobConfig) -> Memory:
@@ -73,17 +84,22 @@ def memory_of(duty: Duty, layout: Layout, config: JobConfig) -> Memory:
     # Weights that are neither sharded nor quantised as they load pass through the host, before anything is offloaded.
     loading = 0 if sharded or duty.quantization else whole
     host = _PROCESS + (max(offloaded.total, loading) if layout.cuda else offloaded.total + peak)
-    export = layout.width * shape.trainable if duty.trained else 0
+    room = max(0, loading - offloaded.total) * layout.cuda
+    copies = _host_copies(duty, layout, config, room) if duty.trained else HostCopies()
     floor = Floor() if shape.stored_quantized else Floor(kept, least, offloaded.total + least * (not layout.cuda))
     activations = max(activations, decoding)
-    return Memory(state, buffers, activations, kv_cache, gathered, kept + buffers, peak, whole, host, export, floor)
+    return Memory(state, buffers, activations, kv_cache, gathered, kept + buffers, peak, whole, host, floor, copies)
 
 
 def vllm_memory(duty: Duty, layout: Layout, config: RlooConfig, sleeps: bool, gpu_memory: int | None) -> Memory:
     share, context = engine_share(duty, layout, config, gpu_memory), _CUDA_CONTEXT * layout.cuda
     awake = context + share.weights + share.kv_cache
     peak, parked = awake + max(share.activations, share.update), share.parked * sleeps
-    floor = Floor(0 if sleeps else share.weights, share.weights, parked if layout.cuda else share.weights)
+    # vLLM allocates the whole of a cache whose size it is given. One that fills a share takes what is left.
+    role = config.rollout
+    fixed = role.gpu_memory_utilization is None and "kv_cache_memory_bytes" not in role.engine_kwargs
+    least = share.weights + share.kv_cache * fixed
+    floor = Floor(0 if sleeps else least, least, parked if layout.cuda else least)
     return Memory(
         State(share.weights),
         buffers=context + share.update,
@@ -94,9 +110,17 @@ def vllm_memory(duty: Duty, layout: Layout, config: RlooConfig, sleeps: bool, gp
         peak=peak,
         whole_weights=share.weights,
         host=_PROCESS + (parked if layout.cuda else peak),
-        export=0,
         floor=Floor() if duty.shape.stored_quantized else floor,
     )
+
+
+def _host_copies(duty: Duty, layout: Layout, config: JobConfig, room: int) -> HostCopies:
+    assert isinstance(config, TrainingConfig)
+    trained = duty.shape.trainable
+    saved = 0 if config.save_strategy == "no" else 4 if layout.optim == "sgd" else 12
+    keeps = isinstance(config, RlooConfig) and config.max_staleness > 0 and config.updates_per_step > 1
+    weights = layout.width * trained
+    return HostCopies(saved * math.ceil(trained / layout.workers), weights, weights * keeps, room)
 
 
 def _sampling_bytes(duty: Duty, layout: Layout, config: JobConfig) -> tuple[int, int]:

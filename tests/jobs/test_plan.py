@@ -164,7 +164,7 @@ def test_a_vllm_worker_holds_its_share_of_the_weights_and_of_a_cache_that_shares
     policy, engine = roles["policy"].memory, roles["rollout"].memory
     assert (policy.gathered, policy.kv_cache) == (0, 0)  # not even to evaluate
     assert engine.state.total == WEIGHTS / 4
-    assert engine.kv_cache == 4 * (100 + 2 * 50) * 8 * 2 * 4096 * 2 / 4
+    assert engine.kv_cache == (4 * (100 + 2 * (50 + 32)) + 256) * 8 * 2 * 4096 * 2 / 4
     assert engine.buffers == GIB + 2 * (202_383_360 + 32000 * 4096)  # a layer, and the embeddings
 
 
@@ -196,6 +196,28 @@ def test_a_sleeping_engine_leaves_only_its_context_and_parks_a_lora_base_on_the_
     assert awake.gpus[0].need == policy.peak + reward.peak + engine.peak  # streaming has them all at work
     parked = lora.roles["rollout"].memory
     assert parked.host - GIB == parked.state.weights > WEIGHTS
+
+
+@pytest.mark.parametrize(
+    ("settings", "first", "second"),
+    [
+        ({}, 6, 6),
+        ({"optim": "sgd"}, 2, 2),
+        ({"save_strategy": "no"}, 2, 0),  # the export alone
+        ({"num_iterations": 2}, 6, 6),
+        ({"max_staleness": 1}, 6, 6),
+        ({"max_staleness": 1, "num_iterations": 2}, 8, 6),
+    ],
+)
+def test_host_memory_counts_a_snapshot_or_the_export_and_weights_kept_for_samplers(estimate, settings, first, second):
+    """In bytes per parameter, on two nodes that each have one policy rank."""
+    own = estimate(1, nodes=5, policy={"workers": 2, "zero_stage": 3}, rollout={"workers": 1}, **settings)
+    assert [host.need - GIB for host in own.hosts[:2]] == [first * WEIGHTS / 2, second * WEIGHTS / 2]
+    assert [host.floor for host in own.hosts[:2]] == [0, 0]
+
+
+def test_a_snapshot_takes_the_room_that_the_weights_were_loaded_through(estimate):
+    assert estimate(1, nodes=3).hosts[0].need - GIB == 6 * WEIGHTS
 
 
 def test_an_idle_replica_leaves_the_gpu_to_the_policy_for_host_memory(estimate):
