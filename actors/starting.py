@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 
 from actors.frozen import FrozenActor
-from cluster.autoscaling import Patience
+from cluster.autoscaling import Deadline, Patience
 from cluster.group import WorkerGroup
-from cluster.growth import grow_for
+from cluster.growth import grow_for, grow_to
 from cluster.launch import launch
 from cluster.placement import Request, Supply, place, plan_placement, share_of
 from cluster.survey import cluster_supply, free_supply, survey
@@ -35,8 +35,8 @@ def start_roles(
     roles = {name: getattr(config, name) for name in actors if name != "reward_funcs"}
     requests = {name: Request(role.workers, role.gpus_per_worker) for name, role in roles.items()}
     placement = getattr(config, "placement", "auto")
-    patience = Patience(config.placement_timeout, config.autoscale_timeout)
-    grow_for(requests, placement, patience)
+    deadline = Deadline(Patience(config.placement_timeout, config.autoscale_timeout))
+    grow_for(requests, placement, deadline)
 
     whole = cluster_supply()
     if "reward_funcs" in actors:
@@ -45,7 +45,7 @@ def start_roles(
         requests["reward_funcs"] = Request(config.reward_func_workers or fitted, gpus_per_worker=0)
     supply, changes = share_of(whole, free_supply(), requests, placement), Changes()
     if roles and config.check_memory:
-        supply, changes = _fitted_to_memory(config, supply, longest)
+        supply, changes = _fitted_to_memory(config, supply, longest, deadline)
     if supply.gpus < whole.gpus:
         log.info("Other jobs hold GPUs, so this one is fitted to %d of the cluster's %d.", supply.gpus, whole.gpus)
 
@@ -55,14 +55,25 @@ def start_roles(
         for name, kind in actors.items()
     }
     environments = {name: role.runtime_env for name, role in roles.items() if getattr(role, "runtime_env", None)}
+    patience = deadline.left()
     return launch(plan, classes, patience.held, environments, patience.growth)
 
 
-def _fitted_to_memory(config: JobConfig, supply: Supply, longest: int | None) -> tuple[Supply, Changes]:
-    """A job whose models need more than the free GPUs waits for the whole cluster."""
-    from rloom.planning.choice import check_job  # it imports torch, and a worker has to set its environment first
+def _fitted_to_memory(
+    config: JobConfig, supply: Supply, longest: int | None, deadline: Deadline
+) -> tuple[Supply, Changes]:
+    """A job whose models need more than the free GPUs waits for the whole cluster, or has it grow."""
+    # It imports torch, and a worker has to set its environment first.
+    from rloom.planning.choice import ModelsTooLarge, check_job
 
     whole, free = survey()
     share = free if free.gpus == supply.gpus else whole.with_gpus(supply.gpus)
-    choice = check_job(config, place, longest, list(dict.fromkeys((share, whole))))
+    try:
+        choice = check_job(config, place, longest, list(dict.fromkeys((share, whole))))
+    except ModelsTooLarge as refusal:
+        if refusal.enough_gpus is None or not grow_to(refusal.enough_gpus, deadline):
+            raise
+        log.info("The job's models need %d GPUs, and the cluster has grown for them.", refusal.enough_gpus)
+        (whole, free), supply = survey(), free_supply()
+        choice = check_job(config, place, longest, list(dict.fromkeys((free, whole))))
     return (Supply(supply.cpus, choice.estimate.cluster.gpus), choice.changes) if choice else (supply, {})

@@ -6,7 +6,9 @@ group, and watches whether nodes are started for it.
 
 import json
 import logging
+import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -22,6 +24,7 @@ from rloom.errors import UserError
 log = logging.getLogger("rloom.cluster")
 
 _ANSWER_SECONDS = 12  # an autoscaler looks at the demand every 5 s
+_SHORTEST_WAIT = 6  # even past a deadline, so that what is free can be reserved and an autoscaler has one look
 _STATUS_SECONDS = 10
 
 
@@ -39,33 +42,58 @@ class Patience:
     growth: float = 0  # for nodes that are being started
 
 
+class Deadline:
+    """One allowance of `patience.held` for all the waits of a job's start. It begins anew whenever nodes are coming."""
+
+    def __init__(self, patience: Patience) -> None:
+        self._patience = patience
+        self.renew()
+
+    def renew(self) -> None:
+        self._end = time.monotonic() + self._patience.held
+
+    def left(self, most: float = math.inf) -> Patience:
+        seconds = max(_SHORTEST_WAIT, round(self._end - time.monotonic()))
+        return Patience(min(seconds, most, self._patience.held), self._patience.growth)
+
+
+class NodesPending(UserError):
+    """Nodes were still starting at the end of `autoscale_timeout`."""
+
+
 def may_grow() -> bool:
     """`ray up` and KubeRay give their nodes a type, and a plain `ray start` does not."""
     return any(node.ray_node_type_name or node.instance_id for node in _status().cluster_resource_state.node_states)
 
 
-def ask_for(bundles: list[dict[str, float]], need: str, patience: Patience) -> bool:
+def ask_for(bundles: list[dict[str, float]], need: str, deadline: Deadline) -> bool:
     """Have the cluster grow until these are free. False if it will not. Nothing stays reserved."""
     request = placement_group(bundles, strategy="PACK")
     try:
-        return wait_for(request, need, Patience(min(patience.held, _ANSWER_SECONDS), patience.growth), heeds_no=True)
+        return wait_for(request, need, deadline.left(_ANSWER_SECONDS), heeds_no=True, on_growth=deadline.renew)
     finally:
         remove_placement_group(request)
 
 
-def would_add(bundle: dict[str, float], patience: Patience) -> bool:
+def would_add(bundle: dict[str, float], deadline: Deadline) -> bool:
     """Without waiting for the node."""
-    request, deadline = placement_group([bundle]), time.monotonic() + min(patience.held, _ANSWER_SECONDS)
+    request, end = placement_group([bundle]), time.monotonic() + deadline.left(_ANSWER_SECONDS).held
     try:
         while not request.wait(1):
-            if (answer := _answer_to(request)) is not Answer.NONE or time.monotonic() > deadline:
+            if (answer := _answer_to(request)) is not Answer.NONE or time.monotonic() >= end:
                 return answer is Answer.GROWING
         return True
     finally:
         remove_placement_group(request)
 
 
-def wait_for(request: PlacementGroup, need: str, patience: Patience, heeds_no: bool = False) -> bool:
+def wait_for(
+    request: PlacementGroup,
+    need: str,
+    patience: Patience,
+    heeds_no: bool = False,
+    on_growth: Callable[[], None] = lambda: None,
+) -> bool:
     """False once no node has been on its way for `patience.held`. Nodes that take too long are an error."""
     started = last_growth = time.monotonic()
     nodes, announced = len(ray.nodes()), False
@@ -73,8 +101,9 @@ def wait_for(request: PlacementGroup, need: str, patience: Patience, heeds_no: b
         answer, now = _answer_to(request) if patience.growth else Answer.NONE, time.monotonic()
         before, nodes = nodes, len(ray.nodes())
         if answer is Answer.GROWING or (patience.growth and nodes > before):
+            on_growth()
             if now - started > patience.growth:
-                raise UserError(
+                raise NodesPending(
                     f"The job needs {need}, and after {patience.growth:g} s the cluster has {_present()}, with nodes "
                     "still starting. `ray status` shows them. Raise `autoscale_timeout`, or ask for fewer `workers`."
                 )

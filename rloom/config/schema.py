@@ -249,8 +249,8 @@ class WorkerSettings(Section):
 
     max_tokens_per_microbatch: Annotated[int, INCIDENTAL] = Field(4096, ge=1)
     """Tokens in one forward pass on one worker. It changes memory and speed, never the result."""
-    placement_timeout: Annotated[float, INCIDENTAL] = Field(45, gt=0)
-    """Seconds to wait for resources that other jobs hold."""
+    placement_timeout: Annotated[float, INCIDENTAL] = Field(30, gt=0)
+    """Seconds to wait in all, while no node is starting, for an autoscaler's answers and for what other jobs hold."""
     autoscale_timeout: Annotated[float, INCIDENTAL] = Field(900, ge=0)
     """Seconds to wait for nodes that an autoscaler is starting. With 0, the job makes do with those that are up."""
     check_memory: Annotated[bool, INCIDENTAL] = True

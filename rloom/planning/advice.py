@@ -46,11 +46,11 @@ def proposals(planner: Planner, estimate: Estimate) -> list[Proposal]:
 
 def explain_shortfall(planner: Planner, estimate: Estimate) -> str:
     """The message for a job that does not fit."""
-    return "\n".join(["The job does not fit.", *estimate.shortfalls(), *advice_for(planner, estimate)])
+    return "\n".join(["The job does not fit.", *estimate.shortfalls(), *as_advice(proposals(planner, estimate))])
 
 
-def advice_for(planner: Planner, estimate: Estimate) -> list[str]:
-    advice = [f"{proposal.kind}: {proposal.flags}" for proposal in proposals(planner, estimate)]
+def as_advice(found: Sequence[Proposal]) -> list[str]:
+    advice = [f"{proposal.kind}: {proposal.flags}" for proposal in found]
     nothing = "No setting makes it fit, nor do more GPUs of this size. It needs more memory, or a smaller model."
     return advice or [nothing]
 

@@ -7,13 +7,19 @@ from dataclasses import dataclass
 
 from rloom.config.schema import JobConfig
 from rloom.errors import UserError, first_line
-from rloom.planning.advice import advice_for
+from rloom.planning.advice import Proposal, as_advice, proposals
 from rloom.planning.changes import Changes, as_flags, changed
 from rloom.planning.estimate import Estimate, Placer, Planner
 from rloom.planning.supply import Cluster
 from rloom.planning.vllm import EngineCannotStart
 
 log = logging.getLogger(__name__)
+
+
+class ModelsTooLarge(UserError):
+    def __init__(self, message: str, enough_gpus: int | None = None) -> None:
+        super().__init__(message)
+        self.enough_gpus = enough_gpus  # the proposed count, if it takes no change of settings
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,9 @@ def check_job(config: JobConfig, place: Placer, longest: int | None, clusters: l
                 if (choice := choose(planner, cluster)).estimate.holds_its_models:
                     break
             estimate = choice.estimate
-            explanation = [] if estimate.fits else [*estimate.shortfalls(), *advice_for(planner, estimate)]
+            found = [] if estimate.fits else proposals(planner, estimate)
+            explanation = [] if estimate.fits else [*estimate.shortfalls(), *as_advice(found)]
+            enough_gpus = None if estimate.holds_its_models else _enough_gpus(planner, found)
     except EngineCannotStart:
         raise
     except Exception as error:  # any architecture may come; a true fault will meet the workers too
@@ -57,7 +65,8 @@ def check_job(config: JobConfig, place: Placer, longest: int | None, clusters: l
         return None
     if not estimate.holds_its_models:
         escape = "To start all the same, set `--check_memory false`."
-        raise UserError("\n".join(["The job does not fit: its models alone are too large.", *explanation, escape]))
+        lines = ["The job does not fit: its models alone are too large.", *explanation, escape]
+        raise ModelsTooLarge("\n".join(lines), enough_gpus)
     if choice.changes:
         log.info("%s", choice.notice)
     if explanation:
@@ -65,6 +74,12 @@ def check_job(config: JobConfig, place: Placer, longest: int | None, clusters: l
     if estimate.gpus and estimate.cluster.gpu_memory is None:
         log.info("GPU memory is not checked, since `nvidia-smi` did not tell its size.")
     return choice
+
+
+def _enough_gpus(planner: Planner, found: list[Proposal]) -> int | None:
+    """A proposal's other changes may be ones that `auto` makes anyway, or that only spare the job a warning."""
+    larger = next((proposal.cluster for proposal in found if proposal.cluster), None)
+    return larger.gpus if larger and choose(planner, larger).estimate.holds_its_models else None
 
 
 def _alternatives(config: JobConfig, usual: Estimate) -> Iterator[Changes]:

@@ -9,6 +9,7 @@ from actors.policy import PolicyActor
 from actors.reference import ReferenceActor
 from actors.reward import RewardActor
 from cluster.placement import Supply
+from cluster.worker import Worker
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
 from rloom.errors import UserError
@@ -27,13 +28,24 @@ def start(monkeypatch, tmp_path):
         idling = [name for name, kind in classes.items() if getattr(kind, "short_of_memory", False)]
         return [len(seats) for seats in plan.seats.values()], idling
 
-    def run(gpus, gib, free=None, longest=600, host=None, **settings):
-        whole, free = Cluster((Node(gpus, host),), gib and int(gib * GIB)), gpus if free is None else free
-        monkeypatch.setattr(starting, "cluster_supply", lambda: Supply(16, gpus))
-        monkeypatch.setattr(starting, "free_supply", lambda: Supply(16, free))
-        monkeypatch.setattr(starting, "survey", lambda: (whole, whole.with_gpus(free)))
+    def run(gpus, gib, free=None, longest=600, host=None, grows_to=0, **settings):
+        def describe(gpus, free):
+            whole = Cluster((Node(gpus, host),), gib and int(gib * GIB))
+            monkeypatch.setattr(starting, "cluster_supply", lambda: Supply(16, gpus))
+            monkeypatch.setattr(starting, "free_supply", lambda: Supply(16, free))
+            monkeypatch.setattr(starting, "survey", lambda: (whole, whole.with_gpus(free)))
+
+        def grow_to(asked, deadline):
+            if asked <= grows_to:
+                describe(asked, asked)
+            return asked <= grows_to
+
+        describe(gpus, gpus if free is None else free)
+        monkeypatch.setattr(starting, "grow_to", grow_to)
         named = {"model_name_or_path": model, "reward_model_name_or_path": model, "autoscale_timeout": 0}
-        return starting.start_roles(load_config(RlooConfig, named, settings), ACTORS, longest=longest)
+        config = load_config(RlooConfig, named, settings)
+        actors = ACTORS | ({"rollout": Worker} if config.rollout.workers else {})
+        return starting.start_roles(config, actors, longest=longest)
 
     monkeypatch.setattr(starting, "launch", launch)
     return run
@@ -100,3 +112,23 @@ def test_a_checkpoint_that_is_stored_quantised_is_not_refused_for_its_full_size(
 def test_engines_that_do_not_divide_the_heads_are_refused(start):
     with pytest.raises(UserError, match="does not divide the policy's 32 attention heads"):
         start(8, None, rollout={"engine": "vllm", "tensor_parallel_size": 3})
+
+
+def test_a_cluster_that_can_grow_is_asked_for_the_gpus_that_the_models_need(start, caplog):
+    with pytest.raises(UserError, match="With more GPUs it would fit: --nodes 1 --gpus_per_node 2"):
+        start(1, 30)
+    assert start(1, 30, grows_to=8)[0] == [2, 2, 2]
+    assert "models need 2 GPUs" in caplog.text
+
+
+def test_a_cluster_is_not_grown_for_a_job_that_would_need_other_settings_too(start, caplog):
+    with pytest.raises(UserError, match=r"With more GPUs it would fit: .*--policy\."):
+        start(1, 30, grows_to=512, policy={"workers": 1})
+    assert "has grown" not in caplog.text
+
+
+def test_a_vllm_cache_that_cannot_be_allocated_refuses_the_job_unless_vllm_sizes_it(start):
+    rollout, settings = {"engine": "vllm", "max_batch_size": 1024}, {"prompts_per_step": 512, "longest": 8000}
+    with pytest.raises(UserError, match=r"(?s)counting vLLM's cache.*fits: --rollout.max_batch_size"):
+        start(8, 80, rollout=rollout, **settings)
+    assert start(8, 80, rollout=rollout | {"gpu_memory_utilization": 0.9}, **settings)[0] == [5, 1, 1, 1]
