@@ -45,7 +45,7 @@ def launch(
             free = ray.available_resources()
             raise UserError(
                 f"The job needs {_need(plan)}, with some CPU beside each GPU. "
-                f"After {timeout:g} s, {free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs are free. "
+                f"After the wait, {free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs are free. "
                 "Wait for other jobs with a larger `placement_timeout`, or ask for fewer `workers`."
             )
         crew.start(crew.groups)

@@ -51,7 +51,9 @@ class Cluster:
         self._start(flags, gpus, address, within)
 
     def add_node(self, gpus, address, within=()):
-        self._start(f"--address {self.address}:{self.port}", gpus, address, within)
+        # In a folder that it shared with the head, it would unpack a job's code again while the job imports it.
+        folder = f"{self.home}/{len(self.nodes)}"
+        self._start(f"--address {self.address}:{self.port} --temp-dir {folder}", gpus, address, within)
 
     def add_loopback_node(self, gpus):
         self._run_node([sys.executable, "-P", ROOT / "tests/loopback_node.py", f"127.0.0.1:{self.port}", str(gpus)], {})
