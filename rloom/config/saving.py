@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from rloom.config.section import INCIDENTAL, Section
+from rloom.config.section import INCIDENTAL, Section, StepsOrShare
 
 
 class SavingSettings(Section):
@@ -12,7 +12,7 @@ class SavingSettings(Section):
 
     save_strategy: Annotated[Literal["steps", "epoch", "no"], INCIDENTAL] = "steps"
     """`epoch` saves after each epoch in place of `save_steps`. With `no`, nothing is saved but the final model."""
-    save_steps: Annotated[float | None, INCIDENTAL] = Field(None, gt=0)
+    save_steps: Annotated[Annotated[float, Field(gt=0)] | None, StepsOrShare, INCIDENTAL] = None
     """Save every so many steps, or at this share of the run if below 1."""
     save_minutes: Annotated[float, INCIDENTAL] = Field(30, ge=0)
     """Save after the step that ends this long after the last save; 0 is never."""
@@ -35,13 +35,6 @@ class SavingSettings(Section):
     @classmethod
     def _bare_no(cls, strategy: Any) -> Any:
         return "no" if strategy is False else strategy  # as YAML reads it
-
-    @field_validator("save_steps")
-    @classmethod
-    def _whole_steps_or_share(cls, every: float | None) -> float | None:
-        if every is not None and every > 1 and every % 1:
-            raise ValueError("Give a whole number of steps, or a share below 1.")
-        return every
 
     @field_validator("resume_from_checkpoint", mode="before")
     @classmethod

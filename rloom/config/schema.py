@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from rloom.config.saving import SavingSettings
-from rloom.config.section import INCIDENTAL, Section
+from rloom.config.section import INCIDENTAL, Section, StepsOrShare
 
 Dtype = Literal["auto", "float32", "bfloat16"]
 Quantization = Literal["8bit", "4bit"]
@@ -158,18 +158,11 @@ class BatchSettings(Section):
 class EvaluationSettings(Section):
     """Evaluation and output"""
 
-    eval_steps: Annotated[float, Field(ge=0)] | Literal["epoch"] | None = None
+    eval_steps: Annotated[Annotated[float, Field(ge=0)] | Literal["epoch"] | None, StepsOrShare] = None
     """Evaluate every so many steps, at this share of the run if below 1, or each `epoch`; 0 is never.
     Held-out data is always evaluated at the end, unless this is 0."""
     num_print_samples: Annotated[int, INCIDENTAL] = Field(3, ge=0)
     """Samples to show after each evaluation."""
-
-    @field_validator("eval_steps")
-    @classmethod
-    def _steps_or_share(cls, every: float | str | None) -> float | str | None:
-        if isinstance(every, float) and every > 1 and every % 1:
-            raise ValueError("Give a whole number of steps, or a share below 1.")
-        return every
 
 
 class Role(Section):

@@ -1,8 +1,6 @@
 """What can be found wrong with any stage before the first one runs."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +11,7 @@ from rloom.pipeline.file import Pipeline, in_stage
 from rloom.pipeline.references import resolve
 from rloom.rewards.lookup import pin_name
 from rloom.runs.identity import Kind, identity_of
+from rloom.runs.terminal import quietly
 
 _NOT_YET = Path("/stage folder")
 
@@ -21,7 +20,8 @@ def check_stages(pipeline: Pipeline) -> None:
     """Every key and value, every `${name}`, and every local file that no stage writes."""
     earlier: dict[str, tuple[Path, CommandConfig]] = {}
     for stage in pipeline.stages:
-        with in_stage(stage.name), _quietly():
+        # How aliases are read is said when the stage runs.
+        with in_stage(stage.name), quietly("rloom.config", logging.WARNING):
             config = resolve(pipeline, stage, earlier)
             identity_of(config, partial(_check_input, config.command))
             if config.command != "prepare" and getattr(config, "dataset_name", None) is None:
@@ -39,15 +39,3 @@ def _check_input(command: str, kind: Kind, name: str) -> str:
     elif (name.startswith(("/", ".", "~")) or name.count("/") > 1) and not Path(name).expanduser().exists():
         raise UserError(f"There is no file or folder {Path(name).absolute()}. Check the path.")
     return name
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """How aliases are read is said when the stage runs."""
-    logger = logging.getLogger("rloom.config")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

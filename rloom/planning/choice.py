@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 
 from rloom.config.schema import JobConfig
@@ -12,6 +12,7 @@ from rloom.planning.changes import Changes, as_flags, changed
 from rloom.planning.estimate import Estimate, Placer, Planner
 from rloom.planning.supply import Cluster
 from rloom.planning.vllm import EngineCannotStart
+from rloom.runs.terminal import quietly
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ def check_job(config: JobConfig, place: Placer, longest: int | None, clusters: l
     None if the planner cannot model it.
     """
     try:
-        with _quietly():
+        with quietly("rloom", logging.ERROR):  # the job itself says what it makes of its settings
             planner = Planner(config, place, longest)
             for cluster in clusters:
                 if (choice := choose(planner, cluster)).estimate.holds_its_models:
@@ -97,15 +98,3 @@ def _alternatives(config: JobConfig, usual: Estimate) -> Iterator[Changes]:
         yield seatings[-1]
     for offloads in [*idle, idle[0] | idle[1]] if len(idle) == 2 else idle:
         yield from (seating | offloads for seating in seatings)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The job itself says what it makes of its settings, and once is enough."""
-    logger = logging.getLogger("rloom")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

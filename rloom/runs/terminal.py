@@ -4,7 +4,8 @@ import logging
 import math
 import re
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from types import TracebackType
 from typing import Self
@@ -42,6 +43,18 @@ def show_messages() -> None:
         logger.addHandler(_Handler())
         logger.setLevel(logging.INFO)
         logger.propagate = False  # some libraries give the root logger a handler when they are imported
+
+
+@contextmanager
+def quietly(name: str, level: int) -> Iterator[None]:
+    """That logger keeps back what is below `level`."""
+    logger = logging.getLogger(name)
+    usual = logger.level
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.setLevel(usual)
 
 
 class _Handler(logging.Handler):
