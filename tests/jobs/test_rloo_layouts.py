@@ -102,3 +102,10 @@ def test_a_seed_repeats_a_run_and_workers_never_repeat_each_other(train, tmp_pat
     assert first == second
     everything = [tuple(completion) for step in first + third for group in step for completion in group]
     assert len(set(everything)) == len(everything)
+
+
+def test_sharded_ranks_may_stop_generating_at_different_lengths(train):
+    """Each of the two has one prompt."""
+    run = train(2, **SHARDED, prompts_per_step=2, num_generations=2, max_steps=3, stop_token_id=list(range(3, 10)))
+    longest = [[max(map(len, group)) for group in step] for step in run.completions]
+    assert any(first != second for first, second in longest)

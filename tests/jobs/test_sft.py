@@ -13,6 +13,7 @@ from tests.oracles import saved
 pytestmark = pytest.mark.ray
 
 SHARDED = {"policy.zero_stage": 3, "max_tokens_per_microbatch": 9}
+WORDS = ("film", "soup", "good", "bad")
 
 
 @pytest.mark.parametrize("rows", [TEXTS, TEXTS[:1]], ids=["five rows", "one row"])
@@ -55,3 +56,12 @@ def test_the_saved_model_gives_the_answers_in_plain_transformers_and_stops(tune,
         answer = model.generate(**inputs, max_new_tokens=6)[0, inputs["input_ids"].shape[1] :]
         assert tokenizer.decode(answer) == messages[-1]["content"] + "</s>"
     assert "rloom sft" in Path(final, "README.md").read_text()
+
+
+def test_responses_of_1_1_9_and_9_tokens_give_one_gradient_as_a_batch_in_micro_batches_and_on_two_ranks(tune, files):
+    rows = [{"prompt": word, "completion": f" {word}" * count} for word, count in zip(WORDS, (1, 1, 9, 9), strict=True)]
+    start = saved(Path(files.policy))
+    layouts = [(1, 4096), (1, 16), (2, 4096)]
+    whole, *cut = (tune(ranks, rows, learning_rate=1, max_tokens_per_microbatch=most)[0] for ranks, most in layouts)
+    for final in cut:
+        assert oracles.relative_error(saved(final) - start, saved(whole) - start) < 1e-4
