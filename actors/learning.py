@@ -27,9 +27,7 @@ class Trainee(Protocol):
 
 
 class TrainedActor(TorchWorker):
-    @property
-    def trainee(self) -> Trainee:
-        raise NotImplementedError
+    trainee: Trainee  # set by `load`
 
     def start_saving(self, folder: UPath, step: int, key: str) -> None:
         """Returns once the state has been copied. The files, or what went wrong, are later posted under `key`."""

@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from actors.learning import TrainedActor, Trainee
+from actors.learning import TrainedActor
 from rloom.records import Group, PerSample, Prompt, join_shards
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from rloom.checkpoints.manifest import Checkpoint
     from rloom.rloo.lesson import Lesson
     from rloom.rloo.setup import Setup
     from rloom.sampling.dedicated import Manifest
@@ -25,7 +24,7 @@ class PolicyActor(TrainedActor):
         """Returns why the model is not on the fast route, if it is not."""
         from rloom.rloo.policy import Policy
 
-        self._policy, self._version = Policy(setup, self.ranks), 0
+        self.trainee = self._policy = Policy(setup, self.ranks)
         return self._policy.model.slow_route
 
     def sample(self, prompts: list[Prompt], samples: int, stream: Stream) -> list[Group]:
@@ -46,9 +45,7 @@ class PolicyActor(TrainedActor):
 
     def update(self) -> Lesson:
         with self.taking_turn():
-            lesson = self._policy.learner.update()
-        self._version += 1
-        return lesson
+            return self._policy.learner.update()
 
     def manifest(self) -> Manifest:
         return self._policy.outgoing.manifest
@@ -78,10 +75,7 @@ class PolicyActor(TrainedActor):
             self._kept[1].append(tensor.to("cpu", copy=True))
             yield tensor
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        super().restore(checkpoint)
-        self._version = checkpoint.step
-
     @property
-    def trainee(self) -> Trainee:
-        return self._policy
+    def _version(self) -> int:
+        engine = self._policy.engine
+        return engine.updates // engine.updates_per_step

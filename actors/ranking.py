@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from actors.learning import TrainedActor, Trainee
+from actors.learning import TrainedActor
 from actors.starting import Workers, start_roles
 from actors.trained import TrainedRoles
 from cluster.group import WorkerGroup
@@ -24,7 +24,7 @@ class RankingActor(TrainedActor):
         """Returns why a causal model is not on the fast route, if it is not."""
         from rloom.ranking.learner import Learner
 
-        self._learner = Learner(setup, self.ranks)
+        self.trainee = self._learner = Learner(setup, self.ranks)
         return self._learner.model.slow_route
 
     def learn(self, rows: Sequence[Ranking]) -> dict[str, float]:
@@ -32,10 +32,6 @@ class RankingActor(TrainedActor):
 
     def score(self, rows: Sequence[Ranking]) -> NDArray[np.float64]:
         return self._learner.model.measure([row.texts for row in rows])
-
-    @property
-    def trainee(self) -> Trainee:
-        return self._learner
 
 
 def start_workers(config: RewardConfig, longest: int | None = None) -> Workers:

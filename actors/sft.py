@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from actors.learning import TrainedActor, Trainee
+from actors.learning import TrainedActor
 from actors.starting import Workers, start_roles
 from actors.trained import TrainedRoles
 from cluster.group import WorkerGroup
@@ -21,7 +21,7 @@ class SftActor(TrainedActor):
         """Returns why the model is not on the fast route, if it is not."""
         from rloom.sft.learner import Learner
 
-        self._learner = Learner(setup, self.ranks)
+        self.trainee = self._learner = Learner(setup, self.ranks)
         return self._learner.slow_route
 
     def learn(self, passages: Sequence[Passage]) -> dict[str, float]:
@@ -29,10 +29,6 @@ class SftActor(TrainedActor):
 
     def surprise(self, passages: Sequence[Passage]) -> float:
         return self._learner.surprise(passages)
-
-    @property
-    def trainee(self) -> Trainee:
-        return self._learner
 
 
 def start_workers(config: SftConfig, longest: int | None = None) -> Workers:

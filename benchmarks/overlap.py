@@ -17,8 +17,9 @@ from actors.roles import Roles
 from benchmarks import stand_ins
 from cluster.connection import private_ray
 from cluster.group import WorkerGroup
-from cluster.launch import cluster_supply, launch
+from cluster.launch import launch
 from cluster.placement import Request, plan_placement
+from cluster.survey import cluster_supply
 from jobs.rloo import Rloo
 from jobs.training import train
 from rloom.config.loading import load_config

@@ -17,7 +17,6 @@ from cluster.failures import NodeLoss
 from cluster.group import CallTimeout, Pending, WorkerGroup
 from cluster.placement import Plan, Seat, by_node
 from cluster.shrinking import Bounds, shrunk
-from cluster.survey import cluster_supply as cluster_supply
 from cluster.survey import free_supply
 from cluster.worker import TorchWorker, Worker, forwarded_environment
 from rloom.errors import RunError, UserError

@@ -44,9 +44,7 @@ class RewardTraining:
     def take_step(self, step: int) -> Report:
         rows = self._data.train.rankings(rows_for_step(len(self._data.train), step, self.roles.config))
         metrics = self.roles.learn(rows)
-        return Report(
-            step, metrics | {"num_tokens": self.journal.summary.get("num_tokens", 0) + int(metrics["tokens"])}
-        )
+        return Report(step, metrics | {"num_tokens": self.journal.tokens_after(metrics["tokens"])})
 
     def evaluate(self, step: int) -> Report:
         return self._evaluator.evaluate(step)

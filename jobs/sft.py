@@ -41,9 +41,7 @@ class FineTuning:
     def take_step(self, step: int) -> Report:
         train = self._data.train
         metrics = self.roles.learn(train.passages(rows_for_step(len(train), step, self.roles.config)))
-        return Report(
-            step, metrics | {"num_tokens": self.journal.summary.get("num_tokens", 0) + int(metrics["tokens"])}
-        )
+        return Report(step, metrics | {"num_tokens": self.journal.tokens_after(metrics["tokens"])})
 
     def evaluate(self, step: int) -> Report:
         rows, surprise, learned = self._data.held_out, 0.0, 0

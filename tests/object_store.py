@@ -2,13 +2,14 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import time
 import urllib.request
 from dataclasses import dataclass
 
 import pytest
+
+from tests.clusters import free_port
 
 BUCKET = "runs"
 _USER, _PASSWORD, _REGION = "rloom-tests", "not-a-secret", "us-east-1"
@@ -18,11 +19,6 @@ _USER, _PASSWORD, _REGION = "rloom-tests", "not-a-secret", "us-east-1"
 class Store:
     url: str  # an empty prefix
     environment: dict[str, str]  # for a subprocess or a Ray worker; this process has it already
-
-
-def unused_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def client_environment(port):
@@ -57,7 +53,7 @@ def s3_server(tmp_path_factory):
     if (program := shutil.which("minio")) is None:
         pytest.skip("`minio` is not on PATH; `make test` fetches it where micromamba is installed")
     forget_clients()
-    home, port = tmp_path_factory.mktemp("minio"), unused_port()
+    home, port = tmp_path_factory.mktemp("minio"), free_port()
     (home / "data" / BUCKET).mkdir(parents=True)
     settings = {
         "HOME": str(home),

@@ -105,7 +105,7 @@ class RolloutJournal(Journal):
         if not metrics["staleness"] and self._same_distribution:
             self._watch_sampler(metrics["sampling/sampling_logp_difference/mean"])
         prompt_tokens = sum(len(group.prompt.token_ids) * len(group.completions) for group in groups)
-        metrics["num_tokens"] = self.summary.get("num_tokens", 0) + prompt_tokens + int(metrics["completions/tokens"])
+        metrics["num_tokens"] = self.tokens_after(prompt_tokens + metrics["completions/tokens"])
         return RolloutReport(step, metrics, groups, scores, lesson.advantages, self._logged_groups)
 
     def _count(self, name: str, total: str, metrics: dict[str, float], meaning: str) -> None:

@@ -62,6 +62,10 @@ class Journal:
     def epoch(self, step: int) -> float:
         return float(step / self._steps_per_epoch)
 
+    def tokens_after(self, step_tokens: float) -> int:
+        """The run's count, with those of the step that is about to be recorded."""
+        return self.summary.get("num_tokens", 0) + int(step_tokens)
+
     def evaluation_due(self, step: int) -> bool:
         every = self.config.eval_steps
         if not self._evaluates or step in (0, self.steps):

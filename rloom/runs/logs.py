@@ -34,7 +34,7 @@ class _Position:
 class Logs:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._turn = threading.RLock()  # a checkpoint may be committed from another thread
+        self._turn = threading.RLock()  # a store's copy is uploaded from another thread
         self._marked: dict[str, _Position] = {}
         self._written: set[str] = set()
         self._cuts_elsewhere: set[str] = set()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -21,8 +20,6 @@ if TYPE_CHECKING:
     from upath import UPath
 
     from rloom.models.spec import ModelSpec
-
-log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 # The rows that are trained on have a checksum of their own, wherever they came from.

@@ -2,8 +2,9 @@ import pytest
 
 from cluster import checks
 from cluster.failures import Setback
-from cluster.launch import cluster_supply, launch
+from cluster.launch import launch
 from cluster.placement import Request, plan_placement
+from cluster.survey import cluster_supply
 from cluster.worker import Worker
 from rloom.errors import RunError, UserError
 

@@ -25,7 +25,8 @@ from rloom.runs.folder import TRAINING_RECORD, choose_folder, claim_folder
 from rloom.runs.lease import Lease, LeaseLost
 from rloom.runs.reports import Report
 from rloom.runs.stores import StoreError, can_write_beside, location, staged
-from tests.object_store import client_environment, forget_clients, unused_port, use_environment
+from tests.clusters import free_port
+from tests.object_store import client_environment, forget_clients, use_environment
 
 on_store = pytest.mark.ray
 MODEL = {"config.json": "{}", "model.safetensors": "weights", "more/template": "text"}
@@ -377,7 +378,7 @@ def test_a_store_that_cannot_be_used_is_named_within_seconds(url, monkeypatch, f
         if fault == "key":
             monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong-key")
         elif fault != "bucket":
-            port = unused_port() if fault == "closed" else silent.getsockname()[1]
+            port = free_port() if fault == "closed" else silent.getsockname()[1]
             use_environment(monkeypatch, client_environment(port))
         forget_clients()
         start = time.monotonic()
