@@ -61,7 +61,8 @@ class HostedClassifier:
             split_rows += [number] * (len(runs) > 1)
         footprints = [self._footprint([texts[at].token_ids for at in piece]) for piece in pieces]
         ranks = self._engine.ranks
-        batches = microbatches.plan(footprints, self._budget, ranks.size, padded=not self.module.packs)[ranks.rank]
+        filling = microbatches.filling(self._budget, ranks.device.type)
+        batches = microbatches.plan(footprints, filling, ranks.size, padded=not self.module.packs)[ranks.rank]
         return Work(texts, np.array(twins), [[pieces[index] for index in batch] for batch in batches], split_rows)
 
     def forward(self, work: Work, microbatch: list[Piece]) -> tuple[list[int], Tensor]:

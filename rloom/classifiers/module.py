@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rloom.classifiers.last_layer import spare_last_feed_forward
 from rloom.classifiers.packing import PackedTexts
 from rloom.models import attention
+from rloom.models.last_layer import spare_unread_positions
 from rloom.models.loading import checkpoint_layers, without_peft_wrapper
 from rloom.models.packing import padded
 from rloom.records import RewardInput
@@ -26,7 +26,7 @@ class Classifier(nn.Module):
         self.layers: int = getattr(self.config, "num_hidden_layers", 0)
         self._own_attention = self.pretrained.config._attn_implementation
         if self.head is not None:
-            spare_last_feed_forward(self.pretrained.base_model, self.layers)
+            spare_unread_positions(self.pretrained.base_model, self.layers)
         if checkpointing:
             checkpoint_layers(self.pretrained)
 

@@ -47,6 +47,6 @@ def pack_texts(rows: Sequence[Sequence[TokenIds]], device: torch.device, layers:
     inputs = {
         "input_ids": joined(tokens, device)[None],
         "position_ids": joined(positions, device)[None],
-        "shared_attention": PackedAttention(shapes, device, last_layer=layers - 1),
+        "shared_attention": PackedAttention(shapes, device, layers - 1, ends_only=True),
     }
     return PackedTexts(inputs, torch.tensor(ends, device=device))

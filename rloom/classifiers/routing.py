@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from rloom.classifiers.module import Classifier
 from rloom.classifiers.packing import pack_texts
+from rloom.models.last_layer import spare_all_but_first
 from rloom.models.routing import Spy, packing_obstacle
 from rloom.records import RewardInput, TokenIds
 
@@ -24,6 +26,9 @@ def choose_route(model: Classifier, forward: Callable[..., Tensor], longest: int
     `forward` calls the model through its engine, so sharded ranks must all be here together.
     """
     if model.head is None:
+        texts = [RewardInput(text) for text in _probe_rows(model.config.vocab_size, longest)[0]]
+        trial = partial(forward, batch=texts, device=device)
+        spare_all_but_first(model.pretrained.base_model, model.layers, lambda: bool(trial().isfinite().all()))
         return None
     reason = packing_obstacle(model.pretrained, longest) or _trial(model, forward, longest, device)
     model.set_packing(reason is None)

@@ -56,6 +56,8 @@ class SamplingSettings(Section):
 class RolloutRole(Section):
     max_batch_size: Annotated[int, INCIDENTAL] = Field(128, ge=1)
     """Sequences that one worker decodes together, in whole groups."""
+    cuda_graphs: Annotated[bool, INCIDENTAL] = False
+    """Replay the native sampler's decoding steps as CUDA graphs. This has not run on a GPU."""
 
 
 class SamplerRoleSettings(Section):

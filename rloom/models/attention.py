@@ -5,8 +5,8 @@ given to the model as `shared_attention`, so one registration serves training pa
 """
 
 import itertools
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,10 +16,14 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from rloom.models import varlen
+from rloom.models.arrays import to_device
+
 IMPLEMENTATION = "rloom_shared_prompt"
 _LONG_BRANCH = 64
 
 Span = tuple[Tensor, ...]  # queries, keys and values of some tokens: [1, tokens, heads, width] each
+Attend = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
 
 
 class SharedAttention(Protocol):
@@ -58,7 +62,7 @@ class _Block:
         real = offsets < sizes[:, None]
         cells = np.where(real, (np.cumsum(sizes) - sizes)[:, None] + offsets, 0)
         # Which token stands in each cell, and which cells are not padding.
-        self._cells, self._real = (torch.from_numpy(index).to(device) for index in (cells, np.flatnonzero(real)))
+        self._cells, self._real = (to_device(index, device) for index in (cells, np.flatnonzero(real)))
         self._causal = causal_lower_right(len(offsets), prompt + len(offsets))  # on CUDA a flag, never a stored mask
 
     def attend(self, own: Span, prompt: Span, scale: float | None) -> Tensor:
@@ -74,30 +78,47 @@ class PackedAttention:
     """For one long row: a prompt, its branches, the next prompt, and so on. No mask ever spans two branches."""
 
     def __init__(
-        self, rows: Sequence[tuple[int, Sequence[int]]], device: torch.device, last_layer: int | None = None
+        self, rows: varlen.Shapes, device: torch.device, last_layer: int | None = None, ends_only: bool = False
     ) -> None:
-        """`rows` gives each prompt's length with the lengths of its branches.
-
-        Give `last_layer` if only the last position of each prompt and branch is read: no other is computed there.
-        """
+        """Give `last_layer` if only the end of each prompt is `read`; with `ends_only`, of each branch too."""
         self._rows = [(prompt, [length for length in branches if length]) for prompt, branches in rows]
-        self._last_layer, self.ends = last_layer, None
+        self._device, self._last_layer, self._ends_only = device, last_layer, ends_only
+        self.read = None
         if last_layer is not None:
-            spans = [size for prompt, branches in self._rows for size in (prompt, *branches)]
-            self.ends = torch.from_numpy(np.cumsum(spans) - 1).to(device)
-        # A block is one call for all branches. On a CPU, long ones gain less by that than its copies and padding cost.
-        self._blocks = [
-            _Block(prompt, branches, device)
-            if branches and (device.type != "cpu" or max(branches) < _LONG_BRANCH)
+            spans = [(size, ends_only or n == 0) for p, b in self._rows for n, size in enumerate((p, *b))]
+            read = np.concatenate([np.arange(size) >= (size - 1 if end else 0) for size, end in spans])
+            self.read = to_device(np.flatnonzero(read), device)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, extras: dict[str, Any]) -> Tensor:
+        if varlen.suits(query, key, value):
+            return self._varlen(query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1), scale)[None]
+        if self.read is None or extras.get("layer") != self._last_layer:
+            return self._by_group(query, key, value, scale, _every_position, _every_position)
+        output = self._by_group(
+            query, key, value, scale, _last_position, _last_position if self._ends_only else _every_position
+        )
+        return output.new_zeros(1, query.shape[2], *output.shape[2:]).index_copy_(1, self.read, output)
+
+    @cached_property
+    def _varlen(self) -> varlen.VarlenAttention:
+        return varlen.VarlenAttention(self._rows, self._device)
+
+    @cached_property
+    def _blocks(self) -> list[_Block | None]:
+        """A block is one call for all branches. On a CPU, long ones gain less by that than its copies cost."""
+        return [
+            _Block(prompt, branches, self._device)
+            if branches and (self._device.type != "cpu" or max(branches) < _LONG_BRANCH)
             else None
             for prompt, branches in self._rows
         ]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, extras: dict[str, Any]) -> Tensor:
+    def _by_group(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, of_prompt: Attend, of_branch: Attend
+    ) -> Tensor:
         if (repeats := query.shape[1] // key.shape[1]) > 1:
             key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
-        ends_only = self._last_layer is not None and extras.get("layer") == self._last_layer
-        blocks = [None] * len(self._rows) if ends_only else self._blocks
+        blocks = self._blocks if of_branch is _every_position else [None] * len(self._rows)
         sizes = [
             [prompt, sum(branches)] if block else [prompt, *branches]
             for (prompt, branches), block in zip(self._rows, blocks, strict=True)
@@ -105,19 +126,15 @@ class PackedAttention:
         flat = [size for row in sizes for size in row]
         # One `split`, because the backward of each slice would fill a tensor as large as the whole row.
         spans = zip(*(x.transpose(1, 2).split(flat, dim=1) for x in (query, key, value)), strict=True)
-        alone = _last_position if ends_only else _every_position
         outputs = []
         for row, block in zip(sizes, blocks, strict=True):
             prompt, *branches = itertools.islice(spans, len(row))
-            outputs.append(alone(prompt[0], prompt[1], prompt[2], scale))
+            outputs.append(of_prompt(prompt[0], prompt[1], prompt[2], scale))
             for own in branches:
                 outputs.append(
-                    block.attend(own, prompt, scale) if block else alone(own[0], *_after(prompt, own[1], own[2]), scale)
+                    block.attend(own, prompt, scale) if block else of_branch(own[0], *_after(prompt, *own[1:]), scale)
                 )
-        output = torch.cat(outputs, dim=1)
-        if self.ends is None or not ends_only:
-            return output
-        return output.new_zeros(1, query.shape[2], *output.shape[2:]).index_copy(1, self.ends, output)
+        return torch.cat(outputs, dim=1)
 
 
 def _after(prompt: Span, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

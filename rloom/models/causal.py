@@ -7,7 +7,8 @@ from transformers import PreTrainedModel
 
 from rloom.models import attention
 from rloom.models.head import ChunkedHead, LogitRule, pick
-from rloom.models.loading import without_peft_wrapper
+from rloom.models.last_layer import spare_unread_positions
+from rloom.models.loading import checkpoint_layers, without_peft_wrapper
 from rloom.models.packing import TokenBatch
 
 
@@ -20,7 +21,7 @@ class Route(Enum):
 class CausalLM(nn.Module):
     """The module that DeepSpeed wraps. It starts on the plain route; `routing.choose_route` finds a faster one."""
 
-    def __init__(self, model: nn.Module, temperature: float) -> None:
+    def __init__(self, model: nn.Module, temperature: float, checkpointing: bool = False) -> None:
         super().__init__()
         self.model = model
         self.temperature = temperature
@@ -30,6 +31,10 @@ class CausalLM(nn.Module):
         # A subclass or a wrapper (LoRA, quantisation) computes more than its `weight` says.
         chunkable = type(output) is nn.Linear and self.backbone is not self.pretrained
         self.head = ChunkedHead(output, LogitRule.of(self.pretrained.config, temperature)) if chunkable else None
+        self.last_layer: int = getattr(self.pretrained.config.get_text_config(), "num_hidden_layers", 0) - 1
+        spare_unread_positions(self.backbone, self.last_layer + 1)
+        if checkpointing:
+            checkpoint_layers(self.pretrained)
 
     @property
     def pretrained(self) -> PreTrainedModel:
@@ -44,6 +49,11 @@ class CausalLM(nn.Module):
             packed = route is Route.PACKED
             self.pretrained.set_attn_implementation(attention.IMPLEMENTATION if packed else self._own_attention)
         self.route = route
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[tokens, width] -> [tokens, vocabulary], in fp32 and after temperature. For a few tokens, in decoding."""
+        assert self.head is not None
+        return self.head.rule.logits(self.pretrained.get_output_embeddings()(hidden.to(self.head.weight.dtype)))
 
     def forward(self, *, batch: TokenBatch, entropy: bool = False) -> tuple[Tensor, Tensor]:
         """Log-probs and entropies, [targets] each, in fp32 and after temperature."""

@@ -1,13 +1,15 @@
-"""The output layer, computed a chunk of tokens at a time so that no [tokens, vocabulary] tensor exists."""
+"""The output layer, computed a chunk of the vocabulary at a time so that no [tokens, vocabulary] tensor exists."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 from transformers import PreTrainedConfig
 
-LOGITS_PER_CHUNK = 2**25
+LOGITS_PER_CHUNK = 2**25  # so many are also kept for the backward pass, which computes the rest again
+_CPU_SHARE = 16  # a CPU takes such a part of that at a time, which stays in its cache
 
 
 @dataclass(frozen=True)
@@ -24,17 +26,17 @@ class LogitRule:
         scale = (getattr(text, "logit_scale", None) or 1.0) / (getattr(text, "logits_scaling", None) or 1.0)
         return cls(temperature, scale, getattr(text, "final_logit_softcapping", None))
 
-    def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        logits = hidden.to(weight.dtype) @ weight.T
-        logits = (logits if bias is None else logits.add_(bias)).float()
+    def logits(self, output: Tensor) -> Tensor:
+        """From the linear layer's output, which this may overwrite."""
+        logits = output.float()
         if self.cap is not None:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap / self.temperature)
         return logits if self.scale == self.temperature else logits.mul_(self.scale / self.temperature)
 
-    def slope(self, logits: Tensor) -> Tensor | float:
-        """The derivative of the logits by the linear layer's output."""
-        flattening = 1.0 if self.cap is None else 1 - (logits * (self.temperature / self.cap)).square()
-        return flattening * (self.scale / self.temperature)
+    def flattening(self, logits: Tensor) -> Tensor:
+        """The derivative of the logits by the linear layer's output is this, times scale / temperature."""
+        assert self.cap is not None
+        return 1 - (logits * (self.temperature / self.cap)).square()
 
 
 def pick(logits: Tensor, targets: Tensor, entropy: bool) -> tuple[Tensor, Tensor]:
@@ -46,45 +48,78 @@ def pick(logits: Tensor, targets: Tensor, entropy: bool) -> tuple[Tensor, Tensor
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
-    """Keeps only the hidden states, and computes each chunk's logits again in the backward pass."""
+    """A running softmax. With z = a logit - the `top` one so far: mass = sum(e^z), and moment = sum(z e^z)."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule, entropy: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        rule: LogitRule,
+        entropy: bool,
+        keeps: bool,
     ) -> tuple[Tensor, Tensor]:
-        chunks = [pick(rule.logits(hidden[at], weight, bias), targets[at], entropy) for at in _chunks(hidden, weight)]
-        logprobs, entropies = (torch.cat(parts) for parts in zip(*chunks, strict=True))
-        ctx.save_for_backward(hidden, weight, bias, targets)
-        ctx.rule = rule
+        ctx.rule, ctx.kept = rule, {}
+        picked, mass, moment = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(3))
+        top = torch.full_like(mass, torch.finfo(torch.float32).min)
+        for at in _chunks(hidden, weight):
+            logits = rule.logits(linear(hidden, weight[at], None if bias is None else bias[at]))
+            column, is_here = _within(targets, at)
+            picked = torch.where(is_here, logits.gather(1, column).squeeze(1), picked)
+            earlier, top = top, torch.maximum(top, logits.amax(dim=1))
+            fall, lowered = earlier - top, logits.sub_(top[:, None])
+            mass, moment, weights = mass * fall.exp(), (moment + fall * mass) * fall.exp(), lowered.exp()
+            mass += weights.sum(dim=1)
+            if entropy:
+                moment += weights.mul_(lowered).nansum(dim=1)
+            if keeps and at.stop * len(hidden) <= LOGITS_PER_CHUNK:
+                ctx.kept[at.start] = lowered, top
+            del logits, lowered, weights
+
+        entropies = mass.log() - moment / mass if entropy else torch.zeros_like(mass)
+        ctx.save_for_backward(hidden, weight, bias, targets, top, mass)
         ctx.mark_non_differentiable(entropies)
-        return logprobs, entropies
+        return picked - top - mass.log(), entropies
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets = ctx.saved_tensors
-        by_hidden = torch.empty_like(hidden)
-        by_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        by_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        (hidden, weight, bias, targets, highest, mass), rule = ctx.saved_tensors, ctx.rule
+        by_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        by_weight = weight.new_empty(weight.shape) if ctx.needs_input_grad[1] else None
+        by_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        upstream = upstream * (rule.scale / rule.temperature)
         for at in _chunks(hidden, weight):
-            logits = ctx.rule.logits(hidden[at], weight, bias)
+            lowered, top = ctx.kept.pop(at.start, (None, highest))
+            if lowered is None:
+                lowered = rule.logits(linear(hidden, weight[at], None if bias is None else bias[at])).sub_(top[:, None])
+            flattening = None if rule.cap is None else rule.flattening(lowered + top[:, None])
             # d log p(target) / d logits = one_hot(target) - softmax(logits)
-            by_logits = logits.softmax(dim=-1)
-            by_logits[torch.arange(len(logits), device=logits.device), targets[at]] -= 1
-            by_logits *= -upstream[at, None] * ctx.rule.slope(logits)
+            by_logits = lowered.exp_().mul_((-upstream * (top - highest).exp() / mass)[:, None])
+            column, is_here = _within(targets, at)
+            by_logits.scatter_add_(1, column, (upstream * is_here)[:, None])
+            if flattening is not None:
+                by_logits *= flattening
             if by_bias is not None:
-                by_bias += by_logits.sum(dim=0)
+                by_bias[at] = by_logits.sum(dim=0)
             by_logits = by_logits.to(weight.dtype)
-            by_hidden[at] = by_logits @ weight
-            if by_weight is not None and weight.dtype == torch.float32:
-                by_weight.addmm_(by_logits.T, hidden[at].float())
-            elif by_weight is not None:
-                by_weight += by_logits.T @ hidden[at].to(weight.dtype)
-        return by_hidden, by_weight, by_bias, None, None, None
+            by_hidden += by_logits @ weight[at]
+            if by_weight is not None:
+                torch.mm(by_logits.T, hidden, out=by_weight[at])
+        return by_hidden, by_weight, by_bias, None, None, None, None
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    size = max(1, LOGITS_PER_CHUNK // len(weight))
-    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+    size = max(1, LOGITS_PER_CHUNK // (_CPU_SHARE if hidden.is_cpu else 1) // len(hidden))
+    size -= size % 128 if size > 128 else 0  # the fast matrix kernels want aligned rows
+    return [slice(start, min(start + size, len(weight))) for start in range(0, len(weight), size)]
+
+
+def _within(targets: Tensor, at: slice) -> tuple[Tensor, Tensor]:
+    """Each target's column in the chunk, [tokens, 1], and whether it really is there."""
+    nearest = targets.clamp(at.start, at.stop - 1)
+    return (nearest - at.start)[:, None], nearest == targets
 
 
 class ChunkedHead(nn.Module):
@@ -93,13 +128,12 @@ class ChunkedHead(nn.Module):
     As a module of its own, it has ZeRO-3 gather them once per pass, however many chunks each rank has.
     """
 
-    def __init__(self, linear: nn.Linear, rule: LogitRule) -> None:
+    def __init__(self, output: nn.Linear, rule: LogitRule) -> None:
         super().__init__()
-        self.weight, self.bias = linear.weight, linear.bias
+        self.weight, self.bias = output.weight, output.bias
         self.rule = rule
 
     def forward(self, hidden: Tensor, targets: Tensor, *, entropy: bool) -> tuple[Tensor, Tensor]:
-        return _ChunkedLogprobs.apply(hidden, self.weight, self.bias, targets, self.rule, entropy)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.rule.logits(hidden, self.weight, self.bias)
+        return _ChunkedLogprobs.apply(
+            hidden.to(self.weight.dtype), self.weight, self.bias, targets, self.rule, entropy, torch.is_grad_enabled()
+        )

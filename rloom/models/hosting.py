@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rloom.models.arrays import to_device
 from rloom.models.causal import CausalLM, Route
 from rloom.models.packing import Row, pack, pad
 from rloom.models.routing import choose_route
@@ -96,7 +97,7 @@ class HostedModel:
             Footprint(prompt + max(branches), len(branches)) if padded else Footprint(prompt + sum(branches))
             for prompt, branches in (_input_lengths(groups[piece.group], piece.samples) for piece in pieces)
         ]
-        plan = microbatches.plan(footprints, self._budget, ranks.size, padded)
+        plan = microbatches.plan(footprints, microbatches.filling(self._budget, ranks.device.type), ranks.size, padded)
         return [[pieces[index] for index in batch] for batch in plan[ranks.rank]]
 
     def forward(
@@ -109,17 +110,18 @@ class HostedModel:
             Row(groups[piece.group].prompt.token_ids, [completion.token_ids for completion in own])
             for piece, own in zip(microbatch, completions, strict=True)
         ]
-        batch = (pack if self.model.route is Route.PACKED else pad)(rows or [_FILLER], device)
+        packed, inputs = self.model.route is Route.PACKED, rows or [_FILLER]
+        batch = pack(inputs, device, self.model.last_layer) if packed else pad(inputs, device)
         logprobs, entropies = self.engine(batch=batch, entropy=entropy)
         if not rows:
             return logprobs[:0].double().expand(_SUMS, 0)  # empty, but a backward pass still reaches every parameter
 
         sampled = [completion.sampler_logprobs for own in completions for completion in own]
         sizes = [len(part) for part in sampled]
-        gaps = logprobs.detach() - torch.from_numpy(np.concatenate(sampled)).to(device)
+        gaps = logprobs.detach() - to_device(np.concatenate(sampled), device)
         weights = torch.ones_like(gaps) if weigh is None else weigh(microbatch, gaps, sizes)
         logprobs = logprobs.detach() + weights * (logprobs - logprobs.detach())  # the weights touch only the gradient
-        owners = torch.from_numpy(np.repeat(np.arange(len(sampled)), sizes)).to(device)
+        owners = to_device(np.repeat(np.arange(len(sampled)), sizes), device)
         per_token = torch.stack([logprobs, entropies, gaps.abs(), weights, weights.square()]).double()
         return per_token.new_zeros(_SUMS, len(sampled)).index_add(1, owners, per_token)
 

@@ -72,8 +72,6 @@ def load_policy(
     spec: ModelSpec, settings: ModelSettings, device: torch.device, seed: int, keeps_initial_adapter: bool
 ) -> nn.Module:
     model = _load_causal_base(spec, settings, device)
-    if settings.gradient_checkpointing:
-        checkpoint_layers(model)
     if spec.adapter:
         model = with_adapter(model, spec, trainable=True)
         if keeps_initial_adapter:

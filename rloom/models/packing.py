@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rloom.models.arrays import to_device
 from rloom.models.attention import PackedAttention
 from rloom.records import Passage, TokenIds
 
@@ -28,8 +29,11 @@ class TokenBatch:
     targets: Tensor  # [targets]: the completions' tokens, one completion after another
 
 
-def pack(rows: Sequence[Row], device: torch.device) -> TokenBatch:
-    """Each prompt once, followed by its completions. The prompt's last position predicts all their first tokens."""
+def pack(rows: Sequence[Row], device: torch.device, last_layer: int | None = None) -> TokenBatch:
+    """Each prompt once, followed by its completions. The prompt's last position predicts all their first tokens.
+
+    Its other positions predict nothing, so `last_layer` passes over them.
+    """
     tokens, positions, predictors = [], [], []
     offset = 0
     for row in rows:
@@ -47,7 +51,7 @@ def pack(rows: Sequence[Row], device: torch.device) -> TokenBatch:
     inputs = {
         "input_ids": joined(tokens, device)[None],
         "position_ids": joined(positions, device)[None],
-        "shared_attention": PackedAttention(shapes, device),
+        "shared_attention": PackedAttention(shapes, device, last_layer),
     }
     return TokenBatch(inputs, joined(predictors, device), _targets(rows, device))
 
@@ -86,11 +90,11 @@ def padded(lines: Sequence[Any], device: torch.device, fill: int = 0, left: bool
     mask = (columns[::-1] if left else columns) < lengths[:, None]
     ids = np.full(mask.shape, fill, dtype=np.int64)
     ids[mask] = np.concatenate(lines)
-    return torch.from_numpy(ids).to(device), torch.from_numpy(mask.astype(np.int64)).to(device)
+    return to_device(ids, device), to_device(mask.astype(np.int64), device)
 
 
 def joined(parts: Sequence[Any], device: torch.device) -> Tensor:
-    return torch.from_numpy(np.concatenate([np.empty(0, np.int64), *parts])).to(device)
+    return to_device(np.concatenate([np.empty(0, np.int64), *parts]), device)
 
 
 def _targets(rows: Sequence[Row], device: torch.device) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rloom.models.attention import SharedAttention
+from rloom.models.attention import PackedAttention
 from rloom.models.causal import CausalLM, Route
 from rloom.models.packing import Row, TokenBatch, pack, pad
 
@@ -77,7 +77,7 @@ def choose_route(model: CausalLM, forward: Forward, longest: int, device: torch.
     if obstacle := packing_obstacle(model.pretrained, longest):
         return settle(Route.PADDED, obstacle)
 
-    batch = pack(rows, device)
+    batch = pack(rows, device, model.last_layer)
     spy = Spy(batch.inputs["shared_attention"], longest)
     packed = logprobs(Route.PACKED, replace(batch, inputs=batch.inputs | {"shared_attention": spy}))
     if objection := spy.objection(model.pretrained):
@@ -102,9 +102,9 @@ def _probe_rows(vocabulary: int, longest: int) -> list[Row]:
 class Spy:
     """Notes what the layers ask of attention. A soft cap or a sink can change a short probe by less than rounding."""
 
-    def __init__(self, attention: SharedAttention, longest: int) -> None:
+    def __init__(self, attention: PackedAttention, longest: int) -> None:
         self._attention, self._longest = attention, longest
-        self.ends = getattr(attention, "ends", None)
+        self.read, self.blank = attention.read, torch.nan
         self.calls = 0
         self.unmet: set[str] = set()
 

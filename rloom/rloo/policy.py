@@ -26,7 +26,7 @@ class Policy:
         self._setup, self._ranks = setup, ranks
         with loading_causal(setup.policy, config, config.policy, ranks):
             self._weights = load_policy(setup.policy, config, ranks.device, config.seed, setup.shares_reference)
-        module = CausalLM(self._weights, config.temperature)
+        module = CausalLM(self._weights, config.temperature, bool(config.gradient_checkpointing))
         self.engine = TrainingEngine(module, config.policy, config.dtype, ranks, config, config.updates_per_step)
         self.model = HostedModel(module, self.engine, config.max_tokens_per_microbatch, setup.longest_sequence)
         self.sampler = Sampler(module, setup.tokenizer(), config, setup.stop_ids, ranks.device)

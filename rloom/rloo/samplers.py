@@ -20,7 +20,7 @@ class NativeSampler(DedicatedSampler):
     """A whole copy of the policy, built as the policy is, so that the trained parameters are the same in both."""
 
     def __init__(self, setup: Setup, ranks: Ranks) -> None:
-        config = setup.config.model_copy(update={"gradient_checkpointing": False})
+        config = setup.config
         weights = load_policy(setup.policy, config, ranks.device, config.seed, keeps_initial_adapter=False)
         self.trained = trained_parameters(weights)
         module = CausalLM(weights.requires_grad_(False), config.temperature).to(ranks.device)

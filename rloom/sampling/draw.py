@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rloom.models.arrays import to_device
+
 _LEVELS = 3
 
 
@@ -21,7 +23,7 @@ def noise_for(generators: Sequence[np.random.Generator], tokens: int, vocabulary
     shape = (tokens, _LEVELS, math.ceil(vocabulary ** (1 / _LEVELS)))
     # Drawn in double precision. A float32 draw is exactly 0 once in 2^23, and would win for the unlikeliest token.
     noise = np.stack([generator.standard_exponential(shape) for generator in generators]).astype(np.float32)
-    return torch.from_numpy(np.maximum(noise, 1e-30)).to(device)
+    return to_device(np.maximum(noise, 1e-30), device)
 
 
 def draw(weights: Tensor, noise: Tensor) -> Tensor:

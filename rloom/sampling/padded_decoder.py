@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import Cache
 
+from rloom.models.arrays import to_device
 from rloom.models.causal import CausalLM
 from rloom.models.packing import padded
 from rloom.records import TokenIds
@@ -19,29 +20,31 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class PaddedDecoder:
-    """Prefills each prompt once, left-padded, and then copies its cache for each sample."""
+    """Prefills each prompt once, left-padded, and then copies its cache for each sample. It takes no latecomers."""
 
-    def __init__(self, model: CausalLM, samples: int, device: torch.device) -> None:
+    def __init__(self, model: CausalLM, lines: int, samples: int, device: torch.device) -> None:
         self._model, self._temperature = model.pretrained, model.temperature
         self._samples, self._device = samples, device
+        self._lines = self.room = lines
         self._arguments = inspect.signature(self._model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), None)
         self._cache: Cache | None = None
 
-    def prefill(self, prompts: Sequence[TokenIds]) -> Tensor:
+    def admit(self, prompts: Sequence[TokenIds]) -> Tensor:
         self._ids, self._mask = padded(prompts, self._device, left=True)
         logits = self._run()
         copies = np.repeat(np.arange(len(prompts)), self._samples)
-        self.keep(copies)
-        return logits[torch.from_numpy(copies).to(self._device)]
+        self.keep(copies, more_to_come=False)
+        return logits[to_device(copies, self._device)]
 
     def step(self, tokens: Tensor) -> Tensor:
         self._ids = torch.cat([self._ids, tokens[:, None]], dim=1)
         self._mask = torch.cat([self._mask, torch.ones_like(tokens)[:, None]], dim=1)
         return self._run()
 
-    def keep(self, survivors: NDArray[np.int64]) -> None:
-        lines = torch.from_numpy(survivors).to(self._device)
+    def keep(self, survivors: NDArray[np.int64], more_to_come: bool) -> None:
+        self.room, self._cache = (0, self._cache) if len(survivors) else (self._lines, None)
+        lines = to_device(survivors, self._device)
         self._ids, self._mask = self._ids[lines], self._mask[lines]
         if self._cache is not None:
             self._cache.reorder_cache(lines)

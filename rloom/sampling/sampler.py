@@ -11,9 +11,11 @@ from transformers import PreTrainedTokenizerBase
 
 from rloom.config.generating import GeneratingConfig
 from rloom.errors import RunError
+from rloom.models.arrays import to_device
 from rloom.models.causal import CausalLM, Route
 from rloom.records import Completion, Group, Prompt, TokenIds
 from rloom.sampling.draw import draw, noise_for, truncate
+from rloom.sampling.graphs import Replayer
 from rloom.sampling.padded_decoder import PaddedDecoder
 from rloom.sampling.shared_decoder import SharedPromptDecoder
 from rloom.sampling.stream import Stream
@@ -23,13 +25,31 @@ from rloom.text.codec import decode_completion
 class Decoder(Protocol):
     """Gives the next token's logits, [sequences, vocabulary], in fp32 and after temperature."""
 
-    def prefill(self, prompts: Sequence[TokenIds]) -> Tensor:
-        """Start all samples of these prompts, prompt by prompt."""
+    @property
+    def room(self) -> int:
+        """How many prompts it would admit now."""
+
+    def admit(self, prompts: Sequence[TokenIds]) -> Tensor:
+        """Start all samples of these prompts, prompt by prompt. They follow the current sequences."""
 
     def step(self, tokens: Tensor) -> Tensor: ...
 
-    def keep(self, survivors: NDArray[np.int64]) -> None:
+    def keep(self, survivors: NDArray[np.int64], more_to_come: bool) -> None:
         """Go on with only these of the current sequences."""
+
+
+class _Drafts:
+    """The completions so far. Sequence n is sample n % `samples` of prompt n // `samples`."""
+
+    def __init__(self, sequences: int, limit: int) -> None:
+        self.tokens = np.zeros((sequences, limit), dtype=np.int32)  # what follows a stop token means nothing
+        self.logprobs = np.zeros((sequences, limit), dtype=np.float32)
+        self.lengths = np.zeros(sequences, dtype=np.int64)
+
+    def extend(self, live: NDArray[np.int64], tokens: NDArray[np.int64], logprobs: NDArray[np.float32]) -> None:
+        at = live[:, None], self.lengths[live, None] + np.arange(tokens.shape[1])
+        self.tokens[at], self.logprobs[at] = tokens, logprobs
+        self.lengths[live] += tokens.shape[1]
 
 
 class Sampler:
@@ -45,6 +65,7 @@ class Sampler:
         self._stop_ids = np.array(stop_ids, dtype=np.int64)
         # Looking for finished sequences makes the host wait for a GPU, so there it is done every few tokens.
         self.tokens_between_checks = 1 if device.type == "cpu" else 8
+        self.static_shapes = device.type != "cpu"  # a CPU pays for each spare sequence
 
     def sample(self, prompts: Sequence[tuple[int, Prompt]], samples: int, stream: Stream) -> list[Group]:
         """One group for each (position in the step, prompt)."""
@@ -53,56 +74,51 @@ class Sampler:
     @torch.no_grad()
     def finishing(self, prompts: Sequence[tuple[int, Prompt]], samples: int, stream: Stream) -> Iterator[Group]:
         """The same groups, each as soon as its last completion ends."""
-        by_length = sorted(prompts, key=lambda entry: -len(entry[1].token_ids))
-        per_batch = max(1, self._config.rollout.max_batch_size // samples)
-        for start in range(0, len(by_length), per_batch):
-            batch = by_length[start : start + per_batch]
-            generators = [stream.generator(position, sample) for position, _ in batch for sample in range(samples)]
-            unfinished = np.arange(len(batch))
-            for tokens, logprobs, live in self._decode([prompt.token_ids for _, prompt in batch], samples, generators):
-                done, unfinished = np.setdiff1d(unfinished, live // samples), np.unique(live // samples)
-                for number in done:
-                    (position, prompt), own = batch[number], range(number * samples, (number + 1) * samples)
-                    yield Group(position, prompt, tuple(self._completion(prompt, tokens[n], logprobs[n]) for n in own))
+        if not prompts:
+            return
+        prompts = sorted(prompts, key=lambda entry: -len(entry[1].token_ids))
+        generators = [stream.generator(position, sample) for position, _ in prompts for sample in range(samples)]
+        drafts = _Drafts(len(generators), self._config.max_completion_length)
+        for number in self._decode([prompt.token_ids for _, prompt in prompts], samples, generators, drafts):
+            (position, prompt), own = prompts[number], range(number * samples, (number + 1) * samples)
+            completions = (self._completion(prompt, drafts.tokens[n], drafts.logprobs[n]) for n in own)
+            yield Group(position, prompt, tuple(completions))
 
     def _decode(
-        self, prompts: list[TokenIds], samples: int, generators: list[np.random.Generator]
-    ) -> Iterator[tuple[TokenIds, NDArray[np.float32], NDArray[np.int64]]]:
-        """Whenever sequences end: tokens and log-probs, [sequences, limit] each, and the sequences that go on.
+        self, prompts: list[TokenIds], samples: int, generators: list[np.random.Generator], drafts: _Drafts
+    ) -> Iterator[int]:
+        """Fills the drafts, and yields each prompt's number once its samples have ended. Another takes its place."""
+        decoder, limit = self._decoder(prompts, samples), self._config.max_completion_length
+        live, admitted, logits = np.empty(0, dtype=np.int64), 0, list[Tensor]()
+        while len(live) or admitted < len(prompts):
+            if newcomers := prompts[admitted : admitted + decoder.room] if admitted < len(prompts) else []:
+                logits.append(decoder.admit(newcomers))
+                live = np.append(live, np.arange(admitted * samples, (admitted + len(newcomers)) * samples))
+                admitted += len(newcomers)
 
-        What follows a stop token means nothing.
-        """
-        limit = self._config.max_completion_length
-        tokens = np.zeros((len(generators), limit), dtype=np.int32)
-        logprobs = np.zeros(tokens.shape, dtype=np.float32)
-        live = np.arange(len(generators))
-        decoder = self._decoder(samples)
-        logits = decoder.prefill(prompts)
-        for start in range(0, limit, self.tokens_between_checks):
-            end = min(start + self.tokens_between_checks, limit)
-            noise = noise_for([generators[line] for line in live], end - start, logits.shape[-1], self._device)
-            drawn = [self._draw(logits, noise[:, 0])]
-            for offset in range(1, end - start):
+            count = min(self.tokens_between_checks, limit - drafts.lengths[live].max())
+            noise = noise_for([generators[n] for n in live], count, logits[0].shape[-1], self._device)
+            drawn = [self._draw(torch.cat(logits) if len(logits) > 1 else logits[0], noise[:, 0])]
+            for offset in range(1, count):
                 drawn.append(self._draw(decoder.step(drawn[-1][0]), noise[:, offset]))
-            new_tokens, new_logprobs = (torch.stack(parts, dim=1) for parts in zip(*drawn, strict=True))
-            tokens[live, start:end], logprobs[live, start:end] = new_tokens.cpu().numpy(), new_logprobs.cpu().numpy()
+            tokens, logprobs = (torch.stack(parts, dim=1).cpu().numpy() for parts in zip(*drawn, strict=True))
+            drafts.extend(live, tokens, logprobs)
 
-            survivors = np.flatnonzero(~np.isin(tokens[live, start:end], self._stop_ids).any(axis=1))
-            if end == limit or len(survivors) == 0:
-                break
-            last = new_tokens[:, -1]
+            survivors = np.flatnonzero(~np.isin(tokens, self._stop_ids).any(axis=1) & (drafts.lengths[live] < limit))
             if len(survivors) < len(live):
-                decoder.keep(survivors)
-                live, last = live[survivors], last[torch.from_numpy(survivors).to(self._device)]
-                yield tokens, logprobs, live
-            logits = decoder.step(last)
-        yield tokens, logprobs, live[:0]
+                decoder.keep(survivors, more_to_come=admitted < len(prompts))
+                yield from np.setdiff1d(live // samples, live[survivors] // samples).tolist()
+                live = live[survivors]
+            logits = [decoder.step(to_device(tokens[survivors, -1], self._device))] if len(live) else []
 
-    def _decoder(self, samples: int) -> Decoder:
+    def _decoder(self, prompts: list[TokenIds], samples: int) -> Decoder:
+        config = self._config
+        lines = min(len(prompts), max(1, config.rollout.max_batch_size // samples))
         if self._model.route is not Route.PACKED:
-            return PaddedDecoder(self._model, samples, self._device)
-        limit, budget = self._config.max_completion_length, self._config.max_tokens_per_microbatch
-        return SharedPromptDecoder(self._model, samples, limit, budget, self._device)
+            return PaddedDecoder(self._model, lines, samples, self._device)
+        sizes = lines, samples, max(map(len, prompts)), config.max_completion_length, config.max_tokens_per_microbatch
+        replayer = Replayer() if config.rollout.cuda_graphs and self._device.type == "cuda" else None
+        return SharedPromptDecoder(self._model, *sizes, self._device, self.static_shapes, replayer)
 
     def _draw(self, logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         probabilities = logits.softmax(dim=-1)

@@ -9,82 +9,118 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from rloom.models.attention import SharedAttention
+from rloom.models.arrays import to_device
+from rloom.models.attention import PackedAttention
 from rloom.models.causal import CausalLM
 from rloom.models.packing import Row, joined, pack
+from rloom.models.prepacked import Prepacked
 from rloom.records import TokenIds
-from rloom.training.microbatches import runs_within
+from rloom.sampling.graphs import Replayer
+from rloom.training.microbatches import filling, runs_within
+
+_ALIGNMENT = 16  # with such column counts, CUDA's fused kernels take the mask without copying it
+_STATIC_COLUMNS = 512
+_LINE, _SAMPLE, _POSITION, _COLUMN = range(4)
 
 
 class SharedPromptDecoder:
     """Each layer caches one line per group: the prompt, then for each decoding step one column per sample.
 
     A group's samples attend to that line as the queries of one fused call, and a mask shows each only the prompt
-    and its own columns. So a prompt's keys are read once per step, not once per sample.
+    and its own columns. So a prompt's keys are read once per step, not once per sample. The cache is made once, and a
+    finished group's line goes to the next prompt.
+
+    With `static` shapes a step reads and writes only tensors that stay in place, so it can be compiled or graphed.
+    The batch is then filled up to a power of two with twins of its first sequence, which write what that one writes.
     """
 
-    def __init__(self, model: CausalLM, samples: int, max_new_tokens: int, budget: int, device: torch.device) -> None:
-        assert model.head is not None
-        self._backbone, self._head = model.backbone, model.head
-        self._samples, self._max_new_tokens, self._budget, self._device = samples, max_new_tokens, budget, device
-        self._cache: list[tuple[Tensor, Tensor]] = []  # per layer: keys and values, [groups, heads, columns, width]
-        self._layer = 0
+    def __init__(
+        self,
+        model: CausalLM,
+        lines: int,
+        samples: int,
+        longest_prompt: int,
+        max_new_tokens: int,
+        budget: int,
+        device: torch.device,
+        static: bool = False,
+        replayer: Replayer | None = None,
+    ) -> None:
+        self._model, self._backbone, self._samples, self._device = model, model.backbone, samples, device
+        self._budget, self._static, self._replayer = filling(budget, device.type), static, replayer
+        self._columns = _rounded_up(longest_prompt + samples * (max_new_tokens - 1), _ALIGNMENT)
+        self._visible = torch.zeros(lines, samples, self._columns, dtype=torch.bool, device=device)
+        self._cache: list[tuple[Tensor, Tensor]] = []  # per layer: keys and values, [lines, heads, columns, width]
+        self._prepacked = Prepacked(model.pretrained, lines * samples)
+        # For each live sequence: its line, its number in the group, and its next token's position and column.
+        self._places = np.empty((4, 0), dtype=np.int64)
+        self._inputs = torch.empty(5, 0, dtype=torch.int64, device=device)  # those on the device, and the tokens
+        self._layer = self._seen = 0
 
-    def prefill(self, prompts: Sequence[TokenIds]) -> Tensor:
-        lengths = np.array([len(prompt) for prompt in prompts])
-        self._filled = int(lengths.max())
-        self._columns = self._filled + self._samples * (self._max_new_tokens - 1)
-        # Column counts that are multiples of 16 let CUDA's fused kernels take the mask without copying it.
-        self._columns += -self._columns % 16
-        self._visible = torch.zeros(len(prompts), self._samples, self._columns, dtype=torch.bool, device=self._device)
-        self._visible[:, :, : self._filled] = self._tensor(np.arange(self._filled) < lengths[:, None, None])
-        self._place(*np.divmod(np.arange(len(prompts) * self._samples), self._samples))
-        self._positions = self._tensor(lengths)[self._group]
+    @property
+    def room(self) -> int:
+        """A few lines at a time, since each prefill holds all other sequences up."""
+        free = len(self._free_lines())
+        return free if 8 * free >= len(self._visible) else 0
+
+    def admit(self, prompts: Sequence[TokenIds]) -> Tensor:
+        lengths, lines = np.array([len(prompt) for prompt in prompts]), self._free_lines()[: len(prompts)]
+        shown = to_device(np.arange(self._columns) < lengths[:, None, None], self._device)
+        self._visible[to_device(lines, self._device)] = shown
+        group, sample = np.divmod(np.arange(len(prompts) * self._samples), self._samples)
+        self._places = np.hstack([self._places, [lines[group], sample, lengths[group], lengths[group] + sample]])
 
         last_hidden = []
         for run in runs_within(lengths.tolist(), self._budget):
-            inputs = pack([Row(prompts[number], []) for number in run], self._device).inputs
-            lines = joined([np.full(lengths[number], number) for number in run], self._device)
-            recorder = _Prefill(self, inputs["shared_attention"], lines, inputs["position_ids"][0])
+            inputs = pack([Row(prompts[number], []) for number in run], self._device, self._model.last_layer).inputs
+            owners = joined([np.full(lengths[number], lines[number]) for number in run], self._device)
+            recorder = _Prefill(self, inputs["shared_attention"], owners, inputs["position_ids"][0])
             hidden = self._run(**inputs | {"shared_attention": recorder})
-            last_hidden.append(hidden[0, self._tensor(np.cumsum(lengths[run]) - 1)])
-        return self._head.logits(torch.cat(last_hidden))[self._group]
+            last_hidden.append(hidden[0, to_device(np.cumsum(lengths[run]) - 1, self._device)])
+        with self._prepacked.in_use():
+            return self._model.logits(torch.cat(last_hidden))[to_device(group, self._device)]
 
     def step(self, tokens: Tensor) -> Tensor:
-        self._column = self._filled + self._sample
-        self._visible[self._group, self._sample, self._column] = self._visible.new_ones(())
-        self._filled += self._samples
-        self._mask: Tensor | None = None
-        hidden = self._run(input_ids=tokens[:, None], position_ids=self._positions[:, None], shared_attention=self)
-        self._positions = self._positions + 1
-        return self._head.logits(hidden[:, 0])
+        live = len(tokens)
+        width = min(1 << (live - 1).bit_length(), len(self._visible) * self._samples) if self._static else live
+        if self._inputs.shape[1] != width:
+            self._inputs = self._inputs.new_empty(5, width)
+        self._inputs[:4, :live], self._inputs[4, :live] = to_device(self._places, self._device), tokens
+        self._inputs[:, live:] = self._inputs[:, :1].clone()
+        needed = int(self._places[_COLUMN].max()) + 1
+        self._seen = min(_rounded_up(needed, _STATIC_COLUMNS if self._static else _ALIGNMENT), self._columns)
+        self._places[_POSITION] += 1
+        self._places[_COLUMN] += self._samples
+        if self._replayer is None:
+            with self._prepacked.in_use():
+                return self._decode()[:live]
+        return self._replayer.run(self._decode, (width, self._seen, len(self._visible)))[:live]
 
-    def keep(self, survivors: NDArray[np.int64]) -> None:
-        groups, samples = self._host_group[survivors], self._host_sample[survivors]
-        self._positions = self._positions[self._tensor(survivors)]
-        alive, renumbered = np.unique(groups, return_inverse=True)
-        if len(alive) <= 0.75 * len(self._visible):  # not for each finished group, since it copies the cache
-            lines, groups = self._tensor(alive), renumbered
+    def keep(self, survivors: NDArray[np.int64], more_to_come: bool) -> None:
+        self._places = self._places[:, survivors]
+        alive, renumbered = np.unique(self._places[_LINE], return_inverse=True)
+        # Not for each finished group, since it copies the cache and changes the shapes.
+        if not more_to_come and 0 < len(alive) <= (0.5 if self._static else 0.75) * len(self._visible):
+            lines, self._places[_LINE] = to_device(alive, self._device), renumbered
             self._visible = self._visible[lines]
             for layer, (keys, values) in enumerate(self._cache):
                 self._cache[layer] = keys[lines], values[lines]
-        self._place(groups, samples)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, extras: dict[str, Any]) -> Tensor:
         """One new token per sequence: [sequences, heads, 1, width] each."""
-        keys, values = self.store(key[:, :, 0], value[:, :, 0], self._group, self._column)
-        groups, key_heads = keys.shape[:2]
+        line, sample, _, column, _ = self._inputs
+        keys, values = self.store(key[:, :, 0], value[:, :, 0], line, column)
+        lines, key_heads, seen = *keys.shape[:2], self._seen
         # Query heads that share a key head become more queries of that head.
-        queries = query.new_zeros(groups, key_heads, self._samples, query.shape[1] // key_heads, query.shape[-1])
-        queries[self._group, :, self._sample] = query[:, :, 0].unflatten(1, (key_heads, -1))
-        seen = self._filled + -self._filled % 16
+        queries = query.new_zeros(lines, key_heads, self._samples, query.shape[1] // key_heads, query.shape[-1])
+        queries[line, :, sample] = query[:, :, 0].unflatten(1, (key_heads, -1))
         if self._mask is None or self._mask.shape[2] != self._samples * queries.shape[3]:
             hidden = ~self._visible[:, None, :, :seen].repeat_interleave(queries.shape[3], dim=2)
             self._mask = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         output = scaled_dot_product_attention(
             queries.flatten(2, 3), keys[:, :, :seen], values[:, :, :seen], attn_mask=self._mask, scale=scale
         )
-        return output.unflatten(2, (self._samples, -1))[self._group, :, self._sample].flatten(1, 2)[:, None]
+        return output.unflatten(2, (self._samples, -1))[line, :, sample].flatten(1, 2)[:, None]
 
     def store(self, key: Tensor, value: Tensor, lines: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
         """Write [tokens, heads, width] keys and values into the cache of the layer whose turn it is."""
@@ -99,25 +135,32 @@ class SharedPromptDecoder:
         self._layer += 1
         return keys, values
 
+    def _decode(self) -> Tensor:
+        line, sample, position, column, tokens = self._inputs
+        self._visible[line, sample, column] = self._visible.new_ones(())
+        self._mask: Tensor | None = None
+        hidden = self._run(input_ids=tokens[:, None], position_ids=position[:, None], shared_attention=self)
+        return self._model.logits(hidden[:, 0])
+
     def _run(self, **inputs: Any) -> Tensor:
         self._layer = 0
         return self._backbone(**inputs, use_cache=False)[0]
 
-    def _place(self, groups: NDArray[np.int64], samples: NDArray[np.int64]) -> None:
-        """Note each live sequence's line in the cache and its number within the group."""
-        self._host_group, self._host_sample = groups, samples
-        self._group, self._sample = self._tensor(groups), self._tensor(samples)
-
-    def _tensor(self, values: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(values).to(self._device)
+    def _free_lines(self) -> NDArray[np.int64]:
+        return np.setdiff1d(np.arange(len(self._visible)), self._places[_LINE])
 
 
 class _Prefill:
     """Attention over packed prompts that also fills the decoder's cache."""
 
-    def __init__(self, decoder: SharedPromptDecoder, packed: SharedAttention, lines: Tensor, columns: Tensor) -> None:
+    def __init__(self, decoder: SharedPromptDecoder, packed: PackedAttention, lines: Tensor, columns: Tensor) -> None:
         self._decoder, self._packed, self._lines, self._columns = decoder, packed, lines, columns
+        self.read = packed.read
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, extras: dict[str, Any]) -> Tensor:
         self._decoder.store(key[0].transpose(0, 1), value[0].transpose(0, 1), self._lines, self._columns)
         return self._packed.attend(query, key, value, scale, extras)
+
+
+def _rounded_up(count: int, unit: int) -> int:
+    return count + -count % unit

@@ -29,7 +29,7 @@ class Learner:
         self._setup, self._ranks = setup, ranks
         with loading_causal(setup.model, config, config.policy, ranks):
             self._weights = load_policy(setup.model, config, ranks.device, config.seed, keeps_initial_adapter=False)
-        self.module = CausalLM(self._weights, temperature=1.0)
+        self.module = CausalLM(self._weights, temperature=1.0, checkpointing=bool(config.gradient_checkpointing))
         self.engine = TrainingEngine(self.module, config.policy, config.dtype, ranks, config)
         self.slow_route = choose_route(self.module, self.engine, setup.longest_text, ranks.device)
 
@@ -61,8 +61,8 @@ class Learner:
         """That sum for each of this rank's micro-batches."""
         packed, ranks = self.module.route is Route.PACKED, self._ranks
         footprints = [Footprint(len(passage.token_ids) - 1) for passage in passages]
-        plan = microbatches.plan(footprints, self._setup.config.max_tokens_per_microbatch, ranks.size, not packed)
-        for numbers in plan[ranks.rank]:
+        filling = microbatches.filling(self._setup.config.max_tokens_per_microbatch, ranks.device.type)
+        for numbers in microbatches.plan(footprints, filling, ranks.size, not packed)[ranks.rank]:
             batch = pack_passages([passages[number] for number in numbers] or [_FILLER], ranks.device, packed)
             logprobs, _ = self.engine(batch=batch)
             yield -(logprobs if numbers else logprobs[:0]).double().sum()

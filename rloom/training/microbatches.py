@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+_CPU_TOKENS = 1536
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -12,6 +14,14 @@ class Footprint:
 
     width: int
     lines: int = 1
+
+
+def filling(budget: int, device_type: str) -> int:
+    """How far to fill a pass. A CPU is at full speed early, and beyond that only takes more memory and padding.
+
+    An item between this and the budget goes alone, and whole: splitting it would repeat work.
+    """
+    return min(budget, _CPU_TOKENS) if device_type == "cpu" else budget
 
 
 def plan(items: Sequence[Footprint], budget: int, ranks: int, padded: bool) -> list[list[list[int]]]:

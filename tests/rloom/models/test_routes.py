@@ -106,7 +106,7 @@ class LargestTensor(TorchDispatchMode):
 
 
 def test_no_tensor_grows_with_tokens_squared_or_with_tokens_times_vocabulary(monkeypatch):
-    monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 16 * 2000)
+    monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 16 * 16 * 2000)
     model = hosted(tiny.causal(vocab_size=2000))
     groups = tiny.random_groups([(10, [25] * 32)] * 2)
     batch = pack([Row(g.prompt.token_ids, [c.token_ids for c in g.completions]) for g in groups], torch.device("cpu"))

@@ -1,0 +1,104 @@
+"""Attention over a whole packed row in one call of FlashAttention's variable-length kernel, on GPUs that have it."""
+
+import logging
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+
+from rloom.errors import first_line
+from rloom.models.arrays import to_device
+
+log = logging.getLogger(__name__)
+
+Shapes = Sequence[tuple[int, Sequence[int]]]  # each prompt's length, with the lengths of its branches
+
+_CAUSAL = (-1, 0)  # the kernel aligns the last query with the last key
+_TRIAL_SHAPES = [(9, [7, 1, 10]), (1, []), (140, [3, 70])]
+_TRIAL_TOLERANCE = 0.03  # of the norm. Rounding to bfloat16 explains a tenth of it, and a wrong pattern gives about 1.
+
+
+class VarlenAttention:
+    """Each prompt and each branch is one sequence of queries. A branch's keys are its prompt's and then its own."""
+
+    def __init__(self, rows: Shapes, device: torch.device) -> None:
+        queries, keys, start = [], [], 0
+        for prompt, branches in rows:
+            shared = np.arange(start, start := start + prompt)
+            own = [np.arange(start, start := start + length) for length in branches]
+            queries += [prompt, *branches]
+            keys += [shared, *(np.concatenate([shared, positions]) for positions in own)]
+        sizes = queries, [len(positions) for positions in keys]
+        self._bounds = [to_device(np.cumsum([0, *own], dtype=np.int32), device) for own in sizes]
+        self._longest = [max(own) for own in sizes]
+        self._keys = to_device(np.concatenate(keys), device) if len(keys) > len(rows) else None
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """[tokens, heads, width] each, and so is the result. Keys and values may have fewer heads."""
+        if self._keys is not None:
+            # Through fp32, in which the backward pass then adds up what the branches ask of their prompt.
+            key, value = (x.float().index_select(0, self._keys).to(x.dtype) for x in (key, value))
+        query, key, value = (x.contiguous() for x in (query, key, value))
+        sizes = (*self._bounds, *self._longest)
+        return varlen_attn(query, key, value, *sizes, scale=scale, window_size=_CAUSAL, enable_gqa=True)  # type: ignore
+
+
+def suits(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """For [batch, heads, tokens, width] each."""
+    width, same_kind = query.shape[-1], query.dtype == key.dtype == value.dtype
+    return (
+        _has_kernel(query.device, query.dtype)
+        and same_kind
+        and width == value.shape[-1]
+        and _passes_trial(query.device, query.dtype, query.shape[1], key.shape[1], width)
+    )
+
+
+@cache
+def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+@cache
+def _passes_trial(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int) -> bool:
+    """Outputs and gradients against those of a plain mask. Which widths the kernel takes depends on GPU and build."""
+    generator, tokens = torch.Generator().manual_seed(0), sum(p + sum(b) for p, b in _TRIAL_SHAPES)
+    *inputs, upstream = (
+        torch.randn(tokens, count, width, generator=generator).to(device, dtype)
+        for count in (heads, key_heads, key_heads, heads)
+    )
+
+    @torch.enable_grad()
+    def results(attend: "VarlenAttention | _Masked", kind: torch.dtype) -> list[Tensor]:
+        query, key, value = (x.to(kind, copy=True).requires_grad_() for x in inputs)
+        output = attend(query, key, value, None)
+        return [x.detach().float() for x in (output, *torch.autograd.grad(output, (query, key, value), upstream))]
+
+    try:
+        actual = results(VarlenAttention(_TRIAL_SHAPES, device), dtype)
+    except RuntimeError as error:
+        fault = first_line(error)
+    else:
+        pairs = zip(actual, results(_Masked(_TRIAL_SHAPES, device), torch.float32), strict=True)
+        if all((ours - plain).norm() <= _TRIAL_TOLERANCE * plain.norm() for ours, plain in pairs):
+            return True
+        fault = "Its results differ from plain attention's."
+    log.warning("Attention takes two calls a group, since the variable-length kernel failed its trial. %s", fault)
+    return False
+
+
+class _Masked:
+    def __init__(self, rows: Shapes, device: torch.device) -> None:
+        spans = [(row, n, size) for row, (p, b) in enumerate(rows) for n, size in enumerate((p, *b))]
+        row, branch = np.array([(row, n) for row, n, size in spans for _ in range(size)]).T
+        seen = (row[:, None] == row) & ((branch[:, None] == branch) | (branch == 0))
+        self._mask = to_device(np.tril(seen), device)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+        output = scaled_dot_product_attention(query, key, value, self._mask, scale=scale, enable_gqa=True)
+        return output[0].transpose(0, 1)
