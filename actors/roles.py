@@ -71,7 +71,7 @@ class Roles(TrainedRoles):
         """Sets the reference to work. The result waits for its log-probs, or gives None if there is no reference."""
         if (reference := self._reference) is None:
             return lambda: None
-        started = [reference.call("reference_logprobs", *rollout.shards)]
+        started = [] if self._frozen_roles_share_cores() else [reference.call("reference_logprobs", *rollout.shards)]
 
         def wait() -> PerSample:
             pending = started.pop() if started else reference.call("reference_logprobs", *rollout.shards)
@@ -87,7 +87,7 @@ class Roles(TrainedRoles):
     def start_learning(self, rollout: Rollout, scores: Scores, reference: PerSample | None) -> None:
         """Hands the policy a part of the step, and does not wait."""
         step_size = self.config.prompts_per_step * self.config.num_generations
-        self._learning += self._policy.call("take", scores.total, reference, step_size, *rollout.shards)
+        self._learning += self._policy.call("accumulate", scores.total, reference, step_size, *rollout.shards)
 
     def update(self) -> Lesson:
         """Only if all parts went well: a rank that failed in one would otherwise update without it."""
@@ -135,6 +135,14 @@ class Roles(TrainedRoles):
             return remedy
         self._change(rollout=role.model_copy(update={"max_batch_size": max(1, role.max_batch_size // 2)}))
         return f"{remedy} So is `rollout.max_batch_size`, to {self.config.rollout.max_batch_size}."
+
+    def _frozen_roles_share_cores(self) -> bool:
+        """Then they are faster in turn. Reward functions mostly wait, so the reference does not wait for those."""
+        if self._reference is None or "reward" not in self._groups or "reward_funcs" in self._groups:
+            return False
+        groups = self._reference, self._groups["reward"]
+        ours, theirs = ({info.node for info in group.infos if info.device.startswith("cpu")} for group in groups)
+        return bool(ours & theirs)
 
     def _shares_gpus(self, role: str) -> bool:
         on_gpus = [info for info in self.workers if info.device != "cpu"]

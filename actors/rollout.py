@@ -169,5 +169,5 @@ class Dedicated:
         for part in range(count):
             arguments = [(share * (part + 1) // count - share * part // count, part == count - 1) for share in shares]
             order.queued.append(
-                (Pending([], []) if part else started, samplers.call_each("take", arguments.__getitem__))
+                (Pending([], []) if part else started, samplers.call_each("sample", arguments.__getitem__))
             )

@@ -48,7 +48,7 @@ class RolloutActor(TorchWorker):
     def start(self, share: list[tuple[int, Prompt]], samples: int, stream: Stream) -> None:
         self._sampler.start(share, samples, stream)
 
-    def take(self, count: int, is_last: bool) -> list[Group]:
+    def sample(self, count: int, is_last: bool) -> list[Group]:
         """The workers of one engine all get its groups, and the first hands them on."""
         groups = self._sampler.take(count)
         if is_last:

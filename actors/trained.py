@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from actors.models import ModelRoles, hardware_of
+from actors.timing import timing
 from cluster.checks import check_shared_folder
 from cluster.failures import NodeLoss, OutOfMemory, Setback
 from cluster.group import WorkerGroup
@@ -47,7 +48,8 @@ class TrainedRoles(ModelRoles):
         crew = self.trained.crew
         usual, crew.chore = crew.chore, chore
         try:
-            yield
+            with timing(self._groups, folder, self.config.trace) as self.timing:
+                yield
         finally:
             crew.chore = usual
 

@@ -54,7 +54,7 @@ class Sampler(StandIn):
         self._share, self._samples = share, samples
         self._seconds_per_group = self._setup.sampling / len(self._share)
 
-    def take(self, count: int, is_last: bool) -> list[Group]:
+    def sample(self, count: int, is_last: bool) -> list[Group]:
         time.sleep(count * self._seconds_per_group)
         finished, self._share = self._share[:count], self._share[count:]
         return [Group(at, prompt, tuple(self._completions()), self._version) for at, prompt in finished]
@@ -76,7 +76,7 @@ class Frozen(StandIn):
 
 
 class Policy(StandIn):
-    def take(self, scores: PerSample, reference: PerSample, step_size: int, *shards: list[Group]) -> None:
+    def accumulate(self, scores: PerSample, reference: PerSample, step_size: int, *shards: list[Group]) -> None:
         time.sleep(self._setup.training * scores.size / step_size)
 
     def update(self) -> Lesson:

@@ -57,16 +57,29 @@ def model_reward(spec: RewardModelSpec, dtype: torch.dtype, microbatch: int) -> 
 
 
 class StepLog(TrainerCallback):
+    """TRL samples; then runs its passes without gradients and the reward, which count as scoring; and then trains."""
+
     def __init__(self, path: Path, completions: int) -> None:
         self._path, self._completions = path, completions
-        self._last = time.perf_counter()
+        self._started = time.time()
+        self._ends: dict[str, float] = {}
+
+    def noting_end(self, phase: str, work: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(*arguments: Any, **named: Any) -> Any:
+            result, self._ends[phase] = work(*arguments, **named), time.time()
+            return result
+
+        return noted
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if "reward" in logs:
-            now, tokens = time.perf_counter(), logs["completions/mean_length"] * self._completions
+            now, tokens = time.time(), logs["completions/mean_length"] * self._completions
+            sampled, scored = self._ends["sample"], self._ends["score"]
+            line = {"step_time": now - self._started, "completions/tokens": tokens, "sampled_at": sampled}
+            line |= {"time/sample": sampled - self._started, "time/score": scored - sampled}
             with self._path.open("a") as file:
-                print(json.dumps({"step_time": now - self._last, "completions/tokens": tokens}), file=file)
-            self._last = now
+                print(json.dumps(line | {"time/train": now - scored}), file=file)
+            self._started = now
 
 
 def main() -> None:
@@ -93,19 +106,22 @@ def main() -> None:
         model_init_kwargs={"dtype": dtype},
         bf16=dtype == torch.bfloat16,
         use_cpu=not cuda,
-        gradient_checkpointing=cuda if config.gradient_checkpointing is None else config.gradient_checkpointing,
+        gradient_checkpointing=False,
         disable_dropout=True,
         logging_steps=1,
         save_strategy="no",
         report_to="none",
     )
-    RLOOTrainer(
+    log = StepLog(Path(arguments.output_dir) / "metrics.jsonl", completions)
+    trainer = RLOOTrainer(
         model=setup.policy.base,
-        reward_funcs=model_reward(setup.reward_model, dtype, microbatch),
+        reward_funcs=log.noting_end("score", model_reward(setup.reward_model, dtype, microbatch)),
         args=settings,
         train_dataset=Dataset.from_list([{"prompt": prompt.content} for prompt in data.train.prompts]),
-        callbacks=[StepLog(Path(arguments.output_dir) / "metrics.jsonl", completions)],
-    ).train()
+        callbacks=[log],
+    )
+    trainer._generate = log.noting_end("sample", trainer._generate)
+    trainer.train()
 
 
 if __name__ == "__main__":

@@ -154,9 +154,13 @@ class WorkerGroup:
         return self.call_each(method, lambda rank: arguments)
 
     def call_rank(self, rank: int, method: str, *arguments: Any) -> Pending:
-        return Pending([getattr(self.members[rank].actor, method).remote(*arguments)], [self.members[rank]])
+        return Pending([self._call(rank, method, arguments)], [self.members[rank]])
 
     def call_each(self, method: str, arguments: Callable[[int], Sequence[Any]], ranks: int | None = None) -> Pending:
         """A call with its own arguments on each of the first `ranks` ranks."""
         members = self.members[:ranks]
-        return Pending([getattr(own.actor, method).remote(*arguments(n)) for n, own in enumerate(members)], members)
+        return Pending([self._call(rank, method, arguments(rank)) for rank in range(len(members))], members)
+
+    def _call(self, rank: int, method: str, arguments: Sequence[Any]) -> ray.ObjectRef:
+        actor, log = self.members[rank].actor, self.crew.calls
+        return log.call(actor, self.role, rank, method, arguments) if log else getattr(actor, method).remote(*arguments)

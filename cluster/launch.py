@@ -1,6 +1,7 @@
 """Reserving resources and starting actors on them, at first and after a failure. In the end nothing stays reserved."""
 
 import logging
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -12,6 +13,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, placement_
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cluster.autoscaling import Patience, wait_for
+from cluster.calls import CallLog
 from cluster.checks import check_own_versions, check_versions, wait_for_collective
 from cluster.failures import NodeLoss
 from cluster.group import CallTimeout, Pending, WorkerGroup
@@ -61,6 +63,7 @@ class Crew:
         self.groups = {role: WorkerGroup(role, self) for role in classes}
         self._reservation: PlacementGroup | None = None
         self.chore: Callable[[], None] = lambda: None  # done every few seconds of a wait for the workers
+        self.calls: CallLog | None = None
 
     def reserve(self, plan: Plan, patience: Patience) -> bool:
         self._reservation = placement_group(plan.bundles, strategy="PACK")
@@ -124,7 +127,8 @@ class Crew:
         actor_class: Any = ray.remote(
             num_cpus=seat.cpus, num_gpus=seat.gpus, scheduling_strategy=strategy, runtime_env=environment
         )(self._classes[role])
-        return actor_class.remote(role, rank, size, forwarded_environment())
+        name = f"{role}-{rank}-{os.urandom(4).hex()}"  # for Ray's dashboard; no two actors may have the same
+        return actor_class.options(name=name).remote(role, rank, size, forwarded_environment())
 
     def _identify(self, group: WorkerGroup) -> None:
         """Ray notices a lost node only after a while, and an actor that is meant for it would wait for ever."""

@@ -4,8 +4,10 @@ Torch is imported late, since the environment has to be set first, and since the
 """
 
 import ctypes
+import gc
 import os
 import platform
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -89,6 +91,12 @@ class Worker:
         """Ray puts this before each line that the actor prints."""
         return f"{self._role} {self._rank}"
 
+    def timed(self, method: str, *arguments: object) -> tuple[tuple[float, float], object]:
+        """The times go first, so that whoever has the result has them too."""
+        start = time.time()
+        result = getattr(self, method)(*arguments)
+        return (start, time.time()), result
+
     def describe(self) -> WorkerInfo:
         return WorkerInfo(self._role, self._rank, ray.util.get_node_ip_address(), os.getpid(), self._device_name())
 
@@ -121,9 +129,12 @@ class TorchWorker(Worker):
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         # Roles that share cores would otherwise spin on them while they wait for a thread that has none.
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        gc.disable()  # it would take a fifth of the imports' time, and later go through their objects again and again
         import torch
-        import transformers
+        import transformers.modeling_utils
 
+        gc.freeze()
+        gc.enable()
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self._cuda = bool(self._gpus) and torch.cuda.is_available()
@@ -192,12 +203,14 @@ class TorchWorker(Worker):
 
     @contextmanager
     def taking_turn(self) -> Iterator[None]:
-        """Afterwards, hand back the GPU memory that torch has cached, if another role may need it."""
+        """Ends when the GPU has done its work, and hands back what torch has cached if another role may need it."""
         import torch
 
         yield
-        if self._cuda and self._shares_gpu:
-            torch.cuda.empty_cache()
+        if self._cuda:
+            torch.cuda.synchronize()
+            if self._shares_gpu:
+                torch.cuda.empty_cache()
 
     def _device_name(self) -> str:
         if not self._gpus:

@@ -140,7 +140,7 @@ class _Loop:
             if journal.evaluation_due(step):
                 with journal.timing("evaluate"):
                     self._evaluate(step, outputs)
-            report = journal.record_step(report)
+            report = job.roles.timing.with_workload(journal.record_step(report), journal.take_phases())
             for output in outputs:
                 output.on_step(report)
             with journal.timing("save"):

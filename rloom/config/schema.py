@@ -241,7 +241,8 @@ class WorkerSettings(Section):
     """Roles"""
 
     max_tokens_per_microbatch: Annotated[int, INCIDENTAL] = Field(4096, ge=1)
-    """Tokens in one forward pass on one worker. It changes memory and speed, never the result."""
+    """Tokens in one forward pass on one worker. It changes memory and speed, never the result. A CPU fills a pass
+    only to 1,536, unless one group needs more."""
     placement_timeout: Annotated[float, INCIDENTAL] = Field(30, gt=0)
     """Seconds to wait in all, while no node is starting, for an autoscaler's answers and for what other jobs hold."""
     autoscale_timeout: Annotated[float, INCIDENTAL] = Field(900, ge=0)
@@ -276,7 +277,16 @@ class JobConfig(WorkerSettings, SeedSettings, CommandConfig, ColumnSettings, Loa
     """What every job that has workers is told."""
 
 
-class TrainingConfig(SavingSettings, EvaluationSettings, TrainingSettings, DataSettings, ModelSettings, JobConfig):
+class TraceSettings(Section):
+    """Run"""
+
+    trace: Annotated[bool, INCIDENTAL] = False
+    """Write `trace.json`, a timeline of all workers that opens in Perfetto."""
+
+
+class TrainingConfig(
+    TraceSettings, SavingSettings, EvaluationSettings, TrainingSettings, DataSettings, ModelSettings, JobConfig
+):
     """What every training job is told."""
 
 

@@ -56,21 +56,20 @@ AttentionInterface.register(IMPLEMENTATION, _attention)
 class _Block:
     """Lays a row's branches out as a right-padded [count, longest] block. Causality keeps the padding unseen."""
 
-    def __init__(self, prompt: int, lengths: Sequence[int], device: torch.device) -> None:
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         sizes = np.array(lengths, dtype=np.int64)
         offsets = np.arange(sizes.max())
         real = offsets < sizes[:, None]
         cells = np.where(real, (np.cumsum(sizes) - sizes)[:, None] + offsets, 0)
         # Which token stands in each cell, and which cells are not padding.
         self._cells, self._real = (to_device(index, device) for index in (cells, np.flatnonzero(real)))
-        self._causal = causal_lower_right(len(offsets), prompt + len(offsets))  # on CUDA a flag, never a stored mask
 
     def attend(self, own: Span, prompt: Span, scale: float | None) -> Tensor:
         count, longest = self._cells.shape
         query, key, value = (
             x.squeeze(0).index_select(0, self._cells.flatten()).unflatten(0, (count, longest)) for x in own
         )
-        output = _fused(query, *_after(prompt, key, value), attn_mask=self._causal, scale=scale)
+        output = _every_position(query, *_after(prompt, key, value), scale)
         return output.flatten(0, 1).index_select(0, self._real)[None]
 
 
@@ -107,10 +106,10 @@ class PackedAttention:
     def _blocks(self) -> list[_Block | None]:
         """A block is one call for all branches. On a CPU, long ones gain less by that than its copies cost."""
         return [
-            _Block(prompt, branches, self._device)
+            _Block(branches, self._device)
             if branches and (self._device.type != "cpu" or max(branches) < _LONG_BRANCH)
             else None
-            for prompt, branches in self._rows
+            for _, branches in self._rows
         ]
 
     def _by_group(
@@ -148,13 +147,15 @@ def _every_position(query: Tensor, key: Tensor, value: Tensor, scale: float | No
     queries, keys = query.shape[1], key.shape[1]
     if queries == keys:
         return _fused(query, key, value, is_causal=True, scale=scale)
+    if not query.is_cpu:  # there it is a flag, never a stored mask
+        return _fused(query, key, value, attn_mask=causal_lower_right(queries, keys), scale=scale)
     mask = _staircase(1 << (queries - 1).bit_length(), 1 << (keys - 1).bit_length(), query.dtype)[-queries:, -keys:]
     return _fused(query, key, value, attn_mask=mask, scale=scale)
 
 
 @lru_cache(maxsize=32)
 def _staircase(height: int, width: int, dtype: torch.dtype) -> Tensor:
-    """Every lower right corner of it is a causal mask. Only CPUs take long branches one by one, and need that."""
+    """Every lower right corner of it is a causal mask."""
     with torch.inference_mode(False):
         return torch.full((height, width), -torch.inf, dtype=dtype).triu_(width - height + 1)
 

@@ -3,6 +3,7 @@
 import math
 
 from rloom.models.head import LOGITS_PER_CHUNK
+from rloom.models.prepacked import MOST_BYTES
 from rloom.planning.duties import Load
 from rloom.planning.shape import ModelShape
 from rloom.planning.state import Layout
@@ -33,7 +34,7 @@ def activation_bytes(shape: ModelShape, load: Load, layout: Layout, budget: int,
     if layout.optim is None:
         return math.ceil(tokens * layer + logits)
     kept = shape.layers * width * shape.hidden + layer if checkpointing else shape.layers * layer
-    output_gradient = (4 + width) * shape.trainable_output  # summed in fp32, then handed on in the weights' type
+    output_gradient = 2 * width * shape.trainable_output  # its own, and that of the embedding that it may be tied to
     return math.ceil(tokens * (kept + layer) + logits + output_gradient)  # one more layer's worth is its gradients
 
 
@@ -43,11 +44,12 @@ def cache_bytes(shape: ModelShape, load: Load, layout: Layout, max_batch_size: i
 
 
 def decoding_bytes(shape: ModelShape, load: Load, layout: Layout, max_batch_size: int, budget: int) -> int:
-    """The activations of the prefill, and the logits of one token of each sequence."""
+    """The activations of the prefill, the logits of one token of each sequence, and a CPU's copy of the weights."""
     groups = _decoded_groups(load, layout, max_batch_size)
     prefilled = min(groups * load.prompt, max(budget, load.prompt)) if shape.packs else groups * load.prompt
     logits = 4 * _LOGIT_COPIES * groups * load.samples * shape.vocabulary
-    return math.ceil(prefilled * layer_bytes(shape, Load(load.prompt), layout.width) + logits)
+    prepacked = min(4 * shape.parameters, MOST_BYTES) if shape.packs and layout.width == 4 and not layout.cuda else 0
+    return math.ceil(prefilled * layer_bytes(shape, Load(load.prompt), layout.width) + logits + prepacked)
 
 
 def _decoded_groups(load: Load, layout: Layout, max_batch_size: int) -> int:

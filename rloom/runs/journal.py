@@ -14,6 +14,7 @@ from rloom.config.schema import TrainingConfig
 from rloom.errors import RunError
 from rloom.runs.json_text import to_json
 from rloom.runs.reports import Report
+from rloom.runs.timeline import COORDINATOR, Span
 
 log = logging.getLogger(__name__)
 Item = TypeVar("Item")
@@ -43,6 +44,7 @@ class Journal:
         self._steps_per_epoch, self._tokens = steps_per_epoch, tokens
         self._evaluates, self._evaluates_first = evaluates, evaluates_first
         self._goal = goal
+        self._phases: list[Span] = []
         self.restore({})
 
     def state(self) -> dict[str, Any]:
@@ -90,10 +92,15 @@ class Journal:
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
+        began, start = time.time(), time.perf_counter()
         yield
-        name = f"time/{phase}"
-        self._since_last_step[name] = self._since_last_step.get(name, 0.0) + time.perf_counter() - start
+        name, seconds = f"time/{phase}", time.perf_counter() - start
+        self._since_last_step[name] = self._since_last_step.get(name, 0.0) + seconds
+        self._phases.append(Span(COORDINATOR, 0, phase, began, began + seconds))
+
+    def take_phases(self) -> list[Span]:
+        phases, self._phases = self._phases, []
+        return phases
 
     def timing_waits(self, phase: str, items: Iterator[Item]) -> Iterator[Item]:
         while True:

@@ -117,8 +117,10 @@ class Sampler:
         if self._model.route is not Route.PACKED:
             return PaddedDecoder(self._model, lines, samples, self._device)
         sizes = lines, samples, max(map(len, prompts)), config.max_completion_length, config.max_tokens_per_microbatch
-        replayer = Replayer() if config.rollout.cuda_graphs and self._device.type == "cuda" else None
-        return SharedPromptDecoder(self._model, *sizes, self._device, self.static_shapes, replayer)
+        return SharedPromptDecoder(self._model, *sizes, self._device, self.static_shapes, self._replayer())
+
+    def _replayer(self) -> Replayer | None:
+        return Replayer() if self._config.rollout.cuda_graphs and self._device.type == "cuda" else None
 
     def _draw(self, logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         probabilities = logits.softmax(dim=-1)

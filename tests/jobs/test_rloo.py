@@ -62,11 +62,22 @@ def test_the_policy_learns_what_is_rewarded(train, function):
 
 def test_the_folder_holds_what_happened_and_its_config_repeats_the_run(train, tmp_path):
     rows = [{"prompt": prompt} for prompt in [*tiny.PROMPTS, " ", "very " * 70]]
-    run = train(dataset_name=tiny.write_jsonl(tmp_path / "rows.jsonl", rows), max_steps=None, num_train_epochs=1.5)
+    run = train(
+        dataset_name=tiny.write_jsonl(tmp_path / "rows.jsonl", rows), max_steps=None, num_train_epochs=1.5, trace=True
+    )
 
     metrics = tiny.read_jsonl(run.folder / "metrics.jsonl")
     assert [line["step"] for line in metrics] == [1, 2, 3]
     assert metrics[0].keys() >= {"step_time", "reward", "kl", "entropy", "loss", "grad_norm", "completions/mean_length"}
+    calls = ["policy/sample", "reference/reference_logprobs", "reward/score", "policy/accumulate", "policy/update"]
+    for line in metrics:  # on one machine's cores the roles take turns
+        assert all(line[f"busy/{call}"] > 0 for call in calls)
+        working = sum(1 - line[f"idle/{role}"] for role in ("policy", "reference", "reward"))
+        assert line["idle/all"] == pytest.approx(1 - working, abs=1e-6)
+    events = json.loads((run.folder / "trace.json").read_text())["traceEvents"]
+    roles = {event["pid"]: event["args"]["name"] for event in events if event["name"] == "process_name"}
+    traced = [f"{roles[event['pid']]}/{event['name']}" for event in events if event["ph"] == "X"]
+    assert [traced.count(call) for call in (*calls, "policy/load", "coordinator/step 3")] == [3, 3, 3, 3, 3, 1, 1]
     completions = tiny.read_jsonl(run.folder / "completions.jsonl")
     assert [line["advantage"] for line in completions] == [a for step in run.steps for a in step.advantages.flat]
     assert np.mean([line["reward"] for line in completions if line["step"] == 3]) == pytest.approx(metrics[2]["reward"])

@@ -116,3 +116,28 @@ def test_a_short_text_scores_the_same_beside_a_long_one_and_is_read_at_its_last_
     expected = one_by_one(plain, [[short, long]]).detach()
     np.testing.assert_allclose(model.measure(inputs([[short], [long]])), expected, atol=1e-5)
     assert model.module.config.pad_token_id == pad_id
+
+
+@pytest.mark.parametrize(
+    ("architecture", "part", "changes", "spared"),
+    [
+        ("bert", "intermediate.dense", {}, True),
+        ("distilbert", "ffn.lin1", {}, True),
+        ("modernbert", "mlp.Wi", {"classifier_pooling": "cls"}, True),
+        ("modernbert", "mlp.Wi", {"classifier_pooling": "mean"}, False),
+    ],
+)
+def test_an_encoders_last_feed_forward_runs_only_at_the_position_that_it_classifies_by(
+    architecture, part, changes, spared, monkeypatch
+):
+    monkeypatch.setitem(tiny.ARCHITECTURES, architecture, tiny.ARCHITECTURES["bert"] | {"hidden_dim": 64})
+    ours, theirs = (tiny.classifier(architecture, pad_token_id=0, **changes) for _ in range(2))
+    model, widths, rows = hosted(ours), [], [[[1, 5, 6, 7, 2], [1, 5, 6, 9, 9, 8, 2]]]
+    for layer in [module for name, module in ours.named_modules() if name.endswith(part)]:
+        layer.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+    work = model.plan(inputs(rows))
+    (_, scores), expected = model.forward(work, *work.microbatches), one_by_one(theirs, rows)
+    assert widths == [7, 1 if spared else 7]
+    torch.testing.assert_close(scores.float(), expected, atol=2e-5, rtol=0)
+    (scores.sin().sum() + expected.sin().sum()).backward()
+    assert oracles.relative_error(oracles.gradient(ours), oracles.gradient(theirs)) < 1e-4

@@ -122,3 +122,43 @@ def test_a_packed_pass_reads_each_prompt_once():
     groups = tiny.random_groups([(20, [3, 4, 5, 6])])
     model.measure(groups, every_sample(groups))
     assert seen == [20 + 2 + 3 + 4 + 5]
+
+
+def test_the_last_feed_forward_runs_only_where_a_token_is_predicted():
+    model, widths = hosted(tiny.causal()), []
+    for layer in model.model.backbone.layers:
+        layer.mlp.up_proj.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+    groups = tiny.random_groups([(20, [3, 4])])
+    model.measure(groups, every_sample(groups))
+    assert widths == [20 + 2 + 3, 1 + 2 + 3]
+
+
+def test_a_model_that_reads_its_last_layer_at_other_positions_too_is_not_packed():
+    def build():
+        model = tiny.causal()
+        model.model.norm.register_forward_pre_hook(lambda _, args: args[0] + 0 * args[0].roll(1, dims=1))
+        return model
+
+    model = hosted(build())
+    assert "differ from plain ones by nan" in model.slow_route
+    assert_matches_plain(model, build(), 1.0)
+
+
+@pytest.mark.parametrize("kept", [2**25, 16 * 7 * 50, 16], ids=["one chunk", "all chunks kept", "most computed again"])
+@pytest.mark.parametrize("rule", [head.LogitRule(0.7), head.LogitRule(1.3, 0.5, 3.0)])
+def test_the_running_softmax_equals_a_whole_one_in_double_precision(rule, kept, monkeypatch):
+    monkeypatch.setattr(head, "LOGITS_PER_CHUNK", kept)
+    torch.manual_seed(0)
+    layer, hidden, targets = torch.nn.Linear(8, 130), (9 * torch.randn(7, 8)).requires_grad_(), torch.arange(7) * 21 + 3
+    layer.bias.data[:3] = -torch.inf
+    layer.bias.data -= 100 * (rule.cap is None)  # as GPT-2's logits are
+    inputs, upstream = (hidden, layer.weight, layer.bias), torch.randn(7)
+    actual = head.ChunkedHead(layer, rule)(hidden, targets, entropy=True)
+
+    logits = rule.scale * torch.nn.functional.linear(*(x.double() for x in inputs))
+    logits = (logits if rule.cap is None else rule.cap * (logits / rule.cap).tanh()) / rule.temperature
+    whole = torch.distributions.Categorical(logits=logits)
+    expected = whole.log_prob(targets), whole.entropy()
+    torch.testing.assert_close(actual, tuple(x.float() for x in expected), atol=3e-5, rtol=0)
+    ours, theirs = (oracles.flat(torch.autograd.grad((x[0] * upstream).sum(), inputs)) for x in (actual, expected))
+    assert oracles.relative_error(ours, theirs) < 1e-5

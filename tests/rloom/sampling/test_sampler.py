@@ -8,6 +8,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
+from rloom.models import prepacked
 from rloom.records import Prompt
 from rloom.sampling.draw import draw, noise_for, truncate
 from rloom.sampling.sampler import Sampler
@@ -157,3 +158,37 @@ def test_a_group_is_handed_on_as_soon_as_it_ends():
     assert len(ends) == 6
     assert len(set(ends)) > 2
     assert all(drawn == longest for drawn, longest in ends)
+
+
+def test_a_waiting_prompt_takes_the_place_of_a_finished_group_while_the_others_go_on():
+    prompts, sizes = list(enumerate(PROMPTS * 3)), []
+    expected = sampler_of(tiny.causal(), (2, 7)).sample(prompts, 2, Stream(0, 1))
+    sampler = sampler_of(tiny.causal(), (2, 7), **{"rollout.max_batch_size": 6})
+    sampler._draw = lambda logits, noise, draw=sampler._draw: sizes.append(len(logits)) or draw(logits, noise)
+    groups = sampler.sample(prompts, 2, Stream(0, 1))
+    assert tokens_of(groups) == tokens_of(expected)
+
+    lines = [0, 0, 0]  # when each is free again
+    for group in sorted(groups, key=lambda group: -len(group.prompt.token_ids)):
+        lines[lines.index(min(lines))] += max(len(completion.token_ids) for completion in group.completions)
+    assert (len(sizes), max(sizes)) == (max(lines), 6)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("architecture", ["qwen2", "gpt2"])
+def test_prepacked_weights_are_those_of_this_rollout_and_leave_the_model_as_it_was(architecture, monkeypatch):
+    calls, linear = [], prepacked._linear
+    monkeypatch.setattr(prepacked, "_FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(prepacked, "_linear", lambda *arguments: calls.append(1) or linear(*arguments))
+    model, plain = tiny.causal(architecture), tiny.causal(architecture, seed=5)
+    for parameter in plain.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)  # or the biases would be 0
+    sampler = sampler_of(model)
+    sampler.sample(list(enumerate(PROMPTS)), 2, Stream(0, 1))
+    model.load_state_dict(plain.state_dict())
+    for group in sampler.sample(list(enumerate(PROMPTS)), 2, Stream(0, 1)):
+        for completion in group.completions:
+            expected = oracles.token_logprobs(plain, group.prompt.token_ids, completion.token_ids)
+            np.testing.assert_allclose(completion.sampler_logprobs, expected.detach(), atol=1e-4)
+    assert calls
+    assert "forward" not in vars(model.lm_head)

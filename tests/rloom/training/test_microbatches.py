@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rloom.training.microbatches import Footprint, plan, runs_within
+from rloom.training.microbatches import Footprint, filling, plan, runs_within
 
 items = st.lists(st.builds(Footprint, st.integers(1, 60), st.integers(1, 4)), max_size=40)
 
@@ -27,3 +27,7 @@ def test_ranks_get_like_loads():
 
 def test_runs_keep_the_order_and_isolate_what_is_too_large():
     assert runs_within([2, 3, 9, 1, 4, 1], 5) == [[0, 1], [2], [3, 4], [5]]
+
+
+def test_a_cpu_fills_a_pass_less_than_a_gpu_and_neither_beyond_the_budget():
+    assert [filling(4096, "cuda"), filling(4096, "cpu"), filling(100, "cpu")] == [4096, 1536, 100]

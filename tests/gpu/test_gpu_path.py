@@ -1,0 +1,187 @@
+"""What a CPU can show of the path that GPUs take."""
+
+import numpy as np
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks import one_device
+from rloom.models import varlen
+from rloom.models.causal import CausalLM, Route
+from rloom.models.packing import Row, pack
+from rloom.sampling.shared_decoder import SharedPromptDecoder
+from rloom.sampling.stream import Stream
+from rloom.training import zero
+from tests import tiny
+from tests.rloom.models.hosted import hosted
+from tests.rloom.models.test_routes import assert_matches_plain
+from tests.rloom.sampling.test_sampler import PROMPTS, sampler_of, tokens_of
+
+PACKED = ["llama", "qwen2", "gpt2", "gpt_neox"]
+CPU = torch.device("cpu")
+
+
+def kernel_by_definition(query, key, value, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa, diagonal=1):
+    """FlashAttention's contract: each sequence by itself, with its last query on its last key."""
+    assert cu_q.dtype == cu_k.dtype == torch.int32
+    assert (max_q, max_k, window_size) == (cu_q.diff().max(), cu_k.diff().max(), (-1, 0))
+    sequences = query.split(cu_q.diff().tolist()), *(x.split(cu_k.diff().tolist()) for x in (key, value))
+    outputs = []
+    for q, k, v in zip(*sequences, strict=True):
+        mask = torch.ones(len(q), len(k), dtype=torch.bool).tril(diagonal * (len(k) - len(q)))
+        heads_first = (x.transpose(0, 1)[None] for x in (q, k, v))
+        outputs.append(scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=enable_gqa)[0])
+    return torch.cat(outputs, dim=1).transpose(0, 1)
+
+
+@pytest.fixture
+def kernel(monkeypatch):
+    """Takes the variable-length route. The list gets the tokens of each call."""
+    calls = []
+
+    def use(**changes):
+        def counted(query, *arguments, **options):
+            calls.append(len(query))
+            return kernel_by_definition(query, *arguments, **options, **changes)
+
+        monkeypatch.setattr(varlen, "varlen_attn", counted)
+        return calls
+
+    monkeypatch.setattr(varlen, "_has_kernel", lambda *_: True)
+    varlen._passes_trial.cache_clear()
+    yield use
+    varlen._passes_trial.cache_clear()
+
+
+@pytest.mark.parametrize("architecture", PACKED)
+def test_one_variable_length_call_a_layer_gives_the_logprobs_and_gradients_of_plain_passes(architecture, kernel):
+    calls = kernel()
+    model = hosted(tiny.causal(architecture))
+    calls.clear()
+    assert_matches_plain(model, tiny.causal(architecture), 1.0)
+    assert calls == [7 + 1 + 4 + (4 + 8) + (1 + 5 + 2)] * 2
+
+
+def test_a_kernel_that_aligns_its_mask_otherwise_fails_its_trial_and_is_not_used(kernel, caplog):
+    calls = kernel(diagonal=0)
+    assert_matches_plain(hosted(tiny.causal()), tiny.causal(), 1.0)
+    assert len(calls) == 1
+    assert "failed its trial" in caplog.text
+
+
+class Recorder(TorchDispatchMode):
+    """The operators that run, with the shapes of their tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.calls.append((function.__name__, [tuple(x.shape) for x in args if isinstance(x, torch.Tensor)]))
+        return function(*args, **(kwargs or {}))
+
+    def count(self, *names):
+        return sum(name.split(".")[0] in names for name, _ in self.calls)
+
+
+def without_values(architecture):
+    """On the meta device, whatever would wait for a GPU raises, since there is no value to wait for."""
+    module = CausalLM(tiny.causal(architecture).to("meta", torch.bfloat16), 1.0)
+    module.take(Route.PACKED)
+    return module
+
+
+@pytest.mark.parametrize("architecture", PACKED)
+def test_a_training_pass_never_waits_for_the_device_and_fits_torchs_own_kernel(architecture, monkeypatch):
+    monkeypatch.setattr(varlen, "suits", lambda *_: True)
+    module, rows = without_values(architecture), [Row(np.ones(9, np.int32), [np.ones(n, np.int32) for n in (5, 3)])] * 7
+    with Recorder() as recorder:
+        module(batch=pack(rows, torch.device("meta"), module.last_layer), entropy=True)[0].sum().backward()
+    assert recorder.count("_varlen_attn") == recorder.count("_varlen_attn_backward") == 2
+    assert not any(shape[-2:] == (7 * 15, 7 * 15) for _, shapes in recorder.calls for shape in shapes)
+    assert all(parameter.grad is not None for parameter in module.parameters())
+
+
+@pytest.mark.parametrize("architecture", PACKED)
+@torch.no_grad()
+def test_decoding_and_drawing_never_wait_for_the_device_and_keep_their_shapes(architecture):
+    meta, sampler = torch.device("meta"), sampler_of(tiny.causal(), top_k=5, top_p=0.9)
+    decoder = SharedPromptDecoder(without_values(architecture), 2, 4, 6, 12, 64, meta, static=True)
+    logits, passes = decoder.admit([PROMPTS[0].token_ids, PROMPTS[3].token_ids]), []
+    decode = decoder._decode
+
+    def recorded():
+        with Recorder() as recorder:
+            passes.append(recorder.calls)
+            return decode()
+
+    decoder._decode = recorded
+    for live in (8, 7, 5):
+        decoder.keep(np.arange(live), more_to_come=False)
+        logits = decoder.step(sampler._draw(logits[:live], torch.empty(live, 3, 3, device=meta))[0])
+    assert passes[0] == passes[1] == passes[2]
+
+
+class TracingReplayer:
+    """As in a CUDA graph, the Python of a step runs only when it is recorded, and its tensors are fixed from then."""
+
+    def __init__(self):
+        self.shapes, self.recordings, self.replays = None, 0, 0
+
+    def run(self, function, shapes):
+        if shapes != self.shapes:
+            self.shapes, self.graph = shapes, make_fx(lambda: function())()
+            self.recordings += 1
+        self.replays += 1
+        return self.graph()
+
+
+def test_a_recorded_step_can_be_replayed_while_sequences_end_and_new_ones_join(monkeypatch):
+    settings, prompts = {"rollout.max_batch_size": 8}, list(enumerate(PROMPTS * 2))
+    expected = sampler_of(tiny.causal(), (2, 7), **settings).sample(prompts, 4, Stream(0, 1))
+    sampler, replayer = sampler_of(tiny.causal(), (2, 7), **settings), TracingReplayer()
+    sampler.static_shapes, sampler.tokens_between_checks = True, 8
+    monkeypatch.setattr(sampler, "_replayer", lambda: replayer)
+    actual = sampler.sample(prompts, 4, Stream(0, 1))
+    assert tokens_of(actual) == tokens_of(expected)
+    ours, theirs = ([c.sampler_logprobs for g in groups for c in g.completions] for groups in (actual, expected))
+    np.testing.assert_allclose(np.concatenate(ours), np.concatenate(theirs), atol=1e-5)
+    assert replayer.replays > 5 * replayer.recordings
+
+
+@pytest.mark.parametrize(("stage", "dtype"), [(0, "float32"), (1, "bfloat16"), (2, "bfloat16"), (3, "bfloat16")])
+def test_a_steps_waits_for_the_device_do_not_grow_with_the_parameters(stage, dtype, policy_of, tmp_path):
+    def waits(layers):
+        path = tiny.save(tmp_path / str(layers), tiny.causal(num_hidden_layers=layers), tiny.word_tokenizer())
+        policy = policy_of(model_name_or_path=path, dtype=dtype, optim="sgd", **{"policy.zero_stage": stage})
+        with Recorder() as recorder:
+            policy.learn(tiny.random_groups([(5, [3, 4])]), np.array([[0.0, 1.0]]), None)
+        return recorder.count("_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero")
+
+    assert waits(3) == waits(1) > 0
+
+
+def test_stage_three_gathers_once_a_rollout(policy_of, monkeypatch):
+    partition = zero.import_deepspeed().runtime.zero.partition_parameters
+    policy, gathers = policy_of(**{"policy.zero_stage": 3}), []
+    for parameter in policy.engine.module.parameters():
+        assert parameter.ds_status is partition.ZeroParamStatus.NOT_AVAILABLE
+        for name in ("all_gather", "all_gather_coalesced"):
+            own = getattr(parameter, name)
+            monkeypatch.setattr(parameter, name, lambda *a, own=own, **k: gathers.append(1) or own(*a, **k))
+    groups = policy.sample(PROMPTS, 4, Stream(0, 1))
+    assert max(len(c.token_ids) for group in groups for c in group.completions) > 2
+    assert len(gathers) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_one_device_check_passes_and_notices_a_wrong_attention(dtype, setup_of, kernel, monkeypatch):
+    setup = setup_of(dtype=dtype)
+    kernel()
+    assert all(check.passed for check in one_device.parity(setup, PROMPTS, CPU))
+
+    attend = varlen.VarlenAttention.__call__
+    monkeypatch.setattr(varlen.VarlenAttention, "__call__", lambda own, q, k, *rest: attend(own, q, k.detach(), *rest))
+    assert [check.passed for check in one_device.parity(setup, PROMPTS, CPU)] == [True, True, False]
