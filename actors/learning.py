@@ -61,6 +61,12 @@ class TrainedActor(TorchWorker):
             restore(engine, checkpoint)
         engine.updates = checkpoint.step * engine.updates_per_step  # which may have been another number
 
+    def restore_weights(self, checkpoint: Checkpoint) -> None:
+        from rloom.checkpoints.state import restore_weights
+
+        with self.taking_turn():
+            restore_weights(self.trainee.engine, checkpoint)
+
     def export(self, destination: UPath) -> None:
         with staged(destination) as folder:
             self.trainee.export(folder)

@@ -11,7 +11,7 @@ from rloom.errors import RunError, UserError
 
 log = logging.getLogger("rloom.roles")
 
-_MODEL_ROLES = ("policy", "reference", "reward", "rollout")
+_MODEL_ROLES = ("policy", "reference", "reward", "eval_reward", "rollout")
 
 
 class ModelRoles:

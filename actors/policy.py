@@ -39,9 +39,11 @@ class PolicyActor(TrainedActor):
         with self.taking_turn():
             return self._policy.logprobs(join_shards(shards), as_reference=True)
 
-    def accumulate(self, scores: PerSample, reference: PerSample | None, step_size: int, *shards: list[Group]) -> None:
+    def accumulate(
+        self, scores: PerSample, reference: PerSample | None, step_size: int, beta: float, *shards: list[Group]
+    ) -> None:
         with self.taking_turn():
-            self._policy.learner.take(join_shards(shards), scores, reference, step_size)
+            self._policy.learner.take(join_shards(shards), scores, reference, step_size, beta)
 
     def update(self) -> Lesson:
         with self.taking_turn():

@@ -1,4 +1,4 @@
-"""The actors that score: one kind for the reward model, one for Python functions."""
+"""The actors that score: one kind for a reward model or a judge model, one for Python functions."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from rloom.rewards.scores import FunctionScores, ModelScores
 
 if TYPE_CHECKING:
     from rloom.inference.setup import Setup as InferenceSetup
-    from rloom.rloo.setup import Setup
+    from rloom.rloo.setup import JudgeSetup, Setup
 
 
 class RewardActor(FrozenActor):
-    def load(self, setup: Setup | InferenceSetup) -> str | None:
+    def load(self, setup: Setup | JudgeSetup | InferenceSetup) -> str | None:
         from rloom.rewards.scorer import Scorer
 
         assert setup.reward_model is not None
@@ -39,8 +39,9 @@ class FunctionActor(Worker):
         timeout: float,
         tokens: dict[str, str],
         sources: dict[str, bytes],
+        key: str,
     ) -> list[FunctionInfo]:
-        self._functions = RewardFunctions(entries, columns, timeout, tokens, sources)
+        self._functions = RewardFunctions(entries, columns, timeout, tokens, sources, key)
         return self._functions.infos
 
     def score(self, numbers: list[int], share: slice, state: TrainerState, *shards: list[Group]) -> FunctionScores:

@@ -16,6 +16,7 @@ from cluster.failures import OutOfMemory
 from cluster.group import Pending, WorkerGroup
 from cluster.shrinking import Bounds
 from rloom.checkpoints.manifest import Checkpoint
+from rloom.config.judges import judging
 from rloom.config.rloo import RlooConfig
 from rloom.config.roles import settle_roles
 from rloom.records import PerSample, Prompt
@@ -30,17 +31,25 @@ _ACTORS = {
     "policy": PolicyActor,
     "reference": ReferenceActor,
     "reward": RewardActor,
+    "eval_reward": RewardActor,
     "rollout": RolloutActor,
     "reward_funcs": FunctionActor,
+    "eval_reward_funcs": FunctionActor,
 }
 _IN_FLIGHT = "rollouts.json"
 
 
+def roles_needed(setup: Setup) -> list[str]:
+    config = setup.config
+    needed = {"policy": True, "reference": setup.reference, "reward": setup.reward_model}
+    needed |= {"eval_reward": setup.judge_model, "rollout": bool(config.rollout.workers)}
+    needed |= {"reward_funcs": bool(config.reward_funcs), "eval_reward_funcs": bool(config.eval_reward_funcs)}
+    return [role for role in _ACTORS if needed[role]]
+
+
 def start_workers(setup: Setup) -> Workers:
     """The actors that the run needs, as yet without models."""
-    needed = {"policy": True, "reference": setup.reference, "reward": setup.reward_model}
-    needed["rollout"] = bool(setup.config.rollout.workers)
-    actors = {role: kind for role, kind in _ACTORS.items() if needed.get(role, setup.config.reward_funcs)}
+    actors = {role: _ACTORS[role] for role in roles_needed(setup)}
     return start_roles(setup.config, actors, setup.config.prompts_per_step, setup.longest_sequence)
 
 
@@ -56,6 +65,12 @@ class Roles(TrainedRoles):
         self._policy, samplers = groups["policy"], groups.get("rollout")
         self._reference = self._policy if setup.shares_reference else groups.get("reference")
         self._rewards = Rewards(self.config, setup.columns, groups.get("reward"), groups.get("reward_funcs"))
+        self._judges = None
+        if self.config.has_judges:
+            # They have workers of their own, so they share no state with the rewards, even from the same file.
+            own = groups.get("eval_reward"), groups.get("eval_reward_funcs")
+            self._judges = Rewards(judging(self.config), dict.fromkeys(setup.held_out_columns, True), *own)
+        self.first_judge = self._judges.names[0] if self._judges else None
         self._dedicated = None if samplers is None else Dedicated(self.config, self._policy, samplers, self.mended)
         self.rollouts = self._dedicated or InPlace(self.config, self._policy)
         self._learning = Pending([], [])
@@ -66,6 +81,10 @@ class Roles(TrainedRoles):
 
     def score(self, rollout: Rollout, state: TrainerState) -> Scores:
         return self.mended(lambda: self._rewards.score(rollout, state))
+
+    def judge(self, rollout: Rollout, state: TrainerState) -> Scores | None:
+        judges = self._judges
+        return self.mended(lambda: judges.score(rollout, state)) if judges else None
 
     def start_reference(self, rollout: Rollout) -> Callable[[], PerSample | None]:
         """Sets the reference to work. The result waits for its log-probs, or gives None if there is no reference."""
@@ -84,10 +103,10 @@ class Roles(TrainedRoles):
     def logprobs(self, rollout: Rollout) -> PerSample:
         return np.sum(self._policy.call("logprobs", *rollout.shards).get(), axis=0)
 
-    def start_learning(self, rollout: Rollout, scores: Scores, reference: PerSample | None) -> None:
+    def start_learning(self, rollout: Rollout, scores: Scores, reference: PerSample | None, beta: float) -> None:
         """Hands the policy a part of the step, and does not wait."""
         step_size = self.config.prompts_per_step * self.config.num_generations
-        self._learning += self._policy.call("accumulate", scores.total, reference, step_size, *rollout.shards)
+        self._learning += self._policy.call("accumulate", scores.total, reference, step_size, beta, *rollout.shards)
 
     def update(self) -> Lesson:
         """Only if all parts went well: a rank that failed in one would otherwise update without it."""
@@ -114,6 +133,8 @@ class Roles(TrainedRoles):
     def _load_roles(self, roles: set[str]) -> None:
         config, shares = self.config, self._shares_gpus("rollout")
         setups: dict[str, object] = {name: self.setup for name in self._models if name in roles}
+        if "eval_reward" in setups:
+            setups["eval_reward"] = self.setup.for_judge_model()
         sleeps = config.rollout.sleeps(shares, config.max_staleness)
         if "rollout" in roles and config.rollout.engine == "vllm":
             setups["rollout"] = vllm_setup(self.setup, self.hardware["rollout"].cuda, sleeps)
@@ -122,6 +143,8 @@ class Roles(TrainedRoles):
         self._load(setups)
         if "reward_funcs" in roles:
             self._rewards.load()
+        if self._judges and "eval_reward_funcs" in roles:
+            self._judges.load()
         if self._dedicated and "rollout" in roles:
             self._dedicated.connect(sleeps)
 

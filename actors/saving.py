@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import math
 import os
@@ -16,6 +17,8 @@ from rloom.checkpoints.folder import Checkpoints
 from rloom.checkpoints.manifest import Checkpoint
 from rloom.checkpoints.storage import FileEntry
 from rloom.errors import RunError
+from rloom.runs.identity import differences
+from rloom.runs.json_text import to_json
 from rloom.runs.resuming import outside_checkpoint
 
 if TYPE_CHECKING:
@@ -46,8 +49,11 @@ class _Save:
 
 
 class Saver:
-    def __init__(self, roles: TrainedRoles, journal: Journal, folder: RunFolder[UPath], identity: Identity) -> None:
-        self._roles, self._journal, self._folder, self._identity = roles, journal, folder, identity
+    def __init__(
+        self, roles: TrainedRoles, journal: Journal, folder: RunFolder[UPath], identity: Identity, yardstick: Identity
+    ) -> None:
+        self._roles, self._journal, self._folder = roles, journal, folder
+        self._identity, self._yardstick = identity, yardstick
         self._config, self._checkpoints = roles.config, Checkpoints(folder.path)
         self._under_way: _Save | None = None
         self._failure: RunError | None = None
@@ -66,7 +72,11 @@ class Saver:
         self._roles.restore(checkpoint, state.get("identity") == self._identity)
         self._step = self.safe_step = self._roles.steps_learned
         self._is_saved, self._saved_at = checkpoint is own, self._saved_at or time.monotonic()
-        self._journal.restore(state.get("summary", {}), keeps_best=checkpoint is own)
+        self._journal.restore(state, is_own=checkpoint is own)
+        if changes := differences(state.get("yardstick", self._yardstick), self._yardstick):
+            if "best_step" in self._journal.summary:
+                log.warning("Evaluations differ from here on, so the earlier best no longer counts:%s", changes)
+            self._journal.forget_evaluations()
         self._folder.rewind(state["logs"] if own else {})
         if checkpoint:
             log.info("Going on after step %d, from %s.", checkpoint.step, checkpoint.folder)
@@ -87,6 +97,22 @@ class Saver:
         if self._roles.steps_learned == self._step:
             self._start()
             self._finish()
+
+    def go_back_to_best(self) -> None:
+        """At the end: the best evaluation's weights, and its figures in the summary. Failing that, the last stay."""
+        summary, goal = self._journal.summary, self._journal.goal
+        if goal.start_was_better(summary):
+            log.warning("By %s, the model was better before training than at any evaluation since.", goal.metric)
+        if (best := summary.get("best_step")) == self._roles.steps_learned:
+            return
+        checkpoint = next((own for own in self._checkpoints.complete() if own.step == best), None)
+        if checkpoint is None or self._faults(checkpoint):
+            cause = f"The checkpoint of step {best}, the best, is lost or damaged" if best else "No evaluation was best"
+            log.warning("%s, so `final/` gets the last weights.", cause)
+            return
+        log.info("`final/` gets the weights of step %d, the best by %s.", checkpoint.step, goal.metric)
+        self._roles.restore_weights(checkpoint)
+        self._journal.show_evaluation_of(checkpoint.state)
 
     def rescue(self) -> None:
         """Before the trained role is given up. It can still save if no rank is dead or left in a collective."""
@@ -118,7 +144,8 @@ class Saver:
             return
         self._finish()
         extras, step, trained = self._roles.in_flight(), self._step, self._roles.trained
-        state = {"identity": self._identity, "summary": self._journal.state(), "logs": self._folder.mark()}
+        state = {"identity": self._identity, "yardstick": self._yardstick, "logs": self._folder.mark()}
+        state |= json.loads(to_json(self._journal.state()))  # a copy, since the run goes on before it is written
         self._folder.check_owned()
         destination = self._checkpoints.begin(step)
         save = self._under_way = _Save(step, state, len(trained))

@@ -1,4 +1,4 @@
-"""The coordinator's handle on all rewards of a run."""
+"""The coordinator's handle on all rewards of a run, or on all of its judges."""
 
 import os
 from collections import Counter
@@ -48,7 +48,7 @@ class Rewards:
         self._sources = sources_of(config.reward_funcs)
         self._infos = self.load() if functions is not None else []
         model_name = [PurePosixPath(config.reward_model_name_or_path or "").name] if model is not None else []
-        self._names = _distinct(model_name + [info.name for info in self._infos])
+        self.names = _distinct(model_name + [info.name for info in self._infos])
         # A plain function gets a call of its own, so that a time-out can name it. The async ones share one.
         concurrent = [number for number, info in enumerate(self._infos) if info.is_async]
         self._calls = [[number] for number, info in enumerate(self._infos) if not info.is_async]
@@ -62,7 +62,7 @@ class Rewards:
         variables = [service.token_env for service in map(service_of, config.reward_funcs) if service]
         tokens = {name: os.environ[name] for name in variables if name in os.environ}
         arguments = config.reward_funcs, self._columns, config.reward_timeout, tokens, self._sources
-        return self._functions.call("load", *arguments).get()[0]
+        return self._functions.call("load", *arguments, f"{config.role}_funcs").get()[0]
 
     def score(self, rollout: Rollout, state: TrainerState) -> Scores:
         """The reward model and the functions work at the same time."""
@@ -73,7 +73,7 @@ class Rewards:
             values.insert(0, np.sum([share.values for share in shares], axis=0))
             metrics[TRUNCATED] = sum(share.truncated for share in shares)
         total = mix(values, records.ended(rollout.groups), self._config)
-        return Scores(total, dict(zip(self._names, values, strict=True)), columns, metrics)
+        return Scores(total, dict(zip(self.names, values, strict=True)), columns, metrics)
 
     def _run_functions(
         self, rollout: Rollout, state: TrainerState

@@ -32,17 +32,17 @@ def start_roles(
     """
     if not actors:
         return nullcontext({})
-    roles = {name: getattr(config, name) for name in actors if name != "reward_funcs"}
+    roles = {name: getattr(config, name) for name in actors if not name.endswith("_funcs")}
     requests = {name: Request(role.workers, role.gpus_per_worker) for name, role in roles.items()}
     placement = getattr(config, "placement", "auto")
     deadline = Deadline(Patience(config.placement_timeout, config.autoscale_timeout))
     grow_for(requests, placement, deadline)
 
     whole = cluster_supply()
-    if "reward_funcs" in actors:
+    for name in (name for name in actors if name not in roles):
         assert isinstance(config, ScoringConfig)
         fitted = max(1, min(int(whole.cpus), groups, _MOST_FUNCTION_WORKERS))
-        requests["reward_funcs"] = Request(config.reward_func_workers or fitted, gpus_per_worker=0)
+        requests[name] = Request(config.reward_func_workers or fitted, gpus_per_worker=0)
     supply, changes = share_of(whole, free_supply(), requests, placement), Changes()
     if roles and config.check_memory:
         supply, changes = _fitted_to_memory(config, supply, longest, deadline)

@@ -96,6 +96,11 @@ class TrainedRoles(ModelRoles):
             self.trained.call("restore", checkpoint).get()
         self.steps_learned = checkpoint.step if checkpoint else 0
 
+    def restore_weights(self, checkpoint: Checkpoint) -> None:
+        """Once training is over. The optimizer stays as it is, so they are good only to score with and to export."""
+        self.steps_learned = checkpoint.step  # first, so that a failure half-way gets nothing saved
+        self.trained.call("restore_weights", checkpoint).get()
+
     def in_flight(self) -> dict[str, bytes]:
         """Files for a checkpoint, with work that later weights could not do again."""
         return {}

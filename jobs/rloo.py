@@ -42,7 +42,8 @@ CARD = CardText(
 class Rloo:
     def __init__(self, roles: Roles, data: Data) -> None:
         self.roles, self._data = roles, data
-        self.journal = RolloutJournal(roles.config, len(data.train.prompts), bool(data.held_out.prompts))
+        prompts, evaluates = len(data.train.prompts), bool(data.held_out.prompts)
+        self.journal = RolloutJournal(roles.config, prompts, evaluates, roles.first_judge, data.conversational)
 
     def take_step(self, step: int) -> RolloutReport:
         """A step comes in parts of whole groups. Each moves on while the next is sampled and the last is learned."""
@@ -53,7 +54,7 @@ class Rloo:
                 wait_for_reference = roles.start_reference(rollout)
                 scores = roles.score(rollout, journal.trainer_state(step - 1))
                 reference = wait_for_reference()
-            roles.start_learning(rollout, scores, reference)
+            roles.start_learning(rollout, scores, reference, journal.beta)
             parts.append((rollout.groups, scores))
         with journal.timing("train"):
             lesson = roles.update()
@@ -65,10 +66,11 @@ class Rloo:
         stream = Stream(config.seed, 0, Purpose.EVALUATION)
         rollout = roles.sample(self._data.held_out.prompts, config.num_generations_eval, stream)
         wait_for_reference = roles.start_reference(rollout)
-        scores = roles.score(rollout, self.journal.trainer_state(step))
+        state = self.journal.trainer_state(step)
+        scores, judged = roles.score(rollout, state), roles.judge(rollout, state)
         reference = wait_for_reference()
         kl = None if reference is None else roles.logprobs(rollout) - reference
-        return self.journal.evaluation(step, rollout.groups, scores, kl)
+        return self.journal.evaluation(step, rollout.groups, scores, kl, judged)
 
     def complete_final(self, folder: Path) -> None:
         self._data.tokenizer.save_pretrained(folder)
@@ -86,13 +88,15 @@ def run(
     train_dataset: Iterable[Any] | None = None,
     eval_dataset: Iterable[Any] | None = None,
     reward_funcs: Sequence[Callable[..., Any]] = (),
+    eval_reward_funcs: Sequence[Callable[..., Any]] = (),
     callbacks: Sequence[Callback] = (),
 ) -> Result:
     """Run the job. `config` is a YAML file's path, a mapping or an `RlooConfig`, and so is each override.
 
-    The data sets, and `reward_funcs` if any are given, take the place of those that the config names.
+    The data sets and the functions, if given, take the place of those that the config names.
     """
-    settings = settings_of(RlooConfig, config, *overrides, {"reward_funcs": list(reward_funcs)} if reward_funcs else {})
+    functions = {"reward_funcs": list(reward_funcs), "eval_reward_funcs": list(eval_reward_funcs)}
+    settings = settings_of(RlooConfig, config, *overrides, {key: given for key, given in functions.items() if given})
 
     # Torch and Ray take seconds to import, and a mistake in the config should not wait for them.
     from actors.roles import start_workers
@@ -116,8 +120,9 @@ def run_on(workers: Mapping[str, WorkerGroup], setup: Setup, data: Data, callbac
 def _sources(setup: Setup, data: Data) -> Identity:
     from rloom.runs.resuming import sources_of
 
-    reward = setup.reward_model.model if setup.reward_model else None
-    return sources_of(data.checksum, setup.policy, setup.reference, reward)
+    reward, judge = (own.model if own else None for own in (setup.reward_model, setup.judge_model))
+    models = setup.policy, setup.reference, reward
+    return sources_of(data.checksum, *models, held_out=data.held_out_checksum, judge=judge)
 
 
 if __name__ == "__main__":

@@ -58,27 +58,28 @@ def settings_of(schema: type[Trained], *sources: ConfigSource) -> Trained:
 
 def finished(config: TrainingConfig, sources: Identity) -> Result | None:
     """The result, if the folder has it already. `sources` stand for what the config only names."""
-    from rloom.runs.resuming import finished_summary, training_identity
+    from rloom.runs.resuming import finished_summary, identities
 
-    if (summary := finished_summary(config, training_identity(config, sources))) is None:
+    if (summary := finished_summary(config, *identities(config, sources))) is None:
         return None
-    say(f"The run in {config.output_dir} has finished already, and stays as it is. A larger `max_steps` extends it.")
+    key = "early_stopping_patience" if summary.get("stopped_early") else "max_steps"
+    say(f"The run in {config.output_dir} has finished already, and stays as it is. A larger `{key}` extends it.")
     return Result(str(config.output_dir), summary)
 
 
 def train(job: Job, sources: Identity, callbacks: Sequence[Callback]) -> Result:
     """Load the models into the job's workers, train from wherever the folder has got to, and write the results."""
     from actors.saving import Saver
-    from rloom.runs.resuming import take_over, training_identity
+    from rloom.runs.resuming import identities, take_over
 
     roles = job.roles
     with claim_folder(roles.config) as folder:
         if result := finished(roles.config, sources):
             return result
         say(f"Run folder: {folder.path}")
-        identity = training_identity(roles.config, sources)
-        take_over(folder, roles.config, identity)
-        saver = Saver(roles, job.journal, folder, identity)
+        identity, yardstick = identities(roles.config, sources)
+        take_over(folder, roles.config, identity, yardstick)
+        saver = Saver(roles, job.journal, folder, identity, yardstick)
         with roles.working_in(folder, chore=saver.commit_if_written):
             return _Loop(job, folder, saver, callbacks).run()
 
@@ -136,6 +137,9 @@ class _Loop:
             self._reported = max(self._reported, 0)
         journal.start_clock()
         for step in range(done + 1, journal.steps + 1):
+            if journal.is_out_of_patience:
+                say(f"Stopping early after step {step - 1}, since {journal.goal.metric} no longer improves.")
+                break
             report = job.take_step(step)
             if journal.evaluation_due(step):
                 with journal.timing("evaluate"):
@@ -186,8 +190,16 @@ class _Loop:
                 self._write_final()
 
     def _write_final(self) -> None:
+        from rloom.runs.resuming import note_final_step
+
+        roles, journal = self._job.roles, self._job.journal
+        stopped_early = roles.steps_learned < journal.steps
+        if roles.config.ends_with_best:
+            self._saver.go_back_to_best()
+        journal.summary |= {"stopped_early": stopped_early, "final_step": roles.steps_learned}
+        note_final_step(self._folder, roles.steps_learned)
         with self._folder.writing_final() as destination:
-            self._job.roles.export(destination)
+            roles.export(destination)
             with staged(destination) as folder:
                 self._job.complete_final(folder)
         say(f"The trained model is in {self._folder.path / 'final'}")

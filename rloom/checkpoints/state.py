@@ -39,10 +39,19 @@ def restore(engine: TrainingEngine, checkpoint: Checkpoint) -> None:
     """All ranks call this together, before any backward pass. It reads ranges, so `faults_in` must check the sums."""
     if engine.updates:
         raise RuntimeError("A checkpoint can be restored only into an engine that has not trained.")
+    _load(engine, checkpoint, with_moments=True)
+
+
+def restore_weights(engine: TrainingEngine, checkpoint: Checkpoint) -> None:
+    """Into an engine that has finished training, to export them. All ranks call this together."""
+    _load(engine, checkpoint, with_moments=False)
+
+
+def _load(engine: TrainingEngine, checkpoint: Checkpoint, with_moments: bool) -> None:
     with ThreadPoolExecutor(_READERS) as readers:
         index = Index(checkpoint, readers)
         index.check(_shapes(engine), (WEIGHT, *MOMENTS) if index.counts.adam_step else (WEIGHT,))
-        wanted = _wanted(engine, index)
+        wanted = _wanted(engine, index, with_moments)
         while batch := dict(islice(wanted, 2 * _READERS)):
             # The copies are made in this thread, on the stream that the engine works on.
             for target, values in zip(batch.values(), readers.map(Stored.read, batch), strict=True):
@@ -50,10 +59,10 @@ def restore(engine: TrainingEngine, checkpoint: Checkpoint) -> None:
     engine.resume(index.counts.updates)
 
 
-def _wanted(engine: TrainingEngine, index: Index) -> Iterator[tuple[Stored, Tensor]]:
+def _wanted(engine: TrainingEngine, index: Index, with_moments: bool) -> Iterator[tuple[Stored, Tensor]]:
     """What this rank has to read, each part with the view that it goes into."""
     for master in engine.masters():
-        moments = start_moments(engine.optimizer, master.weights, index.counts.adam_step)
+        moments = start_moments(engine.optimizer, master.weights, index.counts.adam_step) if with_moments else {}
         for kind, tensor in {WEIGHT: master.weights, **moments}.items():
             for span in master.spans:
                 for part in index.locate(kind, span.name, span.start, span.stop):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from rloom.config.generating import GeneratingConfig, RolloutRole
+from rloom.config.judges import JudgeRoleSettings, JudgeSettings
 from rloom.config.schema import IdlingRole, Role, TrainingConfig
 from rloom.config.section import INCIDENTAL, Section
 
@@ -36,6 +37,10 @@ class ObjectiveSettings(Section):
     """Prompts in one rollout, over all workers."""
     beta: float = Field(0.05, ge=0)
     """Weight of the KL penalty. At 0 there is no reference."""
+    target_kl: float | None = Field(None, gt=0)
+    """Adapt `beta` after each step, so that the KL summed over a completion nears this many nats."""
+    target_kl_gain: float = Field(0.1, gt=0, le=2)
+    """How fast `target_kl` moves `beta`: in one step, by at most a fifth of this share."""
     epsilon: float = Field(0.2, gt=0)
     """The ratio is clipped below at 1 - epsilon."""
     epsilon_high: float | None = Field(None, gt=0)
@@ -48,6 +53,12 @@ class ObjectiveSettings(Section):
     """Give no gradient and no KL penalty to completions that did not end. Their scores stay in the baseline."""
     normalize_advantages: bool = False
     """Standardise the advantages over the step."""
+
+    @model_validator(mode="after")
+    def _has_a_beta_to_adapt(self) -> Self:
+        if self.target_kl is not None and self.beta == 0:
+            raise ValueError("`target_kl` scales `beta`, which is 0. Give it a start, such as `beta: 0.05`.")
+        return self
 
 
 class OverlapSettings(Section):
@@ -140,7 +151,9 @@ class LayoutSettings(Section):
 
 
 class RlooConfig(
+    JudgeRoleSettings,
     LayoutSettings,
+    JudgeSettings,
     SampleLogSettings,
     OverlapSettings,
     ObjectiveSettings,
@@ -160,6 +173,12 @@ class RlooConfig(
                 f"A step's {completions} completions cannot fill {self.num_mini_batches} mini-batches. "
                 "Lower `num_mini_batches` or raise `prompts_per_step`."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _judges_have_evaluations(self) -> Self:
+        if self.has_judges and self.eval_steps == 0:
+            raise ValueError("Judges score evaluations, and `eval_steps` is 0. Raise it, or remove the judges.")
         return self
 
     @model_validator(mode="after")

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from rloom.config.rloo import RlooConfig
 from rloom.config.schema import JobConfig, Role, TrainingConfig
-from rloom.config.scoring import ScoringConfig
+from rloom.config.scoring import RewardRole, ScoringConfig
 from rloom.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -41,15 +41,15 @@ def settle_frozen(config: Scoring, hardware: Mapping[str, Hardware]) -> Scoring:
     for name in hardware:
         role = getattr(config, name)
         settled[name] = _settled(role, hardware[name], 3 if role.offloads_parameters else role.zero_stage or 0)
-    if "reward" in hardware and config.reward.dtype == "auto":
-        reward_dtype = settled["dtype"] if hardware["reward"].bfloat16 else "float32"
-        settled["reward"] = settled["reward"].model_copy(update={"dtype": reward_dtype})
+        if isinstance(role, RewardRole) and role.dtype == "auto":
+            own = settled["dtype"] if hardware[name].bfloat16 else "float32"
+            settled[name] = settled[name].model_copy(update={"dtype": own})
     return config.model_copy(update=settled)
 
 
 def settle_roles(config: RlooConfig, hardware: Mapping[str, Hardware]) -> RlooConfig:
     """`hardware` has an entry for each role that has workers."""
-    frozen = {name: devices for name, devices in hardware.items() if name in ("reference", "reward")}
+    frozen = {name: devices for name, devices in hardware.items() if name not in ("policy", "rollout")}
     return settle_frozen(settle_trained(config, "policy", hardware["policy"]), frozen)
 
 

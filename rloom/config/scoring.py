@@ -1,7 +1,7 @@
 """The options of every job that scores."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -27,6 +27,11 @@ def service_of(entry: RewardFunc) -> RewardService | None:
     if isinstance(entry, str) and "://" in entry:
         return RewardService(url=entry)
     return entry if isinstance(entry, RewardService) else None
+
+
+def check_urls(entries: list[RewardFunc], key: str) -> None:
+    for service in filter(None, map(service_of, entries)):
+        check_url(service.url, f"A URL in `{key}`", service.token_env)
 
 
 class RewardSettings(Section):
@@ -78,8 +83,7 @@ class RewardSettings(Section):
                 f"`reward_weights` has {len(self.reward_weights)} entries for {self.reward_count} rewards. "
                 "Give one for each, the reward model's first."
             )
-        for service in filter(None, map(service_of, self.reward_funcs)):
-            check_url(service.url, "A URL in `reward_funcs`", service.token_env)
+        check_urls(self.reward_funcs, "reward_funcs")
         return self
 
 
@@ -96,3 +100,5 @@ class ScorerRoleSettings(Section):
 
 class ScoringConfig(ScorerRoleSettings, RewardSettings, JobConfig):
     """What every job that scores is told."""
+
+    role: ClassVar[str] = "reward"  # that of its model, and the start of its keys as the user writes them

@@ -1,5 +1,6 @@
 """Settling `placement: auto` and `offload: auto` by memory, and a job's verdict on the outcome."""
 
+import itertools
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
@@ -84,17 +85,18 @@ def _enough_gpus(planner: Planner, found: list[Proposal]) -> int | None:
 
 
 def _alternatives(config: JobConfig, usual: Estimate) -> Iterator[Changes]:
-    """The least slowing first. Idle weights cross the bus at every turn."""
+    """The least slowing first. Idle weights cross the bus at every turn, and a judge has the fewest turns."""
     if not usual.gpus or len(usual.roles) < 2:
         return
     idle = [
-        {f"{name}.offload": "idle"}
-        for name, role in usual.roles.items()
+        f"{name}.offload"
+        for name, role in sorted(usual.roles.items(), key=lambda entry: entry[0] != "eval_reward")
         if role.layout.cuda and role.layout.role.offload == "auto" and role.layout.role.zero_stage == 0
     ]
     seatings: list[Changes] = [{}]
     if getattr(config, "placement", None) == "auto":
         seatings.append({"placement": "colocated"})
         yield seatings[-1]
-    for offloads in [*idle, idle[0] | idle[1]] if len(idle) == 2 else idle:
-        yield from (seating | offloads for seating in seatings)
+    for count in range(1, len(idle) + 1):
+        for keys in itertools.combinations(idle, count):
+            yield from (seating | dict.fromkeys(keys, "idle") for seating in seatings)

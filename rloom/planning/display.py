@@ -84,7 +84,7 @@ def _notes(estimate: Estimate) -> Iterator[str]:
     unlimited = not (getattr(config, key, None) or getattr(config, "max_length", None))
     hint = f" Set `{key}` to plan for another length." if unlimited and hasattr(config, key) else ""
     yield f"{texts} are taken to have {length} tokens, since no data was read.{hint}"
-    if getattr(config, "reward_funcs", None):
+    if getattr(config, "reward_funcs", None) or getattr(config, "eval_reward_funcs", None):
         yield "Reward functions run in CPU workers, whose memory is not counted."
     if estimate.gpus:
         yield "GPU figures are estimates that no GPU has checked."

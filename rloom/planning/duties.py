@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from rloom.config.generating import GeneratingConfig
 from rloom.config.inference import DrawingConfig
+from rloom.config.judges import judging
 from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
 from rloom.config.roles import has_reference_workers
@@ -55,9 +56,10 @@ def duties_of(config: JobConfig, catalogue: Catalogue, longest: int | None = Non
     else:
         duties = _drawing(config, catalogue, longest) if isinstance(config, DrawingConfig) else {}
     assert isinstance(config, ScoringConfig)
-    if config.reward_model_name_or_path:
-        sampled = [load.longest for own in duties.values() for duty in own for load in duty.sampling]
-        duties["reward"] = [_scoring(config, catalogue, max(sampled, default=longest or _ASSUMED_TOKENS))]
+    sampled = [load.longest for own in duties.values() for duty in own for load in duty.sampling]
+    for scoring in (config, judging(config)) if isinstance(config, RlooConfig) and config.has_judges else (config,):
+        if scoring.reward_model_name_or_path:
+            duties[scoring.role] = [_scoring(scoring, catalogue, max(sampled, default=longest or _ASSUMED_TOKENS))]
     if "rollout" in duties:  # last, as when the job starts its roles
         duties["rollout"] = duties.pop("rollout")
     return duties
@@ -122,7 +124,7 @@ def _drawing(config: DrawingConfig, catalogue: Catalogue, longest: int | None) -
 
 def _scoring(config: ScoringConfig, catalogue: Catalogue, longest: int) -> Duty:
     assert config.reward_model_name_or_path is not None
-    model = catalogue.find(config.reward_model_name_or_path, "reward_model_name_or_path", classifier=True)
+    model = catalogue.find(config.reward_model_name_or_path, f"{config.role}_model_name_or_path", classifier=True)
     quantization, trained_on = (model.record.quantization, model.record.input.max_length) if model.record else (None, 0)
     check_quantization(quantization, [config.reward])
     length = _least(longest, config.reward_max_length or trained_on, model.context)

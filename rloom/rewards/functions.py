@@ -65,6 +65,7 @@ class RewardFunctions:
         timeout: float,
         tokens: Mapping[str, str],
         sources: Mapping[str, bytes] | None = None,
+        key: str = "reward_funcs",
     ) -> None:
         """`columns` are the data's columns besides the prompt, each with whether all of its splits have it.
 
@@ -72,7 +73,7 @@ class RewardFunctions:
         """
         self._patchy = {column for column, everywhere in columns.items() if not everywhere}
         self._columns = [column for column in columns if column not in _PROVIDED]
-        self._sources = sources
+        self._sources, self._key = sources, key
         self._functions = [self._load(entry, tokens) for entry in entries]
         self._timeout = timeout
         self._loop = asyncio.new_event_loop()  # one for the whole run: HTTP clients stay bound to their first
@@ -92,7 +93,7 @@ class RewardFunctions:
         if service := service_of(entry):
             return HttpReward(service, self._columns, tokens.get(service.token_env))
         assert not isinstance(entry, RewardService)
-        return load_function(entry, self._sources)
+        return load_function(entry, self._sources, self._key)
 
     def _arguments_of(self, function: Callable[..., Any]) -> list[str]:
         offered = [*_PROVIDED, *self._columns]

@@ -17,11 +17,11 @@ from rloom.errors import UserError, suggest
 _IMPORTED: dict[str, int] = {}  # when each module's file was written
 
 
-def pin(entry: RewardFunc) -> RewardFunc:
+def pin(entry: RewardFunc, key: str = "reward_funcs") -> RewardFunc:
     """Check an entry as far as is possible without running it, and make a file's path absolute."""
     if isinstance(entry, RewardFactory):
-        return RewardFactory(name=pin_name(entry.name), kwargs=entry.kwargs)
-    return pin_name(entry) if isinstance(entry, str) and not service_of(entry) else entry
+        return RewardFactory(name=pin_name(entry.name, key), kwargs=entry.kwargs)
+    return pin_name(entry, key) if isinstance(entry, str) and not service_of(entry) else entry
 
 
 def pin_name(reference: str, key: str = "reward_funcs") -> str:
@@ -44,13 +44,15 @@ def sources_of(entries: Iterable[RewardFunc]) -> dict[str, bytes]:
 
 
 def load_function(
-    entry: str | RewardFactory | Callable[..., Any], sources: Mapping[str, bytes] | None = None
+    entry: str | RewardFactory | Callable[..., Any],
+    sources: Mapping[str, bytes] | None = None,
+    key: str = "reward_funcs",
 ) -> Callable[..., Any]:
     if callable(entry):
         return entry
     if isinstance(entry, str):
-        return find_function(entry, sources=sources)
-    factory = find_function(entry.name, sources=sources)
+        return find_function(entry, key, sources)
+    factory = find_function(entry.name, key, sources)
     try:
         function = factory(**entry.kwargs)
     except Exception as error:

@@ -40,7 +40,7 @@ class Scorer:
             with self._turn():
                 scores[readable] = self.model.measure([row for row in rows if row])
         if np.isinf(scores).any():
-            raise RunError("The reward model gave an infinite score. Try `reward.dtype: float32`.")
+            raise RunError(f"The reward model gave an infinite score. Try `{self._spec.role}.dtype: float32`.")
         truncated = sum(entry.truncated for entry in inputs) if self.engine.ranks.rank == 0 else 0
         return ModelScores(by_group(groups, scores), truncated)
 

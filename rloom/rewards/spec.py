@@ -26,6 +26,7 @@ class RewardModelSpec:
     label: int | None = None  # the class whose probability is the score; None for the single raw output
     quantization: Quantization | None = None
     standardized_by: ScoreSpread | None = None
+    role: str = "reward"  # for messages
 
     def formatter(self) -> RewardFormatter:
         return RewardFormatter(load_tokenizer(self.tokenizer_places, self.model.trust_remote_code), self.format)
@@ -33,7 +34,8 @@ class RewardModelSpec:
 
 def find_reward_model(config: ScoringConfig, conversational: bool, policy: PolicySpec | None) -> RewardModelSpec:
     assert config.reward_model_name_or_path is not None
-    model = find_model(config.reward_model_name_or_path, "reward_model_name_or_path", None, config.trust_remote_code)
+    key = f"{config.role}_model_name_or_path"
+    model = find_model(config.reward_model_name_or_path, key, None, config.trust_remote_code)
     architecture, theirs = model.config(), policy.model.config() if policy else None
     # Reward models for TRL's earlier trainers were fed the policy's tokens, and many were saved without a tokenizer.
     same_family = all(getattr(architecture, k, 0) == getattr(theirs, k, 1) for k in ("model_type", "vocab_size"))
@@ -44,7 +46,7 @@ def find_reward_model(config: ScoringConfig, conversational: bool, policy: Polic
     if labels is None:
         kind = "an adapter" if model.adapter else f"a {architecture.architectures[0]}"
         raise UserError(
-            f"`reward_model_name_or_path`: {model.name} is {kind} with no trained scoring head. Name a "
+            f"`{key}`: {model.name} is {kind} with no trained scoring head. Name a "
             "sequence-classification model, or an adapter of `task_type: SEQ_CLS`. `rloom reward` trains either."
         )
     record = read_record(model)
@@ -58,9 +60,10 @@ def find_reward_model(config: ScoringConfig, conversational: bool, policy: Polic
         places,
         input_format,
         len(labels),
-        _label_index(config.reward_label, labels, model.name),
+        _label_index(config.reward_label, labels, model.name, f"{config.role}_label"),
         record.quantization if record else None,
         _recorded_spread(config, model, record) if config.reward_standardize else None,
+        config.role,
     )
 
 
@@ -111,7 +114,9 @@ def _assumed_format(
     if style == "auto":
         style = usual_style(model.config(), conversational and bool(tokenizer.chat_template))
     if style == "chat" and not tokenizer.chat_template:
-        raise UserError(f"`reward_input` is chat, but {model.name} has no chat template. Use `concat` or `pair`.")
+        raise UserError(
+            f"`{config.role}_input` is chat, but {model.name} has no chat template. Use `concat` or `pair`."
+        )
     return InputFormat(
         style=style,
         max_length=min(config.reward_max_length or _NO_LIMIT, longest_input(model, tokenizer)),
@@ -125,7 +130,7 @@ def _recorded_format(
 ) -> InputFormat:
     if config.reward_input not in ("auto", record.input.style):
         raise UserError(
-            f"`reward_input` is {config.reward_input}, but {model.name} was trained on {record.input.style}. "
+            f"`{config.role}_input` is {config.reward_input}, but {model.name} was trained on {record.input.style}. "
             "Remove the key."
         )
     limit = min(config.reward_max_length or record.input.max_length, longest_input(model, tokenizer))
@@ -143,13 +148,13 @@ def _recorded_spread(config: ScoringConfig, model: ModelSpec, record: RewardReco
     return record.scores
 
 
-def _label_index(wanted: str | None, labels: list[str], name: str) -> int | None:
+def _label_index(wanted: str | None, labels: list[str], name: str, key: str) -> int | None:
     if wanted is None:
         if len(labels) > 1:
-            raise UserError(f"{name} has the classes {', '.join(labels)}. Set `reward_label` to the one to reward.")
+            raise UserError(f"{name} has the classes {', '.join(labels)}. Set `{key}` to the one to reward.")
         return None
     for names in (labels, [label.lower() for label in labels], [str(index) for index in range(len(labels))]):
         for spelling in (wanted, wanted.lower()):
             if spelling in names:
                 return names.index(spelling)
-    raise UserError(f"`reward_label` is {wanted!r}, but {name} has {', '.join(labels)}.{suggest(wanted, labels)}")
+    raise UserError(f"`{key}` is {wanted!r}, but {name} has {', '.join(labels)}.{suggest(wanted, labels)}")

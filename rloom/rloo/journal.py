@@ -2,8 +2,9 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
 from typing import Any
 
@@ -15,8 +16,11 @@ from rloom.errors import RunError
 from rloom.records import Group, PerSample
 from rloom.rewards.functions import TrainerState
 from rloom.rewards.scores import TRUNCATED, Scores, join_scores
+from rloom.rloo.adaptive_beta import next_beta
 from rloom.rloo.lesson import Lesson
-from rloom.runs.journal import Goal, Journal
+from rloom.rloo.watch import Alarm, Watch
+from rloom.runs.best import Goal
+from rloom.runs.journal import Journal
 from rloom.runs.reports import Report, prompt_excerpt, response_excerpt
 
 log = logging.getLogger(__name__)
@@ -31,10 +35,14 @@ class RolloutReport(Report):
     scores: Scores
     advantages: PerSample | None = None  # None in an evaluation
     logged_groups: int | None = None  # None: all
+    judged: Scores | None = None  # in an evaluation with judges
+    warnings: Sequence[Alarm] = ()  # a step's, with those of its evaluation
 
     def headline(self, prefix: str = "") -> str:
         kl = self.metrics.get(f"{prefix}kl")
-        return f"reward {self.metrics[f'{prefix}reward']:.3f}" + ("" if kl is None else f"  kl {kl:z.4f}")
+        line = f"reward {self.metrics[f'{prefix}reward']:.3f}" + ("" if kl is None else f"  kl {kl:z.4f}")
+        judges = self.judged.by_reward if self.judged else {}
+        return line + "".join(f"  judge {name} {_mean(values):.3f}" for name, values in judges.items())
 
     def first_completion(self, group: int) -> str:
         return response_excerpt(self.groups[group].completions[0].text, self.scores.total[group, 0])
@@ -47,7 +55,8 @@ class RolloutReport(Report):
 
     def logged_rows(self) -> dict[str, Iterator[dict[str, Any]]]:
         most = None if self.logged_groups is None else self.logged_groups * self.scores.total.shape[1]
-        return {"completions.jsonl": itertools.islice(self._sample_rows(), most)}
+        warnings = {"warnings.jsonl": map(asdict, self.warnings)} if self.warnings else {}
+        return {"completions.jsonl": itertools.islice(self._sample_rows(), most), **warnings}
 
     def _sample_rows(self) -> Iterator[dict[str, Any]]:
         for flat, at in enumerate(np.ndindex(self.scores.total.shape)):
@@ -65,28 +74,80 @@ class RolloutReport(Report):
                 "rewards": {name: values[at] for name, values in self.scores.by_reward.items()},
             }
             extras = {name: values[flat] for name, values in self.scores.columns.items()}
+            if self.judged:
+                row["judges"] = {name: values[at] for name, values in self.judged.by_reward.items()}
+                extras |= {f"judges/{name}": values[flat] for name, values in self.judged.columns.items()}
             yield row | ({"extra": extras} if extras else {})
 
 
 class RolloutJournal(Journal):
-    def __init__(self, config: RlooConfig, prompts: int, evaluates: bool) -> None:
-        super().__init__(
-            config, Fraction(prompts, config.prompts_per_step), evaluates, "completions/tokens", Goal("eval_reward")
-        )
+    config: RlooConfig
+    beta: float  # for the next step
+
+    def __init__(
+        self, config: RlooConfig, prompts: int, evaluates: bool, judge: str | None = None, conversational: bool = False
+    ) -> None:
+        """If there is a `judge`, its score says which evaluation was the best."""
+        self._conversational = conversational
+        self._said: set[str] = set()  # a recovery leaves it alone, so steps that are done again repeat no warning
+        goal = Goal(f"eval_judges/{judge}/mean" if judge else "eval_reward")
+        super().__init__(config, Fraction(prompts, config.prompts_per_step), evaluates, "completions/tokens", goal)
         self._logged_groups = config.num_logged_groups
         self._uses_vllm = config.rollout.engine == "vllm"
         # vLLM gives its log-probs after `top_k` and `top_p`.
         self._same_distribution = not (self._uses_vllm and (config.top_k or config.top_p < 1))
         self._has_warned_of_sampler = False
 
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"beta": {"start": self.config.beta, "next": self.beta}, "watch": self._watch.state()}
+
+    def restore(self, state: Mapping[str, Any], is_own: bool = True) -> None:
+        super().restore(state, is_own)
+        config, stored = self.config, state.get("beta", {})
+        # Whoever goes on with another `beta`, or without `target_kl`, means that one.
+        self.beta = stored["next"] if config.target_kl and stored.get("start") == config.beta else config.beta
+        self._watch = Watch(config, self._conversational, state.get("watch"))
+        self._alarms: list[Alarm] = []
+        if not is_own:  # they are in the other run's log
+            self._watch.forget_alarms()
+
+    def forget_evaluations(self) -> None:
+        super().forget_evaluations()
+        self._watch.forget_evaluations()
+
+    def record_evaluation(self, report: Report) -> None:
+        assert isinstance(report, RolloutReport)
+        super().record_evaluation(report)
+        if report.judged:
+            self._alarms = self._watch.after_evaluation(report.step, report.scores.total, report.judged.by_reward)
+
+    def record_step(self, report: Report) -> Report:
+        report = super().record_step(report)
+        assert isinstance(report, RolloutReport)
+        metrics = report.metrics
+        if self.config.mask_truncated_completions and metrics["completions/clipped_ratio"] == 1:
+            metrics = metrics | dict.fromkeys(("kl", "kl_per_sequence", "entropy"), math.nan)  # 0 for want of tokens
+        self.beta = next_beta(self.beta, metrics.get("kl_per_sequence", math.nan), self.config)
+        alarms, self._alarms = self._alarms + self._watch.after_step(report.step, metrics), []
+        for alarm in alarms:
+            if alarm.kind not in self._said:
+                log.warning("%s", alarm.message)
+            self._said.add(alarm.kind)
+        return replace(report, warnings=alarms)
+
     def trainer_state(self, finished_steps: int) -> TrainerState:
         return TrainerState(finished_steps, self.steps, self.epoch(finished_steps))
 
-    def evaluation(self, step: int, groups: Sequence[Group], scores: Scores, kl: PerSample | None) -> RolloutReport:
+    def evaluation(
+        self, step: int, groups: Sequence[Group], scores: Scores, kl: PerSample | None, judged: Scores | None
+    ) -> RolloutReport:
         metrics = _rollout_metrics(groups, scores)
         if kl is not None:
             metrics |= {"kl": float(kl.sum() / records.lengths(groups).sum()), "kl_per_sequence": float(kl.mean())}
-        return RolloutReport(step, {f"eval_{name}": value for name, value in metrics.items()}, groups, scores)
+        if judged is not None:
+            metrics |= {f"judges/{name}": value for name, value in (judged.metrics | _each_reward(judged)).items()}
+        figures = {f"eval_{name}": value for name, value in metrics.items()}
+        return RolloutReport(step, figures, groups, scores, judged=judged)
 
     def rollout(self, step: int, parts: Sequence[tuple[Sequence[Group], Scores]], lesson: Lesson) -> RolloutReport:
         shards, scored = zip(*parts, strict=True)
@@ -136,9 +197,7 @@ def _rollout_metrics(groups: Sequence[Group], scores: Scores) -> dict[str, float
     """The figures that training and evaluation share, under TRL's names."""
     lengths, ended = records.lengths(groups), records.ended(groups)
     metrics = {"reward": _mean(scores.total), "reward_std": _std(scores.total)}
-    for name, values in scores.by_reward.items():
-        metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = _mean(values), _std(values)
-        metrics[f"rewards/{name}/missing"] = int(np.isnan(values).sum())
+    metrics |= {f"rewards/{name}": value for name, value in _each_reward(scores).items()}
     return (
         scores.metrics
         | metrics
@@ -153,6 +212,14 @@ def _rollout_metrics(groups: Sequence[Group], scores: Scores) -> dict[str, float
             "completions/tokens": int(lengths.sum()),
         }
     )
+
+
+def _each_reward(scores: Scores) -> dict[str, float]:
+    metrics = {}
+    for name, values in scores.by_reward.items():
+        metrics[f"{name}/mean"], metrics[f"{name}/std"] = _mean(values), _std(values)
+        metrics[f"{name}/missing"] = int(np.isnan(values).sum())
+    return metrics
 
 
 def _mean(values: PerSample) -> float:

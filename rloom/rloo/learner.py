@@ -23,6 +23,7 @@ class _Rollout:
     groups: Sequence[Group]
     scores: PerSample
     reference: PerSample | None  # log pi_ref, summed over each completion
+    beta: float  # the step's, which with `target_kl` is not the config's
     trained: SampleMask
     weigh: ImportanceWeights | None
 
@@ -36,9 +37,11 @@ class Learner:
         self._parts: list[_Rollout] = []
         self._measured: list[Measures] = []
 
-    def take(self, groups: Sequence[Group], scores: PerSample, reference: PerSample | None, step_size: int) -> None:
+    def take(
+        self, groups: Sequence[Group], scores: PerSample, reference: PerSample | None, step_size: int, beta: float
+    ) -> None:
         """Some whole groups of a step of `step_size` completions. With one update, their gradient is taken now."""
-        rollout = self._rollout(groups, scores, reference)
+        rollout = self._rollout(groups, scores, reference, beta)
         self._parts.append(rollout)
         if self._config.updates_per_step == 1:
             early, everything = self._split_groups(rollout), records.every_sample(groups)
@@ -70,15 +73,17 @@ class Learner:
             metrics["sampling/importance_ess"] = old.effective_tokens / tokens
         if rollout.reference is not None:
             kl = self._kl(rollout, old).sum()
-            metrics |= {"kl": kl / tokens, "kl_per_sequence": kl / max(1, rollout.trained.sum())}
+            metrics |= {"kl": kl / tokens, "kl_per_sequence": kl / max(1, rollout.trained.sum()), "beta": rollout.beta}
         return Lesson(self._scaled_advantages(rollout, old)[1], metrics)
 
-    def _rollout(self, groups: Sequence[Group], scores: PerSample, reference: PerSample | None) -> _Rollout:
+    def _rollout(
+        self, groups: Sequence[Group], scores: PerSample, reference: PerSample | None, beta: float
+    ) -> _Rollout:
         config = self._config
         trained = records.ended(groups) if config.mask_truncated_completions else records.every_sample(groups)
         off_policy = config.max_staleness or config.rollout.engine == "vllm"
         weigh = ImportanceWeights(config.importance_cap) if off_policy else None
-        return _Rollout(groups, scores, reference, trained, weigh)
+        return _Rollout(groups, scores, reference, beta, trained, weigh)
 
     def _whole_step(self) -> tuple[_Rollout, Measures | None]:
         """With what its parts' passes measured, if they have been made."""
@@ -86,7 +91,7 @@ class Learner:
         joined = partial(records.in_step_order, [part.groups for part in parts])
         reference = None if parts[0].reference is None else joined([part.reference for part in parts])
         groups = records.join_shards(part.groups for part in parts)
-        rollout = self._rollout(groups, joined([part.scores for part in parts]), reference)
+        rollout = self._rollout(groups, joined([part.scores for part in parts]), reference, parts[0].beta)
         if not measured:
             return rollout, None
         return rollout, Measures(joined([own.values.swapaxes(0, 1) for own in measured]).swapaxes(0, 1))
@@ -136,7 +141,7 @@ class Learner:
         return np.where(rollout.trained, old.logprob - rollout.reference, 0.0)
 
     def _advantages(self, rollout: _Rollout, old: Measures) -> PerSample:
-        return objective.leave_one_out(rollout.scores - self._config.beta * self._kl(rollout, old))
+        return objective.leave_one_out(rollout.scores - rollout.beta * self._kl(rollout, old))
 
     def _figures(self, log_ratio: PerSample, advantages: PerSample) -> dict[str, float]:
         losses = objective.clipped_loss(torch.from_numpy(log_ratio), torch.from_numpy(advantages), *self._bounds)

@@ -41,8 +41,8 @@ class Policy:
             )
 
     def learn(self, groups: Sequence[Group], scores: PerSample, reference: PerSample | None) -> Lesson:
-        """A whole step at once."""
-        self.learner.take(groups, scores, reference, scores.size)
+        """A whole step at once, at the config's `beta`."""
+        self.learner.take(groups, scores, reference, scores.size, self._setup.config.beta)
         return self.learner.update()
 
     def logprobs(self, groups: Sequence[Group], as_reference: bool = False) -> PerSample:

@@ -9,8 +9,10 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from rloom.config.judges import judging
 from rloom.config.rloo import RlooConfig
 from rloom.config.roles import has_reference_workers
+from rloom.config.scoring import ScoringConfig
 from rloom.data.prompts import PromptSet, load_prompts
 from rloom.errors import UserError
 from rloom.models.spec import ModelSpec
@@ -35,6 +37,16 @@ from rloom.training.preparation import check_trainable, following_adapter
 
 log = logging.getLogger(__name__)
 
+_FEW_JUDGED = 32
+
+
+@dataclass(frozen=True)
+class JudgeSetup:
+    """All that the judge model's workers are told."""
+
+    config: ScoringConfig
+    reward_model: RewardModelSpec | None
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -48,10 +60,15 @@ class Setup:
     stop_ids: tuple[int, ...]
     longest_sequence: int  # prompt and completion, in tokens
     columns: dict[str, bool]  # the data's other columns, and whether training and held-out data both have each
+    judge_model: RewardModelSpec | None
+    held_out_columns: tuple[str, ...]
 
     @property
     def shares_reference(self) -> bool:
         return self.config.beta > 0 and self.reference is None
+
+    def for_judge_model(self) -> JudgeSetup:
+        return JudgeSetup(judging(self.config), self.judge_model)
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return tokenizers.load_tokenizer(self.tokenizer_places, self.config.trust_remote_code)
@@ -70,14 +87,27 @@ class Data:
 
     @cached_property
     def checksum(self) -> str:
-        return checksum_of((prompt.token_ids, [prompt.content, prompt.columns]) for prompt in self.train.prompts)
+        return _checksum(self.train)
+
+    @cached_property
+    def held_out_checksum(self) -> str:
+        return _checksum(self.held_out)
+
+    @property
+    def conversational(self) -> bool:
+        return any(not isinstance(prompt.content, str) for prompt in self.train.prompts)
+
+
+def _checksum(part: PromptSet) -> str:
+    return checksum_of((prompt.token_ids, [prompt.content, prompt.columns]) for prompt in part.prompts)
 
 
 def prepare(
     config: RlooConfig, train_dataset: Iterable[Any] | None = None, eval_dataset: Iterable[Any] | None = None
 ) -> tuple[Setup, Data]:
     config = with_absolute_paths(config)
-    config = config.model_copy(update={"reward_funcs": [pin(entry) for entry in config.reward_funcs]})
+    keys = ("reward_funcs", "eval_reward_funcs")
+    config = config.model_copy(update={key: [pin(entry, key) for entry in getattr(config, key)] for key in keys})
     policy = find_causal(
         config.model_name_or_path, "model_name_or_path", config.model_revision, config.trust_remote_code
     )
@@ -101,16 +131,19 @@ def prepare(
     epochs_in_steps = math.ceil(config.num_train_epochs * len(train.prompts) / config.prompts_per_step)
     config = config.model_copy(update={"max_steps": config.max_steps or epochs_in_steps})
     longest = max(len(prompt.token_ids) for prompt in prompts) + config.max_completion_length
-    reward = (
-        find_reward_model(config, conversational, PolicySpec(policy, places))
-        if config.reward_model_name_or_path
-        else None
+    reward, judge = (
+        find_reward_model(own, conversational, PolicySpec(policy, places)) if own.reward_model_name_or_path else None
+        for own in (config, judging(config))
     )
-    _announce(config, train, held_out, limit, stop_ids, reward)
+    if config.has_judges:
+        _check_judges(config, held_out)
+    _announce(config, train, held_out, limit, stop_ids, reward, judge)
     parts = [{name for prompt in part.prompts for name in prompt.columns} for part in (train, held_out) if part.prompts]
     columns = {name: all(name in part for part in parts) for name in sorted(set().union(*parts))}
     _warn_of_unread_chat(columns, conversational)
-    setup = Setup(config, policy, reference, reward, places, stop_ids, longest, columns)
+    setup = Setup(
+        config, policy, reference, reward, places, stop_ids, longest, columns, judge, tuple(sorted(parts[-1]))
+    )
     return setup, Data(train, held_out, tokenizer)
 
 
@@ -129,6 +162,24 @@ def _find_reference(config: RlooConfig, policy: ModelSpec, tokenizer: PreTrained
     return reference
 
 
+def _check_judges(config: RlooConfig, held_out: PromptSet) -> None:
+    key = "eval_reward_model_name_or_path" if config.eval_reward_model_name_or_path else "eval_reward_funcs"
+    if not held_out.prompts:
+        raise UserError(
+            f"`{key}` names a judge, but there are no held-out prompts for it to score. "
+            "Set `eval_steps`, which holds some out, or `eval_dataset_name`."
+        )
+    models = [(own.reward_model_name_or_path, own.reward_label) for own in (config, judging(config))]
+    if (models[0][0] and models[0] == models[1]) or any(own in config.reward_funcs for own in config.eval_reward_funcs):
+        log.warning("A judge is also a training reward, so it cannot tell whether that reward is gamed.")
+    if config.eval_steps is None:
+        log.info("The judges see only the start and the end of the run. Set `eval_steps` to hear from them sooner.")
+    if (judged := len(held_out.prompts) * config.num_generations_eval) < _FEW_JUDGED:
+        log.info(
+            "With %d completions to judge, a gamed reward may pass for noise. Raise `num_generations_eval`.", judged
+        )
+
+
 def _warn_of_unread_chat(columns: Collection[str], conversational: bool) -> None:
     if "messages" in columns and not conversational:
         log.warning("`prompt` is read, as plain text. For the chat template, set `columns: {messages: messages}`.")
@@ -144,6 +195,7 @@ def _announce(
     limit: int | None,
     stop_ids: tuple[int, ...],
     reward: RewardModelSpec | None,
+    judge: RewardModelSpec | None,
 ) -> None:
     log.info(
         "%d prompts to train on, %d held out; %s steps.", len(train.prompts), len(held_out.prompts), config.max_steps
@@ -164,3 +216,5 @@ def _announce(
         log.warning("There is no stop token, so every completion runs to `max_completion_length`.")
     if reward is not None:
         log.info("The reward model reads its input as `%s`.", reward.format.style)
+    if judge is not None:
+        log.info("The judge model reads its input as `%s`.", judge.format.style)

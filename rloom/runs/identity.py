@@ -26,6 +26,7 @@ _KINDS: dict[str, Kind | Literal["argument"]] = {
     "dataset_name": "data",
     "eval_dataset_name": "data",
     "reward_funcs": "function",
+    "eval_reward_funcs": "function",
     "compute_metrics": "function",
     "function": "function",
 }

@@ -1,31 +1,22 @@
 """The coordinator's book-keeping: when to evaluate, how long things took, and the summary so far."""
 
-import json
 import logging
 import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any, TypeVar
 
 from rloom.config.schema import TrainingConfig
 from rloom.errors import RunError
-from rloom.runs.json_text import to_json
+from rloom.runs.best import Goal, is_out_of_patience, without_best, without_evaluations
 from rloom.runs.reports import Report
 from rloom.runs.timeline import COORDINATOR, Span
 
 log = logging.getLogger(__name__)
 Item = TypeVar("Item")
-
-
-@dataclass(frozen=True)
-class Goal:
-    """The figure that says which evaluation was the best."""
-
-    metric: str
-    sign: int = 1  # -1 if less is better
 
 
 class Journal:
@@ -38,25 +29,36 @@ class Journal:
         goal: Goal,
         evaluates_first: bool = True,
     ) -> None:
-        """`tokens` names the metric that holds a step's tokens."""
+        """`tokens` names the metric that holds a step's tokens. A goal that the user names is checked at step 0."""
         assert config.max_steps is not None
         self.config, self.steps = config, config.max_steps
         self._steps_per_epoch, self._tokens = steps_per_epoch, tokens
-        self._evaluates, self._evaluates_first = evaluates, evaluates_first
-        self._goal = goal
+        self._evaluates, self._evaluates_first = evaluates, evaluates_first or bool(config.metric_for_best_model)
+        self.goal = goal.unless_overruled(config)
         self._phases: list[Span] = []
         self.restore({})
 
     def state(self) -> dict[str, Any]:
         """For a checkpoint."""
-        return json.loads(to_json(self.summary))
+        return {"summary": self.summary}
 
-    def restore(self, state: Mapping[str, Any], keeps_best: bool = True) -> None:
-        kept = {name: value for name, value in state.items() if keeps_best or not name.startswith("best_")}
-        self.summary: dict[str, Any] = {"train_time": 0.0} | {k: math.nan if v is None else v for k, v in kept.items()}
+    def restore(self, state: Mapping[str, Any], is_own: bool = True) -> None:
+        """Unless the checkpoint `is_own`, the best one is in another run's folder."""
+        kept = _summary_in(state)
+        self.summary: dict[str, Any] = {"train_time": 0.0} | (kept if is_own else without_best(kept))
         self._since_last_step: dict[str, float] = {}
         self._skipped_in_a_row = 0
         self.start_clock()
+
+    def forget_evaluations(self) -> None:
+        self.summary = without_evaluations(self.summary)
+
+    def show_evaluation_of(self, state: Mapping[str, Any]) -> None:
+        self.summary |= {name: value for name, value in _summary_in(state).items() if name.startswith("eval_")}
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        return is_out_of_patience(self.summary, self.config)
 
     def start_clock(self) -> None:
         self._step_ended = time.perf_counter()
@@ -111,13 +113,12 @@ class Journal:
             yield item
 
     def record_evaluation(self, report: Report) -> None:
+        value = self.goal.value_in(report.metrics)
         if report.step == 0:
             self.summary |= {f"initial_{name}": value for name, value in report.metrics.items()}
         else:
             self._since_last_step |= report.metrics
-            goal, value = self._goal, report.metrics[self._goal.metric]
-            if goal.sign * value > goal.sign * self.summary.get(f"best_{goal.metric}", -goal.sign * math.inf):
-                self.summary |= {"best_step": report.step, f"best_{goal.metric}": value}
+            self.summary |= self.goal.tally(self.summary, report.step, value, self.config.early_stopping_threshold)
 
     def record_step(self, report: Report) -> Report:
         """The report, with the times and with the figures of the step's evaluation."""
@@ -135,3 +136,7 @@ class Journal:
         self.summary |= {name: value for name, value in metrics.items() if not name.startswith("time/")}
         self.summary |= {"steps": report.step, "train_time": self.summary["train_time"] + train_time}
         return replace(report, metrics=metrics)
+
+
+def _summary_in(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: math.nan if value is None else value for name, value in state.get("summary", {}).items()}

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 PROGRESS = "progress"
 EVALUATIONS = ("eval_completions.jsonl", "eval_scores.jsonl")
 # By name, since a pattern would also take a user's `eval_prompts.jsonl`.
-_REWOUND = ("metrics.jsonl", "completions.jsonl", *EVALUATIONS)
+_REWOUND = ("metrics.jsonl", "completions.jsonl", "warnings.jsonl", *EVALUATIONS)
 
 
 @dataclass(frozen=True)

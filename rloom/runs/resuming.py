@@ -12,6 +12,7 @@ from rloom.config.loading import dump_config
 from rloom.config.schema import TrainingConfig
 from rloom.errors import UserError
 from rloom.runs import stores
+from rloom.runs.best import is_out_of_patience
 from rloom.runs.folder import TRAINING_RECORD, RunFolder
 from rloom.runs.identity import Identity, differences, identity_of
 from rloom.runs.json_text import to_json
@@ -25,24 +26,41 @@ FORMAT_VERSION = 1
 # The rows that are trained on have a checksum of their own, wherever they came from.
 _SOURCES = {"dataset_name": None, "eval_dataset_name": None}
 # These say how long a run is or how it is watched, and leave its gradients alone.
-_FREE = re.compile(r"max_steps|num_train_epochs|eval_steps|compute_metrics|.*_eval(_prompts)?|num_logged_groups")
+_FREE = re.compile(
+    r"max_steps|num_train_epochs|eval_steps|compute_metrics|.*_eval(_prompts)?|num_logged_groups|held_out|judge commits"
+    r"|eval_reward[_.].*|early_stopping_.*|metric_for_best_model|greater_is_better|load_best_model_at_end"
+)
+# These decide what an evaluation says of given weights, and which is the best.
+_YARDSTICK = re.compile(
+    r"held_out|judge commits|(eval_)?reward_.*|compute_metrics|metric_for_best_model|greater_is_better"
+    r"|num_generations_eval|seed|temperature|top_[kp]|max_completion_length|stop_token.*|missing_eos_penalty"
+)
 _PRECISIONS = ("dtype", "reward.dtype")
 
 
-def sources_of(data: str, *models: ModelSpec | None) -> Identity:
-    """What a config only names: the checksum of the rows that are trained on, and the commits of models on the Hub."""
-    places = [place for model in models if model for place in model.tokenizer_places]
-    return {"data": data} | {f"commit of {name}": commit for name, commit in places if commit}
+def sources_of(
+    data: str, *models: ModelSpec | None, held_out: str | None = None, judge: ModelSpec | None = None
+) -> Identity:
+    """What a config only names: the checksums of the training and the held-out rows, and the commits of Hub models."""
+
+    def commits(*models: ModelSpec | None) -> Identity:
+        places = [place for model in models if model for place in model.tokenizer_places]
+        return {f"commit of {name}": commit for name, commit in places if commit}
+
+    watched = {"held_out": held_out, "judge commits": commits(judge)}
+    return {"data": data} | commits(*models) | {key: value for key, value in watched.items() if value}
 
 
-def training_identity(config: TrainingConfig, sources: Identity) -> Identity:
-    own = {
-        key: value for key, value in identity_of(config.model_copy(update=_SOURCES)).items() if not _FREE.fullmatch(key)
-    }
-    return json.loads(to_json({"command": config.command} | sources | own))
+def identities(config: TrainingConfig, sources: Identity) -> tuple[Identity, Identity]:
+    """The run's identity, which decides its gradients; and its yardstick, by which its evaluations compare."""
+    whole = json.loads(to_json({"command": config.command} | sources | identity_of(config.model_copy(update=_SOURCES))))
+    return (
+        {key: value for key, value in whole.items() if not _FREE.fullmatch(key)},
+        {key: value for key, value in whole.items() if _YARDSTICK.fullmatch(key)},
+    )
 
 
-def finished_summary(config: TrainingConfig, identity: Identity) -> dict[str, Any] | None:
+def finished_summary(config: TrainingConfig, identity: Identity, yardstick: Identity) -> dict[str, Any] | None:
     """That of the folder's run, if it needs nothing more. Raises if this job may not go on with it. Writes nothing."""
     assert config.output_dir is not None and config.max_steps is not None
     folder = RunFolder(stores.location(config.output_dir))
@@ -55,7 +73,11 @@ def finished_summary(config: TrainingConfig, identity: Identity) -> dict[str, An
                 "Upgrade, or set another `output_dir`."
             )
         _check_same(config, record["identity"], identity, folder.path)
-    if summary is not None and summary.get("steps") == config.max_steps and (folder.path / "final").exists():
+    if (
+        summary is not None
+        and _ends_as_asked(config, yardstick, record or {}, summary)
+        and (folder.path / "final").exists()
+    ):
         return summary
     if summary is not None and not checkpoints:
         raise UserError(
@@ -78,13 +100,18 @@ def finished_summary(config: TrainingConfig, identity: Identity) -> dict[str, An
     return None
 
 
-def take_over(folder: RunFolder[UPath], config: TrainingConfig, identity: Identity) -> None:
+def take_over(folder: RunFolder[UPath], config: TrainingConfig, identity: Identity, yardstick: Identity) -> None:
     """Under the folder's lock, once `finished_summary` has let the job go on."""
     if earlier := folder.read_json(TRAINING_RECORD):
-        folder.retire_final(earlier.get("max_steps", 0))
+        folder.retire_final(earlier.get("final_step", earlier.get("max_steps", 0)))
     record = {"format_version": FORMAT_VERSION, "identity": identity, "max_steps": config.max_steps}
-    folder.write_json(TRAINING_RECORD, record)
+    folder.write_json(TRAINING_RECORD, record | {"yardstick": yardstick, "ends_with_best": config.ends_with_best})
     folder.write_config(dump_config(config))
+
+
+def note_final_step(folder: RunFolder[UPath], step: int) -> None:
+    """Whose weights `final/` is about to hold, and so the name that it gets if the run goes on."""
+    folder.write_json(TRAINING_RECORD, (folder.read_json(TRAINING_RECORD) or {}) | {"final_step": step})
 
 
 def outside_checkpoint(config: TrainingConfig) -> Checkpoint | None:
@@ -100,6 +127,15 @@ def outside_checkpoint(config: TrainingConfig) -> Checkpoint | None:
         return read_manifest(folder, int(step[1]))
     except Damaged as fault:
         raise UserError(f"`resume_from_checkpoint` is damaged: {fault}") from None
+
+
+def _ends_as_asked(config: TrainingConfig, yardstick: Identity, record: Identity, summary: dict[str, Any]) -> bool:
+    assert config.max_steps is not None
+    if record.get("ends_with_best", False) != config.ends_with_best:
+        return False
+    if not summary.get("stopped_early") or summary["steps"] >= config.max_steps:
+        return summary.get("steps") == config.max_steps
+    return record.get("yardstick") == yardstick and is_out_of_patience(summary, config)
 
 
 def _has_steps(path: UPath) -> bool:

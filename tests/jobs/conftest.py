@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from actors import ranking
-from actors.roles import start_workers
+from actors.roles import roles_needed, start_workers
 from actors.sft import start_workers as start_sft
 from cluster.connection import private_ray
 from jobs import reward, sft
@@ -54,13 +54,16 @@ def train(cluster, base, tmp_path_factory):
     def run(workers=1, config=base, callbacks=(), **changes):
         if workers not in pools:
             sizes = {f"{role}.workers": workers for role in ("policy", "reference", "reward", "rollout")}
-            everything = load_config(RlooConfig, base, sizes, {"reward_funcs": "a:b", "reward_func_workers": workers})
+            others = {"reward_funcs": "a:b", "reward_func_workers": workers}
+            if workers == 1:  # only this pool has judges
+                others |= {"eval_reward_model_name_or_path": base["reward_model_name_or_path"]}
+                others |= {"eval_reward_funcs": "a:c", "eval_dataset_size": 1}
+            everything = load_config(RlooConfig, base, sizes, others)
             pools[workers] = stack.enter_context(start_workers(prepare(everything)[0]))
         record = Run(changes.get("output_dir", runs / str(next(numbers))))
         setup, data = prepare(load_config(RlooConfig, config, changes, {"output_dir": record.folder}))
-        needed = {"policy": True, "reference": setup.reference, "reward": setup.reward_model}
-        needed |= {"reward_funcs": setup.config.reward_funcs, "rollout": setup.config.rollout.workers}
-        run_on({role: pools[workers][role] for role in needed if needed[role]}, setup, data, [record, *callbacks])
+        groups = {role: pools[workers][role] for role in roles_needed(setup)}
+        record.summary = run_on(groups, setup, data, [record, *callbacks]).summary
         return record
 
     with ExitStack() as stack:

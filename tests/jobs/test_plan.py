@@ -257,6 +257,15 @@ def test_the_roles_are_those_that_the_job_starts(base, setup_of, monkeypatch, se
     assert list(planned.roles) == start_workers(setup_of(**settings))
 
 
+def test_a_judge_model_is_planned_and_started_as_a_frozen_role(base, files, setup_of, monkeypatch):
+    monkeypatch.setattr("actors.roles.start_roles", lambda config, actors, *sizes: list(actors))
+    judged = {"eval_reward_model_name_or_path": files.reward, "eval_steps": 1, "eval_reward.workers": 2}
+    planned = Planner(load_config(RlooConfig, base, judged), plan.place).estimate(Cluster((Node(5),))).roles
+    assert list(planned) == start_workers(setup_of(**judged)) == ["policy", "reference", "reward", "eval_reward"]
+    assert planned["eval_reward"].gpus == [3, 4]
+    assert planned["eval_reward"].memory.state == planned["reward"].memory.state
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

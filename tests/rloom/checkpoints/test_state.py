@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from upath import UPath
 
 from rloom.checkpoints import storage
 from rloom.checkpoints.manifest import Damaged
 from rloom.checkpoints.shards import Counts
-from rloom.checkpoints.state import restore, snapshot
+from rloom.checkpoints.state import restore, restore_weights, snapshot
 from rloom.errors import RunError, UserError
 from rloom.training import zero
 from tests.rloom.checkpoints.saving import LAYOUTS, Odd, assert_same, engine_of, held, save, train, working_weights
@@ -45,6 +46,16 @@ def test_a_restored_engine_goes_on_bit_for_bit(alone, store, layout):
     assert train(resumed, 2) == train(unbroken, 2)
     assert held(resumed) == held(unbroken)
     assert_same(working_weights(resumed), working_weights(unbroken))
+
+
+@pytest.mark.parametrize("layout", EVERY, ids=str)
+def test_a_trained_engine_goes_back_to_earlier_weights(alone, tmp_path, layout):
+    engine = engine_of(Odd(), alone, *layout)
+    train(engine, 1)
+    checkpoint, weights = save(engine, UPath(tmp_path)), working_weights(engine)
+    train(engine, 2)
+    restore_weights(engine, checkpoint)
+    assert_same(working_weights(engine), weights)
 
 
 @pytest.mark.parametrize("layout", EVERY, ids=str)

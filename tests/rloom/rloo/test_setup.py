@@ -1,5 +1,6 @@
 import pytest
 
+from rloom.errors import UserError
 from tests import tiny
 
 
@@ -34,6 +35,35 @@ def test_a_chat_template_can_come_from_a_file_and_take_variables(setup_of, tmp_p
     rows = tiny.write_jsonl(tmp_path / "chat.jsonl", [{"prompt": [{"role": "user", "content": "we"}]}])
     setup = setup_of(dataset_name=rows, chat_template_path=tmp_path / "t.jinja", chat_template_kwargs={"n": 5})
     assert setup.longest_sequence == 1 + 1 + 5 + 8
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"eval_reward_funcs": "a:b"}, "`eval_reward_funcs` names a judge, but there are no held-out prompts"),
+        ({"eval_reward_funcs": "a:b", "eval_steps": 0}, "`eval_steps` is 0"),
+        ({"eval_reward_funcs": "nowhere.py:b", "eval_steps": 1}, "`eval_reward_funcs`: there is no file"),
+        ({"eval_reward_funcs": "http://me:secret@localhost/", "eval_steps": 1}, "URL in `eval_reward_funcs`"),
+        ({"eval_reward_label": "good"}, "needs `eval_reward_model_name_or_path`"),
+        ({"target_kl": 6, "beta": 0}, "`target_kl` scales `beta`, which is 0"),
+        ({"early_stopping_patience": 2}, "Set `eval_steps`"),
+        ({"early_stopping_patience": 2, "eval_steps": 1, "save_strategy": "no"}, "`save_strategy` is no"),
+        ({"early_stopping_threshold": 0.1}, "needs `early_stopping_patience`"),
+    ],
+)
+def test_a_watch_that_cannot_work_is_refused(setup_of, changes, message):
+    with pytest.raises(UserError, match=message):
+        setup_of(**changes)
+
+
+def test_a_judge_model_has_its_own_label_and_input(setup_of, tmp_path):
+    model = tiny.save(tmp_path, tiny.classifier(num_labels=2), tiny.encoder_tokenizer())
+    judged = {"eval_reward_model_name_or_path": model, "eval_steps": 1, "eval_reward_input": "pair"}
+    with pytest.raises(UserError, match="Set `eval_reward_label`"):
+        setup_of(**judged)
+    setup = setup_of(**judged, eval_reward_label=1)
+    read = [(own.label, own.format.style) for own in (setup.reward_model, setup.judge_model)]
+    assert read == [(None, "concat"), (1, "pair")]
 
 
 def test_lora_settings_without_use_peft_are_pointed_out(setup_of, caplog):

@@ -71,7 +71,7 @@ def test_a_step_in_parts_in_any_order_is_the_whole_step(policy_of, settings):
     start = oracles.weights(whole.model.model)
     expected = whole.learn(groups, scores, reference)
     for part in ([1], [0, 2]):
-        parted.learner.take([groups[at] for at in part], scores[part], reference[part], 9)
+        parted.learner.take([groups[at] for at in part], scores[part], reference[part], 9, 0.1)
     lesson = parted.learner.update()
     np.testing.assert_allclose(lesson.advantages, expected.advantages, atol=1e-5)
     assert lesson.metrics == pytest.approx(expected.metrics, rel=1e-4, abs=1e-5)
