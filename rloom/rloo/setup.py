@@ -37,7 +37,7 @@ from rloom.training.preparation import check_trainable, following_adapter
 
 log = logging.getLogger(__name__)
 
-_FEW_JUDGED = 32
+_FEW_JUDGED = 64
 
 
 @dataclass(frozen=True)
