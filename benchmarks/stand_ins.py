@@ -76,7 +76,9 @@ class Frozen(StandIn):
 
 
 class Policy(StandIn):
-    def accumulate(self, scores: PerSample, reference: PerSample, step_size: int, *shards: list[Group]) -> None:
+    def accumulate(
+        self, scores: PerSample, reference: PerSample, step_size: int, beta: float, *shards: list[Group]
+    ) -> None:
         time.sleep(self._setup.training * scores.size / step_size)
 
     def update(self) -> Lesson:

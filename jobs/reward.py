@@ -11,7 +11,8 @@ from jobs.training import finished, settings_of, train
 from rloom.config.loading import ConfigSource
 from rloom.config.reward import RewardConfig
 from rloom.data.order import rows_for_step, steps_per_epoch
-from rloom.runs.journal import Goal, Journal
+from rloom.runs.best import Goal
+from rloom.runs.journal import Journal
 from rloom.runs.model_card import CardText, model_card
 from rloom.runs.reports import Callback, Report, Result
 
@@ -100,7 +101,7 @@ def run_on(workers: Mapping[str, WorkerGroup], setup: Setup, data: Data, callbac
 def _sources(setup: Setup, data: Data) -> Identity:
     from rloom.runs.resuming import sources_of
 
-    return sources_of(data.checksum, setup.model)
+    return sources_of(data.checksum, setup.model, held_out=data.held_out_checksum)
 
 
 if __name__ == "__main__":

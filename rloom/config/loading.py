@@ -55,6 +55,7 @@ def check_key(schema: type[CommandConfig], key: str) -> None:
         return
     known = [*options(schema), *ALIASES[schema].keys]
     in_a_role = sorted(name for name in options(schema) if name.endswith(f".{key.rpartition('.')[2]}"))
+    in_a_role.sort(key=lambda name: name.startswith("eval_"))  # a judge is the least likely to be meant
     hint = suggest(key, in_a_role[:1] or known, cutoff=0)
     if owners := [other.command for other in ALIASES if key in options(other) or key in roles_of(other)]:
         raise UserError(f"`{key}` is a key of `rloom {owners[0]}`, not of `rloom {schema.command}`.{hint}")
@@ -115,7 +116,8 @@ def _service_problems(details: list[ErrorDetails]) -> dict[str, str]:
     faults = {d["loc"][3]: d["msg"] for d in details if d["loc"][2:3] == ("RewardService",) and len(d["loc"]) > 3}
     if not faults or "url" in faults:
         return {}
-    return {"reward_funcs": "\n".join(f"`reward_funcs`, at `{key}`: {text}." for key, text in faults.items())}
+    owner = next(str(d["loc"][0]) for d in details if d["loc"][2:3] == ("RewardService",))
+    return {owner: "\n".join(f"`{owner}`, at `{key}`: {text}." for key, text in faults.items())}
 
 
 def _key(schema: type[CommandConfig], detail: ErrorDetails) -> str:
@@ -131,7 +133,7 @@ def _explain(schema: type[CommandConfig], detail: ErrorDetails) -> str:
         return f"`{key}`: {message}"
     if detail["type"] == "missing" and len(detail["loc"]) == 1:
         return f"`{key}` is not set. {options(schema)[key].help}"
-    if key == "reward_funcs":
+    if key.endswith("reward_funcs"):
         message = "Give `file.py:name`, `module:name`, `{name: ..., kwargs: {...}}`, a URL, or `{url: ...}`."
         return f"`{key}` has an entry that is none of the kinds in docs/rewards.md. {message}"  # it may hold a token
     inner = f" at `{detail['loc'][-1]}`" if key == "policies" and len(detail["loc"]) > 2 else ""

@@ -62,14 +62,20 @@ class Data:
 
     @cached_property
     def checksum(self) -> str:
-        rows = (row for _, row in self.train.entries())
-        return checksum_of(
-            [*(text.token_ids for text in row.texts), [*row.scores, row.margin, row.apo]] for row in rows
-        )
+        return _checksum([self.train])
+
+    @cached_property
+    def held_out_checksum(self) -> str:
+        return _checksum(self.held_out.values())
 
     def accounts(self) -> dict[str, Any]:
         accounts = _accounts([self.train], "")
         return accounts | _accounts(list(self.held_out.values()), "eval_") if self.held_out else accounts
+
+
+def _checksum(sets: Iterable[RankingSet]) -> str:
+    rows = (row for own in sets for _, row in own.entries())
+    return checksum_of([*(text.token_ids for text in row.texts), [*row.scores, row.margin, row.apo]] for row in rows)
 
 
 def prepare(

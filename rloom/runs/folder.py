@@ -86,7 +86,7 @@ def _writable_folder(output_dir: str) -> Path:
 
 def _check_unused(path: Path | UPath, resumes: str | None) -> None:
     # A run that stopped before its first step leaves nothing worth keeping, so its folder may be used again.
-    taken = [name for name in (*_RESULTS, *_SELECTIONS) if (path / name).exists()]
+    taken = [name for name in (*_RESULTS, *_SELECTIONS, "warnings.jsonl") if (path / name).exists()]
     taken += [PROGRESS for name in stores.names_in(path / PROGRESS) if not re.search(r"\.(partial|cut-\d+)$", name)]
     taken += [PROGRESS] * (path / PROGRESS).is_file()
     config = stores.read_if_there(path / "config.yaml")

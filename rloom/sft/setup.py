@@ -48,11 +48,19 @@ class Data:
 
     @cached_property
     def checksum(self) -> str:
-        rows = (self.train.passages([number]) for number in range(len(self.train)))
-        return checksum_of([part for own in row for part in (own.token_ids, own.learned)] for row in rows)
+        return _checksum(self.train)
+
+    @cached_property
+    def held_out_checksum(self) -> str | None:
+        return _checksum(self.held_out) if self.held_out else None
 
     def accounts(self) -> dict[str, Any]:
         return self.train.accounts() | (self.held_out.accounts("eval_") if self.held_out else {})
+
+
+def _checksum(passages: PassageSet) -> str:
+    rows = (passages.passages([number]) for number in range(len(passages)))
+    return checksum_of([part for own in row for part in (own.token_ids, own.learned)] for row in rows)
 
 
 def prepare(

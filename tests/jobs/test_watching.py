@@ -169,6 +169,14 @@ def test_the_best_is_forgotten_when_the_held_out_data_changes(train, function, t
     assert "the earlier best no longer counts:\n  held_out" in caplog.text
 
 
+def test_supervised_jobs_forget_their_best_too(tune, train_reward, tmp_path, caplog):
+    rows = [{"prompt": row["prompt"], "completion": " good"} for row in tiny.prompt_rows(4)]
+    for steps in (1, 2):
+        tune(1, rows, rows[:steps], max_steps=steps, output_dir=tmp_path / "sft")
+        train_reward(held_out=preferences.PAIRS[:steps], max_steps=steps, output_dir=tmp_path / "reward")
+    assert caplog.text.count("the earlier best no longer counts:\n  held_out") == 2
+
+
 def test_sharded_fine_tuning_stops_early_and_survives_the_loss_of_its_best_checkpoint(tune, files, tmp_path, caplog):
     rows = [{"prompt": row["prompt"], "completion": " good film"} for row in tiny.prompt_rows(10)]
     held_out = [row | {"completion": " good soup"} for row in rows]  # they start alike, and then contradict
