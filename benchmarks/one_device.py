@@ -138,7 +138,7 @@ def timings(setup: Setup, data: Data, device: torch.device, steps: int) -> dict[
         prompts = prompts_for_step(data.train.prompts, step + 1, config)
         groups = timed("sampling", policy.sample, prompts, config.num_generations, Stream(config.seed, step))
         scores = np.random.default_rng(step).normal(size=(len(groups), config.num_generations))
-        timed("training pass", policy.learner.take, groups, scores, None, scores.size)
+        timed("training pass", policy.learner.take, groups, scores, None, scores.size, 0.0)
         timed("update", policy.learner.update)
         tokens.append(records.lengths(groups).sum())
     return {phase: (statistics.median(own[1:]), sum(tokens[1:]) / sum(own[1:])) for phase, own in seconds.items()}
