@@ -1,4 +1,4 @@
-# The whole loop on made-up reviews, for a laptop: rloom pipeline --config configs/pipeline-small.yaml
+# The whole loop on made-up reviews, for a laptop: rloom pipeline --config pipeline-small
 vars:
   model: distilbert/distilgpt2
   judge: distilbert/distilbert-base-uncased-finetuned-sst-2-english

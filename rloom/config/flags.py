@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from rloom.config.aliases import ALIASES
 from rloom.config.loading import ConfigSource, check_key
 from rloom.config.options import Option, options
+from rloom.config.recipes import RECIPES
 from rloom.config.schema import CommandConfig
 from rloom.config.yaml_text import parse_yaml
 from rloom.errors import UserError
@@ -33,7 +34,8 @@ def parse_flags(
 ) -> list[ConfigSource]:
     """The sources of settings that a command line names: its config file, if any, then its flags."""
     parser, known = _Parser(prog, description), options(schema)
-    parser.add_argument("--config", metavar="FILE", help="A YAML file of these keys. Flags override it.")
+    purpose = f"A YAML file of these keys, or the name of a recipe in {RECIPES}. Flags override it."
+    parser.add_argument("--config", metavar="FILE", help=purpose.replace("%", "%%"))
     subjects = dict.fromkeys(option.subject for option in known.values())
     groups = {subject: parser.add_argument_group(subject) for subject in subjects}
     for key, option in known.items():

@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from rloom.config.aliases import ALIASES
 from rloom.config.options import options
+from rloom.config.recipes import find_config
 from rloom.config.schema import CommandConfig
 from rloom.config.services import without_secrets
 from rloom.config.yaml_text import LARGEST_CONFIG, parse_yaml
@@ -53,6 +54,10 @@ def takes(schema: type[CommandConfig], key: str) -> bool:
 def check_key(schema: type[CommandConfig], key: str) -> None:
     if takes(schema, key):
         return
+    if key == "hub_token":
+        raise UserError("`hub_token` would be saved with the run. Put the token in HF_TOKEN, or run `hf auth login`.")
+    if key in ("vars", "defaults", "stages"):
+        raise UserError(f"`{key}` is a key of `rloom pipeline`, not of `rloom {schema.command}`.")
     known = [*options(schema), *ALIASES[schema].keys]
     in_a_role = sorted(name for name in options(schema) if name.endswith(f".{key.rpartition('.')[2]}"))
     in_a_role.sort(key=lambda name: name.startswith("eval_"))  # a judge is the least likely to be meant
@@ -84,7 +89,7 @@ def roles_of(schema: type[CommandConfig]) -> set[str]:
 def _as_mapping(source: ConfigSource) -> Mapping[str, Any]:
     if isinstance(source, CommandConfig):
         return source.model_dump()
-    return source if isinstance(source, Mapping) else read_yaml(Path(source).expanduser())
+    return source if isinstance(source, Mapping) else read_yaml(find_config(source))
 
 
 def _dotted(schema: type[CommandConfig], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,7 +131,8 @@ def _key(schema: type[CommandConfig], detail: ErrorDetails) -> str:
 
 
 def _explain(schema: type[CommandConfig], detail: ErrorDetails) -> str:
-    key, message = _key(schema, detail), detail["msg"].removeprefix("Value error, ").rstrip(".") + "."
+    key, message = _key(schema, detail), detail["msg"].removeprefix("Value error, ")
+    message += "" if message.endswith((".", "?")) else "."
     if not key:
         return message
     if key in roles_of(schema):

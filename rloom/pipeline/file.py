@@ -13,6 +13,7 @@ import yaml
 from rloom.config.aliases import ALIASES
 from rloom.config.loading import as_written, merged_settings, read_yaml, roles_of, takes
 from rloom.config.options import options
+from rloom.config.recipes import find_config
 from rloom.config.schema import CommandConfig
 from rloom.errors import RunError, UserError, suggest
 
@@ -52,7 +53,7 @@ def in_stage(name: str) -> Iterator[None]:
 
 def load_pipeline(source: PipelineSource, *overrides: Mapping[str, Any]) -> Pipeline:
     """An override's key is `output_dir`, `vars.NAME`, `STAGE.key`, or a key for every stage that has it."""
-    values = dict(source) if isinstance(source, Mapping) else dict(read_yaml(Path(source).expanduser()))
+    values = dict(source) if isinstance(source, Mapping) else dict(read_yaml(find_config(source)))
     if unknown := [str(key) for key in values if key not in _KEYS]:
         hint = suggest(unknown[0], _KEYS) or " Settings go under `defaults`, or under a stage in `stages`."
         raise UserError(f"A pipeline has no key `{unknown[0]}`.{hint}")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rloom.config.flags import parse_flags
+from rloom.config.recipes import recipe_names
 from rloom.config.yaml_text import parse_yaml
 from rloom.errors import UserError
 from rloom.pipeline.file import in_stage, load_pipeline, targets
@@ -14,7 +15,7 @@ usage: rloom pipeline --config FILE [--key value ...]
 
 Run several jobs from one file. Running it again skips what is finished and unchanged.
 
-  --config FILE       A YAML file of `stages`, and perhaps `vars`, `defaults` and `output_dir`.
+  --config FILE       A YAML file of `stages`, and perhaps `vars`, `defaults` and `output_dir`; or a recipe's name.
   --output_dir DIR    The pipeline's folder. [runs/ and the file's name]
   --vars.NAME V       A variable of the file.
   --STAGE.KEY V       A key of one stage, such as `--sft.max_steps 10`.
@@ -28,7 +29,8 @@ def parse_pipeline_flags(arguments: Sequence[str]) -> list[Any]:
         raise SystemExit(0)
     flags = _grouped(arguments)
     if "config" not in flags:
-        raise UserError(f"`--config` is not set.\n\n{_USAGE}")
+        recipes = ", ".join(name for name in recipe_names() if name.startswith("pipeline-"))
+        raise UserError(f"`--config` is not set. Give a file, or one of the recipes {recipes}.\n\n{_USAGE}")
     file = _one("config", flags.pop("config"))
     pipeline = load_pipeline(file)
     stages = pipeline.stages
