@@ -18,7 +18,8 @@ RUN pip install --no-cache-dir --constraint constraints.txt torch
 
 # Into the system's Python, since `ray up` and KubeRay start Ray from a login shell, which resets PATH.
 COPY . .
-RUN DS_BUILD_OPS=0 DS_ACCELERATOR=cpu pip install --no-cache-dir --constraint constraints.txt '.[quantization,math]'
+RUN DS_BUILD_OPS=0 DS_ACCELERATOR=cpu pip install --no-cache-dir --constraint constraints.txt \
+    '.[quantization,math,s3,tensorboard,wandb,mlflow,comet]'
 
 # With --build-arg VLLM=1, vLLM gets an environment of its own, since it pins another torch.
 ARG VLLM=0

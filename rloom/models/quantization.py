@@ -1,7 +1,6 @@
 """Quantising base weights with bitsandbytes, and keeping it from its inference-only kernel for some CPUs."""
 
 import importlib
-import importlib.util
 import logging
 import sys
 from collections.abc import Sequence
@@ -12,11 +11,16 @@ from torch import nn
 
 from rloom.config.schema import Quantization, Role
 from rloom.errors import UserError
+from rloom.installation.extras import is_installed, require
+from rloom.installation.hiding import hidden, without_trackers
+
+# These are never quantised.
+CLASSIFIER_HEADS = ["score", "classifier", "pre_classifier", "head", "sequence_summary", "logits_proj", ".*pooler"]
 
 
 def check_quantization(kind: Quantization | None, roles: Sequence[Role]) -> None:
-    if kind and importlib.util.find_spec("bitsandbytes") is None:
-        raise UserError("Quantisation needs bitsandbytes. Install it with `pip install bitsandbytes`.")
+    if kind:
+        require("quantization", "Quantisation")
     if kind == "8bit" and any(role.zero_stage == 3 or role.offloads_parameters for role in roles):
         raise UserError("ZeRO-3 cannot shard int8 weights. Use `load_in_4bit`, or a `zero_stage` below 3.")
 
@@ -28,7 +32,8 @@ def quantization_arguments(
     if kind is None:
         return {}
     import_bitsandbytes()
-    from trl import ModelConfig, get_quantization_config
+    with without_trackers():
+        from trl import ModelConfig, get_quantization_config
 
     # ZeRO-3 can shard 4-bit weights only if they are stored in the type of the other weights.
     settings = ModelConfig(dtype=dtype, bnb_4bit_quant_storage=dtype, **{f"load_in_{kind}": True})
@@ -43,18 +48,12 @@ def import_bitsandbytes() -> None:
     On CPUs with AVX-512 bfloat16 the import downloads that kernel from the Hub and runs it, whatever
     `trust_remote_code` says.
     """
-    if "bitsandbytes" in sys.modules or importlib.util.find_spec("bitsandbytes") is None:
+    if "bitsandbytes" in sys.modules or not is_installed("bitsandbytes"):
         return
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)  # it warns at every int8 product
-    modules: dict[str, Any] = sys.modules
-    downloader, modules["kernels"] = modules.get("kernels"), None  # None makes its import fail
-    try:
+    with hidden("kernels"):
         importlib.import_module("bitsandbytes")
-    finally:
-        del modules["kernels"]
-        if downloader is not None:
-            modules["kernels"] = downloader
 
 
 def keep_differentiable(model: nn.Module) -> None:

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from rloom.config.services import without_secrets
 from rloom.errors import RunError, UserError, first_line
+from rloom.installation import extras
 
 if TYPE_CHECKING:
     from upath import UPath
@@ -80,8 +81,9 @@ def check_reachable(path: UPath) -> None:
     try:
         client = impatient_client(path)
     except ImportError as error:
-        fix = "Run: pip install 'rloom[s3]'" if is_s3(path) else first_line(error)
-        raise UserError(f"`output_dir` is {path}, which needs a package that is not installed. {fix}") from None
+        if is_s3(path):
+            raise extras.missing("s3", f"`output_dir` {path}", "Every node needs it.") from None
+        raise UserError(f"`output_dir` {path} needs a package that is not installed. {first_line(error)}") from None
     except Exception as error:
         raise unusable(path, error) from None
     try:
@@ -164,9 +166,24 @@ def staged(destination: Path | UPath) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory(prefix="rloom-") as name:
         yield Path(name)
-        for file in sorted(filter(Path.is_file, Path(name).rglob("*"))):
+        # No library takes a folder for a model until it has its config.
+        for file in sorted(
+            filter(Path.is_file, Path(name).rglob("*")), key=lambda own: (own.name == "config.json", own)
+        ):
             target = destination / file.relative_to(name).as_posix()
             patiently(target, partial(target.fs.put_file, str(file), target.path))
+
+
+@contextmanager
+def fetched(source: Path | UPath) -> Iterator[Path]:
+    """A local folder with the files that lie directly in `source`."""
+    if isinstance(source, Path):
+        yield Path(source)
+        return
+    with tempfile.TemporaryDirectory(prefix="rloom-") as name:
+        for file in patiently(source, lambda: [entry for entry in source.iterdir() if entry.is_file()]):
+            patiently(file, partial(file.fs.get_file, file.path, str(Path(name, file.name))))
+        yield Path(name)
 
 
 def can_write_beside(file: Path | UPath) -> bool:

@@ -398,7 +398,7 @@ def test_a_store_that_cannot_be_used_is_named_within_seconds(url, monkeypatch, f
         ("s3://", True, "no URL such as"),
         ("s3://bucket/run[1]", True, "no URL such as"),
         ("s4://bucket/run", True, "no such store"),
-        ("s3://bucket/run", True, r"pip install 'rloom\[s3\]'"),
+        ("s3://bucket/run", True, "pip install .*'s3fs>="),
     ],
 )
 def test_a_url_that_will_not_do_is_refused_before_any_request(monkeypatch, name, remote, message):

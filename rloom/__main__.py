@@ -1,0 +1,20 @@
+"""The `rloom` command starts here, since a package of the user's may shadow `jobs`, which holds the CLI."""
+
+import importlib
+import sys
+
+from rloom.errors import UserError
+from rloom.installation.shadowing import check_not_shadowed
+
+
+def main() -> int:
+    try:
+        check_not_shadowed(sys.path)
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+    return importlib.import_module("jobs.cli").main()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

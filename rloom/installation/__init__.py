@@ -1,0 +1,1 @@
+"""What is installed beside rloom: extras that are missing, and packages that get in its way."""
