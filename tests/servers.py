@@ -1,5 +1,7 @@
-"""A real HTTP server on loopback, which does as a script says and then behaves."""
+"""Real HTTP servers on loopback: one that does as a script says and then behaves, and a mock of the Hub."""
 
+import base64
+import hashlib
 import json
 import re
 import threading
@@ -7,6 +9,8 @@ import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+
+import pytest
 
 
 def status(code, text="", **headers):
@@ -52,7 +56,7 @@ def longer_wins(body):
     )
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with self.server.lock:
@@ -79,8 +83,8 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def serving(answer, *script):
-    with _Server(("127.0.0.1", 0), _Handler) as server:
+def serving(answer, *script, handler=Handler):
+    with _Server(("127.0.0.1", 0), handler) as server:
         server.answer, server.script, server.requests = answer, list(script), []
         server.lock, server.closing = threading.Lock(), threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
@@ -90,3 +94,99 @@ def serving(answer, *script):
         finally:
             server.closing.set()
             server.shutdown()
+
+
+WRITE_TOKEN, READ_TOKEN = "hf_mockwrite", "hf_mockread"
+
+
+class _HubHandler(Handler):
+    """The account `ann`, who may write only to her own repositories. Weights go through LFS, as on the Hub.
+
+    A request whose path holds a key of `server.faults` gets that step instead of its answer.
+    """
+
+    def do_GET(self):
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        path, server = self.path.partition("?")[0], self.server
+        self.token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        server.requests.append(path)
+        step = next((step for part, step in server.faults.items() if part in path), None)
+        if not step and not path.startswith("/lfs/") and self.token not in (WRITE_TOKEN, READ_TOKEN):
+            step = status(401, '{"error": "Invalid credentials"}')
+        with suppress(OSError):
+            (step or self._answer(path))(self)
+
+    do_POST = do_PUT = do_GET
+
+    def _answer(self, path):
+        server = self.server
+        if path == "/api/whoami-v2":
+            role = "write" if self.token == WRITE_TOKEN else "read"
+            return reply({"name": "ann", "auth": {"accessToken": {"role": role}}})
+        if path == "/api/validate-yaml":
+            return reply({})
+        if path == "/api/repos/create":
+            return self._create(**json.loads(self.body))
+        if path.endswith("/info/lfs/objects/batch"):
+            objects = json.loads(self.body)["objects"]
+            places = [{"actions": {"upload": {"href": f"{server.url}/lfs/{own['oid']}"}}} | own for own in objects]
+            return reply({"objects": places})
+        if path.startswith("/lfs/"):
+            server.blobs[hashlib.sha256(self.body).hexdigest()] = self.body
+            return reply({})
+        name, action = re.fullmatch(r"/api/models/([^/]+/[^/]+)/?(.*)", path).groups()
+        if (repository := server.repositories.get(name)) is None:
+            return status(404, "{}", X_Error_Code="RepoNotFound")
+        if not action:
+            files = [{"rfilename": file} for file in repository["files"]]
+            return reply({"id": name, "private": repository["private"], "siblings": files})
+        if not self._may_write(name):
+            return status(403, '{"error": "Forbidden"}')
+        if action == "preupload/main":
+            paths = [file["path"] for file in json.loads(self.body)["files"]]
+            modes = {path: "lfs" if path.endswith(".safetensors") else "regular" for path in paths}
+            return reply(
+                {"files": [{"path": p, "uploadMode": mode, "shouldIgnore": False} for p, mode in modes.items()]}
+            )
+        return self._commit(name, repository["files"]) if action == "commit/main" else reply({})
+
+    def _may_write(self, name):
+        return self.token == WRITE_TOKEN and name.startswith("ann/")
+
+    def _create(self, name, organization, visibility):
+        name = f"{organization}/{name}"
+        if not self._may_write(name):
+            return status(403, '{"error": "Forbidden"}')
+        code = 409 if name in self.server.repositories else 200
+        self.server.repositories.setdefault(name, {"private": visibility == "private", "files": {}})
+        return status(code, json.dumps({"url": f"{self.server.url}/{name}"}))
+
+    def _commit(self, name, files):
+        for line in map(json.loads, self.body.splitlines()):
+            kind, value = line["key"], line["value"]
+            if kind == "file":
+                files[value["path"]] = base64.b64decode(value["content"])
+            elif kind == "lfsFile":
+                files[value["path"]] = self.server.blobs[value["oid"]]
+            elif kind == "deletedFile":
+                del files[value["path"]]
+        self.server.commits += 1
+        oid = f"{self.server.commits:040x}"
+        return reply({"commitUrl": f"{self.server.url}/{name}/commit/{oid}", "commitOid": oid})
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """The real client talks to the mock, with its token, and sees no token of this machine's."""
+    from huggingface_hub import constants
+
+    with serving(None, handler=_HubHandler) as server:
+        server.repositories, server.blobs, server.faults, server.commits = {}, {}, {}, 0
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/{revision}/{filename}")
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no token"))
+        monkeypatch.delenv("HUGGING_FACE_HUB_TOKEN", raising=False)
+        monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
+        yield server

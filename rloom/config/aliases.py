@@ -22,13 +22,6 @@ log = logging.getLogger(__name__)
 Settings = dict[str, Any]
 
 _BATCH_FACTORS = ("per_device_train_batch_size", "gradient_accumulation_steps")
-# Key -> the feature that it asks for, and the values that ask for nothing. Any other value is refused, because a
-# user who believes that a model is being uploaded is worse off than one who is told.
-_UNAVAILABLE = {
-    "report_to": ("experiment trackers", ("none", "[]", "['none']")),
-    "push_to_hub": ("uploads to the Hub", ("false",)),
-    "hub_model_id": ("uploads to the Hub", ()),
-}
 
 
 @dataclass(frozen=True)
@@ -37,6 +30,7 @@ class Aliases:
     computed: tuple[str, ...]  # their meaning depends on other settings, and `rules` replace them
     rules: tuple[Callable[[Settings], None], ...]
     needless: Mapping[str, str]  # key -> why it is not needed
+    # Key -> the feature that it asks for, and the values that ask for nothing. Any other value is refused.
     unavailable: Mapping[str, tuple[str, tuple[str, ...]]]
     unshared: tuple[str, ...] = ()  # in a pipeline's defaults, they are meant for other jobs
 
@@ -213,22 +207,21 @@ ALIASES: dict[type[CommandConfig], Aliases] = {
         computed=(*_BATCH_FACTORS, "use_vllm", "total_episodes", "eval_strategy", "num_sample_generations"),
         rules=(_prompts_per_step, _episodes, _evaluation, _engine),
         needless=_NEEDLESS,
-        unavailable=_UNAVAILABLE,
+        unavailable={},
     ),
     RewardConfig: Aliases(
         renamed={"activation_checkpointing": "gradient_checkpointing"},
         computed=(*_BATCH_FACTORS, "eval_strategy"),
         rules=(partial(_batch_size, "reward"), _evaluation),
         needless=_NEEDLESS_ON_ROWS | {"lora_task_type": "the scoring head is always trained and saved"},
-        unavailable=_UNAVAILABLE,
+        unavailable={},
     ),
     SftConfig: Aliases(
         renamed={"activation_checkpointing": "gradient_checkpointing", "max_seq_length": "max_length"},
         computed=(*_BATCH_FACTORS, "eval_strategy"),
         rules=(partial(_batch_size, "policy"), _evaluation),
         needless=_NEEDLESS_ON_ROWS | dict.fromkeys(("packing", "padding_free"), "rows are packed where that is exact"),
-        unavailable=_UNAVAILABLE
-        | dict.fromkeys(("assistant_only_loss", "completion_only_loss"), ("loss on prompts", ("true",))),
+        unavailable=dict.fromkeys(("assistant_only_loss", "completion_only_loss"), ("loss on prompts", ("true",))),
     ),
     ScoreConfig: _of_one_split("dataset_test_split", {}, {}),
     SampleConfig: _of_one_split("dataset_train_split", {}, _NO_OTHER_SAMPLERS),

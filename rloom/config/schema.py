@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from rloom.config.integrations import IntegrationSettings
 from rloom.config.saving import SavingSettings
 from rloom.config.section import INCIDENTAL, Section, StepsOrShare
 
@@ -262,7 +263,7 @@ class CommandConfig(Section):
     output_dir: Annotated[str | None, INCIDENTAL] = None
     """The run's folder. Unset: a new one under `runs/`."""
     run_name: Annotated[str | None, INCIDENTAL] = None
-    """Names that new folder, and a model card."""
+    """Names that new folder, a model card, and the run in a tracker."""
 
 
 class SeedSettings(Section):
@@ -285,7 +286,14 @@ class TraceSettings(Section):
 
 
 class TrainingConfig(
-    TraceSettings, SavingSettings, EvaluationSettings, TrainingSettings, DataSettings, ModelSettings, JobConfig
+    TraceSettings,
+    SavingSettings,
+    IntegrationSettings,
+    EvaluationSettings,
+    TrainingSettings,
+    DataSettings,
+    ModelSettings,
+    JobConfig,
 ):
     """What every training job is told."""
 
