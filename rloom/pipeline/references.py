@@ -11,6 +11,7 @@ from rloom.config.schema import CommandConfig, TrainingConfig
 from rloom.errors import UserError, suggest
 from rloom.inference.selection import files_of
 from rloom.pipeline.file import NAME, Pipeline, Stage
+from rloom.publishing.delivery import delivered_files
 
 _REFERENCE = re.compile(rf"(\$?)\$\{{({NAME})\}}")
 _OTHER_FILES = (
@@ -24,9 +25,9 @@ _OTHER_FILES = (
 
 
 def outputs_of(config: CommandConfig) -> list[str]:
-    """What a finished stage has in its folder for later ones."""
+    """What a stage has in its folder once nothing is left to do."""
     if isinstance(config, TrainingConfig):
-        return ["final"]
+        return ["final", *delivered_files(config)]
     return files_of(config) if isinstance(config, SampleConfig) else ["results.jsonl"]
 
 
@@ -63,7 +64,9 @@ def resolve(pipeline: Pipeline, stage: Stage, earlier: Mapping[str, tuple[Path, 
 
 
 def _check_output(name: str, rest: str, config: CommandConfig) -> None:
-    outputs = outputs_of(config)
+    outputs = [output for output in outputs_of(config) if "/" not in output]
+    if rest.rstrip("/") == "/final/merged" and not getattr(config, "merge_lora", True):
+        raise UserError(f"The stage `{name}` writes `final/merged` only with `merge_lora: true`. Set that.")
     if not rest.startswith("/") or rest.split("/")[1] not in (*outputs, *_OTHER_FILES):
         choices = " or ".join(f"`${{{name}}}/{output}`" for output in outputs)
         advice = " Other files need `write_pairs` or `write_apo`." if isinstance(config, SampleConfig) else ""

@@ -35,7 +35,7 @@ def export(model: Any, origin: ModelSpec, folder: Path, writes: bool, stop_ids: 
             _complete_adapter(folder, origin.adapter_weights())
         return
     if model.can_generate():
-        _prepare_generation_config(model.generation_config, stop_ids)
+        prepare_generation_config(model.generation_config, stop_ids)
     model.save_pretrained(folder, state_dict=model.state_dict() | weights)
 
 
@@ -46,7 +46,7 @@ def _complete_adapter(folder: Path, initial: dict[str, Tensor]) -> None:
     save_file(tensors, file, metadata={"format": "pt"})
 
 
-def _prepare_generation_config(config: Any, stop_ids: Sequence[int]) -> None:
+def prepare_generation_config(config: Any, stop_ids: Sequence[int]) -> None:
     declared = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     if added := [token_id for token_id in stop_ids if token_id not in declared]:
         config.eos_token_id = [token_id for token_id in declared if token_id is not None] + added

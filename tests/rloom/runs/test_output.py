@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-from jobs.rloo import CARD
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
 from rloom.errors import UserError
@@ -14,7 +13,6 @@ from rloom.rloo.journal import RolloutJournal, RolloutReport
 from rloom.rloo.lesson import Lesson
 from rloom.runs import terminal
 from rloom.runs.folder import choose_folder, claim_folder
-from rloom.runs.model_card import model_card
 from tests import tiny
 
 LEAST = {"model_name_or_path": "m", "reward_funcs": "a:b"}
@@ -69,14 +67,6 @@ def test_text_that_the_terminal_cannot_encode_is_escaped(monkeypatch):
     monkeypatch.setattr(terminal, "console", Console(file=screen))
     terminal.say("café")
     assert screen.buffer.getvalue() == b"caf\\xe9\n"
-
-
-def test_the_model_card_keeps_names_as_text():
-    card = model_card(
-        CARD, load_config(RlooConfig, LEAST, {"run_name": "<img src=x>\n[a](b)"}), "org/base", {"reward": 0.5}
-    )
-    assert "# &lt;img src=x&gt; \\[a\\](b)\n" in card
-    assert "base_model: org/base" in card
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""What becomes of `final/` once the workers are gone: a merged model, and an upload."""
