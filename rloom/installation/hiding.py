@@ -21,9 +21,14 @@ def hidden(*names: str) -> Iterator[None]:
         modules.update(imported)
 
 
+def kept_out(*names: str) -> AbstractContextManager[None]:
+    """Those that something has imported already stay as they are."""
+    return hidden(*(name for name in names if name not in sys.modules))
+
+
 def without_trackers() -> AbstractContextManager[None]:
     """For importing DeepSpeed and TRL's helpers, which would load these clients into every worker.
 
     That slows each start, and Comet's patches torch and sets up its own error reporting.
     """
-    return hidden(*(name for name in TRACKER_MODULES if name not in sys.modules))
+    return kept_out(*TRACKER_MODULES)

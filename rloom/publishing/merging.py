@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Conv1D
 
 from rloom.config.schema import TrainingConfig
-from rloom.installation.hiding import without_trackers
+from rloom.installation.hiding import kept_out, without_trackers
 from rloom.models.loading import load_incomplete, with_adapter
 from rloom.models.quantization import CLASSIFIER_HEADS, quantization_arguments
 from rloom.models.spec import ModelSpec, find_model
@@ -36,7 +36,8 @@ def merge(config: TrainingConfig, final: Path, folder: Path, stop_ids: Sequence[
             prepare_generation_config(model.generation_config, stop_ids)
         else:
             model.config.pad_token_id, model.config.problem_type = pad_id, None
-        model.save_pretrained(folder)
+        with kept_out("deepspeed"):  # Accelerate would import it, only to see whether the model is one of its engines
+            model.save_pretrained(folder)
 
     for file in final.iterdir():  # the tokenizer
         if file.is_file() and not file.name.startswith(("adapter_", ".")) and not (folder / file.name).exists():

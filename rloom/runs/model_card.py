@@ -49,7 +49,11 @@ def model_card(text: CardText, config: TrainingConfig, base: str, summary: Mappi
         origins["Initial adapter"] = [config.model_name_or_path]
     keys = (*text.settings, *(_LORA_SETTINGS if config.use_peft else ()), *_SETTINGS)
     settings = {key: _setting(key, public[key]) for key in keys if public.get(key) not in (None, [])}
-    results = [f"| `{key}` | {_figure(summary[key])} |" for key in (*text.results, *_RESULTS) if key in summary]
+    figures = (*text.results, *(key for key in summary if key.startswith("best_")), *_RESULTS)
+    results = [f"| {_span(key)} | {_figure(summary[key])} |" for key in figures if key in summary and "|" not in key]
+    remark = text.remark
+    if summary.get("final_step", summary.get("steps")) != summary.get("steps"):
+        remark += f" The weights are those of step {summary['final_step']}, which only the `best_` figures describe."
     links = [f"- {TRACKERS[name].title}: {_link(place)}" for name, place in summary.get("trackers", {}).items()]
     parts = [
         f"---\n{yaml.safe_dump({key: value for key, value in front.items() if value}, sort_keys=False)}---",
@@ -58,7 +62,7 @@ def model_card(text: CardText, config: TrainingConfig, base: str, summary: Mappi
         "\n".join(f"- {kind}: {', '.join(_span(_short(name)) for name in names)}" for kind, names in origins.items()),
         "## Results",
         "\n".join(["| Figure | Value |", "|---|---|", *results]),
-        text.remark,
+        remark,
         "## Settings",
         _block(settings),
         *(["## Trackers", "\n".join(links)] if links else []),

@@ -71,3 +71,10 @@ def test_it_shows_no_secret_no_server_and_no_local_folder():
     )
     assert "private" not in str(card)
     assert "`sft/final`" in card.text and "r.py:judge" in card.text
+
+
+def test_it_says_so_if_the_weights_are_not_the_last_steps():
+    summary = {"steps": 9, "final_step": 4, "best_step": 4, "best_eval_reward": 0.75}
+    assert "| `best_eval_reward` | 0.75 |" in card_of(summary).text
+    assert "those of step 4" in card_of(summary).text
+    assert "weights are" not in card_of(summary | {"final_step": 9}).text

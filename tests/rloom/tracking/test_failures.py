@@ -1,5 +1,9 @@
 import logging
-from contextlib import contextmanager
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -91,6 +95,24 @@ def test_a_run_that_goes_on_sends_no_step_twice_and_says_how_each_part_ended(tra
         take(trackers, (3, 4))
     assert told(tmp_path) == "1 2 stopped 3 failed 4 finished"
     assert warnings(caplog) == []
+
+
+def test_a_tracker_closes_its_run_and_ends_when_the_job_is_killed(tmp_path):
+    job = f"""
+import os, pathlib
+from rloom.tracking.connection import Connection, Run, Tracker
+run = Run("id", "sound", "sft", {{}}, pathlib.Path({str(tmp_path / "trackers/wandb")!r}), 60)
+Connection(Tracker("Flaky", "wandb", "tests.trackers:Unreliable"), run).place()
+os.kill(os.getpid(), 9)
+"""
+    assert subprocess.run([sys.executable, "-c", job], cwd=Path(__file__).parents[3]).returncode == -9
+    with suppress(psutil.NoSuchProcess):
+        tracker = psutil.Process(int((tmp_path / "trackers/wandb/pid").read_text()))
+        deadline = time.monotonic() + 60
+        while tracker.status() != psutil.STATUS_ZOMBIE:  # in a container, nothing may reap it
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+    assert told(tmp_path) == "failed"
 
 
 def test_a_long_run_sends_fifty_tables_and_the_last_steps(tracked, tmp_path):
