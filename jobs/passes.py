@@ -16,6 +16,7 @@ from rloom.runs import progress
 from rloom.runs.folder import RUN_RECORD, choose_folder, lock_folder
 from rloom.runs.ledger import Batch, Ledger
 from rloom.runs.reports import Callback, Report, Result
+from rloom.runs.requirements import check_requirements
 from rloom.runs.terminal import ProgressBar, say, show_messages
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ def settings_of(
 ) -> Config:
     show_messages()
     settings = load_config(schema, *sources, {"reward_funcs": list(reward_funcs)} if reward_funcs else {})
+    check_requirements(settings)
     folder = choose_folder(settings.output_dir, settings.run_name or settings.command, RUN_RECORD)
     return settings.model_copy(update={"output_dir": str(folder)})
 

@@ -11,6 +11,7 @@ from jobs.training import finished, settings_of, train
 from rloom.config.loading import ConfigSource
 from rloom.config.reward import RewardConfig
 from rloom.data.order import rows_for_step, steps_per_epoch
+from rloom.publishing.delivery import delivering
 from rloom.runs.best import Goal
 from rloom.runs.journal import Journal
 from rloom.runs.model_card import CardText, model_card
@@ -85,10 +86,11 @@ def run(
     from rloom.ranking.setup import prepare
 
     setup, data = prepare(settings, train_dataset, eval_dataset)
-    if result := finished(setup.config, _sources(setup, data)):
-        return result
-    with connect(), start_workers(setup.config, setup.longest_text) as workers:
-        return run_on(workers, setup, data, callbacks)
+    with delivering(setup.config, pad_id=setup.saved_pad_id):
+        if result := finished(setup.config, _sources(setup, data)):
+            return result
+        with connect(), start_workers(setup.config, setup.longest_text) as workers:
+            return run_on(workers, setup, data, callbacks)
 
 
 def run_on(workers: Mapping[str, WorkerGroup], setup: Setup, data: Data, callbacks: Sequence[Callback] = ()) -> Result:

@@ -11,6 +11,7 @@ from jobs.training import finished, settings_of, train
 from rloom.config.loading import ConfigSource
 from rloom.config.rloo import RlooConfig
 from rloom.data.order import prompts_for_step
+from rloom.publishing.delivery import delivering
 from rloom.rloo.journal import RolloutJournal, RolloutReport
 from rloom.runs.model_card import CardText, model_card
 from rloom.runs.reports import Callback, Result
@@ -104,10 +105,11 @@ def run(
     from rloom.rloo.setup import prepare
 
     setup, data = prepare(settings, train_dataset, eval_dataset)
-    if result := finished(setup.config, _sources(setup, data)):
-        return result
-    with connect(), start_workers(setup) as workers:
-        return run_on(workers, setup, data, callbacks)
+    with delivering(setup.config, setup.stop_ids):
+        if result := finished(setup.config, _sources(setup, data)):
+            return result
+        with connect(), start_workers(setup) as workers:
+            return run_on(workers, setup, data, callbacks)
 
 
 def run_on(workers: Mapping[str, WorkerGroup], setup: Setup, data: Data, callbacks: Sequence[Callback] = ()) -> Result:

@@ -12,6 +12,7 @@ from jobs.training import finished, settings_of, train
 from rloom.config.loading import ConfigSource
 from rloom.config.sft import SftConfig
 from rloom.data.order import rows_for_step, steps_per_epoch
+from rloom.publishing.delivery import delivering
 from rloom.runs.best import Goal
 from rloom.runs.journal import Journal
 from rloom.runs.model_card import CardText, model_card
@@ -82,10 +83,11 @@ def run(
     from rloom.sft.setup import prepare
 
     setup, data = prepare(settings, train_dataset, eval_dataset)
-    if result := finished(setup.config, _sources(setup, data)):
-        return result
-    with connect(), start_workers(setup.config, setup.longest_text) as workers:
-        return run_on(workers, setup, data, callbacks)
+    with delivering(setup.config, setup.stop_ids):
+        if result := finished(setup.config, _sources(setup, data)):
+            return result
+        with connect(), start_workers(setup.config, setup.longest_text) as workers:
+            return run_on(workers, setup, data, callbacks)
 
 
 def run_on(workers: Mapping[str, WorkerGroup], setup: Setup, data: Data, callbacks: Sequence[Callback] = ()) -> Result:

@@ -16,8 +16,10 @@ from rloom.errors import RunError, Stopped
 from rloom.runs.folder import TRAINING_RECORD, RunFolder, check_free, choose_folder, claim_folder
 from rloom.runs.journal import Journal
 from rloom.runs.reports import Callback, Report, Result
+from rloom.runs.requirements import check_requirements
 from rloom.runs.stores import staged
 from rloom.runs.terminal import ProgressDisplay, say, show_messages
+from rloom.tracking.trackers import Trackers, tracking
 
 if TYPE_CHECKING:
     from upath import UPath
@@ -50,6 +52,7 @@ class Job(Protocol):
 def settings_of(schema: type[Trained], *sources: ConfigSource) -> Trained:
     show_messages()
     settings = load_config(schema, *sources)
+    check_requirements(settings)
     folder = choose_folder(settings.output_dir, settings.run_name or settings.command, TRAINING_RECORD, remote=True)
     if (folder / TRAINING_RECORD).exists():  # or a second job would first wait for the first one's GPUs
         check_free(folder)
@@ -80,13 +83,16 @@ def train(job: Job, sources: Identity, callbacks: Sequence[Callback]) -> Result:
         identity, yardstick = identities(roles.config, sources)
         take_over(folder, roles.config, identity, yardstick)
         saver = Saver(roles, job.journal, folder, identity, yardstick)
-        with roles.working_in(folder, chore=saver.commit_if_written):
-            return _Loop(job, folder, saver, callbacks).run()
+        with roles.working_in(folder, chore=saver.commit_if_written), tracking(roles.config, folder) as trackers:
+            return _Loop(job, folder, saver, trackers, callbacks).run()
 
 
 class _Loop:
-    def __init__(self, job: Job, folder: RunFolder[UPath], saver: Saver, callbacks: Sequence[Callback]) -> None:
-        self._job, self._folder, self._saver, self._callbacks = job, folder, saver, callbacks
+    def __init__(
+        self, job: Job, folder: RunFolder[UPath], saver: Saver, trackers: Trackers, callbacks: Sequence[Callback]
+    ) -> None:
+        self._job, self._folder, self._saver, self._trackers = job, folder, saver, trackers
+        self._callbacks = [trackers, *callbacks]
         self._stop = StopRequest()
         self._reported = -1  # the user's callbacks hear of each step once
 
@@ -197,6 +203,7 @@ class _Loop:
         if roles.config.ends_with_best:
             self._saver.go_back_to_best()
         journal.summary |= {"stopped_early": stopped_early, "final_step": roles.steps_learned}
+        journal.summary |= self._trackers.summary()
         note_final_step(self._folder, roles.steps_learned)
         with self._folder.writing_final() as destination:
             roles.export(destination)

@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 from types import SimpleNamespace
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DS_ACCELERATOR": "cpu"}
@@ -15,12 +16,19 @@ from rloom.config.loading import load_config
 from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
 from rloom.config.roles import Hardware, settle_roles, settle_trained
+from rloom.installation.hiding import TRACKER_MODULES
 from rloom.ranking import setup as ranking
 from rloom.rloo.policy import Policy
 from rloom.rloo.setup import prepare
+from rloom.tracking.client import NO_TELEMETRY
 from rloom.training.ranks import Ranks
 from tests import preferences, tiny
 from tests.object_store import s3_server, store  # noqa: F401
+from tests.servers import hub  # noqa: F401
+
+# TRL's trainers would import every tracker's client that is installed.
+os.environ |= NO_TELEMETRY
+sys.modules |= dict.fromkeys(TRACKER_MODULES)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

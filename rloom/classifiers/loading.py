@@ -9,12 +9,11 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel
 from rloom.config.schema import Quantization, Role, TrainingConfig
 from rloom.errors import UserError
 from rloom.models.loading import load_incomplete, refuse_missing, with_adapter, with_new_adapter
-from rloom.models.quantization import import_bitsandbytes, quantization_arguments
+from rloom.models.quantization import CLASSIFIER_HEADS, import_bitsandbytes, quantization_arguments
 from rloom.models.spec import ModelSpec
 from rloom.training.zero import overwrite, partitioned_loading
 
 _PEFT_PREFIX = "base_model.model."
-_NEVER_QUANTISED = ["score", "classifier", "pre_classifier", "head", "sequence_summary", "logits_proj", ".*pooler"]
 
 
 def load_frozen(
@@ -55,7 +54,7 @@ def _load_base(
     saved = spec.config()
     if saved.num_labels != outputs:
         arguments |= {"num_labels": outputs, "ignore_mismatched_sizes": True}
-    arguments |= quantization_arguments(quantization, dtype, device, _NEVER_QUANTISED)
+    arguments |= quantization_arguments(quantization, dtype, device, CLASSIFIER_HEADS)
     # While it shards, transformers does not notice a saved head of another shape.
     other_head = saved.num_labels != outputs and any("Classif" in name for name in saved.architectures or ["Classif"])
     with partitioned_loading(role, dtype, device, whole=bool(quantization) or other_head or spec.adapter_alters_base):

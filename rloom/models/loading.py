@@ -15,6 +15,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rloom.config.schema import ModelSettings, Role, WeightSettings
 from rloom.errors import UserError, first_line, suggest
+from rloom.installation.hiding import without_trackers
 from rloom.models.quantization import import_bitsandbytes, keep_differentiable, quantization_arguments
 from rloom.models.spec import ModelSpec
 from rloom.training.ranks import Ranks
@@ -130,7 +131,9 @@ def with_new_adapter(
 ) -> Any:
     import_bitsandbytes()
     from peft import get_peft_model
-    from trl import ModelConfig, get_peft_config
+
+    with without_trackers():
+        from trl import ModelConfig, get_peft_config
 
     targets, names = settings.lora_target_modules or [], [f".{name}" for name, _ in model.named_modules()]
     # PEFT complains only if no target at all matches. A lone one may be a pattern, and is left to it.

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from rloom.config.schema import ModelSettings
 from rloom.errors import UserError, first_line
+from rloom.installation.hiding import without_trackers
 from rloom.models.loading import with_new_adapter
 from rloom.models.quantization import import_bitsandbytes
 from rloom.models.spec import ModelSpec, absolute_if_local, context_length, find_model
@@ -82,7 +83,9 @@ def _skeleton(model: Model, training: ModelSettings | None) -> Any:
     if spec.adapter or (training and training.use_peft):
         import_bitsandbytes()  # all three up front, since tensors that an import makes must not be meta ones
         import peft
-        from trl import get_peft_config  # noqa: F401
+
+        with without_trackers():
+            from trl import get_peft_config  # noqa: F401
     with torch.device("meta"):
         try:
             module = architecture.from_config(config, trust_remote_code=spec.trust_remote_code)

@@ -1,6 +1,5 @@
 """A run's settings in vLLM's terms, and the runs that vLLM could not follow."""
 
-import importlib.util
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -44,11 +43,6 @@ def check_vllm(config: RlooConfig, policy: ModelSpec) -> None:
         check_adapted(config.lora_target_modules or ())
     if config.temperature < _LOWEST_TEMPERATURE:
         raise UserError(f"vLLM would sample at a `temperature` of {_LOWEST_TEMPERATURE}, its lowest. Raise it to that.")
-    if not role.runtime_env and importlib.util.find_spec("vllm") is None:
-        raise UserError(
-            "`rollout.engine` is vllm, which is not installed. Run `pip install 'rloom[vllm]'`, or name an "
-            "environment that has it in `rollout.runtime_env`."
-        )
 
 
 def vllm_setup(setup: "Setup", cuda: bool, sleeps: bool) -> VllmSetup:

@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rloom.errors import RunError, UserError, first_line
+from rloom.installation import extras
 from rloom.records import Completion, Group, Prompt
 from rloom.sampling.dedicated import DedicatedSampler, Manifest, Receive
 from rloom.sampling.stream import Stream
@@ -161,10 +162,8 @@ def _import_vllm() -> Any:
     try:
         import vllm
     except ImportError as error:
-        raise UserError(
-            f"A rollout worker cannot import vLLM: {first_line(error)}. Run `pip install 'rloom[vllm]'` on its node, "
-            "or check `rollout.runtime_env`."
-        ) from None
+        remark = f"Do that on its node, or check `rollout.runtime_env`. The import said: {first_line(error)}"
+        raise extras.missing("vllm", "A rollout worker", remark) from None
     return vllm
 
 

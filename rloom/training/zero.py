@@ -11,13 +11,15 @@ import torch
 from torch import nn
 
 from rloom.config.schema import Role
+from rloom.installation.hiding import without_trackers
 from rloom.training.masters import Master, Span
 
 BUCKET_ELEMENTS = 50_000_000  # DeepSpeed's default is ten times this, and it allocates them whatever the model's size
 
 
 def import_deepspeed() -> Any:
-    import deepspeed
+    with without_trackers():
+        import deepspeed
 
     # On a CPU the first start would compile a shared-memory operator that training does not use.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

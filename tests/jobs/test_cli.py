@@ -39,7 +39,11 @@ def config(base, tmp_path):
         ("--use_peft --load_in_8bit --policy.zero_stage 3", "cannot shard int8"),
         ("--reference.workers 0", "only a LoRA policy"),
         ("--reference.zero_stage 2", "A frozen model"),
-        ("--push_to_hub true", "has no uploads"),
+        ("--merge_lora", "`merge_lora` needs an adapter"),
+        ("--report_to wandb", "needs the extra `wandb`"),  # tests/conftest.py hides it
+        ("--report_to tensorbord", "Did you mean `tensorboard`?"),
+        ("--hub_model_id a/b/c", "Give `name` or `owner/name`"),
+        ("--hub_token x", "Put the token in HF_TOKEN"),
         ("--output_dir {prompts}/run", "not a writable folder"),
     ],
 )

@@ -44,12 +44,6 @@ def test_a_run_that_vllm_could_not_follow_is_refused(setup_of, changes, message)
     assert "hidden" not in str(refusal.value)
 
 
-def test_a_missing_vllm_gives_the_command_that_installs_it(setup_of, monkeypatch):
-    monkeypatch.setitem(sys.modules, "vllm", None)
-    with pytest.raises(UserError, match=r"pip install 'rloom\[vllm\]'"):
-        setup_of(**{"rollout.engine": "vllm"})
-
-
 def test_vllm_gets_one_engine_unless_told_and_sleeps_only_where_it_can_and_has_to(setup_of):
     setup = setup_of(**VLLM, **LORA, **{"rollout.tensor_parallel_size": 2, "lora_r": 12})
     role = setup.config.rollout
