@@ -1,7 +1,7 @@
 """The figures of `rloom evaluate`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,19 +21,31 @@ def summarise(
 ) -> dict[str, Any]:
     """`verdicts` are the language model's: for each row and each of `systems.pairs`, the outcome and if it flipped."""
     comparisons = []
-    for number, (name, rival) in enumerate(systems.pairs):
-        both = [at for at, row in enumerate(rows) if name in row and rival in row]
-        ours, theirs = ([rows[at][system] for at in both] for system in (name, rival))
-        gaps = np.array([len(a.text) - len(b.text) for a, b in zip(ours, theirs, strict=True)], dtype=float)
-        sides = {"system": name, "against": rival}
-        if rewarded:
-            comparisons.append(sides | {"judged_by": "reward"} | _by_reward(ours, theirs, gaps))
-        if verdicts is not None:
-            outcomes, flipped = np.array([verdicts[at][number] for at in both], dtype=float).reshape(-1, 2).T
-            figures = _rates(outcomes, gaps) | {"order_flips": int(flipped.sum())}
-            comparisons.append(sides | {"judged_by": "judge"} | figures)
-    figures = {name: _describe([row[name] for row in rows if name in row], rewarded) for name in systems.names}
-    return {"baseline": systems.baseline, "systems": figures, "comparisons": comparisons}
+    for number, pair in enumerate(systems.pairs):
+        comparisons += _compare(pair, rows, rewarded, None if verdicts is None else [own[number] for own in verdicts])
+    return {
+        "baseline": systems.baseline,
+        "systems": {name: _describe([row[name] for row in rows if name in row], rewarded) for name in systems.names},
+        "comparisons": comparisons,
+        # They complete the report's matrix. Scores give them for nothing, where a language model would be asked again.
+        "other_comparisons": [own for pair in systems.other_pairs for own in _compare(pair, rows, rewarded, None)],
+    }
+
+
+def _compare(
+    pair: tuple[str, str], rows: Sequence[Row], rewarded: bool, verdicts: Sequence[Any] | None
+) -> Iterator[dict[str, Any]]:
+    """Once for each kind of judge. `verdicts` has one for each row."""
+    name, rival = pair
+    both = [at for at, row in enumerate(rows) if name in row and rival in row]
+    ours, theirs = ([rows[at][system] for at in both] for system in pair)
+    gaps = np.array([len(a.text) - len(b.text) for a, b in zip(ours, theirs, strict=True)], dtype=float)
+    sides = {"system": name, "against": rival}
+    if rewarded:
+        yield sides | {"judged_by": "reward"} | _by_reward(ours, theirs, gaps)
+    if verdicts is not None:
+        outcomes, flipped = np.array([verdicts[at] for at in both], dtype=float).reshape(-1, 2).T
+        yield sides | {"judged_by": "judge"} | _rates(outcomes, gaps) | {"order_flips": int(flipped.sum())}
 
 
 def _describe(answers: Sequence[Answer], rewarded: bool) -> dict[str, Any]:

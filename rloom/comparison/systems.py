@@ -1,5 +1,6 @@
 """The systems that are compared, and what each made of a prompt."""
 
+import itertools
 import logging
 import math
 import re
@@ -64,6 +65,11 @@ class Systems:
         # A policy stands first against a reference, and otherwise the later system against the earlier.
         rank = {name: (name in self.policies, at) for at, name in enumerate(self.names)}
         return list(dict.fromkeys((a, b) if rank[a] > rank[b] else (b, a) for a, b in ordered))
+
+    @property
+    def other_pairs(self) -> list[tuple[str, str]]:
+        """Those that `pairs` leaves out: two policies, neither of them the baseline."""
+        return [(later, earlier) for earlier, later in itertools.combinations(self.policies[1:], 2)]
 
 
 def reading(config: EvaluateConfig) -> Reading:

@@ -12,6 +12,7 @@ from rloom.data.cells import Cells
 from rloom.data.layouts import Layout
 from rloom.data.reader import Reader
 from rloom.inference.items import Item, Reading, given_responses
+from rloom.ranking.pairs import Pairs, calibration_curve
 from rloom.records import Example, Ranking, fingerprint
 
 log = logging.getLogger(__name__)
@@ -57,8 +58,7 @@ def summarise(items: Iterable[Item], notes: Iterable[Sequence[float | None]]) ->
 
 def _agreement(lists: Sequence[Sequence[tuple[float, float, int]]]) -> dict[str, Any]:
     """With the labels, as `rloom reward` measures it."""
-    from rloom.ranking.objective import Pairs  # it imports torch
-    from rloom.ranking.statistics import calibration_curve, evaluation_figures
+    from rloom.ranking.statistics import evaluation_figures  # it imports torch
 
     if not lists:
         return {}

@@ -1,5 +1,6 @@
 """Evaluating a reward model on held-out rows, in the coordinator."""
 
+import heapq
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,9 +12,9 @@ from transformers import EvalPrediction
 from rloom.config.reward import RewardConfig
 from rloom.errors import RunError
 from rloom.ranking.dataset import RankingSet
-from rloom.ranking.objective import Pairs
+from rloom.ranking.pairs import Pairs, Values, worst_gap
 from rloom.ranking.setup import Data
-from rloom.ranking.statistics import Values, evaluation_figures
+from rloom.ranking.statistics import evaluation_figures
 from rloom.records import Example, Ranking
 from rloom.rewards.lookup import users_traceback
 from rloom.rewards.record import ScoreSpread
@@ -22,21 +23,23 @@ from rloom.text.dialogue import plain_text
 
 _ROWS_PER_CALL = 1024
 _TRAINING_ROWS_FOR_SPREAD = 256
+_MISTAKES_WITH_TEXT = 50
 
 
 @dataclass(frozen=True)
 class RankingReport(Report):
     sets: Mapping[str, RankingSet]
     scores: Mapping[str, Values]  # for each set, one score per response, through all its rows
+    lengths: Mapping[str, Values]  # likewise, in tokens
     decode: Callable[[Any], str]
 
-    def rows(self) -> Iterator[tuple[str, Example, Values]]:
-        """Each row with the name of its set, and the scores of its responses."""
+    def rows(self) -> Iterator[tuple[str, Example, Values, Values]]:
+        """Each row with the name of its set, and the scores and lengths of its responses."""
         for name, rows in self.sets.items():
-            start = 0
+            own = slice(0, 0)
             for example, ranking in rows.entries():
-                yield name, example, self.scores[name][start : start + len(ranking.texts)]
-                start += len(ranking.texts)
+                own = slice(own.stop, own.stop + len(ranking.texts))
+                yield name, example, self.scores[name][own], self.lengths[name][own]
 
     def headline(self, prefix: str = "eval_") -> str:
         def line(prefix: str) -> str:
@@ -54,8 +57,8 @@ class RankingReport(Report):
 
     def samples(self, count: int) -> list[dict[str, str]]:
         samples = []
-        for _, (_, example, scores) in zip(range(count), self.rows(), strict=False):
-            texts = [*map(plain_text, example.responses), *map(self.decode, example.token_ids or ())]
+        for _, (_, example, scores, _) in zip(range(count), self.rows(), strict=False):
+            texts = self._texts(example)
             best, worst = (int(pick(np.array(example.scores))) for pick in (np.argmax, np.argmin))
             chosen, rejected = (response_excerpt(texts[at], scores[at]) for at in (best, worst))
             samples.append(
@@ -64,11 +67,20 @@ class RankingReport(Report):
         return samples
 
     def logged_rows(self) -> dict[str, Iterator[dict[str, Any]]]:
-        lines = (
-            {"step": self.step, "set": name, "origin": example.origin, "labels": example.scores, "scores": list(scores)}
-            for name, example, scores in self.rows()
-        )
-        return {"scores.jsonl": lines}
+        return {"scores.jsonl": self._lines()}
+
+    def _lines(self) -> Iterator[dict[str, Any]]:
+        """Only the worst mistakes have their texts, or each evaluation would copy the held-out data."""
+        gaps = [worst_gap(example.scores or (), scores.tolist()) for _, example, scores, _ in self.rows()]
+        worst = set(heapq.nsmallest(_MISTAKES_WITH_TEXT, range(len(gaps)), key=gaps.__getitem__))
+        for number, (name, example, scores, lengths) in enumerate(self.rows()):
+            line = {"step": self.step, "set": name, "origin": example.origin, "labels": example.scores}
+            line |= {"scores": scores, "lengths": lengths.astype(int)}
+            shown = number in worst and gaps[number] < 0
+            yield line | ({"prompt": example.prompt, "responses": self._texts(example)} if shown else {})
+
+    def _texts(self, example: Example) -> list[str]:
+        return [*map(plain_text, example.responses), *map(self.decode, example.token_ids or ())]
 
 
 class Evaluator:
@@ -90,7 +102,7 @@ class Evaluator:
             own = self._users_figures(values, pairs)
             figures |= {f"custom_{name}" if name in figures else name: value for name, value in own.items()}
             metrics |= {prefix + name: value for name, value in figures.items()}
-        return RankingReport(step, metrics, sets, scores, self._data.tokenizer.decode)
+        return RankingReport(step, metrics, sets, scores, self._lengths, self._data.tokenizer.decode)
 
     def spread(self, step: int) -> ScoreSpread:
         """Of the held-out responses, or else of some training rows."""

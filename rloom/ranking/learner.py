@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from rloom.classifiers.hosting import HostedClassifier, Work
 from rloom.classifiers.loading import load_trainable
 from rloom.classifiers.module import Classifier
-from rloom.ranking.objective import Pairs, ranking_loss
+from rloom.ranking.objective import ranking_loss
+from rloom.ranking.pairs import Pairs
 from rloom.ranking.setup import Setup
 from rloom.ranking.statistics import step_figures
 from rloom.records import Ranking

@@ -8,12 +8,10 @@ import torch
 from numpy.typing import NDArray
 
 from rloom.config.reward import LossSettings
-from rloom.ranking.objective import Pairs, ranking_loss
-
-Values = NDArray[np.float64]
+from rloom.ranking.objective import ranking_loss
+from rloom.ranking.pairs import Pairs, Values, calibration_error
 
 _Z = NormalDist().inv_cdf(0.975)
-_CALIBRATION_BINS = 10
 
 
 def step_figures(scores: Values, pairs: Pairs, settings: LossSettings) -> dict[str, float]:
@@ -58,23 +56,6 @@ def accuracy_interval(credits: Values, rows: NDArray[np.int64]) -> tuple[float, 
     n = min(count, max(len(np.unique(rows)), share * (1 - share) / variance if variance else 0))
     centre, reach = share + _Z**2 / (2 * n), _Z * math.sqrt(share * (1 - share) / n + _Z**2 / (4 * n**2))
     return max(0.0, (centre - reach) / (1 + _Z**2 / n)), min(1.0, (centre + reach) / (1 + _Z**2 / n))
-
-
-def calibration_error(gaps: Values) -> float:
-    """ECE of sigmoid(r_i - r_j) as the chance that i is better, over both orders of each pair, in equal bins."""
-    curve = calibration_curve(gaps)
-    return sum(part["count"] * abs(part["predicted"] - part["observed"]) for part in curve) / (2 * len(gaps))
-
-
-def calibration_curve(gaps: Values) -> list[dict[str, float]]:
-    """For each bin that is not empty: the mean chance that the scores give, and how often it came true."""
-    chances = (1 + np.tanh(np.concatenate([gaps, -gaps]) / 2)) / 2
-    outcomes = np.repeat([1.0, 0.0], len(gaps))
-    bins = np.minimum((chances * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
-    return [
-        {"predicted": float(chances[own].mean()), "observed": float(outcomes[own].mean()), "count": int(own.sum())}
-        for own in (bins == number for number in np.unique(bins))
-    ]
 
 
 def correlation(first: Values, second: Values) -> float:

@@ -9,7 +9,8 @@ from transformers import AutoModelForSequenceClassification
 from rloom.config.reward import LossSettings
 from rloom.ranking import statistics
 from rloom.ranking.learner import Learner
-from rloom.ranking.objective import Pairs, ranking_loss
+from rloom.ranking.objective import ranking_loss
+from rloom.ranking.pairs import Pairs
 from rloom.records import Ranking
 from tests import oracles, preferences, tiny
 
