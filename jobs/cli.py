@@ -15,6 +15,7 @@ from rloom.config.sft import SftConfig
 from rloom.errors import RunError, Stopped, UserError, suggest
 from rloom.pipeline.flags import parse_pipeline_flags
 from rloom.planning.flags import parse_plan_flags
+from rloom.report.flags import PURPOSE, parse_report_flags
 from rloom.runs.terminal import harmless
 
 COMMANDS: dict[str, tuple[type[CommandConfig], str]] = {
@@ -26,12 +27,14 @@ COMMANDS: dict[str, tuple[type[CommandConfig], str]] = {
     "evaluate": (EvaluateConfig, "Compare policies and reference answers."),
     "demo": (RlooConfig, "A small real RLOO run that needs no arguments."),
 }
+_OWN_FLAGS = {"pipeline": parse_pipeline_flags, "plan": parse_plan_flags, "report": parse_report_flags}
 _USAGE = "\n".join(
     [
         "usage: rloom COMMAND [--config FILE] [--key value ...]\n",
         *(f"  {name:<10}{purpose}" for name, (_, purpose) in COMMANDS.items()),
         "  pipeline  Run several of these from one file.",
         "  plan      Show a job's placement and memory, and start nothing.",
+        f"  report    {PURPOSE}",
         "\n`rloom COMMAND --help` lists the keys.",
     ]
 )
@@ -43,15 +46,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(__version__ if command == "--version" else _USAGE)
         return 0
     try:
-        if command == "pipeline":
-            sources = parse_pipeline_flags(flags)
-        elif command == "plan":
-            sources = parse_plan_flags(flags)
+        if command in _OWN_FLAGS:
+            sources = _OWN_FLAGS[command](flags)
         elif command in COMMANDS:
             schema, purpose = COMMANDS[command]
             sources = parse_flags(schema, flags, f"rloom {command}", purpose)
         else:
-            hint = suggest(command, [*COMMANDS, "pipeline", "plan"])
+            hint = suggest(command, [*COMMANDS, *_OWN_FLAGS])
             raise UserError(f"There is no command `{command}`.{hint}\n\n{_USAGE}")
         importlib.import_module(f"jobs.{command}").run(*sources)
     except (UserError, RunError) as error:

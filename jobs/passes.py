@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from rloom.config.inference import DrawingConfig, InferenceConfig
 from rloom.config.loading import Config, ConfigSource, dump_config, load_config
 from rloom.data.json_files import read_json
+from rloom.report.writing import reporting
 from rloom.runs import progress
 from rloom.runs.folder import RUN_RECORD, choose_folder, lock_folder
 from rloom.runs.ledger import Batch, Ledger
@@ -90,16 +91,17 @@ def run_on(workers: Mapping[str, WorkerGroup], job: Job, callbacks: Sequence[Cal
         progress.start_or_resume(folder, job.data.identity, precisions)
         folder.write_config(dump_config(config))
         folder.write_json("workers.json", [asdict(worker) for worker in roles.workers])
-        roles.check_folder(folder.path / "workers.json")
-        ledgers: list[Ledger] = []
-        for number, current in enumerate(job.passes()):
-            ledgers.append(progress.open_ledger(folder, number, current.files))
-            _work_through(job, roles, current, ledgers, callbacks)
-        items = job.data.items
-        folder.write_json("summary.json", items.tally.accounts(items.rows) | job.summarise(ledgers[-1].notes()))
-    summary = read_json(folder.path / "summary.json")
-    job.show(summary)
-    say(f"The rows are in {folder.path / 'results.jsonl'}")
+        with reporting(folder):  # only now is the folder known to be this run's
+            roles.check_folder(folder.path / "workers.json")
+            ledgers: list[Ledger] = []
+            for number, current in enumerate(job.passes()):
+                ledgers.append(progress.open_ledger(folder, number, current.files))
+                _work_through(job, roles, current, ledgers, callbacks)
+            items = job.data.items
+            folder.write_json("summary.json", items.tally.accounts(items.rows) | job.summarise(ledgers[-1].notes()))
+            summary = read_json(folder.path / "summary.json")
+            job.show(summary)
+            say(f"The rows are in {folder.path / 'results.jsonl'}")
     return Result(str(folder.path), summary)
 
 

@@ -11,6 +11,7 @@ from rloom.pipeline.checks import check_stages
 from rloom.pipeline.file import PipelineSource, in_stage, load_pipeline
 from rloom.pipeline.folders import link, set_aside_if_stopped, stage_folder
 from rloom.pipeline.references import outputs_of, resolve
+from rloom.report.writing import reporting
 from rloom.runs.folder import PIPELINE_RECORD, choose_folder, lock_folder
 from rloom.runs.progress import finished_summary
 from rloom.runs.reports import Callback, Result
@@ -27,7 +28,7 @@ def run(config: PipelineSource, *overrides: Mapping[str, Any], callbacks: Sequen
     root = choose_folder(pipeline.output_dir, "pipeline", PIPELINE_RECORD)
     earlier: dict[str, tuple[Path, CommandConfig]] = {}
     stages: dict[str, Any] = {}
-    with lock_folder(root, PIPELINE_RECORD) as own, ExitStack() as cluster:
+    with lock_folder(root, PIPELINE_RECORD) as own, reporting(own), ExitStack() as cluster:
         say(f"Pipeline folder: {root}")
         own.write_json(PIPELINE_RECORD, {"format_version": FORMAT_VERSION})
         own.write_config(pipeline.dump())

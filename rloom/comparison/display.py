@@ -9,7 +9,7 @@ Figures = Mapping[str, Any]
 
 
 def show(summary: Figures) -> None:
-    show_table([_system(name, figures) for name, figures in summary["systems"].items()])
+    show_table([system_row(name, figures) for name, figures in summary["systems"].items()])
     if comparisons := summary["comparisons"]:
         show_table([_sides(figures) | _shares(figures) for figures in comparisons])
         show_table([_sides(figures) | _rates(figures) for figures in comparisons])
@@ -44,7 +44,7 @@ def _side(figures: Figures, name: str, even: float) -> int | None:
     return None if low is None or high is None else (low > even) - (high < even)
 
 
-def _system(name: str, figures: Figures) -> dict[str, str]:
+def system_row(name: str, figures: Figures) -> dict[str, str]:
     unit = "characters" if figures["mean_tokens"] is None else "tokens"
     return {
         "system": name,

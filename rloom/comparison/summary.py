@@ -20,7 +20,7 @@ def summarise(
     systems: Systems, rows: Sequence[Row], verdicts: Sequence[Sequence[Any]] | None, rewarded: bool
 ) -> dict[str, Any]:
     """`verdicts` are the language model's: for each row and each of `systems.pairs`, the outcome and if it flipped."""
-    comparisons = []
+    comparisons: list[dict[str, Any]] = []
     for number, pair in enumerate(systems.pairs):
         comparisons += _compare(pair, rows, rewarded, None if verdicts is None else [own[number] for own in verdicts])
     return {

@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 
 Place = TypeVar("Place", Path, "UPath")
 
-_CONFIG_MARK = "# Written by rloom"
+CONFIG_MARK = "# Written by rloom"
+REPORT = "report.html"
 _RESULTS = ("metrics.jsonl", "completions.jsonl", "results.jsonl", "summary.json", "checkpoints", "final")
 _SELECTIONS = ("pairs.jsonl", "apo.jsonl")
 # A folder that holds one of these belongs to a command that goes on in it when it is run again.
@@ -94,7 +95,7 @@ def _check_unused(path: Path | UPath, resumes: str | None) -> None:
         taken += [name for name in EVALUATIONS if (path / name).exists()]
     if resumes is not None and (path / resumes).exists():
         taken = []
-    if config is not None and not config.startswith(_CONFIG_MARK.encode()):
+    if config is not None and not config.startswith(CONFIG_MARK.encode()):
         taken.append("config.yaml")
     if taken:
         raise UserError(f"{path} already holds {taken[0]}, which rloom will not overwrite. Set another `output_dir`.")
@@ -168,13 +169,18 @@ class RunFolder(Callback, Generic[Place]):
         self.path: Place = path
         self._lease, self._logs = lease, logs or Logs(Path(str(path)))
 
+    @property
+    def logs_path(self) -> Path:
+        """A local folder with the JSONL files. A store's own may lag behind."""
+        return self._logs.folder
+
     def check_owned(self) -> None:
         """Call this before a write that would harm a job that has taken over."""
         if self._lease:
             self._lease.confirm()
 
     def write_config(self, text: str) -> None:
-        header = f"{_CONFIG_MARK} {__version__}. Run it into a new `output_dir` to repeat this run.\n"
+        header = f"{CONFIG_MARK} {__version__}. Run it into a new `output_dir` to repeat this run.\n"
         self._replace("config.yaml", header + text)
 
     def on_step(self, report: Report) -> None:

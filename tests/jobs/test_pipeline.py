@@ -44,6 +44,8 @@ def test_the_whole_loop_makes_a_better_policy_and_a_change_redoes_only_what_foll
     first = pipeline.run(tmp_path / "pipeline.yaml").summary["stages"]
     summary = json.loads((tmp_path / "run/evaluate/summary.json").read_text())
     assert (summary["comparisons"][0]["system"], summary["comparisons"][0]["verdict"]) == ("rloo", "better")
+    page = (tmp_path / "run/report.html").read_text("utf-8")
+    assert all(part in page for part in ("Is it overfitting?", "Is it gaming the reward?", "Is rloo better than sft?"))
 
     second = pipeline.run(tmp_path / "pipeline.yaml", {"evaluate.seed": 1, "policy.workers": 1}).summary["stages"]
     assert [name for name, stage in second.items() if not stage["skipped"]] == ["evaluate"]

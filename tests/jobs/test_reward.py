@@ -47,6 +47,18 @@ def test_the_recorded_spread_is_that_of_the_held_out_scores_and_standardises_rlo
     np.testing.assert_allclose(standard, (raw - mean) / std, atol=1e-9)
 
 
+def test_the_worst_mistakes_are_stored_with_their_texts_and_all_rows_with_their_lengths(train_reward):
+    rows = preferences.liking_good(60, seed=2)
+    rows += [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in rows]  # so half are wrong
+    run = train_reward(1, preferences.PAIRS, rows)
+    lines = [line for line in tiny.read_jsonl(run.folder / "eval_scores.jsonl") if line["step"] == 1]
+    ranked = sorted(zip(lines, rows, strict=True), key=lambda both: both[0]["scores"][0] - both[0]["scores"][1])
+    assert ["responses" in line for line, _ in ranked] == [True] * 50 + [False] * 70
+    worst, row = ranked[0]
+    assert (worst["prompt"], worst["responses"]) == (row["prompt"], [row["chosen"], row["rejected"]])
+    assert worst["lengths"] == [len(text.split()) for text in worst["responses"]]
+
+
 def test_plain_transformers_gives_the_same_scores_alone_and_in_a_padded_batch(trained):
     final = trained.folder / "final"
     model, tokenizer = AutoModelForSequenceClassification.from_pretrained(final), AutoTokenizer.from_pretrained(final)

@@ -69,11 +69,15 @@ def test_a_run_that_stops_after_every_batch_and_changes_its_layout_equals_an_unb
         with suppress(Stopped):
             run(command, ROWS, 2 - attempt % 2, [Counting(1)], batch_size=3 + attempt % 2, **own)
             break
+        assert "<b>Failed</b>" in (tmp_path / "report.html").read_text("utf-8")
         for file in [*tmp_path.glob("*.jsonl"), max(tmp_path.glob("progress/*.jsonl"))]:
             with file.open("a") as text:
                 text.write('{"prompt": "half a li')
     assert attempt == (8 if command == "evaluate" else 4)
     assert_same_folders(tmp_path, expected.folder)
+    page = (tmp_path / "report.html").read_text("utf-8")
+    chart = {"score": "Rewards", "sample": "Best of N", "evaluate": "Win rates and length"}[command]
+    assert all(part in page for part in ("<b>Finished</b>", f'"Chart: {chart}"', ROWS[-1]["prompt"]))
 
 
 def test_other_settings_data_or_weights_are_refused_with_the_difference(run, files, other, tmp_path):

@@ -1,0 +1,181 @@
+"""What the pages of all training jobs have: times, warnings, recoveries and every other metric. Also that of SFT."""
+
+import math
+from collections.abc import Sequence
+from datetime import timedelta
+
+import numpy as np
+
+from rloom.ranking.pairs import Values
+from rloom.report import curves
+from rloom.report.log import evenly, number
+from rloom.report.page import Cell, Chart, Figure, Finding, Mark, Section, Series, Table, figures, shown
+from rloom.report.run import Run
+
+LEARNING = "Is it learning?"
+_MOST_EVENTS, _MOST_MARKS, _MOST_METRICS = 200, 20, 60
+
+
+def sft_sections(run: Run) -> list[Section]:
+    charts = [
+        curves.over_steps(run, "loss", "Loss", "nats per token", marks=marks(run)),
+        curves.over_steps(run, "grad_norm", "Gradient norm", "before clipping"),
+    ]
+    tiles = figures(
+        curves.trend(run, "loss", "Training loss"),
+        held_out(run, "eval_loss", "Held-out loss"),
+        held_out(run, "eval_perplexity", "Held-out perplexity"),
+        Figure("Tokens", shown(run.latest("num_tokens"), ",.0f")),
+        duration(run),
+    )
+    findings = [_is_loss_falling(run), _is_overfitting(run)]
+    return [
+        Section("Overview", charts, findings=findings, figures=tiles),
+        *closing_sections(run, ["loss", "grad_norm"]),
+    ]
+
+
+def _is_loss_falling(run: Run) -> Finding:
+    moved = curves.change(run.curve("loss").values)
+    steps, losses = run.curve("eval_loss")
+    if len(losses) > 1:
+        detail = f"The held-out loss went from {shown(losses[0])} to {shown(losses[-1])} by step {steps[-1]:,.0f}."
+        return verdict(int(np.sign(losses[0] - losses[-1])) * (abs(losses[0] - losses[-1]) > losses[0] / 100), detail)
+    if math.isnan(moved.margin):
+        return too_early(run)
+    return verdict(-moved.side, f"The training loss went {moved}, between the first and last {moved.size} steps.")
+
+
+def _is_overfitting(run: Run) -> Finding:
+    question, (steps, losses) = "Is it overfitting?", run.curve("eval_loss")
+    if len(losses) < 2:
+        return Finding(question, "Unknown", "plain", "That takes two evaluations: see `eval_dataset_size`.")
+    best = int(np.argmin(losses))
+    if losses[-1] <= 1.01 * losses[best]:
+        return Finding(question, "No sign of it", "good", "The held-out loss ends within 1% of its lowest.")
+    detail = (
+        f"The held-out loss was lowest at step {steps[best]:,.0f}: {shown(losses[best])}, and now {shown(losses[-1])}."
+    )
+    return Finding(question, "Possibly", "caution", detail)
+
+
+def verdict(side: int, detail: str, question: str = LEARNING) -> Finding:
+    if side:
+        return Finding(question, "Yes", "good", detail) if side > 0 else Finding(question, "No", "bad", detail)
+    return Finding(question, "Not clearly", "caution", f"{detail} That may be noise.")
+
+
+def too_early(run: Run) -> Finding:
+    return Finding(LEARNING, "Too early to tell", "plain", f"Steps so far: {run.last_step}.")
+
+
+def held_out(run: Run, name: str, label: str) -> Figure:
+    values = run.curve(name).values
+    return Figure(label, shown(run.latest(name)), f"from {shown(values[0])}" if len(values) > 1 else "")
+
+
+def duration(run: Run) -> Figure:
+    times = run.curve("step_time").values
+    if not len(times):
+        return Figure("Time", "-")
+    return Figure("Time", str(timedelta(seconds=round(min(times.sum(), 1e12)))), f"{shown(np.median(times))} s a step")
+
+
+def marks(run: Run) -> list[Mark]:
+    """Where something happened."""
+    events = [(row.get("step"), "recovery") for row in run.log("recoveries.jsonl").rows()]
+    events += [(row.get("step"), str(row.get("kind"))) for row in run.log("warnings.jsonl").rows()]
+    events += [(run.summary.get("best_step"), "best")] * (run.summary.get("best_step") != run.last_step)
+    labels: dict[float, dict[str, None]] = {}
+    for step, label in events:
+        if math.isfinite(number(step)):
+            labels.setdefault(number(step), {})[label] = None
+    return evenly([Mark(step, ", ".join(own)) for step, own in labels.items()], _MOST_MARKS)
+
+
+def warnings(run: Run) -> Section:
+    rows = run.log("warnings.jsonl").rows()
+    cells: list[list[str | Cell]] = [
+        [shown(number(row.get("step")), ",.0f"), Cell(str(row.get("kind")), tone="caution"), str(row.get("message"))]
+        for row in rows[-_MOST_EVENTS:]
+    ]
+    return Section("Warnings", [Table("", ["Step", "Kind", "Message"], cells, _the_last(len(rows)), has_prose=True)])
+
+
+def closing_sections(run: Run, charted: Sequence[str]) -> list[Section]:
+    """`charted` are the metrics that the page has shown already."""
+    return [_times(run), _recoveries(run), _other_metrics(run, charted)]
+
+
+def _times(run: Run) -> Section:
+    timed = [row for row in run.metrics if number(row.get("step_time")) > 0]
+    if not timed:
+        return Section("Time", [])
+
+    def column(name: str) -> Values:
+        return np.nan_to_num([number(row.get(name)) for row in timed])
+
+    phases = {name.removeprefix("time/"): column(name) for name in run.metric_names if name.startswith("time/")}
+    # Jobs whose step is one call on one role do not time it apart.
+    rest = "other" if "train" in phases else "train"
+    phases[rest] = np.maximum(column("step_time") - sum(phases.values()), 0) + phases.get(rest, 0)
+    phases = dict(sorted(phases.items(), key=lambda entry: -entry[1].sum()))
+    starts = np.unique(np.linspace(0, len(timed), curves.BUCKETS // 2, endpoint=False).astype(int))
+    sizes, total = np.diff(starts, append=len(timed)), sum(own.sum() for own in phases.values())
+    stack = [
+        Series(name, column("step")[starts], np.add.reduceat(own, starts) / sizes, "stack", colour)
+        for colour, (name, own) in enumerate(phases.items())
+    ]
+    shares = [
+        [name, shown(own.sum() / total, ".1%"), shown(own.sum(), ",.1f"), shown(own.mean(), ",.3f")]
+        for name, own in phases.items()
+    ]
+    roles = [name for name in run.metric_names if name.startswith("idle/")]
+    idle = [own for colour, name in enumerate(roles) for own in curves.lines(run.curve(name), name[5:], colour)[-1:]]
+    caption = f"Means over about {sizes.mean():.0f} steps." if sizes.mean() > 1.5 else ""
+    return Section(
+        "Time",
+        [
+            Chart("Where the time went", "step", "seconds", stack, caption),
+            Table("By phase", ["Phase", "Share", "Seconds", "Per step"], shares),
+            Chart("Idle workers", "step", "share of the step", idle, percent="y"),
+            curves.over_steps(run, "tokens_per_second", "Throughput", "tokens per second"),
+        ],
+    )
+
+
+def _recoveries(run: Run) -> Section:
+    rows = run.log("recoveries.jsonl").rows()
+    cells: list[list[str | Cell]] = [
+        [
+            shown(number(row.get("step")), ",.0f"),
+            Cell(str(row.get("kind")), str(row.get("time") or "")),
+            str(row.get("role") or "-"),
+            Cell("recovered", tone="good") if row.get("recovered") else Cell("gave up", tone="bad"),
+            shown(number(row.get("seconds")), ",.0f"),
+            shown(number(row.get("steps_lost")), ",.0f"),
+            str(row.get("cause") or "").strip().partition("\n")[0][:500],
+        ]
+        for row in rows[-_MOST_EVENTS:]
+    ]
+    headings = ["Step", "Failure", "Role", "Outcome", "Seconds", "Steps lost", "Cause"]
+    return Section("Recoveries", [Table("", headings, cells, _the_last(len(rows)))], "No worker had to be replaced.")
+
+
+def _the_last(count: int) -> str:
+    return f"The last {_MOST_EVENTS} of {count:,}." if count > _MOST_EVENTS else ""
+
+
+def _other_metrics(run: Run, charted: Sequence[str]) -> Section:
+    names = dict.fromkeys(name.removeprefix("eval_") for name in run.metric_names)
+    left_out = {*charted, "epoch", "num_tokens", "tokens_per_second"}
+    wanted = [name for name in names if name not in left_out and not name.startswith(("time/", "idle/"))]
+    charts: list[Chart] = []
+    constants = []
+    for name in wanted:
+        values = np.concatenate([run.curve(name).values, run.curve(f"eval_{name}").values])
+        if len(values) and (values == values[0]).all():
+            constants.append([name, shown(values[0])])
+        elif len(charts) < _MOST_METRICS:
+            charts.append(curves.over_steps(run, name, name, ""))
+    return Section("Other metrics", [*charts, Table("With one value", ["Metric", "Value"], constants)], folded=True)
