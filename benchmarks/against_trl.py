@@ -21,6 +21,7 @@ import torch
 
 from benchmarks import floor
 from benchmarks.watching import Usage, watch
+from cluster.worker import keep_freed_memory
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
 from rloom.config.roles import Hardware, settle_trained
@@ -28,8 +29,6 @@ from rloom.errors import UserError
 from rloom.rloo.setup import prepare
 
 GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] if torch.cuda.is_available() else None
-ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
-ENVIRONMENT["CUDA_VISIBLE_DEVICES"] = GPU or ""
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ def run_trl(workload: str, steps: int, microbatch: int) -> Run:
 
 def _launch(module: str, workload: str, steps: int, folder: Path, flags: list[str]) -> Usage:
     shared = ["--config", workload, "--max_steps", str(steps), "--output_dir", str(folder)]
-    return watch([sys.executable, "-m", module, *shared, *flags], ENVIRONMENT, GPU)
+    return watch([sys.executable, "-m", module, *shared, *flags], GPU)
 
 
 def best_of_trl(workload: str, steps: int, completions: int, sizes: Sequence[int] | None) -> Run:
@@ -129,10 +128,10 @@ def compare(workload: str, config: RlooConfig, flags: argparse.Namespace) -> Non
 
 def time_the_command_line() -> None:
     for arguments in (["--help"], ["rloo", "--help"], ["rloo", "--model_name_or_path", "a", "--beta", "-1"]):
-        command, times = [sys.executable, "-c", "from jobs.cli import main; main()", *arguments], []
+        command, times = [sys.executable, "-m", "rloom", *arguments], []
         for _ in range(5):
             start = time.perf_counter()
-            subprocess.run(command, capture_output=True, check=True)
+            subprocess.run(command, capture_output=True, check=False)
             times.append(time.perf_counter() - start)
         print(f"rloom {' '.join(arguments)}: {statistics.median(times):.2f} s")
 
@@ -154,6 +153,11 @@ def main() -> None:
         completions = config.prompts_per_step * config.num_generations
         if any(completions % size for size in flags.trl_microbatch or ()):
             parser.error(f"each micro-batch size must divide the step's {completions} completions")
+    os.environ.pop("RAY_ADDRESS", None)
+    if GPU:
+        os.environ["CUDA_VISIBLE_DEVICES"] = GPU
+    else:
+        keep_freed_memory()  # TRL's process inherits the setting for huge pages, which rloom's workers make themselves
     time_the_command_line()
     for workload, config in configs.items():
         compare(workload, config, flags)

@@ -10,14 +10,17 @@ from typing import Any
 import torch
 from datasets import Dataset
 from transformers import AutoModelForSequenceClassification, TrainerCallback
-from trl import RLOOConfig, RLOOTrainer
 
 from cluster.worker import keep_freed_memory
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
+from rloom.installation.hiding import without_trackers
 from rloom.models.packing import padded
 from rloom.rewards.spec import RewardModelSpec
 from rloom.rloo.setup import prepare
+
+with without_trackers():
+    from trl import RLOOConfig, RLOOTrainer
 
 _SAME_NAME = {
     "num_generations",

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import torch
-import trl
 from datasets import Dataset
 
 from cluster.worker import keep_freed_memory
@@ -14,6 +13,11 @@ from rloom.config.loading import load_config
 from rloom.config.reward import RewardConfig
 from rloom.data.json_files import json_rows
 from rloom.data.rows import Row
+from rloom.installation.hiding import without_trackers
+
+with without_trackers():
+    from trl import RewardConfig as TrlConfig
+    from trl import RewardTrainer
 
 _SAME_NAME = {
     "output_dir",
@@ -43,7 +47,7 @@ def main() -> None:
     if not cuda:
         keep_freed_memory()
     dtype = torch.bfloat16 if config.dtype == "bfloat16" or (config.dtype == "auto" and cuda) else torch.float32
-    settings = trl.RewardConfig(
+    settings = TrlConfig(
         **config.model_dump(include=_SAME_NAME),
         max_steps=config.max_steps or -1,
         per_device_train_batch_size=config.batch_size // int(parts),
@@ -56,7 +60,7 @@ def main() -> None:
         report_to="none",
     )
     held_out = pairs(config.eval_dataset_name) if config.eval_dataset_name else None
-    trainer = trl.RewardTrainer(
+    trainer = RewardTrainer(
         config.model_name_or_path, settings, train_dataset=pairs(config.dataset_name), eval_dataset=held_out
     )
     result = trainer.train()

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,9 +25,9 @@ class Usage:
     gpu: int = 0  # the most bytes in use on the GPU
 
 
-def watch(command: Sequence[str], environment: Mapping[str, str], gpu: str | None) -> Usage:
+def watch(command: Sequence[str], gpu: str | None) -> Usage:
     with tempfile.TemporaryFile("w+") as output:
-        launched, process = time.time(), psutil.Popen(command, env=environment, stdout=output, stderr=output)
+        launched, process = time.time(), psutil.Popen(command, stdout=output, stderr=output)
         usage = Usage(launched, process.pid)
         while process.poll() is None:
             with suppress(psutil.Error):

@@ -25,9 +25,9 @@ class _Call:
 class CallLog:
     def __init__(self) -> None:
         self._open: dict[ray.ObjectRef, _Call] = {}
-        self._free_since: dict[ActorHandle, float] = {}
+        self._free_since: dict[ActorHandle[Any], float] = {}
 
-    def call(self, actor: ActorHandle, role: str, rank: int, method: str, arguments: Sequence[Any]) -> ray.ObjectRef:
+    def call(self, actor: Any, role: str, rank: int, method: str, arguments: Sequence[Any]) -> ray.ObjectRef:
         call = _Call(actor, role, rank, method, time.time())
         times, result = actor.timed.options(name=f"{role}.{method}", num_returns=2).remote(method, *arguments)
         self._open[times] = call

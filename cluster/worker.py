@@ -72,7 +72,12 @@ def library_versions() -> dict[str, str | None]:
 
 
 def keep_freed_memory() -> None:
-    """By default glibc returns each large tensor to the kernel, and the next one pays for its page faults again."""
+    """By default glibc returns each large tensor to the kernel, and the next one pays for its page faults again.
+
+    Huge pages make the faults that remain fewer. Torch reads that setting at its first allocation.
+    """
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
@@ -127,6 +132,7 @@ class TorchWorker(Worker):
         self._gpus = ray.get_gpu_ids()
         if not self._gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
+            keep_freed_memory()
         # Roles that share cores would otherwise spin on them while they wait for a thread that has none.
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
         gc.disable()  # it would take a fifth of the imports' time, and later go through their objects again and again
@@ -143,7 +149,6 @@ class TorchWorker(Worker):
             torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new shape, and ours keep changing
         else:
             os.environ["DS_ACCELERATOR"] = "cpu"  # on a Mac, DeepSpeed would pick MPS
-            keep_freed_memory()
         self._activity = Activity(self._cuda)
 
     def _has_moved(self) -> bool:

@@ -9,6 +9,7 @@ from rloom.data.raw import raw_rows
 from rloom.data.rows import Tally
 from rloom.data.splits import find_split
 from rloom.errors import RunError, UserError
+from rloom.report.writing import reporting
 from rloom.rewards.lookup import find_function, pin_name, users_traceback
 from rloom.runs.folder import choose_folder, claim_folder
 from rloom.runs.reports import Callback, Result
@@ -20,7 +21,7 @@ def run(config: ConfigSource, *overrides: ConfigSource, callbacks: Sequence[Call
     path = choose_folder(settings.output_dir, settings.run_name or settings.command)
     tally = Tally(settings.skip_bad_rows)
     rows = raw_rows(find_split(settings, ["train"]) if settings.dataset_name else [], tally)
-    with claim_folder(settings.model_copy(update={"output_dir": str(path)})) as folder:
+    with claim_folder(settings.model_copy(update={"output_dir": str(path)})) as folder, reporting(folder):
         written = folder.append("results.jsonl", _made(settings, rows))
         used = tally.read - tally.skipped.total()
         tally.skipped["not_asked_for"] += sum(1 for _ in rows)

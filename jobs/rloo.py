@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from actors.roles import Roles
     from cluster.group import WorkerGroup
     from rloom.rloo.setup import Data, Setup
+    from rloom.runs.folder import RunFolder
     from rloom.runs.identity import Identity
 
 CARD = CardText(
@@ -73,6 +74,15 @@ class Rloo:
         kl = None if reference is None else roles.logprobs(rollout) - reference
         return self.journal.evaluation(step, rollout.groups, scores, kl, judged)
 
+    def answer_again(self, folder: RunFolder[Any]) -> None:
+        """With nothing held out, the report sets these beside the first step's completions, which had their stream."""
+        roles, config, step = self.roles, self.roles.config, self.roles.steps_learned
+        prompts = prompts_for_step(self._data.train.prompts, 1, config)[: config.num_logged_groups]
+        if prompts and not self._data.held_out.prompts:
+            rollout = roles.sample(prompts, 1, Stream(config.seed, 1))
+            report = RolloutReport(step, {}, rollout.groups, roles.score(rollout, self.journal.trainer_state(step)))
+            folder.append("final_completions.jsonl", report.logged_rows()["completions.jsonl"])
+
     def complete_final(self, folder: Path) -> None:
         self._data.tokenizer.save_pretrained(folder)
         card = model_card(CARD, self.roles.config, self.roles.setup.policy.base, self.journal.summary)
@@ -116,7 +126,8 @@ def run_on(workers: Mapping[str, WorkerGroup], setup: Setup, data: Data, callbac
     """Load the models into started workers, train, and write the results."""
     from actors.roles import Roles
 
-    return train(Rloo(Roles(setup, workers), data), _sources(setup, data), callbacks)
+    job = Rloo(Roles(setup, workers), data)
+    return train(job, _sources(setup, data), callbacks, job.answer_again)
 
 
 def _sources(setup: Setup, data: Data) -> Identity:

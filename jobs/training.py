@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -12,7 +12,8 @@ from jobs.stopping import StopRequest
 from rloom.config.loading import ConfigSource, load_config
 from rloom.config.roles import Trained
 from rloom.config.schema import TrainingConfig
-from rloom.errors import RunError, Stopped
+from rloom.errors import RunError, Stopped, UserError
+from rloom.report.writing import reporting
 from rloom.runs.folder import TRAINING_RECORD, RunFolder, check_free, choose_folder, claim_folder
 from rloom.runs.journal import Journal
 from rloom.runs.reports import Callback, Report, Result
@@ -70,7 +71,12 @@ def finished(config: TrainingConfig, sources: Identity) -> Result | None:
     return Result(str(config.output_dir), summary)
 
 
-def train(job: Job, sources: Identity, callbacks: Sequence[Callback]) -> Result:
+def train(
+    job: Job,
+    sources: Identity,
+    callbacks: Sequence[Callback],
+    afterwards: Callable[[RunFolder[UPath]], None] = lambda _: None,
+) -> Result:
     """Load the models into the job's workers, train from wherever the folder has got to, and write the results."""
     from actors.saving import Saver
     from rloom.runs.resuming import identities, take_over
@@ -83,8 +89,15 @@ def train(job: Job, sources: Identity, callbacks: Sequence[Callback]) -> Result:
         identity, yardstick = identities(roles.config, sources)
         take_over(folder, roles.config, identity, yardstick)
         saver = Saver(roles, job.journal, folder, identity, yardstick)
-        with roles.working_in(folder, chore=saver.commit_if_written), tracking(roles.config, folder) as trackers:
-            return _Loop(job, folder, saver, trackers, callbacks).run()
+        with (
+            reporting(folder),
+            roles.working_in(folder, chore=saver.commit_if_written),
+            tracking(roles.config, folder) as trackers,
+        ):
+            result = _Loop(job, folder, saver, trackers, callbacks).run()
+            with suppress(RunError, UserError):  # it only adds to the report
+                afterwards(folder)
+            return result
 
 
 class _Loop:

@@ -12,6 +12,10 @@ class RunError(Exception):
     """A failure of a run that had started properly. Exit code 1."""
 
 
+class ServiceError(RunError):
+    """A server that the run asks has failed it."""
+
+
 class Stopped(KeyboardInterrupt):
     """A job has ended on a signal. The exit code is 128 plus its number, as from a shell."""
 

@@ -17,5 +17,10 @@ StepsOrShare = AfterValidator(_steps_or_share)
 
 class Section(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, coerce_numbers_to_str=True
+        defer_build=True,  # a command needs one schema, and must answer a mistake quickly
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
     )

@@ -11,12 +11,10 @@ from typing import Any
 import numpy as np
 
 from rloom.config.scoring import RewardFunc, RewardService, service_of
-from rloom.errors import RunError, UserError
+from rloom.errors import RunError, ServiceError, UserError
 from rloom.records import Completion, Content, Group, PerSample, Prompt, by_group
 from rloom.rewards.lookup import is_async, load_function, name_of, users_traceback
 from rloom.rewards.scores import FunctionScores
-from rloom.services.client import ServiceError
-from rloom.services.reward import HttpReward
 
 _PROVIDED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _ROWS_NAMED = 20
@@ -91,6 +89,8 @@ class RewardFunctions:
 
     def _load(self, entry: RewardFunc, tokens: Mapping[str, str]) -> Callable[..., Any]:
         if service := service_of(entry):
+            from rloom.services.reward import HttpReward  # its HTTP client is slow to import
+
             return HttpReward(service, self._columns, tokens.get(service.token_env))
         assert not isinstance(entry, RewardService)
         return load_function(entry, self._sources, self._key)

@@ -56,6 +56,7 @@ class SharedPromptDecoder:
         self._places = np.empty((4, 0), dtype=np.int64)
         self._inputs = torch.empty(5, 0, dtype=torch.int64, device=device)  # those on the device, and the tokens
         self._layer = self._seen = 0
+        self._mask: Tensor | None = None
 
     @property
     def room(self) -> int:
@@ -138,7 +139,7 @@ class SharedPromptDecoder:
     def _decode(self) -> Tensor:
         line, sample, position, column, tokens = self._inputs
         self._visible[line, sample, column] = self._visible.new_ones(())
-        self._mask: Tensor | None = None
+        self._mask = None
         hidden = self._run(input_ids=tokens[:, None], position_ids=position[:, None], shared_attention=self)
         return self._model.logits(hidden[:, 0])
 

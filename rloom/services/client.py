@@ -17,7 +17,7 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 
 from rloom.config.services import ServiceSettings, without_secrets
-from rloom.errors import RunError, UserError, first_line
+from rloom.errors import ServiceError, UserError, first_line
 from rloom.runs.json_text import to_json
 
 log = logging.getLogger(__name__)
@@ -26,10 +26,6 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # seconds
 _LONGEST_RETRY_AFTER = 300.0
 _LARGEST_REPLY = 2**24  # bytes
 _SHOWN_CHARACTERS = 200
-
-
-class ServiceError(RunError):
-    pass
 
 
 class Refusal(ServiceError):

@@ -156,8 +156,10 @@ def test_a_steps_waits_for_the_device_do_not_grow_with_the_parameters(stage, dty
     def waits(layers):
         path = tiny.save(tmp_path / str(layers), tiny.causal(num_hidden_layers=layers), tiny.word_tokenizer())
         policy = policy_of(model_name_or_path=path, dtype=dtype, optim="sgd", **{"policy.zero_stage": stage})
+        step = tiny.random_groups([(5, [3, 4])]), np.array([[0.0, 1.0]]), None
+        policy.learn(*step)  # in which stage 3 has its ranks compare the order of their parameters
         with Recorder() as recorder:
-            policy.learn(tiny.random_groups([(5, [3, 4])]), np.array([[0.0, 1.0]]), None)
+            policy.learn(*step)
         return recorder.count("_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero")
 
     assert waits(3) == waits(1) > 0
