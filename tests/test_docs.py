@@ -14,9 +14,12 @@ from rloom.config.rloo import RlooConfig
 from rloom.pipeline.checks import check_stages
 from rloom.pipeline.file import load_pipeline
 from rloom.pipeline.flags import parse_pipeline_flags
+from rloom.planning.flags import cluster_settings, parse_plan_flags, schema_of
+from rloom.report.flags import parse_report_flags
 
 ROOT = Path(__file__).parents[1]
-PAGES = "\n".join(page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
+FILES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = "\n".join(page.read_text(encoding="utf-8") for page in FILES)
 
 
 def test_the_reference_page_is_current():
@@ -38,13 +41,18 @@ def test_every_recipe_is_a_valid_config(recipe):
 
 def test_every_command_and_config_in_the_docs_is_valid(monkeypatch):
     monkeypatch.chdir(ROOT)
-    pattern = rf"(?:rloom |jobs\.)({'|'.join(COMMANDS)}|pipeline) (--[^`\n]*)$"
+    pattern = rf"(?:rloom |jobs\.)({'|'.join(COMMANDS)}|pipeline|plan|report) ((?:--|(?<=plan )|(?<=report ))[^`\n]*)$"
     commands = re.findall(pattern, PAGES.replace("\\\n", ""), re.MULTILINE)
     snippets = re.findall(r"```yaml\n(?:# rloom (\w+)\n)?(.*?)```", PAGES, re.DOTALL)
-    assert {name for name, _ in commands} == {*COMMANDS, "pipeline"} - {"demo"}
+    assert {name for name, _ in commands} == {*COMMANDS, "pipeline", "plan", "report"} - {"demo"}
     for name, flags in commands:
         if name == "pipeline":
             assert load_pipeline(*parse_pipeline_flags(shlex.split(flags))).stages
+        elif name == "plan":
+            job, cluster, *sources = parse_plan_flags(shlex.split(flags))
+            assert cluster_settings(cluster) and load_config(schema_of(job), *sources)
+        elif name == "report":
+            assert parse_report_flags(shlex.split(flags, comments=True))[0]
         else:
             load_config(COMMANDS[name][0], *parse_flags(COMMANDS[name][0], shlex.split(flags), name, ""))
     assert snippets
@@ -55,3 +63,13 @@ def test_every_command_and_config_in_the_docs_is_valid(monkeypatch):
             load_config(
                 COMMANDS[name or "rloo"][0], {} if name else {"model_name_or_path": "m"}, yaml.safe_load(snippet)
             )
+
+
+@pytest.mark.parametrize("page", FILES, ids=lambda page: page.name)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in headings], path

@@ -91,6 +91,10 @@ def test_the_folder_holds_what_happened_and_its_config_repeats_the_run(train, tm
     ]
     assert len({worker["pid"] for worker in workers}) == 3
     assert "rloo" in (run.folder / "final/README.md").read_text()
+    assert {name.rpartition("-")[0] for name in ray.util.list_named_actors()} >= {"policy-0", "reference-0", "reward-0"}
+    again = tiny.read_jsonl(run.folder / "final_completions.jsonl")
+    assert [(line["step"], line["prompt"]) for line in again] == [(3, line["prompt"]) for line in completions[:12:4]]
+    assert "Is it learning?" in (run.folder / "report.html").read_text()
 
     resolved = yaml.safe_load((run.folder / "config.yaml").read_text())
     assert (resolved["max_steps"], resolved["dtype"], resolved["policy"]["zero_stage"]) == (3, "float32", 0)
