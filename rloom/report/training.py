@@ -130,18 +130,28 @@ def _times(run: Run) -> Section:
         [name, shown(own.sum() / total, ".1%"), shown(own.sum(), ",.1f"), shown(own.mean(), ",.3f")]
         for name, own in phases.items()
     ]
-    roles = [name for name in run.metric_names if name.startswith("idle/")]
-    idle = [own for colour, name in enumerate(roles) for own in curves.lines(run.curve(name), name[5:], colour)[-1:]]
+    busy = [
+        [name.removeprefix("busy/"), shown(own.sum() / total, ".1%"), shown(own.mean(), ",.3f")]
+        for name, own in sorted((name, column(name)) for name in run.metric_names if name.startswith("busy/"))
+    ]
     caption = f"Means over about {sizes.mean():.0f} steps." if sizes.mean() > 1.5 else ""
     return Section(
         "Time",
         [
             Chart("Where the time went", "step", "seconds", stack, caption),
             Table("By phase", ["Phase", "Share", "Seconds", "Per step"], shares),
-            Chart("Idle workers", "step", "share of the step", idle, percent="y"),
+            _idle(run),
+            Table("By role and call", ["Call", "Share", "Per step"], busy, "Of a role's mean worker. Roles overlap."),
             curves.over_steps(run, "tokens_per_second", "Throughput", "tokens per second"),
         ],
     )
+
+
+def _idle(run: Run) -> Chart:
+    names = [name for name in run.metric_names if name.startswith("idle/")]
+    labels = {name: "all at once" if name == "idle/all" else name.removeprefix("idle/") for name in names}
+    series = [curves.lines(run.curve(name), labels[name], colour)[-1] for colour, name in enumerate(names)]
+    return Chart("Idle workers", "step", "share of the step", series, percent="y")
 
 
 def _recoveries(run: Run) -> Section:
@@ -169,7 +179,7 @@ def _the_last(count: int) -> str:
 def _other_metrics(run: Run, charted: Sequence[str]) -> Section:
     names = dict.fromkeys(name.removeprefix("eval_") for name in run.metric_names)
     left_out = {*charted, "epoch", "num_tokens", "tokens_per_second"}
-    wanted = [name for name in names if name not in left_out and not name.startswith(("time/", "idle/"))]
+    wanted = [name for name in names if name not in left_out and not name.startswith(("time/", "busy/", "idle/"))]
     charts: list[Chart] = []
     constants = []
     for name in wanted:

@@ -6,6 +6,7 @@ from rloom.report import cards, curves
 from rloom.report.overlay import overlay
 from rloom.report.pages import page_of
 from rloom.report.run import Run
+from rloom.runs.timeline import Span, workload
 from tests import run_folders
 
 NOISE = np.random.default_rng(0).normal(0, 0.05, 60)
@@ -91,6 +92,16 @@ def test_long_texts_are_cut_in_the_middle_and_leave_room_for_fewer_cards(tmp_pat
 def test_the_time_of_the_phases_adds_up_to_that_of_the_steps(tmp_path):
     [time] = [own for own in page_of(Run(run_folders.rloo(tmp_path))).sections if own.title == "Time"]
     assert [row[:2] for row in time.blocks[1].rows] == [["sample", "50.0%"], ["train", "25.0%"], ["other", "25.0%"]]
+
+
+def test_the_work_of_each_role_is_shown_with_the_time_and_not_among_other_metrics(tmp_path):
+    spans = [Span("policy", 0, "sample", 0.0, 1.0), Span("reward", 0, "score", 1.0, 1.5)]
+    line = {"step_time": 2.0} | workload(spans, 0.0, 2.0, {"policy": 1, "reward": 1})
+    page = page_of(Run(run_folders.write(tmp_path, {"optim": "sgd"}, metrics=[{"step": at} | line for at in (1, 2)])))
+    [time] = [own for own in page.sections if own.title == "Time"]
+    assert time.blocks[3].rows == [["policy/sample", "50.0%", "1.000"], ["reward/score", "25.0%", "0.500"]]
+    assert [own.name for own in chart(page, "Idle workers").series] == ["policy", "reward", "all at once"]
+    assert block(page, "Other metrics").rows == [["step_time", "2.00"]]
 
 
 def test_start_and_end_come_from_held_out_prompts_or_else_from_any_that_were_answered_twice(tmp_path):
