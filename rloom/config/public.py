@@ -6,9 +6,9 @@ from typing import Any
 
 from rloom.config.loading import as_written, roles_of
 from rloom.config.schema import CommandConfig
-from rloom.config.services import without_secrets
+from rloom.config.services import SECRET_WORDS, without_secrets
 
-_SECRET_NAME = re.compile(r"(?i)token|key|secret|passw|auth|credential|header|cookie")
+_SECRET_NAME = re.compile(SECRET_WORDS, re.IGNORECASE)
 
 
 def public_settings(config: CommandConfig) -> dict[str, Any]:

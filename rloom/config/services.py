@@ -8,6 +8,9 @@ from pydantic import Field
 
 from rloom.config.section import INCIDENTAL, Section
 
+# In the name of an argument that rloom hands on, they say that its value may be a secret.
+SECRET_WORDS = "token|key|secret|passw|auth|credential|header|cookie"
+
 _USER = re.compile(r"(?<=://)[^/?#\s]*@")
 _SECRET_PARAMETER = re.compile(
     r"(?i)(?<=[?&])([\w.-]*(?:token|key|secret|password|auth|code|sig|signature)=)[^&\s'\"]*"

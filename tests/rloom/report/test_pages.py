@@ -6,6 +6,7 @@ from rloom.report import cards, curves
 from rloom.report.overlay import overlay
 from rloom.report.pages import page_of
 from rloom.report.run import Run
+from rloom.report.settings import flat_settings
 from rloom.runs.timeline import Span, workload
 from tests import run_folders
 
@@ -151,3 +152,9 @@ def test_an_overlay_tells_runs_of_one_name_apart_and_lists_what_differs(tmp_path
     assert {(own.name, own.colour) for own in chart(page, "Reward").series} == {("0.1/run", 0), ("0.2/run", 1)}
     assert block(page, "Settings that differ: RLOO").rows == [["beta", "0.1", "0.2"]]
     assert chart(page, "Calibration: observed").series[-1].colour == 2
+
+
+def test_the_settings_hide_the_arguments_that_a_tracker_is_not_sent(tmp_path):
+    private = {"headers": {"X-Api": "hush"}, "credentials": "hush", "api_key_2": "hush", "password": 1234}
+    settings = flat_settings(Run(run_folders.write(tmp_path, {"kwargs": private | {"max_tokens": 7}})))
+    assert settings == {f"kwargs.{name}": "(hidden)" for name in private} | {"kwargs.max_tokens": "7"}
