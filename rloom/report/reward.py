@@ -38,7 +38,7 @@ def sections(run: Run) -> list[Section]:
         Section("Overview", charts, findings=findings or [_by_training(run)], figures=tiles),
         training.warnings(run),
         Section("Scores", [*_score_charts(rows), _sets(measured)], none),
-        Section("Worst mistakes", [_mistakes(rows, step)], "Every held-out pair is in the right order." * bool(rows)),
+        Section("Worst mistakes", [_mistakes(rows, step)], "No held-out pair is in the wrong order." * bool(rows)),
         Section("Curves", [curves.over_steps(run, name, name.capitalize(), "") for name in ("loss", "margin")]),
         *training.closing_sections(run, ["accuracy", "accuracy_low", "accuracy_high", "loss", "margin"]),
     ]
