@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from rloom.errors import UserError
-from rloom.report import evaluation, reward, rloo, rows, training
+from rloom.report import evaluation, reward, rloo, rows, sft
 from rloom.report.log import mapping, number
 from rloom.report.page import Cell, Page, Section, Table, shown
 from rloom.report.run import Run
@@ -74,7 +74,7 @@ def _pipeline_sections(run: Run) -> list[Section]:
 _KINDS: dict[str, tuple[str, Callable[[Run], list[Section]]]] = {
     "rloo": ("RLOO", rloo.sections),
     "reward": ("Reward model", reward.sections),
-    "sft": ("Fine-tuning", training.sft_sections),
+    "sft": ("Fine-tuning", sft.sections),
     "score": ("Scoring", rows.score_sections),
     "sample": ("Rejection sampling", rows.sample_sections),
     "evaluate": ("Evaluation", evaluation.sections),

@@ -70,7 +70,8 @@ def _reward_against_kl(run: Run) -> Chart:
 
 def _curves(run: Run) -> list[Chart]:
     names = [name for name in run.metric_names if name.startswith("rewards/") and name.endswith("/mean")]
-    each = [own for at, name in enumerate(names) for own in curves.lines(run.curve(name), name[8:-5], at)]
+    labels = {name: name.removeprefix("rewards/").removesuffix("/mean") for name in names}
+    each = [own for at, name in enumerate(names) for own in curves.lines(run.curve(name), labels[name], at)]
     beta = run.curve("beta")
     return [
         curves.over_steps(run, KL, "KL from the reference", "nats per completion"),

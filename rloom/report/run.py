@@ -59,7 +59,8 @@ class Run:
     def _initial(self) -> Row:
         """The figures of the evaluation before training. Until there is a summary, only its completions tell."""
         if self.summary:
-            return {name[8:]: value for name, value in self.summary.items() if name.startswith("initial_")}
+            names = (name for name in self.summary if name.startswith("initial_"))
+            return {name.removeprefix("initial_"): self.summary[name] for name in names}
         scores: dict[str, list[float]] = {}
         for row in self.log("eval_completions.jsonl").of_step(0):
             judged = {f"eval_judges/{name}/mean": score for name, score in mapping(row.get("judges")).items()}

@@ -1,4 +1,4 @@
-"""What the pages of all training jobs have: times, warnings, recoveries and every other metric. Also that of SFT."""
+"""What the pages of all training jobs have: times, warnings, recoveries and every other metric."""
 
 import math
 from collections.abc import Sequence
@@ -9,54 +9,11 @@ import numpy as np
 from rloom.ranking.pairs import Values
 from rloom.report import curves
 from rloom.report.log import evenly, number
-from rloom.report.page import Cell, Chart, Figure, Finding, Mark, Section, Series, Table, figures, shown
+from rloom.report.page import Cell, Chart, Figure, Finding, Mark, Section, Series, Table, shown
 from rloom.report.run import Run
 
 LEARNING = "Is it learning?"
 _MOST_EVENTS, _MOST_MARKS, _MOST_METRICS = 200, 20, 60
-
-
-def sft_sections(run: Run) -> list[Section]:
-    charts = [
-        curves.over_steps(run, "loss", "Loss", "nats per token", marks=marks(run)),
-        curves.over_steps(run, "grad_norm", "Gradient norm", "before clipping"),
-    ]
-    tiles = figures(
-        curves.trend(run, "loss", "Training loss"),
-        held_out(run, "eval_loss", "Held-out loss"),
-        held_out(run, "eval_perplexity", "Held-out perplexity"),
-        Figure("Tokens", shown(run.latest("num_tokens"), ",.0f")),
-        duration(run),
-    )
-    findings = [_is_loss_falling(run), _is_overfitting(run)]
-    return [
-        Section("Overview", charts, findings=findings, figures=tiles),
-        *closing_sections(run, ["loss", "grad_norm"]),
-    ]
-
-
-def _is_loss_falling(run: Run) -> Finding:
-    moved = curves.change(run.curve("loss").values)
-    steps, losses = run.curve("eval_loss")
-    if len(losses) > 1:
-        detail = f"The held-out loss went from {shown(losses[0])} to {shown(losses[-1])} by step {steps[-1]:,.0f}."
-        return verdict(int(np.sign(losses[0] - losses[-1])) * (abs(losses[0] - losses[-1]) > losses[0] / 100), detail)
-    if math.isnan(moved.margin):
-        return too_early(run)
-    return verdict(-moved.side, f"The training loss went {moved}, between the first and last {moved.size} steps.")
-
-
-def _is_overfitting(run: Run) -> Finding:
-    question, (steps, losses) = "Is it overfitting?", run.curve("eval_loss")
-    if len(losses) < 2:
-        return Finding(question, "Unknown", "plain", "That takes two evaluations: see `eval_dataset_size`.")
-    best = int(np.argmin(losses))
-    if losses[-1] <= 1.01 * losses[best]:
-        return Finding(question, "No sign of it", "good", "The held-out loss ends within 1% of its lowest.")
-    detail = (
-        f"The held-out loss was lowest at step {steps[best]:,.0f}: {shown(losses[best])}, and now {shown(losses[-1])}."
-    )
-    return Finding(question, "Possibly", "caution", detail)
 
 
 def verdict(side: int, detail: str, question: str = LEARNING) -> Finding:
