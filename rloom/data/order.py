@@ -23,6 +23,10 @@ def steps_per_epoch(count: int, config: SupervisedConfig) -> int:
     return math.ceil(count / config.batch_size)
 
 
+def steps_of_run(count: int, config: SupervisedConfig) -> int:
+    return config.max_steps or math.ceil(config.num_train_epochs * steps_per_epoch(count, config))
+
+
 def rows_for_step(count: int, step: int, config: SupervisedConfig) -> NDArray[np.int64]:
     """Indices below `count`. An epoch's last step may be short, so that the epoch takes each row exactly once."""
     epoch, place = divmod(step - 1, steps_per_epoch(count, config))

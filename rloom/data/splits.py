@@ -18,6 +18,7 @@ from rloom.errors import UserError
 log = logging.getLogger(__name__)
 
 _DEFAULT_SHARE = 0.05
+_MOST_UNASKED = 2000  # rows
 _TEST_SPLITS = ("validation", "test", "dev")
 
 
@@ -63,7 +64,7 @@ def find_split(
     return parts
 
 
-def choose_held_out(prompts: NDArray[Any], config: TrainingConfig, most: int) -> NDArray[np.bool_]:
+def choose_held_out(prompts: NDArray[Any], config: TrainingConfig, most: int = _MOST_UNASKED) -> NDArray[np.bool_]:
     """A seeded part of the rows, given a key for each one's prompt. `most` caps the part that nobody asked for."""
     keys, owners = np.unique(prompts, return_inverse=True)
     distinct, size = len(keys), config.eval_dataset_size

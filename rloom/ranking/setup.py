@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 from rloom.config.reward import RewardConfig
-from rloom.data.order import steps_per_epoch
+from rloom.data.order import steps_of_run
 from rloom.data.reader import Reader
 from rloom.data.rows import Tally
 from rloom.data.splits import choose_held_out, find_splits
@@ -33,7 +32,6 @@ from rloom.training.preparation import check_trainable, following_adapter
 log = logging.getLogger(__name__)
 
 _ROWS_THAT_SHOW_THE_KIND = 100
-_MOST_ROWS_HELD_OUT_UNASKED = 2000
 
 
 @dataclass(frozen=True)
@@ -106,10 +104,10 @@ def prepare(
         tally = Tally(config.skip_bad_rows)
         held_out[name] = builder.build(reader.read(parts, tally), tally, f"The held-out data `{name}`")
     if splits.carves:
-        chosen = choose_held_out(train.index["prompt"], config, _MOST_ROWS_HELD_OUT_UNASKED)
+        chosen = choose_held_out(train.index["prompt"], config)
         train, held_out["held_out"] = train.split(chosen)
 
-    steps = config.max_steps or math.ceil(config.num_train_epochs * steps_per_epoch(len(train), config))
+    steps = steps_of_run(len(train), config)
     settled = {"max_steps": steps, "max_length": input_format.max_length, "reward_input": input_format.style}
     config = config.model_copy(update=settled)
     longest = max(int(rows.index["longest"].max()) for rows in (train, *held_out.values()))

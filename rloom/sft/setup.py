@@ -1,7 +1,6 @@
 """Everything about supervised fine-tuning that can be checked and settled before a worker starts."""
 
 import logging
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +10,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from rloom.config.sft import SftConfig
-from rloom.data.order import steps_per_epoch
+from rloom.data.order import steps_of_run
 from rloom.data.reader import Reader
 from rloom.data.splits import choose_held_out, find_splits
 from rloom.models.spec import ModelSpec, context_length
@@ -24,7 +23,6 @@ from rloom.training.preparation import check_trainable, following_adapter
 
 log = logging.getLogger(__name__)
 
-_MOST_ROWS_HELD_OUT_UNASKED = 2000
 _ROWS_THAT_SHOW_THE_ENDING = 100
 
 
@@ -85,14 +83,14 @@ def prepare(
     if splits.held_out:
         held_out = builder.build([part for parts in splits.held_out.values() for part in parts], "The held-out data")
     elif splits.carves:
-        train, held_out = train.split(choose_held_out(train.index["prompt"], config, _MOST_ROWS_HELD_OUT_UNASKED))
+        train, held_out = train.split(choose_held_out(train.index["prompt"], config))
 
     index = np.concatenate([rows.index for rows in (train, held_out) if rows])
     if conversational := bool(index["chat"].any()):
         ensure_chat_template(tokenizer)
     stop_ids = stop_ids_of(model, tokenizer, conversational)
     check_vocabulary(model, int(index["largest_id"].max()), ())
-    steps = config.max_steps or math.ceil(config.num_train_epochs * steps_per_epoch(len(train), config))
+    steps = steps_of_run(len(train), config)
     setup = Setup(
         config.model_copy(update={"max_steps": steps, "max_length": limit}),
         model,
