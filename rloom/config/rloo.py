@@ -132,9 +132,8 @@ class SamplerRole(RolloutRole):
     @model_validator(mode="after")  # a field's error would quote its value
     def _holds_no_secret(self) -> Self:
         variables = self.runtime_env.get("env_vars")
-        if secrets := [
-            name for name in (variables if isinstance(variables, dict) else ()) if _SECRET.search(str(name))
-        ]:
+        names = variables if isinstance(variables, dict) else {}
+        if secrets := [name for name in names if _SECRET.search(str(name))]:
             raise ValueError(f"`{secrets[0]}` would be saved with the run. Export it where the job starts instead.")
         return self
 

@@ -45,9 +45,8 @@ def parse_pipeline_flags(arguments: Sequence[str]) -> list[Any]:
             known = any(stage.name == name for stage in stages)
             for stage, own in targets(stages, name + dot + rest.replace("-", "_") if known else key.replace("-", "_")):
                 with in_stage(stage.name):
-                    parsed: Any = parse_flags(stage.schema, [f"--{own}", *values], f"rloom {stage.schema.command}", "")[
-                        -1
-                    ]
+                    sources = parse_flags(stage.schema, [f"--{own}", *values], f"rloom {stage.schema.command}", "")
+                parsed: Any = sources[-1]
                 overrides |= {f"stages.{stage.name}.{setting}": value for setting, value in parsed.items()}
     return [file, overrides]
 

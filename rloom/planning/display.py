@@ -75,15 +75,11 @@ def _uses(place: str, uses: Sequence[Use]) -> Iterator[dict[str, str]]:
 
 def _notes(estimate: Estimate) -> Iterator[str]:
     config, main = estimate.config, next(iter(estimate.roles.values()))
-    length = (main.duty.passes or main.duty.sampling[0]).prompt
-    texts, key = (
-        ("Prompts", "max_prompt_length")
-        if (main.duty.passes or main.duty.sampling[0]).completion
-        else ("Texts", "max_length")
-    )
+    load = main.duty.passes or main.duty.sampling[0]
+    texts, key = ("Prompts", "max_prompt_length") if load.completion else ("Texts", "max_length")
     unlimited = not (getattr(config, key, None) or getattr(config, "max_length", None))
     hint = f" Set `{key}` to plan for another length." if unlimited and hasattr(config, key) else ""
-    yield f"{texts} are taken to have {length} tokens, since no data was read.{hint}"
+    yield f"{texts} are taken to have {load.prompt} tokens, since no data was read.{hint}"
     if getattr(config, "reward_funcs", None) or getattr(config, "eval_reward_funcs", None):
         yield "Reward functions run in CPU workers, whose memory is not counted."
     if estimate.gpus:

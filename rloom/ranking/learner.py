@@ -38,10 +38,8 @@ class Learner:
         """
         config, device = self._setup.config, self._ranks.device
         work, pairs = self.model.plan([row.texts for row in rows]), Pairs.of(rows)
-        others, twins = (
-            torch.tensor(self._split_scores(rows, work), device=device),
-            torch.tensor(work.twins, device=device),
-        )
+        others = torch.tensor(self._split_scores(rows, work), device=device)
+        twins = torch.tensor(work.twins, device=device)
         measured = np.zeros(len(work.texts))
         for microbatch in work.microbatches:
             numbers, own = self.model.forward(work, microbatch)

@@ -83,10 +83,8 @@ def prepare(
     compute_metrics = config.compute_metrics
     if isinstance(compute_metrics, str):
         name = pin_name(compute_metrics, "compute_metrics")
-        config, compute_metrics = (
-            config.model_copy(update={"compute_metrics": name}),
-            find_function(name, "compute_metrics"),
-        )
+        config = config.model_copy(update={"compute_metrics": name})
+        compute_metrics = find_function(name, "compute_metrics")
     model, has_head = _find_backbone(config)
     config = following_adapter(config, model)
     check_trainable(config, [config.reward])

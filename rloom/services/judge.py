@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from rloom.config.inference import Judge
-from rloom.errors import UserError
+from rloom.errors import ServiceError, UserError
 from rloom.records import Content
-from rloom.services.client import Client, Refusal, ServiceError
+from rloom.services.client import Client, Refusal
 
 log = logging.getLogger(__name__)
 
