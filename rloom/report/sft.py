@@ -33,14 +33,12 @@ def _is_loss_falling(run: Run) -> Finding:
     steps, losses = run.curve("eval_loss")
     if len(losses) > 1:
         detail = f"The held-out loss went from {shown(losses[0])} to {shown(losses[-1])} by step {steps[-1]:,.0f}."
-        return training.verdict(
-            int(np.sign(losses[0] - losses[-1])) * (abs(losses[0] - losses[-1]) > losses[0] / 100), detail
-        )
+        fall = losses[0] - losses[-1]
+        return training.verdict(int(np.sign(fall)) if abs(fall) > losses[0] / 100 else 0, detail)
     if math.isnan(moved.margin):
         return training.too_early(run)
-    return training.verdict(
-        -moved.side, f"The training loss went {moved}, between the first and last {moved.size} steps."
-    )
+    detail = f"The training loss went {moved}, between the first and last {moved.size} steps."
+    return training.verdict(-moved.side, detail)
 
 
 def _is_overfitting(run: Run) -> Finding:
