@@ -69,7 +69,7 @@ class RewardSettings(Section):
 
     @property
     def reward_count(self) -> int:
-        return (self.reward_model_name_or_path is not None) + len(self.reward_funcs)
+        return bool(self.reward_model_name_or_path) + len(self.reward_funcs)
 
     def _check_there_is_a_reward(self) -> None:
         if not self.reward_count:
