@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rloom.errors import UserError
-from rloom.report.finding import find_run, place_of
+from rloom.report.locating import find_run, place_of
 from rloom.report.overlay import overlay
 from rloom.report.page import Page
 from rloom.report.pages import page_of, stages_of

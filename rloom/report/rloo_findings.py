@@ -66,7 +66,7 @@ def is_gaming(run: Run, prompts: int) -> Finding:
         sentences.append(f"The judge {name} went from {shown(values[0])} to {shown(values[-1])}{peak}.")
         sides.append(-1 if fell else int(values[-1] - values[0] > noise))
     reward, detail = curves.change(run.curve("reward").values), " ".join(sentences)
-    if min(sides) < 0 and reward.after > reward.before:
+    if min(sides) < 0 and reward.side > 0:
         return Finding(_GAMING, "Possibly", "caution", f"A judge fell while the reward rose. {detail}")
     if max(sides) < 1 and reward.side > 0:
         return Finding(_GAMING, "Unclear", "caution", f"The reward rose, and no judge clearly rose with it. {detail}")
