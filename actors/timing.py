@@ -32,7 +32,7 @@ class Timing:
         finished = self.calls.finished()  # which also keeps Ray from reporting a failed call a second time
         if self._trace:
             with suppress(RunError, UserError):  # it would hide why the run ended
-                self._trace.add(finished)
+                self._trace.add(finished + self.calls.running())
                 self._trace.write()
 
 

@@ -20,8 +20,8 @@ from pathlib import Path
 import torch
 
 from benchmarks import floor
-from benchmarks.watching import Usage, watch
-from cluster.worker import keep_freed_memory
+from benchmarks.watching import Failure, Usage, watch
+from rloom.allocator import keep_freed_memory
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
 from rloom.config.roles import Hardware, settle_trained
@@ -45,7 +45,7 @@ class Run:
     def __str__(self) -> str:
         times = [step["step_time"] for step in self.steps]
         phases = ", ".join(f"{name} {self.median(f'time/{name}'):.2f}" for name in ("sample", "score", "train"))
-        on_gpu = f", {self.usage.gpu / 1e9:.2f} GB on the GPU" * bool(GPU)
+        on_gpu = f", {self.usage.gpu / 1e9:.2f} GB on the GPU" if GPU else ""
         return (
             f"{self.name}: {self.median():.2f} s a step ({min(times):.2f} to {max(times):.2f}); {phases}\n"
             f"    {self.median('completions/tokens'):.0f} tokens generated a step; first rollout after "
@@ -89,7 +89,12 @@ def best_of_trl(workload: str, steps: int, completions: int, sizes: Sequence[int
     runs: list[Run] = []
     for size in sizes or [completions >> n for n in range(completions.bit_length()) if completions % (1 << n) == 0]:
         if sizes or len(runs) < 3 or min(runs, key=Run.median) is runs[-1]:
-            runs.append(run_trl(workload, steps, size))
+            try:
+                runs.append(run_trl(workload, steps, size))
+            except Failure as failure:
+                if "out of memory" not in str(failure) or (size == (sizes or [1])[-1] and not runs):
+                    raise
+                print(f"TRL, micro-batch {size}: out of memory", flush=True)
     return min(runs, key=Run.median)
 
 
@@ -117,12 +122,14 @@ def compare(workload: str, config: RlooConfig, flags: argparse.Namespace) -> Non
     if flags.scale:
         with tempfile.TemporaryDirectory() as folder:
             large = run_rloom(f"rloom, {flags.scale}x the prompts", workload, 2, flags.scale * prompts, Path(folder))
-        print(f"Scale: {large.median() / ours.median():.2f}x the time, {large.trainer / ours.trainer:.2f}x the memory.")
+        print(
+            f"Scale: {large.median() / ours.median():.2f}x the time, {large.trainer / ours.trainer:.2f}x the host memory."
+        )
     if flags.trl_microbatch != []:
         best = best_of_trl(workload, steps, prompts * config.num_generations, flags.trl_microbatch)
         print(
             f"Ratio: rloom is {best.median() / ours.median():.2f}x as fast as the best of TRL ({best.name}), and its "
-            f"policy worker takes {ours.trainer / best.trainer:.2f}x the memory of TRL's process."
+            f"policy worker takes {ours.trainer / best.trainer:.2f}x the host memory of TRL's process."
         )
 
 

@@ -5,12 +5,14 @@ python -m benchmarks.one_device --config benchmarks/workloads/letters.yaml
 It takes the keys of `rloom rloo`, and falls back to the CPU. It exits with 1 if a check fails.
 """
 
+import logging
 import os
 import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from logging.handlers import BufferingHandler
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,7 @@ from rloom.errors import UserError
 from rloom.models.causal import CausalLM
 from rloom.models.hosting import HostedModel, sample_index
 from rloom.models.loading import load_policy
+from rloom.models.routing import packing_obstacle
 from rloom.records import Group, Prompt
 from rloom.rloo.policy import Policy
 from rloom.rloo.setup import Data, Setup, prepare
@@ -59,6 +62,9 @@ def parity(setup: Setup, prompts: Sequence[Prompt], device: torch.device) -> lis
     module = CausalLM(_weights(setup, config.dtype, device), config.temperature, bool(config.gradient_checkpointing))
     engine = Engine(module, FrozenRole(zero_stage=0), config.dtype, Ranks(0, 1, device))
     ours = HostedModel(module, engine, config.max_tokens_per_microbatch, setup.longest_sequence)
+    if ours.slow_route and not packing_obstacle(module.pretrained, setup.longest_sequence):
+        return [Check(f"start-up trial: the model {ours.slow_route}", 1, 0)]
+    print(f"The model uses {module.route.value}.")
     sampler = Sampler(module, setup.tokenizer(), config, setup.stop_ids, device)
     groups = sampler.sample(list(enumerate(prompts)), config.num_generations, Stream(config.seed, 0))
     advantages = np.random.default_rng(0).normal(size=(len(groups), config.num_generations))
@@ -113,7 +119,9 @@ def _plain(setup: Setup, dtype: str, groups: Sequence[Group], advantages: np.nda
 def _weights(setup: Setup, dtype: str, device: torch.device) -> nn.Module:
     """Always the values that the run's precision holds."""
     model = load_policy(setup.policy, setup.config, device, setup.config.seed, keeps_initial_adapter=False)
-    return model.to(device, getattr(torch, dtype))
+    for parameter in model.parameters():  # not the buffers: rounded RoPE frequencies would widen the limits
+        parameter.data = parameter.data.to(getattr(torch, dtype))
+    return model.to(device)
 
 
 def _gradient(model: nn.Module) -> Tensor:
@@ -162,7 +170,11 @@ def main(arguments: Sequence[str]) -> int:
         dist.init_process_group("nccl" if cuda else "gloo", store=dist.HashStore(), rank=0, world_size=1)
 
     print(f"{torch.cuda.get_device_name() if cuda else 'CPU'}, {setup.config.dtype}")
+    fallbacks = BufferingHandler(capacity=100)  # such as a kernel that failed its trial
+    for name in ("rloom.models", "rloom.sampling"):
+        logging.getLogger(name).addHandler(fallbacks)
     checks = parity(setup, data.train.prompts[:_CHECKED_PROMPTS], device)
+    checks += [Check(record.getMessage(), 1, 0) for record in fallbacks.buffer]
     for check in checks:
         print(f"{'ok' if check.passed else 'FAILED':8}{check.name}: {check.error:.2g} (limit {check.limit:.2g})")
     if cuda:

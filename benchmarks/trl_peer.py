@@ -11,7 +11,7 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForSequenceClassification, TrainerCallback
 
-from cluster.worker import keep_freed_memory
+from rloom.allocator import keep_freed_memory
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
 from rloom.installation.hiding import without_trackers
@@ -93,8 +93,9 @@ def main() -> None:
     setup, data = prepare(load_config(RlooConfig, arguments.config, {"max_steps": arguments.max_steps}))
     config, microbatch = setup.config, int(arguments.microbatch)
     unmatched = config.reward_funcs or config.use_peft or config.prompt_template or config.updates_per_step > 1
+    unmatched = unmatched or config.model_fields_set & {"stop_token", "stop_token_id", "chat_template_kwargs", "optim"}
     if setup.reward_model is None or unmatched:
-        parser.error("a workload must be full fine-tuning against one reward model, with one update a step")
+        parser.error("a workload must be plain full fine-tuning against one reward model, with one update a step")
 
     cuda = torch.cuda.is_available()
     if not cuda:

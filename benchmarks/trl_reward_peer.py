@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from datasets import Dataset
 
-from cluster.worker import keep_freed_memory
+from rloom.allocator import keep_freed_memory
 from rloom.config.flags import parse_flags
 from rloom.config.loading import load_config
 from rloom.config.reward import RewardConfig

@@ -3,7 +3,6 @@
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -14,6 +13,10 @@ from pathlib import Path
 import psutil
 
 _SECONDS_BETWEEN_LOOKS = 1.0
+
+
+class Failure(SystemExit):
+    pass
 
 
 @dataclass
@@ -39,7 +42,7 @@ def watch(command: Sequence[str], gpu: str | None) -> Usage:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
         if process.returncode:
             output.seek(0)
-            sys.exit(f"{' '.join(command)} failed:\n{output.read()[-6000:]}")
+            raise Failure(f"{' '.join(command)} failed:\n{output.read()[-6000:]}")
     return usage
 
 

@@ -3,10 +3,8 @@
 Torch is imported late, since the environment has to be set first, and since the coordinator imports this module too.
 """
 
-import ctypes
 import gc
 import os
-import platform
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -23,6 +21,7 @@ from cluster.activity import Activity
 from cluster.heartbeat import Heartbeat
 from cluster.rendezvous import Host, Rendezvous, use_interface_of
 from rloom import __version__
+from rloom.allocator import keep_freed_memory
 from rloom.runs import stores
 
 if TYPE_CHECKING:
@@ -35,7 +34,6 @@ if TYPE_CHECKING:
 _COLLECTIVE_TIMEOUT = timedelta(hours=1)
 _FORWARDED = ("HF_", "NCCL_", "TORCH_NCCL_", "WANDB_", "MLFLOW_", "COMET_", "VLLM_", *stores.STORE_ENVIRONMENT)
 _LIBRARIES = ("torch", "transformers", "tokenizers", "deepspeed", "peft", "trl", "numpy", "pydantic")
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 @dataclass(frozen=True)
@@ -69,19 +67,6 @@ def library_versions() -> dict[str, str | None]:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name).partition("+")[0]
     return versions | {"rloom": __version__}
-
-
-def keep_freed_memory() -> None:
-    """By default glibc returns each large tensor to the kernel, and the next one pays for its page faults again.
-
-    Huge pages make the faults that remain fewer. Torch reads that setting at its first allocation.
-    """
-    if Path("/sys/kernel/mm/transparent_hugepage").exists():
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 class Worker:

@@ -49,4 +49,4 @@ def pack_texts(rows: Sequence[Sequence[TokenIds]], device: torch.device, layers:
         "position_ids": joined(positions, device)[None],
         "shared_attention": PackedAttention(shapes, device, layers - 1, ends_only=True),
     }
-    return PackedTexts(inputs, torch.tensor(ends, device=device))
+    return PackedTexts(inputs, joined([ends], device))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,13 +25,31 @@ def choose_route(model: Classifier, forward: Callable[..., Tensor], longest: int
     `forward` calls the model through its engine, so sharded ranks must all be here together.
     """
     if model.head is None:
-        texts = [RewardInput(text) for text in _probe_rows(model.config.vocab_size, longest)[0]]
-        trial = partial(forward, batch=texts, device=device)
-        spare_all_but_first(model.pretrained.base_model, model.layers, lambda: bool(trial().isfinite().all()))
+        _spare_last_layer(model, forward, longest, device)
         return None
     reason = packing_obstacle(model.pretrained, longest) or _trial(model, forward, longest, device)
     model.set_packing(reason is None)
     return reason and f"uses padded batches, because {reason}"
+
+
+def _spare_last_layer(model: Classifier, forward: Callable[..., Tensor], longest: int, device: torch.device) -> None:
+    # A model's own code may pool by tokens that a probe lacks. A short text ends BigBird's sparse attention for good.
+    is_built_in = type(model.pretrained).__module__.startswith("transformers.")
+    is_sparse = getattr(model.config, "attention_type", None) == "block_sparse"
+    if not is_built_in or is_sparse or not hasattr(model.config, "vocab_size"):
+        return
+    texts = [RewardInput(text) for text in _probe_rows(model.config.vocab_size, longest)[0]]
+    own = forward(batch=texts, device=device)
+
+    def agrees() -> bool:
+        return bool((forward(batch=texts, device=device) - own).norm() <= _tolerance(model) * own.norm())
+
+    spare_all_but_first(model.pretrained.base_model, model.layers, agrees)
+
+
+def _tolerance(model: Classifier) -> float:
+    rounded = model.pretrained.dtype != torch.float32 or getattr(model.pretrained, "is_loaded_in_8bit", False)
+    return _ROUNDED_TOLERANCE if rounded else _EXACT_TOLERANCE
 
 
 def _trial(model: Classifier, forward: Callable[..., Tensor], longest: int, device: torch.device) -> str | None:
@@ -52,8 +69,7 @@ def _trial(model: Classifier, forward: Callable[..., Tensor], longest: int, devi
         return objection
 
     own_states = torch.stack([line[len(text.token_ids) - 1] for line, text in zip(states[0], texts, strict=True)])
-    rounded = model.pretrained.dtype != torch.float32 or getattr(model.pretrained, "is_loaded_in_8bit", False)
-    tolerance = _ROUNDED_TOLERANCE if rounded else _EXACT_TOLERANCE
+    tolerance = _tolerance(model)
     if not (states[1] - own_states).norm() <= tolerance * (own_states - own_states.mean(0)).norm():
         return "its hidden states differ when it is packed"
     return None if (packed - own).norm() <= tolerance * own.norm() else "its scores differ when it is packed"

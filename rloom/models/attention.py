@@ -84,9 +84,11 @@ class PackedAttention:
         self._device, self._last_layer, self._ends_only = device, last_layer, ends_only
         self.read = None
         if last_layer is not None:
-            spans = [(size, ends_only or n == 0) for p, b in self._rows for n, size in enumerate((p, *b))]
-            read = np.concatenate([np.arange(size) >= (size - 1 if end else 0) for size, end in spans])
-            self.read = to_device(np.flatnonzero(read), device)
+            read = []
+            for prompt, branches in self._rows:
+                read.append(np.arange(prompt) == prompt - 1)
+                read += [np.arange(length) >= (length - 1 if ends_only else 0) for length in branches]
+            self.read = to_device(np.flatnonzero(np.concatenate(read)), device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, extras: dict[str, Any]) -> Tensor:
         if varlen.suits(query, key, value):
@@ -147,7 +149,7 @@ def _every_position(query: Tensor, key: Tensor, value: Tensor, scale: float | No
     queries, keys = query.shape[1], key.shape[1]
     if queries == keys:
         return _fused(query, key, value, is_causal=True, scale=scale)
-    if not query.is_cpu:  # there it is a flag, never a stored mask
+    if not query.is_cpu:  # CUDA's kernels take this mask as a flag
         return _fused(query, key, value, attn_mask=causal_lower_right(queries, keys), scale=scale)
     mask = _staircase(1 << (queries - 1).bit_length(), 1 << (keys - 1).bit_length(), query.dtype)[-queries:, -keys:]
     return _fused(query, key, value, attn_mask=mask, scale=scale)

@@ -18,6 +18,10 @@ class Route(Enum):
     PLAIN = "padded batches and the model's own full logits"
 
 
+def _say_nothing(*_: object) -> None:
+    pass
+
+
 class CausalLM(nn.Module):
     """The module that DeepSpeed wraps. It starts on the plain route; `routing.choose_route` finds a faster one."""
 
@@ -31,8 +35,11 @@ class CausalLM(nn.Module):
         # A subclass or a wrapper (LoRA, quantisation) computes more than its `weight` says.
         chunkable = type(output) is nn.Linear and self.backbone is not self.pretrained
         self.head = ChunkedHead(output, LogitRule.of(self.pretrained.config, temperature)) if chunkable else None
-        self.last_layer: int = getattr(self.pretrained.config.get_text_config(), "num_hidden_layers", 0) - 1
-        spare_unread_positions(self.backbone, self.last_layer + 1)
+        layers = getattr(self.pretrained.config.get_text_config(), "num_hidden_layers", 0)
+        self.last_layer: int | None = layers - 1  # None if it cannot pass over the positions that predict nothing
+        spare_unread_positions(self.backbone, layers)
+        # GPT-2 would look for its pad id in each input without a mask, and so wait for the GPU at every token.
+        vars(self.backbone)["warn_if_padding_and_no_attention_mask"] = _say_nothing
         if checkpointing:
             checkpoint_layers(self.pretrained)
 

@@ -20,18 +20,16 @@ def spare_unread_positions(backbone: nn.Module, layers: int) -> None:
         layer.forward = partial(_packed_layer, layer.forward, layer.mlp)
 
 
-def spare_all_but_first(backbone: nn.Module, layers: int, gives_numbers: Callable[[], bool]) -> bool:
-    """Most encoders classify by their first position. `gives_numbers` runs this one, to see whether it does."""
+def spare_all_but_first(backbone: nn.Module, layers: int, agrees: Callable[[], bool]) -> None:
+    """Most encoders classify by their first position. `agrees` runs this one, and says if its result is as before."""
     for name in ("ffn", "mlp", "feed_forward_chunk"):
         if layer := _last_layer(backbone, layers, name):
             part = getattr(layer, name)
             owner, method = (part, "forward") if isinstance(part, nn.Module) else (layer, name)
             whole = getattr(owner, method)
             setattr(owner, method, _at_first(whole, torch.nan))
-            spared = gives_numbers()
-            setattr(owner, method, _at_first(whole, 0.0) if spared else whole)
-            return spared
-    return False
+            setattr(owner, method, _at_first(whole, 0.0) if agrees() else whole)
+            return
 
 
 def _last_layer(backbone: nn.Module, layers: int, part: str) -> Any:

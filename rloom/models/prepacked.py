@@ -20,7 +20,7 @@ class Prepacked:
     """Copies of a model's linear weights as they are now, for passes without gradients."""
 
     def __init__(self, model: nn.Module, tokens: int) -> None:
-        self._forwards, room = {}, MOST_BYTES * torch.backends.mkldnn.is_available()
+        self._forwards, room = {}, MOST_BYTES if torch.backends.mkldnn.is_available() else 0
         for layer in model.modules():
             if type(layer) not in (nn.Linear, Conv1D) or "forward" in vars(layer):
                 continue

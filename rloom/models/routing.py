@@ -77,16 +77,18 @@ def choose_route(model: CausalLM, forward: Forward, longest: int, device: torch.
     if obstacle := packing_obstacle(model.pretrained, longest):
         return settle(Route.PADDED, obstacle)
 
-    batch = pack(rows, device, model.last_layer)
-    spy = Spy(batch.inputs["shared_attention"], longest)
-    packed = logprobs(Route.PACKED, replace(batch, inputs=batch.inputs | {"shared_attention": spy}))
-    if objection := spy.objection(model.pretrained):
-        return settle(Route.PADDED, objection)
-    gap = (packed - plain).abs().mean()
     rounded = rounded or getattr(model.pretrained, "is_loaded_in_8bit", False)  # int8 rounds activations too
-    if not gap <= (_ROUNDED_PACKING_TOLERANCE if rounded else _EXACT_TOLERANCE):
-        return settle(Route.PADDED, f"packed log-probs differ from plain ones by {gap:.2g} per token")
-    return settle(Route.PACKED, None)
+    for last_layer in (model.last_layer, None):  # a model may read all of its last layer, and still pack
+        batch = pack(rows, device, last_layer)
+        spy = Spy(batch.inputs["shared_attention"], longest)
+        packed = logprobs(Route.PACKED, replace(batch, inputs=batch.inputs | {"shared_attention": spy}))
+        if objection := spy.objection(model.pretrained):
+            return settle(Route.PADDED, objection)
+        gap = (packed - plain).abs().mean()
+        if gap <= (_ROUNDED_PACKING_TOLERANCE if rounded else _EXACT_TOLERANCE):
+            model.last_layer = last_layer
+            return settle(Route.PACKED, None)
+    return settle(Route.PADDED, f"packed log-probs differ from plain ones by {gap:.2g} per token")
 
 
 def _probe_rows(vocabulary: int, longest: int) -> list[Row]:

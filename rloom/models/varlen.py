@@ -28,8 +28,8 @@ class VarlenAttention:
     def __init__(self, rows: Shapes, device: torch.device) -> None:
         queries, keys, start = [], [], 0
         for prompt, branches in rows:
-            shared = np.arange(start, start := start + prompt)
-            own = [np.arange(start, start := start + length) for length in branches]
+            shared, *own = np.split(start + np.arange(prompt + sum(branches)), np.cumsum([prompt, *branches])[:-1])
+            start += prompt + sum(branches)
             queries += [prompt, *branches]
             keys += [shared, *(np.concatenate([shared, positions]) for positions in own)]
         sizes = queries, [len(positions) for positions in keys]

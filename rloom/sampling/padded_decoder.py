@@ -43,7 +43,9 @@ class PaddedDecoder:
         return self._run()
 
     def keep(self, survivors: NDArray[np.int64], more_to_come: bool) -> None:
-        self.room, self._cache = (0, self._cache) if len(survivors) else (self._lines, None)
+        self.room = 0
+        if not len(survivors):
+            self.room, self._cache = self._lines, None
         lines = to_device(survivors, self._device)
         self._ids, self._mask = self._ids[lines], self._mask[lines]
         if self._cache is not None:

@@ -15,7 +15,7 @@ from rloom.models.arrays import to_device
 from rloom.models.causal import CausalLM, Route
 from rloom.records import Completion, Group, Prompt, TokenIds
 from rloom.sampling.draw import draw, noise_for, truncate
-from rloom.sampling.graphs import Replayer
+from rloom.sampling.graphs import Replayer, replayer_for
 from rloom.sampling.padded_decoder import PaddedDecoder
 from rloom.sampling.shared_decoder import SharedPromptDecoder
 from rloom.sampling.stream import Stream
@@ -91,7 +91,7 @@ class Sampler:
         decoder, limit = self._decoder(prompts, samples), self._config.max_completion_length
         live, admitted, logits = np.empty(0, dtype=np.int64), 0, list[Tensor]()
         while len(live) or admitted < len(prompts):
-            if newcomers := prompts[admitted : admitted + decoder.room] if admitted < len(prompts) else []:
+            if newcomers := prompts[admitted : admitted + decoder.room]:
                 logits.append(decoder.admit(newcomers))
                 live = np.append(live, np.arange(admitted * samples, (admitted + len(newcomers)) * samples))
                 admitted += len(newcomers)
@@ -112,15 +112,15 @@ class Sampler:
             logits = [decoder.step(to_device(tokens[survivors, -1], self._device))] if len(live) else []
 
     def _decoder(self, prompts: list[TokenIds], samples: int) -> Decoder:
-        config = self._config
+        config, replayer = self._config, self._replayer()
         lines = min(len(prompts), max(1, config.rollout.max_batch_size // samples))
         if self._model.route is not Route.PACKED:
             return PaddedDecoder(self._model, lines, samples, self._device)
         sizes = lines, samples, max(map(len, prompts)), config.max_completion_length, config.max_tokens_per_microbatch
-        return SharedPromptDecoder(self._model, *sizes, self._device, self.static_shapes, self._replayer())
+        return SharedPromptDecoder(self._model, *sizes, self._device, self.static_shapes, replayer)
 
     def _replayer(self) -> Replayer | None:
-        return Replayer() if self._config.rollout.cuda_graphs and self._device.type == "cuda" else None
+        return replayer_for(self._model, self._device) if self._config.rollout.cuda_graphs else None
 
     def _draw(self, logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         probabilities = logits.softmax(dim=-1)

@@ -19,7 +19,7 @@ from rloom.sampling.graphs import Replayer
 from rloom.training.microbatches import filling, runs_within
 
 _ALIGNMENT = 16  # with such column counts, CUDA's fused kernels take the mask without copying it
-_STATIC_COLUMNS = 512
+_STATIC_COLUMNS = 512  # static shapes grow by so many, or by up to a quarter
 _LINE, _SAMPLE, _POSITION, _COLUMN = range(4)
 
 
@@ -89,7 +89,8 @@ class SharedPromptDecoder:
         self._inputs[:4, :live], self._inputs[4, :live] = to_device(self._places, self._device), tokens
         self._inputs[:, live:] = self._inputs[:, :1].clone()
         needed = int(self._places[_COLUMN].max()) + 1
-        self._seen = min(_rounded_up(needed, _STATIC_COLUMNS if self._static else _ALIGNMENT), self._columns)
+        stride = max(_STATIC_COLUMNS, 1 << needed.bit_length() >> 3) if self._static else _ALIGNMENT
+        self._seen = min(_rounded_up(needed, stride), self._columns)
         self._places[_POSITION] += 1
         self._places[_COLUMN] += self._samples
         if self._replayer is None:

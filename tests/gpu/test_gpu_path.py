@@ -88,7 +88,7 @@ class Recorder(TorchDispatchMode):
 
 def without_values(architecture):
     """On the meta device, whatever would wait for a GPU raises, since there is no value to wait for."""
-    module = CausalLM(tiny.causal(architecture).to("meta", torch.bfloat16), 1.0)
+    module = CausalLM(tiny.causal(architecture, pad_token_id=0).to("meta", torch.bfloat16), 1.0)
     module.take(Route.PACKED)
     return module
 

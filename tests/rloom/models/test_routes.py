@@ -133,14 +133,14 @@ def test_the_last_feed_forward_runs_only_where_a_token_is_predicted():
     assert widths == [20 + 2 + 3, 1 + 2 + 3]
 
 
-def test_a_model_that_reads_its_last_layer_at_other_positions_too_is_not_packed():
+def test_a_model_that_reads_its_last_layer_at_other_positions_too_computes_all_of_them():
     def build():
         model = tiny.causal()
         model.model.norm.register_forward_pre_hook(lambda _, args: args[0] + 0 * args[0].roll(1, dims=1))
         return model
 
     model = hosted(build())
-    assert "differ from plain ones by nan" in model.slow_route
+    assert (model.slow_route, model.model.last_layer) == (None, None)
     assert_matches_plain(model, build(), 1.0)
 
 
