@@ -122,9 +122,8 @@ def compare(workload: str, config: RlooConfig, flags: argparse.Namespace) -> Non
     if flags.scale:
         with tempfile.TemporaryDirectory() as folder:
             large = run_rloom(f"rloom, {flags.scale}x the prompts", workload, 2, flags.scale * prompts, Path(folder))
-        print(
-            f"Scale: {large.median() / ours.median():.2f}x the time, {large.trainer / ours.trainer:.2f}x the host memory."
-        )
+        slower, larger = large.median() / ours.median(), large.trainer / ours.trainer
+        print(f"Scale: {slower:.2f}x the time, and {larger:.2f}x the policy worker's host memory.")
     if flags.trl_microbatch != []:
         best = best_of_trl(workload, steps, prompts * config.num_generations, flags.trl_microbatch)
         print(

@@ -13,6 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from rloom.allocator import keep_freed_memory
+
 
 def measure(name: str, module: str, arguments: list[str]) -> float:
     """Each system gets a process of its own, and writes a `summary.json`. Returns its `train_time`."""
@@ -40,6 +42,7 @@ def main() -> None:
         "--trl-accumulation", type=int, nargs="+", default=[1], help="parts to cut TRL's batch into; each is tried"
     )
     arguments, shared = parser.parse_known_args()
+    keep_freed_memory()  # TRL's process inherits the setting for huge pages
     ours = measure("rloom", "jobs.reward", [*shared, "--save_strategy", "no"])
     for parts in arguments.trl_accumulation:
         theirs = measure(f"TRL, {parts} part(s)", "benchmarks.trl_reward_peer", [str(parts), *shared])
