@@ -35,6 +35,7 @@ CARD = CardText(
         "num_generations",
         "max_completion_length",
         "beta",
+        "target_kl",
         "learning_rate",
     ),
     ("reward", "kl", "initial_eval_reward", "eval_reward"),

@@ -53,7 +53,7 @@ def model_card(text: CardText, config: TrainingConfig, base: str, summary: Mappi
     results = [f"| {_span(key)} | {_figure(summary[key])} |" for key in figures if key in summary and "|" not in key]
     remark = text.remark
     if summary.get("final_step", summary.get("steps")) != summary.get("steps"):
-        remark += f" The weights are those of step {summary['final_step']}, which only the `best_` figures describe."
+        remark += f" The weights are those of step {summary['final_step']}, and so are the `eval_` and `best_` figures."
     links = [f"- {TRACKERS[name].title}: {_link(place)}" for name, place in summary.get("trackers", {}).items()]
     parts = [
         f"---\n{yaml.safe_dump({key: value for key, value in front.items() if value}, sort_keys=False)}---",
