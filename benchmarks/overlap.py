@@ -40,6 +40,11 @@ ACTORS = {
 _GENERATIONS, _TOKENS = 8, 256
 
 
+class Simulated(Rloo):
+    def add_to_report(self, folder: Any) -> None:
+        """The stand-ins can take only whole steps."""
+
+
 class Clock(Callback):
     """Wall time, and the CPU time of all of the coordinator's threads, at the end of each step."""
 
@@ -59,7 +64,7 @@ def simulate(workers: Mapping[str, WorkerGroup], settings: dict[str, Any], secon
     data, clock = Data(PromptSet(prompts, Tally(read=len(prompts))), PromptSet(), tokenizer), Clock()
     with tempfile.TemporaryDirectory() as folder:
         setup: Any = stand_ins.Setup(load_config(RlooConfig, settings, {"output_dir": folder}), seconds, seconds)
-        train(Rloo(Roles(setup, workers), data), {}, [clock])
+        train(Simulated(Roles(setup, workers), data), {}, [clock])
     wall, cpu = np.diff(clock.marks[:-1], axis=0).T
     return statistics.median(wall), statistics.median(cpu)
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from actors.ranking import RankingRoles
     from cluster.group import WorkerGroup
     from rloom.ranking.setup import Data, Setup
+    from rloom.runs.folder import RunFolder
     from rloom.runs.identity import Identity
 
 CARD = CardText(
@@ -63,6 +64,9 @@ class RewardTraining:
 
     def accounts(self) -> dict[str, Any]:
         return self._data.accounts()
+
+    def add_to_report(self, folder: RunFolder[Any]) -> None:
+        """The logs have all that it shows."""
 
 
 def run(

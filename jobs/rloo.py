@@ -75,15 +75,6 @@ class Rloo:
         kl = None if reference is None else roles.logprobs(rollout) - reference
         return self.journal.evaluation(step, rollout.groups, scores, kl, judged)
 
-    def answer_again(self, folder: RunFolder[Any]) -> None:
-        """With nothing held out, the report sets these beside the first step's completions, which had their stream."""
-        roles, config, step = self.roles, self.roles.config, self.roles.steps_learned
-        prompts = prompts_for_step(self._data.train.prompts, 1, config)[: config.num_logged_groups]
-        if prompts and not self._data.held_out.prompts:
-            rollout = roles.sample(prompts, 1, Stream(config.seed, 1))
-            report = RolloutReport(step, {}, rollout.groups, roles.score(rollout, self.journal.trainer_state(step)))
-            folder.append("final_completions.jsonl", report.logged_rows()["completions.jsonl"])
-
     def complete_final(self, folder: Path) -> None:
         self._data.tokenizer.save_pretrained(folder)
         card = model_card(CARD, self.roles.config, self.roles.setup.policy.base, self.journal.summary)
@@ -92,6 +83,15 @@ class Rloo:
     def accounts(self) -> dict[str, Any]:
         held_out = self._data.held_out
         return self._data.train.accounts() | (held_out.accounts("eval_") if held_out.prompts else {})
+
+    def add_to_report(self, folder: RunFolder[Any]) -> None:
+        """With nothing held out, it shows the first step's prompts answered again, with the same random streams."""
+        roles, config, step = self.roles, self.roles.config, self.roles.steps_learned
+        prompts = prompts_for_step(self._data.train.prompts, 1, config)[: config.num_logged_groups]
+        if prompts and not self._data.held_out.prompts:
+            rollout = roles.sample(prompts, 1, Stream(config.seed, 1))
+            report = RolloutReport(step, {}, rollout.groups, roles.score(rollout, self.journal.trainer_state(step)))
+            folder.append("final_completions.jsonl", report.logged_rows()["completions.jsonl"])
 
 
 def run(
@@ -127,8 +127,7 @@ def run_on(workers: Mapping[str, WorkerGroup], setup: Setup, data: Data, callbac
     """Load the models into started workers, train, and write the results."""
     from actors.roles import Roles
 
-    job = Rloo(Roles(setup, workers), data)
-    return train(job, _sources(setup, data), callbacks, job.answer_again)
+    return train(Rloo(Roles(setup, workers), data), _sources(setup, data), callbacks)
 
 
 def _sources(setup: Setup, data: Data) -> Identity:

@@ -21,6 +21,7 @@ from rloom.runs.reports import Callback, Report, Result
 if TYPE_CHECKING:
     from actors.sft import SftRoles
     from cluster.group import WorkerGroup
+    from rloom.runs.folder import RunFolder
     from rloom.runs.identity import Identity
     from rloom.sft.setup import Data, Setup
 
@@ -62,6 +63,9 @@ class FineTuning:
 
     def accounts(self) -> dict[str, Any]:
         return self._data.accounts()
+
+    def add_to_report(self, folder: RunFolder[Any]) -> None:
+        """The logs have all that it shows."""
 
 
 def run(

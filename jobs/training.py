@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -12,7 +12,7 @@ from jobs.stopping import StopRequest
 from rloom.config.loading import ConfigSource, load_config
 from rloom.config.roles import Trained
 from rloom.config.schema import TrainingConfig
-from rloom.errors import RunError, Stopped, UserError
+from rloom.errors import RunError, Stopped, UserError, first_line
 from rloom.report.writing import reporting
 from rloom.runs.folder import TRAINING_RECORD, RunFolder, check_free, choose_folder, claim_folder
 from rloom.runs.journal import Journal
@@ -49,6 +49,9 @@ class Job(Protocol):
     def accounts(self) -> dict[str, Any]:
         """What became of the data's rows."""
 
+    def add_to_report(self, folder: RunFolder[Any]) -> None:
+        """Write what only the report needs. The run has finished by now, and a failure here does not change that."""
+
 
 def settings_of(schema: type[Trained], *sources: ConfigSource) -> Trained:
     show_messages()
@@ -71,12 +74,7 @@ def finished(config: TrainingConfig, sources: Identity) -> Result | None:
     return Result(str(config.output_dir), summary)
 
 
-def train(
-    job: Job,
-    sources: Identity,
-    callbacks: Sequence[Callback],
-    afterwards: Callable[[RunFolder[UPath]], None] = lambda _: None,
-) -> Result:
+def train(job: Job, sources: Identity, callbacks: Sequence[Callback]) -> Result:
     """Load the models into the job's workers, train from wherever the folder has got to, and write the results."""
     from actors.saving import Saver
     from rloom.runs.resuming import identities, take_over
@@ -95,8 +93,10 @@ def train(
             tracking(roles.config, folder) as trackers,
         ):
             result = _Loop(job, folder, saver, trackers, callbacks).run()
-            with suppress(RunError, UserError):  # it only adds to the report
-                afterwards(folder)
+            try:
+                job.add_to_report(folder)
+            except (RunError, UserError) as error:
+                log.warning("The run has finished, but its report will lack a part. %s", first_line(error))
             return result
 
 

@@ -158,3 +158,21 @@ def test_out_of_memory_halves_the_budget_and_a_deadlock_is_a_hang_and_restarts_a
     assert "halved to 32" in column(tmp_path, "cause", "recoveries.jsonl")[0]
     tune(1, TEXTS, **settings, output_dir=tmp_path)
     assert_unharmed(tmp_path, tune(1, TEXTS, **settings)[0].parent, start)
+
+
+def test_a_failure_in_the_answers_for_the_report_is_a_warning_and_an_extended_run_answers_again(
+    train, tmp_path, caplog
+):
+    def fails_after_one_step_of_one(completions, trainer_state):
+        if trainer_state.global_step == trainer_state.max_steps == 1:
+            raise ValueError("not now")
+        return [len(text) for text in completions]
+
+    settings = {"reward_funcs": [fails_after_one_step_of_one], "output_dir": tmp_path}
+    assert train(**settings, max_steps=1).summary["steps"] == 1
+    assert "its report will lack a part" in caplog.text
+    assert not (tmp_path / "final_completions.jsonl").exists()
+    for steps in (2, 3):
+        train(**settings, max_steps=steps)
+    assert column(tmp_path, "step", "final_completions.jsonl") == [2, 2, 2, 3, 3, 3]
+    assert "answered again with the same random numbers" in (tmp_path / "report.html").read_text("utf-8")
