@@ -1,4 +1,4 @@
-"""Train a policy with RLOO."""
+"""Train a policy with RLOO: sample, score, learn. The maths is in `rloom.rloo.objective`."""
 
 from __future__ import annotations
 
@@ -23,23 +23,6 @@ if TYPE_CHECKING:
     from rloom.rloo.setup import Data, Setup
     from rloom.runs.folder import RunFolder
     from rloom.runs.identity import Identity
-
-CARD = CardText(
-    "RLOO policy",
-    "text-generation",
-    "`reward` and `kl` are those of the last step.",
-    (
-        "reward_model_name_or_path",
-        "max_steps",
-        "prompts_per_step",
-        "num_generations",
-        "max_completion_length",
-        "beta",
-        "target_kl",
-        "learning_rate",
-    ),
-    ("reward", "kl", "initial_eval_reward", "eval_reward"),
-)
 
 
 class Rloo:
@@ -92,6 +75,24 @@ class Rloo:
             rollout = roles.sample(prompts, 1, Stream(config.seed, 1))
             report = RolloutReport(step, {}, rollout.groups, roles.score(rollout, self.journal.trainer_state(step)))
             folder.append("final_completions.jsonl", report.logged_rows()["completions.jsonl"])
+
+
+CARD = CardText(
+    "RLOO policy",
+    "text-generation",
+    "`reward` and `kl` are those of the last step.",
+    (
+        "reward_model_name_or_path",
+        "max_steps",
+        "prompts_per_step",
+        "num_generations",
+        "max_completion_length",
+        "beta",
+        "target_kl",
+        "learning_rate",
+    ),
+    ("reward", "kl", "initial_eval_reward", "eval_reward"),
+)
 
 
 def run(
