@@ -1,7 +1,6 @@
 """The actor that trains a reward model, and the coordinator's handle on its ranks."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,10 +8,8 @@ from numpy.typing import NDArray
 
 from actors.learning import TrainedActor
 from actors.starting import Workers, start_roles
-from actors.trained import TrainedRoles
-from cluster.group import WorkerGroup
+from actors.supervised import SupervisedRoles
 from rloom.config.reward import RewardConfig
-from rloom.config.roles import settle_trained
 from rloom.records import Ranking
 
 if TYPE_CHECKING:  # it imports torch, and a worker has to set its environment first
@@ -38,19 +35,10 @@ def start_workers(config: RewardConfig, longest: int | None = None) -> Workers:
     return start_roles(config, {"reward": RankingActor}, longest=longest)
 
 
-class RankingRoles(TrainedRoles):
+class RankingRoles(SupervisedRoles[Ranking]):
+    role = "reward"
     config: RewardConfig
     setup: "Setup"
-
-    def __init__(self, setup: "Setup", groups: Mapping[str, WorkerGroup]) -> None:
-        super().__init__(setup.config, groups, trained="reward")
-        self.config = settle_trained(setup.config, "reward", self.hardware["reward"])
-        self.setup = replace(setup, config=self.config)
-
-    def learn(self, rows: Sequence[Ranking]) -> dict[str, float]:
-        metrics = self.trained.call("learn", rows).get()[0]
-        self.steps_learned += 1
-        return metrics
 
     def score(self, rows: Sequence[Ranking]) -> NDArray[np.float64]:
         """One score for each text, through all rows."""
