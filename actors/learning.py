@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from threading import Thread
 from typing import TYPE_CHECKING, Protocol
 
 from cluster import notices
 from cluster.worker import TorchWorker
 from rloom.checkpoints.manifest import Checkpoint, faults_in
-from rloom.checkpoints.writer import ShardWriter
+from rloom.checkpoints.writer import start_writing
 from rloom.errors import RunError, first_line
 from rloom.runs.stores import staged
 
 if TYPE_CHECKING:
     from upath import UPath
 
+    from rloom.checkpoints.storage import FileEntry
     from rloom.training.engine import TrainingEngine
 
 
@@ -33,22 +34,19 @@ class TrainedActor(TorchWorker):
         """Returns once the state has been copied. The files, or what went wrong, are later posted under `key`."""
         from rloom.checkpoints.state import snapshot
 
-        engine, writer = self.trainee.engine, ShardWriter()
+        engine = self.trainee.engine
         if engine.updates != step * engine.updates_per_step:
             raise RunError(f"Its weights are no longer those of step {step}, so they are not saved as such.")
-        writer.start(snapshot(engine), folder, self.ranks.rank)
-        self._posting = Thread(target=self._post, args=(writer, key), daemon=True)
-        self._posting.start()
+        self._writing = start_writing(snapshot(engine), folder, self.ranks.rank, partial(self._post, key))
 
     def wait_until_saved(self) -> None:
-        self._posting.join()
+        self._writing.join()
 
-    def _post(self, writer: ShardWriter, key: str) -> None:
-        try:
-            outcome: object = {"files": [asdict(entry) for entry in writer.finish()]}
-        except Exception as error:
-            outcome = {"error": f"The worker {self.describe()} could not save. {first_line(error)}"}
-        notices.post(key, outcome)
+    def _post(self, key: str, outcome: list[FileEntry] | Exception) -> None:
+        if isinstance(outcome, Exception):
+            notices.post(key, {"error": f"The worker {self.describe()} could not save. {first_line(outcome)}"})
+        else:
+            notices.post(key, {"files": [asdict(entry) for entry in outcome]})
 
     def faults_in(self, checkpoint: Checkpoint) -> list[str]:
         return faults_in(checkpoint, self.ranks.rank, self.ranks.size)

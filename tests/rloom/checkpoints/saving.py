@@ -8,7 +8,7 @@ from torch import nn
 
 from rloom.checkpoints.folder import Checkpoints
 from rloom.checkpoints.state import snapshot
-from rloom.checkpoints.writer import ShardWriter
+from rloom.checkpoints.writer import write_shard
 from rloom.config.schema import Role, TrainingSettings
 from rloom.training.engine import TrainingEngine
 from rloom.training.zero import whole_copy
@@ -47,9 +47,7 @@ def train(engine, updates):
 
 
 def write(engine, folder, file_bytes):
-    writer = ShardWriter(file_bytes)
-    writer.start(snapshot(engine), folder, engine.ranks.rank)
-    return writer.finish()
+    return write_shard(snapshot(engine), folder, engine.ranks.rank, file_bytes)
 
 
 def save(engine, run, file_bytes=400):

@@ -1,6 +1,7 @@
 import errno
 import hashlib
 import os
+import re
 from threading import Event
 
 import numpy as np
@@ -9,7 +10,7 @@ from upath import UPath
 
 from rloom.checkpoints import storage
 from rloom.checkpoints.shards import Counts, Piece, Shard, read_header
-from rloom.checkpoints.writer import ShardWriter
+from rloom.checkpoints.writer import start_writing, write_shard
 from rloom.errors import RunError
 from tests.rloom.checkpoints.saving import contents
 
@@ -21,9 +22,7 @@ SHARD = Shard(
 
 def test_files_are_bounded_checksummed_safetensors(run):
     storage.make_folder(run)
-    writer = ShardWriter(file_bytes=40)
-    writer.start(SHARD, run, 7)
-    entries = writer.finish()
+    entries = write_shard(SHARD, run, 7, file_bytes=40)
     assert [entry.name for entry in entries] == [f"shard-00007-0000{number}.safetensors" for number in range(3)]
     for entry in entries:
         content = (run / entry.name).read_bytes()
@@ -36,42 +35,36 @@ def test_files_are_bounded_checksummed_safetensors(run):
 
 
 def test_a_rank_with_no_values_still_writes_its_counts(store):
-    writer = ShardWriter()
-    writer.start(Shard(Counts(3, 2), SHARD.shapes, []), store, 0)
-    [entry] = writer.finish()
+    [entry] = write_shard(Shard(Counts(3, 2), SHARD.shapes, []), store, 0)
     assert read_header(store / entry.name, entry.size).counts == Counts(3, 2)
     assert contents(store) == {}
 
 
-def test_start_returns_before_the_files_are_on_the_disk(tmp_path, monkeypatch):
-    writer, disk = ShardWriter(), Event()
+def test_starting_returns_before_the_files_are_on_the_disk(tmp_path, monkeypatch):
+    told, disk = [], Event()
     monkeypatch.setattr(os, "fsync", lambda _: disk.wait(10))
-    writer.start(SHARD, UPath(tmp_path), 0)
-    assert not writer.done()
-    with pytest.raises(RuntimeError, match="still being written"):
-        writer.start(SHARD, UPath(tmp_path), 0)
+    writing = start_writing(SHARD, UPath(tmp_path), 0, told.append)
+    assert writing.is_alive() and not told
     disk.set()
-    assert len(writer.finish()) == 1
-    assert writer.done()
+    writing.join()
+    assert [len(entries) for entries in told] == [1]
 
 
-def test_a_full_disk_is_a_clear_error_and_the_writer_can_be_used_again(tmp_path, monkeypatch):
+def test_a_full_disk_is_a_clear_error_and_a_later_try_succeeds(tmp_path, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    writer = ShardWriter()
+    told = []
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)
-        writer.start(SHARD, UPath(tmp_path), 0)
-        with pytest.raises(RunError, match=r"Cannot write .*shard-00000-00000.safetensors: No space left"):
-            writer.finish()
-    writer.start(SHARD, UPath(tmp_path), 0)
-    assert len(writer.finish()) == 1
+        start_writing(SHARD, UPath(tmp_path), 0, told.append).join()
+    [error] = told
+    assert isinstance(error, RunError)
+    assert re.search(r"Cannot write .*shard-00000-00000.safetensors: No space left", str(error))
+    assert len(write_shard(SHARD, UPath(tmp_path), 0)) == 1
 
 
 def test_a_late_writer_does_not_bring_back_an_abandoned_folder(tmp_path):
-    writer = ShardWriter()
-    writer.start(SHARD, UPath(tmp_path / "step-1"), 0)
     with pytest.raises(RunError, match="No such file"):
-        writer.finish()
+        write_shard(SHARD, UPath(tmp_path / "step-1"), 0)
     assert not any(tmp_path.iterdir())
