@@ -6,7 +6,7 @@ from dataclasses import replace
 from transformers import PreTrainedTokenizerBase
 
 from actors.inference import InferenceRoles
-from actors.scoring import Rollout
+from actors.rollout import Rollout
 from rloom.comparison.systems import Answer
 from rloom.inference.items import Item
 from rloom.sampling.stream import Purpose

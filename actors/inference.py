@@ -11,7 +11,8 @@ import numpy as np
 
 from actors.models import ModelRoles
 from actors.reward import FunctionActor, RewardActor
-from actors.scoring import Rewards, Rollout
+from actors.rollout import Rollout
+from actors.scoring import Rewards
 from actors.starting import Workers, start_roles
 from cluster.checks import check_shared_folder
 from cluster.group import WorkerGroup

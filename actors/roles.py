@@ -7,9 +7,9 @@ import numpy as np
 from actors.policy import PolicyActor
 from actors.reference import ReferenceActor
 from actors.reward import FunctionActor, RewardActor
-from actors.rollout import Dedicated, InPlace
+from actors.rollout import Dedicated, InPlace, Rollout
 from actors.sampler import RolloutActor
-from actors.scoring import Rewards, Rollout
+from actors.scoring import Rewards
 from actors.starting import Workers, start_roles
 from actors.trained import TrainedRoles
 from cluster.failures import OutOfMemory

@@ -1,4 +1,4 @@
-"""The coordinator's two ways of getting rollouts."""
+"""A rollout, and the coordinator's two ways of getting one."""
 
 import json
 import logging
@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from actors.scoring import Rollout
+import ray
+
 from cluster.checks import wait_for_collective
 from cluster.failures import Setback
 from cluster.group import Pending, WorkerGroup
 from rloom.config.rloo import RlooConfig
 from rloom.errors import RunError
-from rloom.records import Prompt, deal, join_shards
+from rloom.records import Group, Prompt, deal, join_shards
 from rloom.rloo.in_flight import as_json, from_json
 from rloom.sampling.stream import Stream
 
@@ -21,6 +22,22 @@ log = logging.getLogger("rloom.roles")
 
 PromptsOf = Callable[[int], Sequence[Prompt]]  # by step
 Mended = Callable[[Callable[[], Any]], Any]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    groups: list[Group]
+    shards: list[Any]  # references to the same groups, as the samplers left them in Ray's object store
+
+    @classmethod
+    def of(cls, groups: list[Group]) -> "Rollout":
+        """Of groups that the coordinator made."""
+        return cls(groups, [ray.put(groups)])
+
+    @classmethod
+    def sampled(cls, samplers: WorkerGroup, prompts: Sequence[Prompt], *arguments: Any) -> "Rollout":
+        sampling = samplers.call("sample", ray.put(prompts), *arguments)
+        return cls(join_shards(sampling.get()), sampling.refs)
 
 
 class InPlace:

@@ -3,39 +3,22 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
-import ray
 
+from actors.rollout import Rollout
 from cluster.group import CallTimeout, Pending, WorkerGroup
 from rloom import records
 from rloom.config.scoring import ScoringConfig, service_of
-from rloom.records import Group, PerSample, Prompt
+from rloom.records import Group, PerSample
 from rloom.rewards.functions import FunctionInfo, TrainerState, timed_out
 from rloom.rewards.lookup import sources_of
 from rloom.rewards.scores import TRUNCATED, FunctionScores, Scores, mix
 
 # Async functions time themselves out, which names the slow one. This wait is for one that blocks its event loop.
 _GRACE_SECONDS = 5.0
-
-
-@dataclass(frozen=True)
-class Rollout:
-    groups: list[Group]
-    shards: list[Any]  # references to the same groups, as the samplers left them in Ray's object store
-
-    @classmethod
-    def of(cls, groups: list[Group]) -> "Rollout":
-        """Of groups that the coordinator made."""
-        return cls(groups, [ray.put(groups)])
-
-    @classmethod
-    def sampled(cls, samplers: WorkerGroup, prompts: Sequence[Prompt], *arguments: Any) -> "Rollout":
-        sampling = samplers.call("sample", ray.put(prompts), *arguments)
-        return cls(records.join_shards(sampling.get()), sampling.refs)
 
 
 class Rewards:
