@@ -1,4 +1,7 @@
-"""Files on a disk or in an object store. A store has no rename, and fsspec remembers its listings."""
+"""A checkpoint's files, on a disk or in an object store. A store has no rename, and fsspec remembers its listings.
+
+Unlike `rloom.runs.stores`, this reads ranges, syncs folders too, and never makes a folder in order to write a file.
+"""
 
 import errno
 import hashlib

@@ -1,5 +1,8 @@
-"""Both steps leave their trace inside `final/`. So the same command makes up for one that failed, and a run that is
-extended does both again."""
+"""Merging and uploading `final/`, as far as the config asks for them and they have not been done.
+
+Both leave their trace inside `final/`. So the same command makes up for one that failed, and a run that is extended
+does both again.
+"""
 
 from __future__ import annotations
 

@@ -71,10 +71,11 @@ class Journal:
         return self.summary.get("num_tokens", 0) + int(step_tokens)
 
     def evaluation_due(self, step: int) -> bool:
-        every = self.config.eval_steps
-        if not self._evaluates or step in (0, self.steps):
-            return self._evaluates and (step > 0 or self._evaluates_first)
-        return self._comes_round(step, every)
+        if not self._evaluates:
+            return False
+        if step == 0:
+            return self._evaluates_first
+        return step == self.steps or self._comes_round(step, self.config.eval_steps)
 
     def save_due(self, step: int) -> bool:
         every = "epoch" if self.config.save_strategy == "epoch" else self.config.save_steps

@@ -17,6 +17,7 @@ from typing import IO, Any
 from rloom.errors import UserError
 from rloom.runs.cutting import set_aside
 from rloom.runs.json_text import to_json
+from rloom.runs.logs import unwritable
 
 log = logging.getLogger(__name__)
 
@@ -87,5 +88,5 @@ def _append(path: Path, rows: Sequence[Mapping[str, Any]]) -> tuple[int, int]:
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Mend that, and run again to go on.") from None
+        raise unwritable(path, error) from None
     return len(data), zlib.crc32(data)

@@ -53,7 +53,7 @@ class Logs:
                 self._written.discard(name)  # it may end in the middle of a line
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise  # perhaps from the user's function that makes the rows
-                raise _unwritable(self.folder / name, error) from None
+                raise unwritable(self.folder / name, error) from None
 
     def mark(self) -> dict[str, Any]:
         with self._turn:
@@ -103,10 +103,10 @@ class Logs:
         try:
             yield
         except OSError as error:
-            raise _unwritable(self.folder / name, error) from None
+            raise unwritable(self.folder / name, error) from None
 
 
-def _unwritable(path: Path, error: OSError) -> UserError:
+def unwritable(path: Path, error: OSError) -> UserError:
     return UserError(f"Cannot write {path}: {error.strerror}. Mend that, and run again to go on.")
 
 

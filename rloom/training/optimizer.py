@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import get_scheduler
 
 from rloom.config.schema import TrainingSettings
+from rloom.training.zero import whole_shape
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -16,12 +17,11 @@ def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def build_optimizer(module: nn.Module, settings: TrainingSettings) -> torch.optim.Optimizer:
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    trained = list(trained_parameters(module).values())
     groups = [{"params": trained, "weight_decay": 0.0}]
     if settings.weight_decay:
-        # A parameter that ZeRO-3 has partitioned is flat; `ds_shape` is its real shape.
-        matrices = [p for p in trained if len(getattr(p, "ds_shape", p.shape)) > 1]
-        others = [p for p in trained if len(getattr(p, "ds_shape", p.shape)) <= 1]
+        matrices = [p for p in trained if len(whole_shape(p)) > 1]
+        others = [p for p in trained if len(whole_shape(p)) <= 1]
         groups = [{"params": matrices, "weight_decay": settings.weight_decay}, {"params": others, "weight_decay": 0.0}]
     groups = [group for group in groups if group["params"]]
     if settings.optim == "sgd":
