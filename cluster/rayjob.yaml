@@ -75,5 +75,5 @@ spec:
                         - -c
                         - |
                           timeout 30 ray job stop --no-wait --address="http://$FQ_RAY_IP:8265" rloom
-                          while pgrep -f '^ray::[A-Za-z]+Actor' >/dev/null; do sleep 1; done
+                          while pgrep -f '^ray::([A-Za-z]+Actor|[a-z_]+[.][a-z_]+)' >/dev/null; do sleep 1; done
             volumes: *volumes

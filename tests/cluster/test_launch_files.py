@@ -279,9 +279,10 @@ def test_a_worker_pod_waits_for_its_actors_even_if_the_head_does_not_answer(mach
     polls = machine.calls("pgrep")
     assert len(polls) == 3
 
-    # Ray names an actor's process after its class.
+    # Ray names an actor's process after its class, and during a call after that call's name from `cluster.calls`.
     sources = "\n".join(path.read_text(encoding="utf-8") for path in ROOT.glob("actors/**/*.py"))
     actors = re.findall(r"^class (\w+)\(\w*Worker\)", sources, re.MULTILINE)
     assert actors
+    actors += ["policy.update", "eval_reward_funcs.score"]
     assert [name for name in actors if not re.search(polls[0][-1], f"ray::{name}")] == []
     assert not any(re.search(polls[0][-1], title) for title in ("ray::IDLE", "ray::DashboardAgent", " ".join(hook)))
