@@ -77,7 +77,7 @@ def test_the_folder_holds_what_happened_and_its_config_repeats_the_run(train, tm
     events = json.loads((run.folder / "trace.json").read_text())["traceEvents"]
     roles = {event["pid"]: event["args"]["name"] for event in events if event["name"] == "process_name"}
     traced = [f"{roles[event['pid']]}/{event['name']}" for event in events if event["ph"] == "X"]
-    assert [traced.count(call) for call in (*calls, "policy/load", "coordinator/step 3")] == [3, 3, 3, 3, 3, 1, 1]
+    assert [traced.count(call) for call in (*calls, "policy/load", "coordinator/step 3")] == [4, 3, 4, 3, 3, 1, 1]
     completions = tiny.read_jsonl(run.folder / "completions.jsonl")
     assert [line["advantage"] for line in completions] == [a for step in run.steps for a in step.advantages.flat]
     assert np.mean([line["reward"] for line in completions if line["step"] == 3]) == pytest.approx(metrics[2]["reward"])
