@@ -27,6 +27,7 @@ def tables_of(report: Report) -> dict[str, Table]:
 
 def _completion(row: Mapping[str, Any]) -> dict[str, Any]:
     each = {f"rewards/{name}": value for name, value in row["rewards"].items()}
+    each |= {f"judges/{name}": value for name, value in row.get("judges", {}).items()}
     return {column: row[column] for column in _COLUMNS if column in row} | each
 
 
