@@ -243,7 +243,7 @@ class WorkerSettings(Section):
 
     max_tokens_per_microbatch: Annotated[int, INCIDENTAL] = Field(4096, ge=1)
     """Tokens in one forward pass on one worker. It changes memory and speed, never the result. A CPU fills a pass
-    only to 1,536, unless one group needs more."""
+    only to 1,280, unless one group needs more."""
     placement_timeout: Annotated[float, INCIDENTAL] = Field(30, gt=0)
     """Seconds to wait in all, while no node is starting, for an autoscaler's answers and for what other jobs hold."""
     autoscale_timeout: Annotated[float, INCIDENTAL] = Field(900, ge=0)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_CPU_TOKENS = 1536
+_CPU_TOKENS = 1280
 
 
 @dataclass(frozen=True)

@@ -30,4 +30,4 @@ def test_runs_keep_the_order_and_isolate_what_is_too_large():
 
 
 def test_a_cpu_fills_a_pass_less_than_a_gpu_and_neither_beyond_the_budget():
-    assert [filling(4096, "cuda"), filling(4096, "cpu"), filling(100, "cpu")] == [4096, 1536, 100]
+    assert [filling(4096, "cuda"), filling(4096, "cpu"), filling(100, "cpu")] == [4096, 1280, 100]
