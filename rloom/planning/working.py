@@ -34,7 +34,7 @@ def activation_bytes(shape: ModelShape, load: Load, layout: Layout, budget: int,
     if layout.optim is None:
         return math.ceil(tokens * layer + logits)
     kept = shape.layers * width * shape.hidden + layer if checkpointing else shape.layers * layer
-    output_gradient = 2 * width * shape.trainable_output  # its own, and that of the embedding that it may be tied to
+    output_gradient = (4 + width) * shape.trainable_output  # its own, and at most fp32 for an embedding tied to it
     return math.ceil(tokens * (kept + layer) + logits + output_gradient)  # one more layer's worth is its gradients
 
 
