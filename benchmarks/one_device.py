@@ -57,7 +57,7 @@ class Check:
 
 
 def parity(setup: Setup, prompts: Sequence[Prompt], device: torch.device) -> list[Check]:
-    """The answers come from plain transformers in fp32, one sequence at a time."""
+    """The answers come from plain transformers in fp32 with an fp64 softmax, one sequence at a time."""
     config = setup.config
     module = CausalLM(_weights(setup, config.dtype, device), config.temperature, bool(config.gradient_checkpointing))
     engine = Engine(module, FrozenRole(zero_stage=0), config.dtype, Ranks(0, 1, device))
@@ -107,10 +107,11 @@ def _plain(setup: Setup, dtype: str, groups: Sequence[Group], advantages: np.nda
         for completion, advantage in zip(group.completions, own, strict=True):
             ids = torch.from_numpy(np.concatenate([group.prompt.token_ids, completion.token_ids])).long().to(device)
             size = len(completion.token_ids)
-            logits = model(input_ids=ids[None]).logits[0, -size - 1 : -1].float() / setup.config.temperature
+            # On a CPU, torch's fp32 softmax over a large vocabulary is itself off by as much as the limit.
+            logits = model(input_ids=ids[None]).logits[0, -size - 1 : -1].double() / setup.config.temperature
             logprobs = logits.log_softmax(-1).gather(1, ids[-size:, None]).squeeze(1)
             (advantage * logprobs.sum()).backward()
-            tokens.append(logprobs.detach().double().cpu().numpy())
+            tokens.append(logprobs.detach().cpu().numpy())
     return _Answers(
         np.concatenate(tokens), np.reshape([own.sum() for own in tokens], advantages.shape), _gradient(model)
     )
