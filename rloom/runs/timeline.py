@@ -10,6 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from rloom.errors import UserError
+
 if TYPE_CHECKING:
     from rloom.runs.folder import RunFolder
 
@@ -17,6 +19,7 @@ log = logging.getLogger(__name__)
 
 COORDINATOR = "coordinator"
 _FILE = "trace.json"
+_MARK = {"writer": "rloom"}
 _MOST_EVENTS = 500_000
 _SHARE_OF_TIME = 0.01  # that writing the trace takes, at most
 
@@ -49,7 +52,10 @@ class Trace:
 
     def __init__(self, folder: RunFolder[Any]) -> None:
         self._folder, self._next_write = folder, 0.0
-        self._events: list[dict[str, Any]] = (folder.read_json(_FILE) or {}).get("traceEvents", [])
+        earlier = folder.read_json(_FILE)
+        if earlier is not None and earlier.get("otherData") != _MARK:
+            raise UserError(f"{folder.path / _FILE} is not rloom's, and stays. Move it, or leave out `--trace`.")
+        self._events: list[dict[str, Any]] = earlier["traceEvents"] if earlier else []
         self._tracks: dict[tuple[str, int], dict[str, int]] = {}
         self._last_id = max((event["tid"] for event in self._events), default=0)
 
@@ -67,7 +73,7 @@ class Trace:
 
     def write(self) -> None:
         start = time.monotonic()
-        self._folder.write_json(_FILE, {"displayTimeUnit": "ms", "traceEvents": self._events})
+        self._folder.write_json(_FILE, {"otherData": _MARK, "traceEvents": self._events})
         self._next_write = start + (time.monotonic() - start) / _SHARE_OF_TIME
 
     def _track(self, role: str, rank: int) -> dict[str, int]:

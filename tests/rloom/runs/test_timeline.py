@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from rloom.errors import UserError
 from rloom.runs.folder import RunFolder
 from rloom.runs.timeline import Span, Trace, workload
 
@@ -43,3 +44,10 @@ def test_a_trace_names_a_track_for_each_rank_and_a_resumed_run_adds_to_it(tmp_pa
         ("policy", "policy 1", "sample", 5_000_000, 500_000),
         ("reward", "reward 0", "score", 6_000_000, 2_000_000),
     ]
+
+
+@pytest.mark.parametrize("content", ['{"traceEvents": []}', "{}", "[]", "", "notes"])
+def test_someone_elses_file_of_that_name_is_refused(tmp_path, content):
+    (tmp_path / "trace.json").write_text(content)
+    with pytest.raises(UserError, match=r"trace\.json"):
+        Trace(RunFolder(tmp_path))
