@@ -41,7 +41,8 @@ class CallLog:
             call = self._open.pop(ref)
             with suppress(RayError):
                 start, end = ray.get(ref)
-                skew = max(self._earliest(call) - start, min(0, now - end))  # another node's clock may be off
+                earliest = self._earliest(call)
+                skew = 0 if earliest <= start and end <= now else earliest - start  # another node's clock may be off
                 spans.append(Span(call.role, call.rank, call.method, start + skew, end + skew))
                 self._free_since[call.actor] = end + skew
         return spans
