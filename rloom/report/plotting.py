@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rloom.report.page import Chart, Numbers, Series
-from rloom.report.visible import visible
+from rloom.text.visible import visible
 
 _COLOURS = ("#3b6fe0", "#ee7d22", "#12a184", "#a45bdb", "#db4a6b", "#2aa7c9", "#b39b1b", "#8d6e55", "#7d8799")
 _GREY, _LONGEST_LABEL, _MOST_MARKERS = "#8a93a3", 44, 40

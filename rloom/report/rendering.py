@@ -15,7 +15,7 @@ from plotly.offline import get_plotlyjs
 from rloom import __version__
 from rloom.report.page import Page
 from rloom.report.plotting import figure_of
-from rloom.report.visible import visible
+from rloom.text.visible import visible
 
 
 def render(page: Page) -> str:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,19 +16,14 @@ from rich.table import Table
 from rich.text import Text
 
 from rloom.runs.reports import Callback, Report
-
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+from rloom.text.visible import visible
 
 console = Console(markup=False, emoji=False, highlight=False)
 
 
 def harmless(text: str) -> str:
-    """Control characters as escapes, so that a prompt or a completion cannot drive the terminal.
-
-    So too what the terminal cannot encode, which would otherwise end the run.
-    """
-    text = _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
-    return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
+    """Also escapes what the terminal cannot encode, which would otherwise end the run."""
+    return visible(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
 def say(text: str, style: str | None = None) -> None:

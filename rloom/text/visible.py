@@ -1,4 +1,4 @@
-"""Text as a page shows it."""
+"""Users' text as a page or a terminal shows it, so that it can drive neither."""
 
 import re
 
