@@ -1,14 +1,11 @@
 """A config as others may see it, in a tracker or on a model card."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from rloom.config.loading import as_written, roles_of
 from rloom.config.schema import CommandConfig
-from rloom.config.services import SECRET_WORDS, without_secrets
-
-_SECRET_NAME = re.compile(SECRET_WORDS, re.IGNORECASE)
+from rloom.config.services import may_be_secret, without_secrets
 
 
 def public_settings(config: CommandConfig) -> dict[str, Any]:
@@ -20,13 +17,13 @@ def public_settings(config: CommandConfig) -> dict[str, Any]:
     return {key: _masked(value) for key, value in flat.items() if not key.endswith("runtime_env")}
 
 
-def _masked(value: Any, is_secret: bool = False) -> Any:
+def _masked(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {str(key): _masked(own, is_secret or bool(_SECRET_NAME.search(str(key)))) for key, own in value.items()}
+        return {str(key): "..." if may_be_secret(str(key), own) else _masked(own) for key, own in value.items()}
     if isinstance(value, list | tuple):
-        return [_masked(item, is_secret) for item in value]
+        return [_masked(item) for item in value]
     if isinstance(value, int | float | None):
         return value
     if not isinstance(value, str):  # an object that was passed from Python, whose text may show anything
         return type(value).__name__
-    return "..." if is_secret else without_secrets(value).encode(errors="backslashreplace").decode()
+    return without_secrets(value).encode(errors="backslashreplace").decode()

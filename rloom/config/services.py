@@ -8,9 +8,7 @@ from pydantic import Field
 
 from rloom.config.section import INCIDENTAL, Section
 
-# In the name of an argument that rloom hands on, they say that its value may be a secret.
-SECRET_WORDS = "token|key|secret|passw|auth|credential|header|cookie"
-
+_SECRET_NAME = re.compile("(?i)token|key|secret|passw|auth|credential|header|cookie")
 _USER = re.compile(r"(?<=://)[^/?#\s]*@")
 _SECRET_PARAMETER = re.compile(
     r"(?i)(?<=[?&])([\w.-]*(?:token|key|secret|password|auth|code|sig|signature)=)[^&\s'\"]*"
@@ -26,6 +24,11 @@ class ServiceSettings(Section):
     """Further tries after a time-out, a broken connection, or the status 408, 429 or 5xx."""
     concurrency: Annotated[int, INCIDENTAL] = Field(8, ge=1)
     """Requests in flight at once."""
+
+
+def may_be_secret(name: str, value: object) -> bool:
+    """Of an argument that rloom hands on. A count such as `max_tokens` is none."""
+    return bool(_SECRET_NAME.search(name)) and not (name.endswith("tokens") and isinstance(value, int))
 
 
 def without_secrets(text: str) -> str:

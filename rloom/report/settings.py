@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rloom.config.services import SECRET_WORDS, without_secrets
+from rloom.config.services import may_be_secret, without_secrets
 from rloom.report.cards import text_of
 from rloom.report.log import mapping, number
 from rloom.report.page import Section, Table, shown
 from rloom.report.run import Run
 
 # A report gets passed around more freely than its folder, and these hold whatever the user put there.
-_PRIVATE = re.compile(rf"(?is)env_vars\.|(kwargs|request|runtime_env|vars)\..*({SECRET_WORDS})")
+_HANDED_ON = re.compile(r"(?s)(?:kwargs|request|runtime_env|vars)\.(.*)")
 
 
 def flat_settings(run: Run) -> dict[str, str]:
@@ -23,8 +23,7 @@ def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[st
         if isinstance(value, list) and any(isinstance(item, dict) for item in value):
             value = dict(enumerate(value))
         name = f"{prefix}{key}"
-        counts_tokens = name.endswith("tokens") and isinstance(value, int)
-        if _PRIVATE.search(name) and not counts_tokens:
+        if "env_vars." in name or ((argument := _HANDED_ON.search(name)) and may_be_secret(argument[1], value)):
             yield name, "(hidden)"
         elif isinstance(value, dict):
             yield from _flattened(value, f"{name}.")

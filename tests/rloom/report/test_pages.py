@@ -2,6 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from rloom.config.inference import ScoreConfig
+from rloom.config.loading import load_config
+from rloom.config.public import public_settings
 from rloom.report import cards, curves
 from rloom.report.overlay import overlay
 from rloom.report.pages import page_of
@@ -158,3 +161,6 @@ def test_the_settings_hide_the_arguments_that_a_tracker_is_not_sent(tmp_path):
     private = {"headers": {"X-Api": "hush"}, "credentials": "hush", "api_key_2": "hush", "password": 1234}
     settings = flat_settings(Run(run_folders.write(tmp_path, {"kwargs": private | {"max_tokens": 7}})))
     assert settings == {f"kwargs.{name}": "(hidden)" for name in private} | {"kwargs.max_tokens": "7"}
+    factory = {"name": "a:b", "kwargs": private | {"max_tokens": 7}}
+    [sent] = public_settings(load_config(ScoreConfig, {"reward_funcs": [factory]}))["reward_funcs"]
+    assert sent["kwargs"] == dict.fromkeys(private, "...") | {"max_tokens": 7}
