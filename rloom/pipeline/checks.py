@@ -9,7 +9,7 @@ from rloom.data.sources import source_files
 from rloom.errors import UserError
 from rloom.pipeline.file import Pipeline, in_stage
 from rloom.pipeline.references import resolve
-from rloom.rewards.lookup import pin_name
+from rloom.rewards.lookup import pin, pin_name
 from rloom.runs.identity import Kind, identity_of
 from rloom.runs.requirements import check_requirements
 from rloom.runs.terminal import quietly
@@ -25,6 +25,8 @@ def check_stages(pipeline: Pipeline) -> None:
         # How aliases are read is said when the stage runs.
         with in_stage(stage.name), quietly("rloom.config", logging.WARNING):
             config = resolve(pipeline, stage, earlier)
+            for judge in getattr(config, "eval_reward_funcs", ()):
+                pin(judge, "eval_reward_funcs")
             identity_of(config, partial(_check_input, config.command))
             if config.command != "prepare" and getattr(config, "dataset_name", None) is None:
                 raise UserError("`dataset_name` is not set. Give a file, a folder, a Hub id or a stage's output.")

@@ -107,6 +107,11 @@ def test_a_function_that_was_edited_runs_as_edited(chain):
         ({"command": "prepare", "dataset_name": "${dat}"}, "", "Did you mean `data`?"),
         ({"command": "prepare", "dataset_name": "missing.jsonl"}, "", "no file or folder"),
         ({"command": "prepare", "function": "missing.py:f"}, "", "`function`: there is no file"),
+        (
+            {"command": "rloo", "model_name_or_path": "m", "reward_funcs": "a:b", "eval_reward_funcs": "missing.py:f"},
+            "",
+            "`eval_reward_funcs`: there is no file",
+        ),
         ({"command": "prepare"}, "--vars.dta x", "Did you mean `data`?"),
         ({"command": "prepare"}, "--beta 1", "No stage has the key `beta`"),
         ({"command": "prepare"}, "--last.skip_bad_rows perhaps", "Stage `last`: `skip_bad_rows` is 'perhaps'"),
