@@ -154,7 +154,7 @@ def _gallery_of_groups(run: Run, groups: Sequence[Sequence[Row]]) -> Gallery:
         return Card(heading, text_of(rows[0].get("prompt")), passages, ranks)
 
     cards = cards_of(groups, card)
-    caption = "A completion with a positive advantage is made likelier. "
+    caption = "A positive advantage makes a completion likelier. It compares rewards after the KL penalty. "
     caption += how_many(cards, len(groups), "logged groups", run.log("completions.jsonl"))
     orders = ("Latest first", "Earliest first", "Widest spread", "Highest reward", "Lowest reward")
     return Gallery(cards, caption, orders)
@@ -163,6 +163,7 @@ def _gallery_of_groups(run: Run, groups: Sequence[Sequence[Row]]) -> Gallery:
 def _passage(row: Row, label: str, tone: Tone = "plain") -> Passage:
     rewards: dict[str, Any] = mapping(row.get("rewards"))
     parts = [("reward", row.get("reward")), *(rewards.items() if len(rewards) > 1 else ())]
+    parts += [("KL", row["kl"])] if "kl" in row else []
     parts += [(f"judge {name}", score) for name, score in mapping(row.get("judges")).items()]
     facts = [f"{name} {shown(number(value))}" for name, value in parts]
     facts += ["did not end"] * (row.get("ended") is False)

@@ -37,6 +37,7 @@ class RolloutReport(Report):
     logged_groups: int | None = None  # None: all
     judged: Scores | None = None  # in an evaluation with judges
     warnings: Sequence[Alarm] = ()  # a step's, with those of its evaluation
+    kl: PerSample | None = None  # summed over each completion
 
     def headline(self, prefix: str = "") -> str:
         kl = self.metrics.get(f"{prefix}kl")
@@ -68,6 +69,7 @@ class RolloutReport(Report):
                 "completion": completion.text,
                 "reward": self.scores.total[at],
                 **({} if self.advantages is None else {"advantage": self.advantages[at]}),
+                **({} if self.kl is None else {"kl": self.kl[at]}),
                 "row": group.prompt.row,
                 "ended": completion.ended,
                 "version": group.version,
@@ -147,7 +149,7 @@ class RolloutJournal(Journal):
         if judged is not None:
             metrics |= {f"judges/{name}": value for name, value in (judged.metrics | _each_reward(judged)).items()}
         figures = {f"eval_{name}": value for name, value in metrics.items()}
-        return RolloutReport(step, figures, groups, scores, judged=judged)
+        return RolloutReport(step, figures, groups, scores, judged=judged, kl=kl)
 
     def rollout(self, step: int, parts: Sequence[tuple[Sequence[Group], Scores]], lesson: Lesson) -> RolloutReport:
         shards, scored = zip(*parts, strict=True)
@@ -167,7 +169,7 @@ class RolloutJournal(Journal):
             self._watch_sampler(metrics["sampling/sampling_logp_difference/mean"])
         prompt_tokens = sum(len(group.prompt.token_ids) * len(group.completions) for group in groups)
         metrics["num_tokens"] = self.tokens_after(prompt_tokens + metrics["completions/tokens"])
-        return RolloutReport(step, metrics, groups, scores, lesson.advantages, self._logged_groups)
+        return RolloutReport(step, metrics, groups, scores, lesson.advantages, self._logged_groups, kl=lesson.kl)
 
     def _count(self, name: str, total: str, metrics: dict[str, float], meaning: str) -> None:
         count = int(metrics.get(name, 0))

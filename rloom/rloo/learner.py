@@ -71,10 +71,11 @@ class Learner:
         metrics["sampling/sampling_logp_difference/mean"] = old.sampler_mismatch.sum() / tokens
         if rollout.weigh is not None:
             metrics["sampling/importance_ess"] = old.effective_tokens / tokens
-        if rollout.reference is not None:
-            kl = self._kl(rollout, old).sum()
-            metrics |= {"kl": kl / tokens, "kl_per_sequence": kl / max(1, rollout.trained.sum()), "beta": rollout.beta}
-        return Lesson(self._scaled_advantages(rollout, old)[1], metrics)
+        kl = None if rollout.reference is None else self._kl(rollout, old)
+        if kl is not None:
+            sequences = max(1, rollout.trained.sum())
+            metrics |= {"kl": kl.sum() / tokens, "kl_per_sequence": kl.sum() / sequences, "beta": rollout.beta}
+        return Lesson(self._scaled_advantages(rollout, old)[1], metrics, kl)
 
     def _rollout(
         self, groups: Sequence[Group], scores: PerSample, reference: PerSample | None, beta: float

@@ -9,3 +9,4 @@ from rloom.records import PerSample
 class Lesson:
     advantages: PerSample  # as trained on: normalised if asked for, and 0 where there is no baseline
     metrics: dict[str, float]
+    kl: PerSample | None = None  # log pi_old - log pi_ref, as penalised; None without a reference

@@ -80,6 +80,10 @@ def test_the_folder_holds_what_happened_and_its_config_repeats_the_run(train, tm
     assert [traced.count(call) for call in (*calls, "policy/load", "coordinator/step 3")] == [4, 3, 4, 3, 3, 1, 1]
     completions = tiny.read_jsonl(run.folder / "completions.jsonl")
     assert [line["advantage"] for line in completions] == [a for step in run.steps for a in step.advantages.flat]
+    returns = np.reshape([line["reward"] - 0.1 * line["kl"] for line in completions], (-1, 4))
+    others = (returns.sum(1, keepdims=True) - returns) / 3
+    assert (returns - others).ravel() == pytest.approx([line["advantage"] for line in completions])
+    assert any(line["kl"] for line in completions)
     assert np.mean([line["reward"] for line in completions if line["step"] == 3]) == pytest.approx(metrics[2]["reward"])
     assert {line["prompt"] for line in completions} == set(tiny.PROMPTS)
     summary = json.loads((run.folder / "summary.json").read_text())
