@@ -47,10 +47,11 @@ class Log:
     """The file as long as it was when this was made. One that is missing is empty."""
 
     def __init__(self, file: Path | UPath) -> None:
-        self._file, self.size = file, 0
+        self._file, self.size, self.changed = file, 0, 0.0
         self.damaged: set[int] = set()  # where the lines start that were passed over
         with suppress(FileNotFoundError):
-            self.size = file.stat().st_size
+            status = file.stat()
+            self.size, self.changed = status.st_size, status.st_mtime
 
     @property
     def is_long(self) -> bool:

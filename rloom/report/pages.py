@@ -1,5 +1,7 @@
 """The page of one run, of whatever job. That of a pipeline has the first screen of each stage."""
 
+import re
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +18,7 @@ from rloom.runs.folder import REPORT
 _FACTS = {
     "model_name_or_path": "Model",
     "reward_model_name_or_path": "Reward model",
-    "reward_funcs": "Reward functions",
+    r"reward_funcs(\.\d+(\.name|\.url)?)?": "Reward functions",
     "dataset_name": "Data",
 }
 
@@ -29,16 +31,23 @@ def page_of(run: Run, ending: Cell | None = None, links: bool = True) -> Page:
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise UserError(f"The files in {run.path} are not as rloom wrote them ({error!r}). Restore them.") from error
     sections = [own if links else replace(own, link="") for own in (*sections, settings_section(run))]
+    return Page(run.name, kind, sections, ending or _status(run), list(_facts(run)), list(run.faults()))
+
+
+def _facts(run: Run) -> Iterator[tuple[str, str]]:
     settings = flat_settings(run)
-    facts = [(label, settings[key]) for key, label in _FACTS.items() if settings.get(key, "[]") != "[]"]
-    facts.append(("Folder", str(run.path)))
-    return Page(run.name, kind, sections, ending or _status(run), facts, list(run.faults()))
+    for pattern, label in _FACTS.items():
+        if values := [value for key, value in settings.items() if re.fullmatch(pattern, key) and value != "[]"]:
+            yield label, ", ".join(values)
+    yield "Folder", str(run.path)
 
 
 def _status(run: Run) -> Cell:
     steps = f"{run.last_step:,} of {shown(number(run.config.get('max_steps', run.last_step)), ',.0f')} steps"
     steps *= bool(run.metrics)
     if not run.summary:
+        if run.metrics:  # which tells a live run from a dead one
+            steps += time.strftime("; last logged %Y-%m-%d %H:%M UTC", time.gmtime(run.log("metrics.jsonl").changed))
         return Cell("Not finished", steps, "caution")
     if (final := run.summary.get("final_step", run.last_step)) != run.last_step:
         steps += f"; final/ holds step {final}"

@@ -106,6 +106,8 @@ def _times(run: Run) -> Section:
 
 def _idle(run: Run) -> Chart:
     names = [name for name in run.metric_names if name.startswith("idle/")]
+    if len(names) == 2:  # a lone role is all there is
+        names = [name for name in names if name != "idle/all"]
     labels = {name: "all at once" if name == "idle/all" else name.removeprefix("idle/") for name in names}
     series = [curves.lines(run.curve(name), labels[name], colour)[-1] for colour, name in enumerate(names)]
     return Chart("Idle workers", "step", "share of the step", series, percent="y")

@@ -1,4 +1,5 @@
 import logging
+import os
 import shutil
 import subprocess
 import sys
@@ -31,13 +32,14 @@ def folder(tmp_path, monkeypatch):
 def test_a_crashed_run_gets_a_report_without_torch_or_ray_and_is_otherwise_left_alone(folder):
     with (folder / "metrics.jsonl").open("a") as file:
         file.write('{"step": 21, "rew')
+    os.utime(folder / "metrics.jsonl", (0, 90_060))
     before = {file: file.read_bytes() for file in folder.iterdir()}
     script = "import sys; from jobs.cli import main; print(main(), {'torch', 'ray'} & sys.modules.keys())"
     done = subprocess.run(
         [sys.executable, "-c", script, "report", folder], capture_output=True, text=True, cwd=Path(__file__).parents[2]
     )
     assert done.stdout == f"The report is in {folder}/report.html\n0 set()\n"
-    assert "<b>Not finished</b> 20 of 20 steps" in text_of(folder / "report.html")
+    assert "<b>Not finished</b> 20 of 20 steps; last logged 1970-01-02 01:01 UTC" in text_of(folder / "report.html")
     assert {file: file.read_bytes() for file in folder.iterdir() if file.name != "report.html"} == before
 
 

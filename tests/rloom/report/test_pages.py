@@ -164,3 +164,16 @@ def test_the_settings_hide_the_arguments_that_a_tracker_is_not_sent(tmp_path):
     factory = {"name": "a:b", "kwargs": private | {"max_tokens": 7}}
     [sent] = public_settings(load_config(ScoreConfig, {"reward_funcs": [factory]}))["reward_funcs"]
     assert sent["kwargs"] == dict.fromkeys(private, "...") | {"max_tokens": 7}
+
+
+@pytest.mark.parametrize(
+    ("entries", "named"),
+    [
+        ([], None),
+        (["a:b", "c:d"], "a:b, c:d"),
+        (["a:b", {"name": "c:d", "kwargs": {"name": "x"}}, {"url": "http://judge/"}], "a:b, c:d, http://judge/"),
+    ],
+)
+def test_the_heading_names_every_kind_of_reward_function(tmp_path, entries, named):
+    page = page_of(Run(run_folders.rloo(tmp_path, config={"reward_funcs": entries})))
+    assert dict(page.facts).get("Reward functions") == named
