@@ -46,11 +46,12 @@ class RankingReport(Report):
             figures = {
                 name.removeprefix(prefix): value for name, value in self.metrics.items() if name.startswith(prefix)
             }
-            return (
+            text = (
                 "accuracy {accuracy:.3f} ({accuracy_low:.3f} to {accuracy_high:.3f}) on {pairs} pairs, {ties} ties; "
-                "longer wins {longer_wins_accuracy:.3f}; margin {margin:.3f}  ece {ece:.3f}  "
-                "length correlation {length_correlation:.2f}"
+                "longer wins {longer_wins_accuracy:.3f}; margin {margin:.3f}  ece {ece:.3f}"
             ).format(**figures)
+            correlation = figures["length_correlation"]
+            return text if np.isnan(correlation) else f"{text}  length correlation {correlation:.2f}"
 
         each = [f"\n  {name}: {line(f'{prefix}{name}_')}" for name in self.sets if len(self.sets) > 1]
         return line(prefix) + "".join(each)
