@@ -27,7 +27,7 @@ from rloom.rewards.record import InputFormat, RewardRecord, ScoreSpread
 from rloom.rewards.spec import check_embeddings, head_labels
 from rloom.runs.paths import with_absolute_paths
 from rloom.sampling.spec import find_tokenizer
-from rloom.training.preparation import check_trainable, following_adapter
+from rloom.training.preparation import check_trainable, following_adapter, warn_of_long_rope
 
 log = logging.getLogger(__name__)
 
@@ -109,6 +109,7 @@ def prepare(
     settled = {"max_steps": steps, "max_length": input_format.max_length, "reward_input": input_format.style}
     config = config.model_copy(update=settled)
     longest = max(int(rows.index["longest"].max()) for rows in (train, *held_out.values()))
+    warn_of_long_rope(model, longest)
     data = Data(train, held_out, tokenizer, compute_metrics)
     _announce(config, data)
     pad_id = choose_pad_token(tokenizer, input_format, vocabulary)

@@ -33,7 +33,7 @@ from rloom.sampling.spec import (
 )
 from rloom.text import tokenizers
 from rloom.text.codec import PromptEncoder
-from rloom.training.preparation import check_trainable, following_adapter
+from rloom.training.preparation import check_trainable, following_adapter, warn_of_long_rope
 
 log = logging.getLogger(__name__)
 
@@ -131,6 +131,7 @@ def prepare(
     epochs_in_steps = math.ceil(config.num_train_epochs * len(train.prompts) / config.prompts_per_step)
     config = config.model_copy(update={"max_steps": config.max_steps or epochs_in_steps})
     longest = max(len(prompt.token_ids) for prompt in prompts) + config.max_completion_length
+    warn_of_long_rope(policy, longest)
     reward, judge = (
         find_reward_model(own, conversational, PolicySpec(policy, places)) if own.reward_model_name_or_path else None
         for own in (config, judging(config))

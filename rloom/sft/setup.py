@@ -19,7 +19,7 @@ from rloom.runs.paths import with_absolute_paths
 from rloom.sampling.spec import check_vocabulary, ensure_chat_template, find_causal, find_tokenizer, stop_ids_of
 from rloom.sft.dataset import PassageSet, SetBuilder
 from rloom.sft.encoding import DemonstrationEncoder
-from rloom.training.preparation import check_trainable, following_adapter
+from rloom.training.preparation import check_trainable, following_adapter, warn_of_long_rope
 
 log = logging.getLogger(__name__)
 
@@ -90,13 +90,9 @@ def prepare(
         ensure_chat_template(tokenizer)
     stop_ids = stop_ids_of(model, tokenizer, conversational)
     check_vocabulary(model, int(index["largest_id"].max()), ())
-    steps = steps_of_run(len(train), config)
-    setup = Setup(
-        config.model_copy(update={"max_steps": steps, "max_length": limit}),
-        model,
-        stop_ids,
-        int(index["longest"].max()),
-    )
+    steps, longest = steps_of_run(len(train), config), int(index["longest"].max())
+    warn_of_long_rope(model, longest)
+    setup = Setup(config.model_copy(update={"max_steps": steps, "max_length": limit}), model, stop_ids, longest)
     data = Data(train, held_out, tokenizer)
     _announce(setup, data)
     return setup, data

@@ -33,6 +33,20 @@ def following_adapter(config: Trained, model: ModelSpec) -> Trained:
     return config.model_copy(update=own | {"use_peft": True})
 
 
+def warn_of_long_rope(model: ModelSpec, longest: int) -> None:
+    """Transformers picks LongRoPE's frequencies for a whole batch, by its longest sequence."""
+    rope = getattr(model.config().get_text_config(), "rope_parameters", None) or {}
+    for own in (rope, *rope.values()):  # some models have a set for each kind of layer
+        if isinstance(own, dict) and own.get("rope_type") == "longrope":
+            if longest > (limit := own["original_max_position_embeddings"]):
+                log.warning(
+                    "Sequences reach %d tokens, and beyond %d this model's LongRoPE changes for the whole batch. So "
+                    "the gradient depends on the batching. Set `max_length: %d` to avoid that.",
+                    *(longest, limit, limit),
+                )
+            return
+
+
 def check_trainable(config: TrainingConfig, roles: list[Role]) -> None:
     if config.quantization and not config.use_peft:
         raise UserError("Quantised weights cannot be trained. Set `use_peft: true` to train an adapter over them.")

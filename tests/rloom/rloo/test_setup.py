@@ -74,3 +74,13 @@ def test_lora_settings_without_use_peft_are_pointed_out(setup_of, caplog):
 def test_a_column_that_only_the_held_out_data_has_is_marked(setup_of, tmp_path):
     held_out = tiny.write_jsonl(tmp_path / "eval.jsonl", [{"prompt": "we", "answer": 1}])
     assert setup_of(eval_dataset_name=held_out).columns == {"answer": False}
+
+
+@pytest.mark.parametrize(("max_length", "warns"), [(None, True), (12, False)])
+def test_sequences_that_switch_long_rope_for_their_whole_batch_are_warned_of(
+    setup_of, tmp_path, caplog, max_length, warns
+):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 12, "factor": 2.0}
+    model = tiny.causal(rope_parameters=rope | {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4})
+    setup_of(model_name_or_path=tiny.save(tmp_path, model, tiny.word_tokenizer()), max_length=max_length)
+    assert ("Set `max_length: 12`" in caplog.text) == warns
