@@ -241,3 +241,9 @@ def test_a_generation_config_that_transformers_would_not_save_does_not_lose_the_
     (tmp_path / "start/generation_config.json").write_text('{"temperature": 0.9, "eos_token_id": 2}')
     policy_of(model_name_or_path=start, stop_token_id=7).export(tmp_path / "end")
     assert load(tmp_path / "end").generation_config.eos_token_id == [2, 7]
+
+
+def test_a_new_adapter_has_the_stated_rank_and_scale(policy_of, tmp_path):
+    policy_of(use_peft=True, lora_r=3, lora_alpha=5).export(tmp_path)
+    saved = LoraConfig.from_pretrained(tmp_path)
+    assert (saved.r, saved.lora_alpha) == (3, 5)

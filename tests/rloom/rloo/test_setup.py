@@ -1,6 +1,9 @@
 import pytest
 
+from rloom.config.loading import load_config
+from rloom.config.rloo import RlooConfig
 from rloom.errors import UserError
+from rloom.rloo.setup import prepare
 from tests import tiny
 
 
@@ -64,6 +67,19 @@ def test_a_judge_model_has_its_own_label_and_input(setup_of, tmp_path):
     setup = setup_of(**judged, eval_reward_label=1)
     read = [(own.label, own.format.style) for own in (setup.reward_model, setup.judge_model)]
     assert read == [(None, "concat"), (1, "pair")]
+
+
+def test_a_judge_model_has_its_own_limit_and_ending(setup_of, files):
+    own = {"eval_reward_max_length": 9, "eval_reward_append_eos": True}
+    setup = setup_of(eval_reward_model_name_or_path=files.reward, eval_steps=1, **own)
+    read = [(own.format.max_length, own.format.eos) for own in (setup.reward_model, setup.judge_model)]
+    assert read == [(64, "never"), (9, "if_ended")]
+
+
+def test_held_out_prompts_over_the_limit_are_counted(base):
+    config = load_config(RlooConfig, base, {"eval_dataset_name": base["dataset_name"], "max_eval_prompts": 2})
+    accounts = prepare(config)[1].held_out.accounts()
+    assert accounts == {"rows_read": 5, "rows_used": 2, "rows_skipped": {"over_max_eval_prompts": 3}}
 
 
 def test_lora_settings_without_use_peft_are_pointed_out(setup_of, caplog):

@@ -35,12 +35,12 @@ def values(module):
 @pytest.mark.parametrize(("stage", "offload"), [(0, "none"), *LAYOUTS])
 def test_every_stage_scales_clips_decays_and_schedules_as_torch_does(alone, stage, offload):
     settings = {"learning_rate": 0.1, "weight_decay": 0.3, "max_grad_norm": 5, "adam_epsilon": 1.0}
+    settings |= {"adam_beta1": 0.7, "adam_beta2": 0.8}
     schedule = {"lr_scheduler_type": "linear", "warmup_steps": 1, "max_steps": 5}
     engine = engine_of(Affine(), alone, stage, offload, "float32", **settings, **schedule)
     plain = Affine()
-    optimizer = torch.optim.AdamW(
-        [{"params": [plain.weight], "weight_decay": 0.3}, {"params": [plain.bias]}], eps=1.0, weight_decay=0
-    )
+    groups = [{"params": [plain.weight], "weight_decay": 0.3}, {"params": [plain.bias]}]
+    optimizer = torch.optim.AdamW(groups, betas=(0.7, 0.8), eps=1.0, weight_decay=0)
     generator, norms = torch.Generator().manual_seed(0), []
     for count, rate in zip((1, 3, 2, 1), (0, 0.1, 0.075, 0.05), strict=True):
         for x in torch.randn(count, 4, generator=generator):
