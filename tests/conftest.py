@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -9,6 +10,7 @@ os.environ.pop("RAY_ADDRESS", None)
 from dataclasses import replace
 
 import pytest
+import torch
 import torch.distributed as dist
 from hypothesis import settings
 
@@ -29,9 +31,17 @@ from tests.servers import hub  # noqa: F401
 # TRL's trainers would import every tracker's client that is installed.
 os.environ |= NO_TELEMETRY
 sys.modules |= dict.fromkeys(TRACKER_MODULES)
+torch.set_num_threads(1)  # for tiny tensors, waking another thread takes longer than the work
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _keep_collections_short():
+    """DeepSpeed asks for full ones, each of which would go through all that earlier tests have imported or left."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -126,6 +126,7 @@ def test_an_unknown_command_gets_the_nearest_one(capsys):
         *([name, "--seed", "x"] for name in COMMANDS),
     ],
 )
+@pytest.mark.ray  # it starts a process
 def test_help_and_config_errors_wait_for_neither_torch_nor_ray(arguments):
     script = (
         "import atexit, sys; from jobs.cli import main; "

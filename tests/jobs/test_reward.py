@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+import yaml
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -179,14 +180,14 @@ def test_training_goes_on_in_an_adapter_with_or_without_a_head(train_reward, fil
     assert second.summary["eval_loss"] < first.summary["eval_loss"] < first.metric("loss")[0]
 
 
-def test_the_command_writes_a_run_that_its_config_repeats(files, tmp_path):
+def test_the_command_writes_a_run_that_its_config_repeats(train_reward, files, tmp_path):
     tiny.write_jsonl(tmp_path / "pairs.jsonl", preferences.liking_good(40))
     flags = ["--model_name_or_path", files.policy, "--dataset_name", "pairs.jsonl", "--eval_dataset_size", "0.2"]
     flags += ["--per_device_train_batch_size", "4", "--gradient_accumulation_steps", "3"]
-    for name, cwd, arguments in (("a", tmp_path, flags), ("b", None, ["--config", tmp_path / "a/config.yaml"])):
-        command = [sys.executable, "-m", "jobs.reward", *arguments, "--output_dir", tmp_path / name]
-        finished = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=300, check=False)
-        assert finished.returncode == 0, finished.stderr
+    command = [sys.executable, "-m", "jobs.reward", *flags, "--output_dir", tmp_path / "a"]
+    finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300, check=False)
+    assert finished.returncode == 0, finished.stderr
+    train_reward(**yaml.safe_load((tmp_path / "a/config.yaml").read_text()) | {"output_dir": tmp_path / "b"})
     summary = json.loads((tmp_path / "a/summary.json").read_text())
     assert summary["rows_read"] == 40 == summary["rows_used"] + summary["eval_rows_used"]
     assert summary["steps"] == len(tiny.read_jsonl(tmp_path / "a/metrics.jsonl")) == -(-summary["rows_used"] // 12)

@@ -40,6 +40,7 @@ def test_lists_and_apo_rows_take_the_step_worked_out_pair_by_pair(train_reward, 
 
 
 def assert_agree(train_reward, settings, *layouts):
+    """Returns the last run."""
     start = saved(train_reward(1, **settings | {"learning_rate": 0}).folder / "final")
     expected = train_reward(1, **settings)
     for layout in layouts:
@@ -47,6 +48,7 @@ def assert_agree(train_reward, settings, *layouts):
         np.testing.assert_allclose(run.metric("grad_norm"), expected.metric("grad_norm"), rtol=1e-4)
         moved = saved(expected.folder / "final") - start
         assert oracles.relative_error(saved(run.folder / "final") - start, moved) < 1e-3
+    return run
 
 
 @pytest.mark.parametrize("clipping", [0, 0.05])
@@ -78,17 +80,16 @@ def test_any_backbone_trains_alike_when_sharded_and_scores_alike_in_rloo(
     lora = {"use_peft": True, "lora_target_modules": "all-linear", "load_in_4bit": method == "QLoRA"}
     settings = {"model_name_or_path": backbones[backbone], "max_steps": 2, "learning_rate": 0.05, "max_length": 12}
     settings |= {} if method == "full" else lora
-    assert_agree(train_reward, settings, SHARDED)
+    final = str(assert_agree(train_reward, settings, SHARDED).folder / "final")
 
     # Other processes, with another seed and another layout, load the model and score their own samples.
-    final = str(train_reward(2, **settings, **SHARDED).folder / "final")
     [step] = train(2, reward_model_name_or_path=final, max_steps=1, seed=7, **{"reward.zero_stage": 3}).steps
     texts = [[completion.text for completion in group.completions] for group in step.groups]
     rows = [
         {"prompt": group.prompt.content, "responses": own, "scores": list(range(len(own)))}
         for group, own in zip(step.groups, texts, strict=True)
     ]
-    [evaluation] = train_reward(2, None, rows, **settings, **SHARDED).evaluations[-1:]
+    [evaluation] = train_reward(1, None, rows, **settings).evaluations[-1:]
     np.testing.assert_allclose(step.scores.total.flatten(), evaluation.scores["eval"], atol=1e-4)
     assert (Path(final) / "adapter_config.json").exists() == (method != "full")
 

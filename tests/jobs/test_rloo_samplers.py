@@ -16,7 +16,6 @@ RUN = {"prompts_per_step": 7, "max_steps": 3, "learning_rate": 0.05}
 LORA = {"use_peft": True, "lora_target_modules": "all-linear"}
 
 
-@pytest.mark.parametrize("layout", [{"policy.zero_stage": 2}, SHARDED], ids=["stage 2", "stage 3"])
 @pytest.mark.parametrize(
     "method",
     [
@@ -28,14 +27,16 @@ LORA = {"use_peft": True, "lora_target_modules": "all-linear"}
     ],
     ids=["full", "normalised and clipped", "two passes", "LoRA", "QLoRA"],
 )
-def test_streaming_from_dedicated_samplers_agrees_with_one_worker(train, method, layout):
+def test_streaming_from_dedicated_samplers_agrees_with_one_worker(train, method):
     settings = RUN | method | {"eval_dataset_size": 1, "eval_steps": 1}
     start = saved(train(**settings | {"learning_rate": 0, "max_steps": 1}).folder / "final")
-    run, expected = train(2, **settings, **DEDICATED, **layout, **SMALL_BATCHES), train(**settings)
-    assert_agree(run, expected, start, 1e-3)
-    assert run.metric("staleness") == expected.metric("staleness") == [0, 0, 0]
-    assert max(run.metric("sampling/sampling_logp_difference/mean")) < 1e-4
-    np.testing.assert_allclose(run.steps[-1].advantages, expected.steps[-1].advantages, atol=1e-3)
+    expected = train(**settings)
+    for stage in (2, 3):
+        run = train(2, **settings, **DEDICATED, **SMALL_BATCHES, **{"policy.zero_stage": stage})
+        assert_agree(run, expected, start, 1e-3)
+        assert run.metric("staleness") == expected.metric("staleness") == [0, 0, 0]
+        assert max(run.metric("sampling/sampling_logp_difference/mean")) < 1e-4
+        np.testing.assert_allclose(run.steps[-1].advantages, expected.steps[-1].advantages, atol=1e-3)
 
 
 def test_what_functions_log_stays_with_its_completion(train):

@@ -85,3 +85,11 @@ def test_a_sampler_that_strays_from_the_trainer_by_more_than_rounding_is_reporte
         groups = [replace(group, version=step - 1) for group in REPORT.groups]
         journal.rollout(step, [(groups, REPORT.scores)], lesson)
     assert caplog.text.count("do not follow the policy") == warnings
+
+
+def test_only_so_many_groups_are_logged():
+    journal = RolloutJournal(load_config(RlooConfig, LEAST, {"max_steps": 1, "num_logged_groups": 1}), 20, False)
+    groups = [tiny.text_group(prompt, ["a", "b"], position) for position, prompt in enumerate("xy")]
+    lesson = Lesson(np.zeros((2, 2)), {"sampling/sampling_logp_difference/mean": 0.0})
+    report = journal.rollout(1, [(groups, Scores(np.ones((2, 2)), {}))], lesson)
+    assert [row["prompt"] for row in report.logged_rows()["completions.jsonl"]] == ["x", "x"]

@@ -92,6 +92,7 @@ def test_the_pause_doubles(monkeypatch):
 
 @BOTH
 @pytest.mark.parametrize("as_date", [False, True])
+@pytest.mark.ray  # it waits on a server
 def test_retry_after_is_honoured(answer, ask, as_date):
     moment = math.ceil(time.time() + 0.3)
     with serving(answer, status(429, Retry_After=formatdate(moment, usegmt=True) if as_date else 1)) as server:
@@ -245,3 +246,9 @@ def test_the_judge_works_where_an_event_loop_runs():
 
     with serving(servers.longer_wins) as server:
         assert asyncio.run(notebook()) == 1
+
+
+def test_the_judge_is_told_the_criteria():
+    with serving(servers.longer_wins) as server:
+        outcome(server, criteria="Prefer rhymes.")
+    assert ["Prefer rhymes." in str(request.body) for request in server.requests] == [True, True]
