@@ -1,5 +1,6 @@
 """Actors take seconds to start and tiny models none to load, so the tests here share their actors."""
 
+import gc
 import itertools
 from contextlib import ExitStack
 from pathlib import Path
@@ -40,6 +41,13 @@ class Run(Callback):
         return [step.metrics[name] for step in self.steps]
 
 
+def swept(groups):
+    """DeepSpeed never lets go of an engine, and its full collections would go through those of all earlier runs."""
+    for member in (member for group in groups.values() for member in group.members):
+        member.actor.__ray_call__.remote(lambda _: (gc.collect(), gc.freeze()))
+    return groups
+
+
 @pytest.fixture(scope="session")
 def cluster():
     with private_ray(num_cpus=28, num_gpus=0):
@@ -63,7 +71,7 @@ def train(cluster, base, tmp_path_factory):
         record = Run(changes.get("output_dir", runs / str(next(numbers))))
         setup, data = prepare(load_config(RlooConfig, config, changes, {"output_dir": record.folder}))
         groups = {role: pools[workers][role] for role in roles_needed(setup)}
-        record.summary = run_on(groups, setup, data, [record, *callbacks]).summary
+        record.summary = run_on(swept(groups), setup, data, [record, *callbacks]).summary
         return record
 
     with ExitStack() as stack:
@@ -83,7 +91,7 @@ def train_reward(cluster, reward_base, tmp_path_factory):
         if workers not in pools:
             pools[workers] = stack.enter_context(ranking.start_workers(config))
         record.summary = reward.run_on(
-            pools[workers], *prepare_ranking(config, rows, held_out), [record, *callbacks]
+            swept(pools[workers]), *prepare_ranking(config, rows, held_out), [record, *callbacks]
         ).summary
         return record
 
@@ -102,7 +110,8 @@ def tune(cluster, files, tmp_path_factory):
         config = load_config(SftConfig, base, changes, {"output_dir": folder, "policy.workers": workers})
         if workers not in pools:
             pools[workers] = stack.enter_context(start_sft(config))
-        return folder / "final", sft.run_on(pools[workers], *prepare_sft(config, rows, held_out), callbacks).summary
+        result = sft.run_on(swept(pools[workers]), *prepare_sft(config, rows, held_out), callbacks)
+        return folder / "final", result.summary
 
     with ExitStack() as stack:
         yield run
