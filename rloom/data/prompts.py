@@ -10,7 +10,7 @@ import numpy as np
 
 from rloom.config.rloo import RlooConfig
 from rloom.data.reader import Reader
-from rloom.data.rows import BadRow, Tally
+from rloom.data.rows import FOR_LONG_PROMPTS, FOR_NO_ROWS, BadRow, Tally
 from rloom.data.sources import Part
 from rloom.data.splits import choose_held_out, find_splits
 from rloom.errors import UserError
@@ -79,7 +79,6 @@ def _read(parts: Sequence[Part], name: str, config: RlooConfig, encoder: PromptE
         return PromptSet(prompts, tally)
     if tally.skipped["prompt_too_long"]:
         raise UserError(
-            f"{name}: every prompt is over the limit of {limit} tokens; the shortest has {shortest}. Raise "
-            "`max_prompt_length`, or lower `max_completion_length` to leave more of the context to the prompt."
+            f"{name}: every prompt is over the limit of {limit} tokens; the shortest has {shortest}. {FOR_LONG_PROMPTS}"
         )
-    raise UserError(f"{name} holds no prompts: it has {tally.read} rows, and none with text.")
+    raise UserError(f"{name} holds no prompts: it has {tally.read} rows, and none with text. {FOR_NO_ROWS}")

@@ -15,6 +15,12 @@ DEEPEST_ROW = 64  # levels of lists and objects
 MOST_RESPONSES = 1024  # to one prompt
 _BAD_ROWS_SHOWN = 3
 
+FOR_NO_ROWS = "Check that it is the right file. docs/data.md shows what its rows may look like."
+FOR_LONG_PROMPTS = (
+    "Shorten the prompts, or raise the limit. It is the model's context less `max_completion_length`, "
+    "unless `max_prompt_length` or `max_length` is tighter."
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Row:

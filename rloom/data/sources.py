@@ -73,7 +73,8 @@ def _refuse_if_missing(name: str) -> None:
     path = Path(name).expanduser()
     looks_local = _format(path) or name.startswith(("/", ".", "~")) or name.count("/") > 1 or glob.has_magic(name)
     if looks_local and not path.exists():
-        raise UserError(f"There is no file or folder {path.absolute()}. Check the path.")
+        hint = suggest(path.name, (own.name for own in path.parent.glob("*")), cutoff=0.8)
+        raise UserError(f"There is no file or folder {path.absolute()}. Check the path.{hint}")
 
 
 def absolute_source(name: str) -> str:

@@ -12,7 +12,7 @@ from rloom.data.cells import Cells
 from rloom.data.context import template_variables
 from rloom.data.layouts import Layout
 from rloom.data.reader import Reader
-from rloom.data.rows import MOST_RESPONSES, BadRow, Tally
+from rloom.data.rows import FOR_LONG_PROMPTS, FOR_NO_ROWS, MOST_RESPONSES, BadRow, Tally
 from rloom.data.sources import Part
 from rloom.data.spill import Spill
 from rloom.errors import UserError
@@ -110,10 +110,11 @@ class Reading:
                 tally.skipped[kept] += item.example.rows
             else:
                 found.add(kept)
-        advice = " Raise `max_prompt_length`, or lower `max_completion_length`." * ("prompt_too_long" in tally.skipped)
+        advice = f" {FOR_LONG_PROMPTS}" * ("prompt_too_long" in tally.skipped)
         if not found:
             raise UserError(
-                f"{parts[0].name} has no usable rows: {tally.read} read, {tally.reasons() or 'none'} skipped.{advice}"
+                f"{parts[0].name} has no usable rows: {tally.read} read, {tally.reasons() or 'none'} skipped."
+                + (advice or f" {FOR_NO_ROWS}")
             )
         if reasons := tally.reasons(but="over_max_rows"):
             log.warning("Skipped rows: %s.%s", reasons, advice)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rloom.classifiers.packing import shared_length
-from rloom.data.rows import MOST_RESPONSES, BadRow, Tally
+from rloom.data.rows import FOR_NO_ROWS, MOST_RESPONSES, BadRow, Tally
 from rloom.data.spill import Spill
 from rloom.errors import UserError
 from rloom.records import Example, Ranking, RewardInput, fingerprint
@@ -73,7 +73,7 @@ class SetBuilder:
             too_long = tally.skipped["too_long"] or tally.skipped["identical_after_truncation"]
             raise UserError(
                 f"{name} has no rows to learn from: {tally.read} read, {tally.reasons() or 'none'} skipped."
-                + (" Raise `max_length`." if too_long else "")
+                + (" Raise `max_length`." if too_long else f" {FOR_NO_ROWS}")
             )
         return RankingSet(spill, np.frombuffer(index, dtype=_INDEX), tally)
 

@@ -30,7 +30,7 @@ def find_causal(name: str, key: str, revision: str | None, trust_remote_code: bo
     other_head = [name for name in architecture.architectures or [] if name.endswith(("Classification", "MaskedLM"))]
     if not is_causal or other_head:
         kind = other_head[0] if other_head else f"{architecture.model_type} model"
-        raise UserError(f"`{key}`: {spec.name} is a {kind}, not a causal language model.")
+        raise UserError(f"`{key}`: {spec.name} is a {kind}, not a causal language model. Name one that writes text.")
     return spec
 
 

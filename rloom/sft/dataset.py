@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rloom.data.cells import Cells
 from rloom.data.context import template_variables
 from rloom.data.reader import Reader
-from rloom.data.rows import BadRow, Tally
+from rloom.data.rows import FOR_NO_ROWS, BadRow, Tally
 from rloom.data.sources import Part
 from rloom.data.spill import Spill
 from rloom.data.unranked import is_labelled_bad
@@ -86,7 +86,7 @@ class SetBuilder:
         if not index:
             raise UserError(
                 f"{name} has no rows to learn from: {tally.read} read, {tally.reasons() or 'none'} skipped."
-                + (" Raise `max_length`." if tally.skipped["too_long"] else "")
+                + (" Raise `max_length`." if tally.skipped["too_long"] else f" {FOR_NO_ROWS}")
             )
         return PassageSet(spill, np.frombuffer(index, dtype=_INDEX), tally)
 

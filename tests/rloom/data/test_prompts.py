@@ -129,7 +129,7 @@ def test_a_repeated_prompt_is_never_on_both_sides():
         ("a.jsonl", b'{"prompt": [{"from": "human"}]}', "needs `role` and `content`"),
         ("a.jsonl", b'{"prompt": "\\ud83d"}', "half a surrogate pair"),
         ("a.jsonl", b'"text"', "must be an object"),
-        ("a.jsonl", b"", "holds no prompts"),
+        ("a.jsonl", b"", "holds no prompts.* the right file"),
         ("a.csv", b"prompt\nHello, world", "line 2: 2 cells under 1 columns"),
         ("a.csv", b'prompt\n"open\nnext', "line 2: not valid CSV"),
         ("a.csv", b"prompt,answer\nwe,1\n```", "line 3: the row ends before the column `answer`"),
