@@ -82,7 +82,9 @@ def _without_judges(run: Run) -> Finding:
         "That takes a judge that the policy is not trained on: "
         "set `eval_reward_funcs` or `eval_reward_model_name_or_path`."
     )
-    length = curves.change(run.curve("completions/mean_length").values)
-    if length.side and abs(length.after - length.before) > length.before / 2:
-        return Finding(_GAMING, "No judge to tell", "caution", f"{detail} The length went {length}: read the answers.")
+    length, entropy = (curves.change(run.curve(name).values) for name in ("completions/mean_length", "entropy"))
+    signs = [f"The length went {length}"] * bool(length.side and abs(length.after - length.before) > length.before / 2)
+    signs += [f"The entropy went {entropy}"] * bool(entropy.side and entropy.after < entropy.before / 4)
+    if signs:
+        return Finding(_GAMING, "No judge to tell", "caution", f"{detail} {'. '.join(signs)}: read the answers.")
     return Finding(_GAMING, "No judge to tell", "plain", detail)

@@ -13,7 +13,9 @@ from rloom.report.page import Cell, Chart, Figure, Finding, Mark, Section, Serie
 from rloom.report.run import Run
 
 LEARNING = "Is it learning?"
+_OF_CALLS = "Of a role's mean worker, from 0.1% up. Roles overlap."
 _MOST_EVENTS, _MOST_MARKS, _MOST_METRICS = 200, 20, 60
+_SLIGHT = 0.001  # of the time: such calls as a new worker's handshake
 
 
 def verdict(side: int, detail: str, question: str = LEARNING) -> Finding:
@@ -90,6 +92,7 @@ def _times(run: Run) -> Section:
     busy = [
         [name.removeprefix("busy/"), shown(own.sum() / total, ".1%"), shown(own.mean(), ",.3f")]
         for name, own in sorted((name, column(name)) for name in run.metric_names if name.startswith("busy/"))
+        if own.sum() >= _SLIGHT * total
     ]
     caption = f"Means over about {sizes.mean():.0f} steps." if sizes.mean() > 1.5 else ""
     return Section(
@@ -98,7 +101,7 @@ def _times(run: Run) -> Section:
             Chart("Where the time went", "step", "seconds", stack, caption),
             Table("By phase", ["Phase", "Share", "Seconds", "Per step"], shares),
             _idle(run),
-            Table("By role and call", ["Call", "Share", "Per step"], busy, "Of a role's mean worker. Roles overlap."),
+            Table("By role and call", ["Call", "Share", "Per step"], busy, _OF_CALLS),
             curves.over_steps(run, "tokens_per_second", "Throughput", "tokens per second"),
         ],
     )

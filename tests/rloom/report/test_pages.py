@@ -177,3 +177,10 @@ def test_the_settings_hide_the_arguments_that_a_tracker_is_not_sent(tmp_path):
 def test_the_heading_names_every_kind_of_reward_function(tmp_path, entries, named):
     page = page_of(Run(run_folders.rloo(tmp_path, config={"reward_funcs": entries})))
     assert dict(page.facts).get("Reward functions") == named
+
+
+@pytest.mark.parametrize(("entropies", "tone"), [(4 - 3.9 * RISE, "caution"), (4 - RISE, "plain")])
+def test_without_a_judge_a_collapse_of_entropy_is_a_reason_to_read_the_answers(tmp_path, entropies, tone):
+    metrics = [{"step": step, "reward": 0, "entropy": own} for step, own in enumerate(entropies, 1)]
+    _, gaming = page_of(Run(run_folders.rloo(tmp_path, metrics=metrics))).sections[0].findings
+    assert (gaming.tone, "The entropy went from" in gaming.detail) == (tone, tone == "caution")
