@@ -42,6 +42,7 @@ def opening(file: Path) -> list[tuple[float, float]]:
     times = []
     with sync_playwright() as playwright:
         flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+        flags.append("--host-resolver-rules=MAP * ~NOTFOUND")
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
         for _ in range(_REPEATS):
             page = browser.new_page(offline=True)

@@ -20,6 +20,7 @@ def browser():
         pytest.skip("`chromium` is not on PATH; install it with your system's package manager")
     with sync_playwright() as playwright:
         flags = ["--no-first-run", *(f"--disable-{feature}" for feature in _QUIET)]
+        flags.append("--host-resolver-rules=MAP * ~NOTFOUND")  # or it would still look for updates
         yield playwright.chromium.launch(executable_path=program, args=flags)
 
 
