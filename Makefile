@@ -31,7 +31,7 @@ test: $(INSTALLED) $(TOOLS)/bin/minio
 	PATH="$$PATH:$$PWD/$(TOOLS)/bin" $(BIN)/pytest
 
 test-quick: $(INSTALLED)
-	$(BIN)/pytest -m 'not ray'
+	$(BIN)/pytest -m 'not ray and not slow'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -52,6 +52,7 @@ def test_a_packed_row_holds_each_text_and_its_shared_start_once(rows):
     assert len(ids) == sum(map(len, texts)) - sum(n * (len(row) - 1) for n, row in zip(shared, rows, strict=True))
 
 
+@pytest.mark.slow
 @given(ROWS, st.integers(1, 60))
 def test_any_rows_at_any_budget_score_as_their_texts_do_alone(plain, rows, budget):
     model = hosted(tiny.classifier("llama"), budget)

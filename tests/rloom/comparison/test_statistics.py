@@ -32,6 +32,7 @@ def test_the_interval_of_a_mean_covers(truth, draw):
     assert 0.93 < coverage(truth, lambda random: statistics.mean(draw(random))) < 0.98
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prompts", [20, 200])
 @pytest.mark.parametrize(
     "chances", [(0.5, 0, 0.5), (0.3, 0.4, 0.3), (0.6, 0.2, 0.2), (0.95, 0, 0.05), (0.04, 0.95, 0.01)]
@@ -52,6 +53,7 @@ def test_pairing_removes_what_the_prompts_share():
     assert 0.93 < coverage(0.5, estimate) < 0.97
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("quality", "bias"), [(0, 2), (0.8, 0), (-0.5, 1)])
 def test_the_length_controlled_win_rate_covers_the_rate_at_equal_lengths(quality, bias):
     def estimate(random):
@@ -62,6 +64,7 @@ def test_the_length_controlled_win_rate_covers_the_rate_at_equal_lengths(quality
     assert 0.93 < coverage(special.expit(quality), estimate) < 0.98
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("prompts", "lead", "noise"), [(100, 1, 2), (100, 1, 0), (1000, 2, 0), (1000, 2, 0.3)])
 @pytest.mark.parametrize("form", [np.positive, np.exp], ids=["normal", "log-normal"])
 def test_a_judge_of_length_alone_finds_no_gain_at_equal_lengths(prompts, lead, noise, form):

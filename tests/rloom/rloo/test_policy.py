@@ -133,6 +133,7 @@ def test_a_gradient_that_is_not_finite_is_reported_and_changes_nothing(policy_of
     assert torch.equal(oracles.weights(load(tmp_path)), oracles.weights(load(files.policy)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [0, 3])
 @pytest.mark.parametrize("existing", [False, True], ids=["new adapter", "existing adapter"])
 def test_a_lora_policy_is_its_own_reference_as_it_was_at_step_zero(
@@ -154,6 +155,7 @@ def test_a_lora_policy_is_its_own_reference_as_it_was_at_step_zero(
     np.testing.assert_allclose(oracles.sequence_logprobs(exported, GROUPS).detach(), policy.logprobs(GROUPS), atol=5e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [0, 3])
 @pytest.mark.parametrize(
     "lora",

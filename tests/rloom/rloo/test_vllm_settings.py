@@ -54,6 +54,7 @@ def test_vllm_gets_one_engine_unless_told_and_sleeps_only_where_it_can_and_has_t
         vllm_setup(setup, cuda=True, sleeps=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [0, 3])
 @pytest.mark.parametrize(
     ("architecture", "method"), [("llama", {}), ("llama", LORA), ("mixtral", {}), ("gpt_neox", {})]

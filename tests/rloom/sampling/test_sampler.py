@@ -43,6 +43,7 @@ def assert_follows(counts, probabilities):
     assert stats.chisquare(observed[expected > 0], expected[expected > 0]).pvalue > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["llama", "mistral"])
 def test_frequencies_of_two_token_completions_match_the_exact_distribution(architecture):
     size, prompt, model = tiny.VOCABULARY, PROMPTS[0], tiny.causal(architecture)
@@ -74,6 +75,7 @@ def test_no_noise_is_so_small_that_an_impossible_token_wins():
     assert smallest > 1e-12  # of 48 million draws, the least should be near 2e-8
 
 
+@pytest.mark.slow
 def test_rounding_errors_do_not_change_the_draw_in_a_large_vocabulary():
     generator = torch.Generator().manual_seed(0)
     logits = torch.randn(500, 50_000, generator=generator)
