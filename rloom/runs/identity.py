@@ -18,10 +18,10 @@ from rloom.data.sources import source_files
 from rloom.records import fingerprint
 
 Identity = dict[str, Any]
-Kind = Literal["model", "data", "function"]
-Look = Callable[[Kind, str], str]
+Kind = Literal["model", "data", "function", "argument"]
+Look = Callable[[str, str], str]  # given a key, and a model, data or function that it names
 
-_KINDS: dict[str, Kind | Literal["argument"]] = {
+_KINDS: dict[str, Kind] = {
     "kwargs": "argument",
     "dataset_name": "data",
     "eval_dataset_name": "data",
@@ -34,8 +34,13 @@ _KINDS: dict[str, Kind | Literal["argument"]] = {
 _WEIGHTS, _PLACES, _BYTES_PER_PLACE = (".safetensors", ".bin"), 4096, 2**16
 
 
-def content_of(kind: Kind, name: str) -> str:
+def kind_of(key: str) -> Kind | None:
+    return "model" if key.endswith("_path") else _KINDS.get(key)
+
+
+def content_of(key: str, name: str) -> str:
     """A checksum of the local files that `name` stands for. A name on the Hub stands for itself."""
+    kind = kind_of(key)
     if kind == "data":
         files = source_files(name)
         return _checksum(files, named=len(files) > 1) if files else name
@@ -54,11 +59,10 @@ def identity_of(config: Section, look: Look = content_of) -> Identity:
         value = getattr(config, key)
         if INCIDENTAL in field.metadata or value == field.default:
             continue
-        kind = "model" if key.endswith("_path") else _KINDS.get(key)
         if isinstance(value, Section):
             identity |= {f"{key}.{name}": own for name, own in identity_of(value, look).items()}
         else:
-            identity[key] = _described(value, kind, look)
+            identity[key] = _described(value, key, look)
     return identity
 
 
@@ -72,23 +76,24 @@ def differences(old: Identity, new: Identity) -> str:
     return "".join(f"\n  {key}: {shown(old, key)} -> {shown(new, key)}" for key in keys)
 
 
-def _described(value: Any, kind: Kind | Literal["argument"] | None, look: Look) -> Any:
+def _described(value: Any, key: str, look: Look) -> Any:
     if isinstance(value, RewardService):
         return value.url
     if isinstance(value, RewardFactory):
-        return {"name": look("function", value.name), "kwargs": _described(value.kwargs, "argument", look)}
+        return {"name": look(key, value.name), "kwargs": _described(value.kwargs, "kwargs", look)}
     if isinstance(value, Section):
         return identity_of(value, look)
     if isinstance(value, Mapping):
-        return {str(name): _described(item, kind, look) for name, item in value.items()}
+        return {str(name): _described(item, key, look) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_described(item, kind, look) for item in value]
+        return [_described(item, key, look) for item in value]
     if callable(value):
         return f"{as_written(value)} {fingerprint(_state_of(value)).hex()}"
+    kind = kind_of(key)
     if kind == "argument" and isinstance(value, str | os.PathLike):
         return _checksum([Path(value)], named=False) if os.path.isfile(value) else os.fspath(value)  # noqa: PTH113 (it never raises)
     if isinstance(value, str):
-        return look(kind, value) if kind and kind != "argument" and "://" not in value else value
+        return look(key, value) if kind and kind != "argument" and "://" not in value else value
     return value if isinstance(value, int | float | None) else str(value)
 
 

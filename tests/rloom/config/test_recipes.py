@@ -7,7 +7,7 @@ from rloom.config.rloo import RlooConfig
 from rloom.errors import UserError
 from rloom.pipeline.checks import check_stages
 from rloom.pipeline.file import load_pipeline
-from rloom.runs.identity import identity_of
+from rloom.runs.identity import identity_of, kind_of
 
 
 @pytest.fixture(autouse=True)
@@ -16,8 +16,8 @@ def _elsewhere(tmp_path, monkeypatch):
 
 
 def test_every_recipe_loads_by_name_and_needs_no_file_beside_it():
-    def look(kind, name):
-        assert name.startswith(("rloom.", "trl.")) if kind == "function" else name.count("/") == 1
+    def look(key, name):
+        assert name.startswith(("rloom.", "trl.")) if kind_of(key) == "function" else name.count("/") == 1
 
     for name in recipe_names():
         if name.startswith("pipeline-"):
