@@ -56,8 +56,12 @@ class GeneratorActor(TorchWorker):
 def start_workers(setup: "Setup", rows: int) -> Workers:
     needed = {"policy": setup.policies, "reward": setup.reward_model, "reward_funcs": setup.config.reward_funcs}
     actors = {"policy": GeneratorActor, "reward": RewardActor, "reward_funcs": FunctionActor}
-    longest = max((policy.longest_sequence for policy in setup.policies), default=None)
-    return start_roles(setup.config, {role: kind for role, kind in actors.items() if needed[role]}, rows, longest)
+    wanted = {role: kind for role, kind in actors.items() if needed[role]}
+    return start_roles(setup.config, wanted, rows, _longest_sequence(setup))
+
+
+def _longest_sequence(setup: "Setup") -> int | None:
+    return max((policy.longest_sequence for policy in setup.policies), default=None)
 
 
 class InferenceRoles(ModelRoles):
@@ -65,8 +69,8 @@ class InferenceRoles(ModelRoles):
 
     def __init__(self, setup: "Setup", groups: Mapping[str, WorkerGroup]) -> None:
         """Settles the config for the devices that the workers got, and imports the reward functions."""
-        super().__init__(setup.config, groups)
-        self.config = settle_frozen(setup.config, self.hardware)
+        super().__init__(setup.config, groups, _longest_sequence(setup))
+        self.config = settle_frozen(self.config, self.hardware)
         self.setup = replace(setup, config=self.config)
         self._rewards = Rewards(self.config, setup.columns, groups.get("reward"), groups.get("reward_funcs"))
         self._loaded = self._has_warned = False
@@ -82,7 +86,9 @@ class InferenceRoles(ModelRoles):
             setups |= {"reward": self.setup} if "reward" in self._models else {}
         if policy is not None:
             own = self.setup.policies[policy]
-            settled = {key: getattr(self.config, key) for key in ("dtype", "policy")}
+            settled = {
+                key: getattr(self.config, key) for key in ("dtype", "policy", "rollout", "max_tokens_per_microbatch")
+            }
             setups["policy"] = replace(own, config=own.config.model_copy(update=settled))
             self._seed = own.config.seed
         self._load(setups)

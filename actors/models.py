@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 
+from actors.sizing import with_sizes
 from cluster.group import Pending, WorkerGroup
 from cluster.worker import WorkerInfo
 from rloom.config.roles import Hardware
@@ -17,12 +18,14 @@ _MODEL_ROLES = ("policy", "reference", "reward", "eval_reward", "rollout")
 class ModelRoles:
     config: JobConfig  # settled for `hardware`
 
-    def __init__(self, config: JobConfig, groups: Mapping[str, WorkerGroup]) -> None:
+    def __init__(self, config: JobConfig, groups: Mapping[str, WorkerGroup], longest: int | None) -> None:
+        """`longest` is the data's longest sequence in tokens, with a whole completion."""
         self._groups = groups
         for group in groups.values():
             group.watch(config.hang_timeout)
         self._models = {name: group for name, group in groups.items() if name in _MODEL_ROLES}
         self.hardware = {name: hardware_of(name, group) for name, group in self._models.items()}
+        self.config = with_sizes(config, self._models, longest)
 
     @property
     def workers(self) -> list[WorkerInfo]:
@@ -36,6 +39,8 @@ class ModelRoles:
 
     def _load(self, setups: Mapping[str, object]) -> None:
         """Give each of these roles' workers its setup, all at once."""
+        disabled = self.config.disabled_fast_paths
+        sum((self._models[name].call("disable_fast_paths", disabled) for name in setups), Pending([], [])).get()
         loading = {name: self._models[name].call("load", setup) for name, setup in setups.items()}
         sum(loading.values(), Pending([], [])).get()
         for name, pending in loading.items():

@@ -23,7 +23,7 @@ class RewardActor(FrozenActor):
         assert setup.reward_model is not None
         role = self._settled(setup.config.reward)
         with self.taking_turn():
-            self._scorer = Scorer(setup.reward_model, role, setup.config.max_tokens_per_microbatch, self.ranks)
+            self._scorer = Scorer(setup.reward_model, role, setup.config.token_budget, self.ranks)
         return self._scorer.model.slow_route
 
     def score(self, *shards: list[Group]) -> ModelScores:

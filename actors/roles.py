@@ -59,8 +59,8 @@ class Roles(TrainedRoles):
 
     def __init__(self, setup: Setup, groups: Mapping[str, WorkerGroup]) -> None:
         """Settles the config for the devices that the workers got, and imports the reward functions."""
-        super().__init__(setup.config, groups, trained="policy")
-        self.config = settle_roles(setup.config, self.hardware)
+        super().__init__(setup.config, groups, "policy", setup.longest_sequence)
+        self.config = settle_roles(self.config, self.hardware)
         self.setup = setup.with_config(self.config)
         self._policy, samplers = groups["policy"], groups.get("rollout")
         self._reference = self._policy if setup.shares_reference else groups.get("reference")
@@ -156,8 +156,8 @@ class Roles(TrainedRoles):
         remedy, role = super()._lighten(shortage), self.config.rollout
         if shortage.role != "rollout" and "rloom/sampling/" not in shortage.trace:
             return remedy
-        self._change(rollout=role.model_copy(update={"max_batch_size": max(1, role.max_batch_size // 2)}))
-        return f"{remedy} So is `rollout.max_batch_size`, to {self.config.rollout.max_batch_size}."
+        self._change(rollout=role.model_copy(update={"max_batch_size": max(1, role.batch_size // 2)}))
+        return f"{remedy} So is `rollout.max_batch_size`, to {self.config.rollout.batch_size}."
 
     def _frozen_roles_share_cores(self) -> bool:
         """Then they are faster in turn. Reward functions mostly wait, so the reference does not wait for those."""

@@ -15,8 +15,8 @@ class SupervisedRoles(TrainedRoles, Generic[Row]):
     role: ClassVar[str]
 
     def __init__(self, setup: Any, groups: Mapping[str, WorkerGroup]) -> None:
-        super().__init__(setup.config, groups, trained=self.role)
-        self.config = settle_trained(setup.config, self.role, self.hardware[self.role])
+        super().__init__(setup.config, groups, self.role, setup.longest_text)
+        self.config = settle_trained(self.config, self.role, self.hardware[self.role])
         self.setup = replace(setup, config=self.config)
 
     def learn(self, rows: Sequence[Row]) -> dict[str, float]:

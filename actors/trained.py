@@ -33,8 +33,8 @@ class TrainedRoles(ModelRoles):
     config: TrainingConfig
     setup: Any  # a dataclass with the `config`: what each worker's `load` is given
 
-    def __init__(self, config: TrainingConfig, groups: Mapping[str, WorkerGroup], trained: str) -> None:
-        super().__init__(config, groups)
+    def __init__(self, config: TrainingConfig, groups: Mapping[str, WorkerGroup], trained: str, longest: int) -> None:
+        super().__init__(config, groups, longest)
         self.trained = groups[trained]
         self._unloaded, self._broken = set(self._models), set[str]()
         self._has_lost_a_node = False
@@ -129,7 +129,7 @@ class TrainedRoles(ModelRoles):
         self._broken |= self._unloaded | (set(self._groups) if setback.role is None else {setback.role})
 
     def _lighten(self, shortage: OutOfMemory) -> str:
-        budget = max(1, self.config.max_tokens_per_microbatch // 2)
+        budget = max(1, self.config.token_budget // 2)
         self._change(max_tokens_per_microbatch=budget)
         return f"`max_tokens_per_microbatch` is halved to {budget}."
 

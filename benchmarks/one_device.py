@@ -61,7 +61,7 @@ def parity(setup: Setup, prompts: Sequence[Prompt], device: torch.device) -> lis
     config = setup.config
     module = CausalLM(_weights(setup, config.dtype, device), config.temperature, bool(config.gradient_checkpointing))
     engine = Engine(module, FrozenRole(zero_stage=0), config.dtype, Ranks(0, 1, device))
-    ours = HostedModel(module, engine, config.max_tokens_per_microbatch, setup.longest_sequence)
+    ours = HostedModel(module, engine, config.token_budget, setup.longest_sequence)
     if ours.slow_route and not packing_obstacle(module.pretrained, setup.longest_sequence):
         return [Check(f"start-up trial: the model {ours.slow_route}", 1, 0)]
     print(f"The model uses {module.route.value}.")

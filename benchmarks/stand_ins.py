@@ -23,6 +23,7 @@ class Setup:
     columns: Any = ()
     shares_reference: bool = False
     policy: Any = None
+    longest_sequence: int = 512
 
     def with_config(self, config: Any) -> "Setup":
         return Setup(config, self.sampling, self.training, policy=SimpleNamespace(base="none"))

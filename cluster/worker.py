@@ -20,7 +20,7 @@ import ray
 from cluster.activity import Activity
 from cluster.heartbeat import Heartbeat
 from cluster.rendezvous import Host, Rendezvous, use_interface_of
-from rloom import __version__
+from rloom import __version__, fast_paths
 from rloom.allocator import keep_freed_memory
 from rloom.runs import stores
 
@@ -93,6 +93,9 @@ class Worker:
     def versions(self) -> dict[str, str | None]:
         return library_versions()
 
+    def disable_fast_paths(self, paths: list[fast_paths.FastPath]) -> None:
+        fast_paths.set_disabled(paths)
+
     def can_write_beside(self, file: "Path | UPath") -> bool:
         return stores.can_write_beside(file)
 
@@ -144,6 +147,15 @@ class TorchWorker(Worker):
 
         bfloat16 = self._cuda and torch.cuda.is_bf16_supported(including_emulation=False)
         return Abilities(self._cuda, bfloat16, bool(self._gpus) and not self._cuda)
+
+    def free_gpu_memory(self) -> int | None:
+        """In bytes, with what torch has only cached. None for a worker on the CPU."""
+        import torch
+
+        if not self._cuda:
+            return None
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0]
 
     def nccl_version(self) -> object:
         import torch

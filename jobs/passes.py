@@ -133,6 +133,6 @@ def _batch_size(roles: InferenceRoles) -> int:
     if config.batch_size:
         return config.batch_size
     if isinstance(config, DrawingConfig) and "policy" in roles.hardware:
-        groups = max(1, config.rollout.max_batch_size // getattr(config, "num_generations", 1))
+        groups = max(1, config.rollout.batch_size // getattr(config, "num_generations", 1))
         return groups * roles.hardware["policy"].workers
     return _GIVEN_ROWS_PER_WORKER * (roles.hardware["reward"].workers if "reward" in roles.hardware else 1)

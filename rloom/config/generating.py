@@ -1,12 +1,16 @@
 """The options of every job that samples from a policy."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from rloom.config.schema import OneOrMany, WeightSettings
 from rloom.config.scoring import ScoringConfig
 from rloom.config.section import INCIDENTAL, Section
+
+_SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)(_ID)?$", re.IGNORECASE)
+_VLLM_ONLY = ("tensor_parallel_size", "gpu_memory_utilization", "kv_cache_gib", "sleep", "runtime_env", "engine_kwargs")
 
 
 def _has_a_slot(template: str | None) -> str | None:
@@ -54,10 +58,42 @@ class SamplingSettings(Section):
 
 
 class RolloutRole(Section):
-    max_batch_size: Annotated[int, INCIDENTAL] = Field(128, ge=1)
-    """Sequences that one worker decodes together, in whole groups."""
-    cuda_graphs: Annotated[bool, INCIDENTAL] = False
-    """Replay the native sampler's decoding steps as CUDA graphs. This has not run on a GPU."""
+    max_batch_size: Annotated[int | None, INCIDENTAL] = Field(None, ge=1)
+    """Sequences that one worker decodes together, in whole groups. Unset: fitted to the GPUs' free memory, or 128."""
+    cuda_graphs: Annotated[bool | None, INCIDENTAL] = None
+    """Replay the native sampler's decoding steps as CUDA graphs. Unset: on GPUs, if a start-up trial passes."""
+    engine: Literal["native", "vllm"] = "native"
+    """What generates the completions."""
+    tensor_parallel_size: Annotated[int, INCIDENTAL] = Field(1, ge=1)
+    """Workers that hold one vLLM engine between them. It must divide `rollout.workers`."""
+    gpu_memory_utilization: Annotated[float | None, INCIDENTAL] = Field(None, gt=0, le=1)
+    """The share of its GPU that vLLM fills. Unset: its cache has the size `rollout.kv_cache_gib`."""
+    kv_cache_gib: Annotated[float | None, INCIDENTAL] = Field(None, gt=0)
+    """GiB of vLLM's cache on each GPU. Unset: a batch at full length, or the memory that is left if that is less."""
+    runtime_env: Annotated[dict[str, Any], INCIDENTAL] = {}
+    """A Ray runtime environment for vLLM's workers, such as `{py_executable: /opt/vllm/bin/python}`."""
+    engine_kwargs: dict[str, Any] = {}
+    """More arguments for `vllm.LLM`, such as `{enforce_eager: true}`."""
+
+    @property
+    def batch_size(self) -> int:
+        """`max_batch_size`, also where nothing has resolved it."""
+        return self.max_batch_size or 128
+
+    @model_validator(mode="after")
+    def _only_vllm_takes_its_keys(self) -> Self:
+        stated = [key for key, field in type(self).model_fields.items() if getattr(self, key) != field.default]
+        if self.engine == "native" and (keys := [key for key in _VLLM_ONLY if key in stated]):
+            raise ValueError(f"`rollout.{keys[0]}` needs `rollout.engine: vllm`.")
+        return self
+
+    @model_validator(mode="after")  # a field's error would quote its value
+    def _holds_no_secret(self) -> Self:
+        variables = self.runtime_env.get("env_vars")
+        names = variables if isinstance(variables, dict) else {}
+        if secrets := [name for name in names if _SECRET.search(str(name))]:
+            raise ValueError(f"`{secrets[0]}` would be saved with the run. Export it where the job starts instead.")
+        return self
 
 
 class SamplerRoleSettings(Section):

@@ -1,6 +1,6 @@
 """The options of `rloom rloo`."""
 
-import re
+import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -10,8 +10,7 @@ from rloom.config.judges import JudgeRoleSettings, JudgeSettings
 from rloom.config.schema import IdlingRole, Role, TrainingConfig
 from rloom.config.section import INCIDENTAL, Section
 
-_SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)(_ID)?$", re.IGNORECASE)
-_VLLM_ONLY = ("tensor_parallel_size", "gpu_memory_utilization", "sleep", "runtime_env", "engine_kwargs")
+_BUSY_TOKENS = 4096
 
 
 class ExplorationSettings(Section):
@@ -94,26 +93,17 @@ class SamplerRole(RolloutRole):
     gpus_per_worker: Annotated[float | None, INCIDENTAL] = Field(None, ge=0, le=1)
     """A worker's share of a GPU; 0 puts the role on the CPU. Unset: fitted to the cluster."""
     stream_parts: Annotated[int, INCIDENTAL] = Field(4, ge=1)
-    """Dedicated samplers hand on a step in up to this many parts, as its groups finish. 1 is no streaming."""
-    engine: Literal["native", "vllm"] = "native"
-    """What dedicated samplers generate with."""
-    tensor_parallel_size: Annotated[int, INCIDENTAL] = Field(1, ge=1)
-    """Workers that hold one vLLM engine between them. It must divide `rollout.workers`."""
-    gpu_memory_utilization: Annotated[float | None, INCIDENTAL] = Field(None, gt=0, le=1)
-    """The share of its GPU that vLLM fills. Unset: its cache holds `max_batch_size` sequences at full length."""
+    """Samplers hand on a step in up to this many parts, as its groups finish. 1 is no streaming."""
     sleep: Annotated[bool | None, INCIDENTAL] = None
     """vLLM leaves the GPU between rollouts, so nothing overlaps. Unset: if it shares one, at `max_staleness: 0`."""
-    runtime_env: Annotated[dict[str, Any], INCIDENTAL] = {}
-    """A Ray runtime environment for vLLM's workers, such as `{py_executable: /opt/vllm/bin/python}`."""
-    engine_kwargs: dict[str, Any] = {}
-    """More arguments for `vllm.LLM`, such as `{enforce_eager: true}`."""
+    weight_sync: Annotated[Literal["auto", "host"], INCIDENTAL] = "auto"
+    """How weights reach dedicated samplers. `auto` takes NCCL and CUDA IPC where it can, and `host` never does."""
 
     @model_validator(mode="after")
     def _suits_the_engine(self) -> Self:
         if self.engine == "native":
-            if stated := [key for key in _VLLM_ONLY if getattr(self, key) != type(self).model_fields[key].default]:
-                raise ValueError(f"`rollout.{stated[0]}` needs `rollout.engine: vllm`.")
-        elif not self.workers:
+            return self
+        if not self.workers:
             object.__setattr__(self, "workers", self.tensor_parallel_size)
         elif self.workers % self.tensor_parallel_size:
             raise ValueError(
@@ -128,14 +118,6 @@ class SamplerRole(RolloutRole):
         if str(share).isdigit() and int(share) > 1:
             raise ValueError(f"A worker has one GPU at most. For vLLM, set `rollout.tensor_parallel_size: {share}`.")
         return share
-
-    @model_validator(mode="after")  # a field's error would quote its value
-    def _holds_no_secret(self) -> Self:
-        variables = self.runtime_env.get("env_vars")
-        names = variables if isinstance(variables, dict) else {}
-        if secrets := [name for name in names if _SECRET.search(str(name))]:
-            raise ValueError(f"`{secrets[0]}` would be saved with the run. Export it where the job starts instead.")
-        return self
 
     def sleeps(self, shares_gpus: bool, max_staleness: int) -> bool:
         return self.engine == "vllm" and (shares_gpus and not max_staleness if self.sleep is None else self.sleep)
@@ -197,3 +179,12 @@ class RlooConfig(
     @property
     def updates_per_step(self) -> int:
         return self.num_iterations * self.num_mini_batches
+
+    def parts_in_place(self, policy_workers: int, longest: int) -> int:
+        """The parts that a step streams in, when the policy samples and its rewards have devices of their own.
+
+        Each part is trained on by itself, so it must be able to give every rank a pass that keeps a GPU busy.
+        """
+        groups = math.ceil(self.prompts_per_step / policy_workers)
+        tokens = groups * (longest + (self.num_generations - 1) * self.max_completion_length)
+        return max(1, min(self.rollout.stream_parts, groups, tokens // min(self.token_budget, _BUSY_TOKENS)))

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from rloom.config.integrations import IntegrationSettings
 from rloom.config.saving import SavingSettings
 from rloom.config.section import INCIDENTAL, Section, StepsOrShare
+from rloom.fast_paths import FastPath
 
 Dtype = Literal["auto", "float32", "bfloat16"]
 Quantization = Literal["8bit", "4bit"]
@@ -71,7 +72,7 @@ class ModelSettings(WeightSettings):
     model_revision: str | None = None
     """The model's Hub branch, tag or commit."""
     gradient_checkpointing: Annotated[bool | None, INCIDENTAL] = None
-    """Recompute activations to save memory. Unset: on for GPUs, off for the CPU."""
+    """Recompute activations to save memory. Unset: on if the GPUs' free memory calls for it."""
     use_peft: bool = False
     """Train a LoRA adapter instead of all weights."""
     lora_r: int = Field(16, ge=1)
@@ -241,9 +242,11 @@ class IdlingRole(FrozenRole):
 class WorkerSettings(Section):
     """Roles"""
 
-    max_tokens_per_microbatch: Annotated[int, INCIDENTAL] = Field(4096, ge=1)
-    """Tokens in one forward pass on one worker. It changes memory and speed, never the result. A CPU fills a pass
-    only to 1,280, unless one group needs more."""
+    max_tokens_per_microbatch: Annotated[int | None, INCIDENTAL] = Field(None, ge=1)
+    """Tokens in one forward pass on one worker. It changes memory and speed, never the result. Unset: fitted to the
+    GPUs' free memory, or else 4,096. A CPU fills a pass only to 1,280, unless one group needs more."""
+    disabled_fast_paths: Annotated[list[FastPath], OneOrMany, INCIDENTAL] = []
+    """Fast paths to replace by plain ones, where `rloom doctor` finds a fault in them."""
     placement_timeout: Annotated[float, INCIDENTAL] = Field(30, gt=0)
     """Seconds to wait in all, while no node is starting, for an autoscaler's answers and for what other jobs hold."""
     autoscale_timeout: Annotated[float, INCIDENTAL] = Field(900, ge=0)
@@ -253,6 +256,11 @@ class WorkerSettings(Section):
 
     hang_timeout: Annotated[float, INCIDENTAL] = Field(600, ge=0)
     """Seconds that a worker may go without answering or making progress before it counts as dead; 0 is for ever."""
+
+    @property
+    def token_budget(self) -> int:
+        """`max_tokens_per_microbatch`, also where nothing has resolved it."""
+        return self.max_tokens_per_microbatch or 4096
 
 
 class CommandConfig(Section):

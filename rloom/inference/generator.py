@@ -21,7 +21,7 @@ class Generator:
             # Greedy decoding is the same at any temperature, and its log-probs are those at 1.
             module = CausalLM(load_causal(spec.model, config, ranks.device), config.temperature or 1.0)
         self.engine = Engine(module, config.policy, config.dtype, ranks)
-        self.model = HostedModel(module, self.engine, config.max_tokens_per_microbatch, setup.longest_sequence)
+        self.model = HostedModel(module, self.engine, config.token_budget, setup.longest_sequence)
         tokenizer = load_tokenizer(spec.tokenizer_places, config.trust_remote_code)
         self._sampler = Sampler(module, tokenizer, config, setup.stop_ids, ranks.device)
 

@@ -111,10 +111,10 @@ class _Search:
 
     def _levers(self, offloads: bool) -> Iterator[Lever]:
         config, roles = self._config, self._estimate.roles
-        if config.max_tokens_per_microbatch > _FEWEST_TOKENS:
+        if config.token_budget > _FEWEST_TOKENS:
             yield [(2, {"max_tokens_per_microbatch": _FEWEST_TOKENS})]
         samples = [load.samples for role in roles.values() for load in role.duty.sampling]
-        if samples and isinstance(config, GeneratingConfig) and config.rollout.max_batch_size > max(samples):
+        if samples and isinstance(config, GeneratingConfig) and config.rollout.batch_size > max(samples):
             yield [(3, {"rollout.max_batch_size": max(samples)})]
         if getattr(self._estimate.config, "gradient_checkpointing", None) is False:
             yield [(3, {"gradient_checkpointing": True})]

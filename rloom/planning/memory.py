@@ -56,7 +56,7 @@ class Memory:
 
 
 def memory_of(duty: Duty, layout: Layout, config: JobConfig) -> Memory:
-    shape, role, budget = duty.shape, layout.role, config.max_tokens_per_microbatch
+    shape, role, budget = duty.shape, layout.role, config.token_budget
     state, offloaded = model_state(shape, layout, duty.quantization)
     whole, sharded = weight_bytes(shape, layout.width, duty.quantization), role.zero_stage == 3
     # A lone worker's shard is the whole weight, and is used where it lies.
@@ -128,7 +128,7 @@ def _sampling_bytes(duty: Duty, layout: Layout, config: JobConfig) -> tuple[int,
     if not duty.sampling:
         return 0, 0
     assert isinstance(config, GeneratingConfig)
-    batch, budget = config.rollout.max_batch_size, config.max_tokens_per_microbatch
+    batch, budget = config.rollout.batch_size, config.token_budget
     needs = [
         (
             working.cache_bytes(duty.shape, load, layout, batch),

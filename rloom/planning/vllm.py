@@ -44,7 +44,7 @@ def engine_share(duty: Duty, layout: Layout, config: RlooConfig, gpu_memory: int
     weights = math.ceil(width * shape.parameters / workers)
     per_token = shape.layers * 2 * width * shape.key_value // max(1, min(workers, shape.key_value_heads))
     cache = per_token * cache_tokens(config, step.longest)
-    activations = working.decoding_bytes(shape, step, layout, role.max_batch_size, config.max_tokens_per_microbatch)
+    activations = working.decoding_bytes(shape, step, layout, role.batch_size, config.token_budget)
     if role.gpu_memory_utilization and gpu_memory and layout.cuda:
         budget, least = int(role.gpu_memory_utilization * gpu_memory), per_token * step.longest
         if budget < weights + least:

@@ -28,7 +28,7 @@ class Learner:
             load_trainable(setup.model, config, config.reward, ranks.device), bool(config.gradient_checkpointing)
         )
         self.engine = TrainingEngine(module, config.reward, config.dtype, ranks, config)
-        self.model = HostedClassifier(module, self.engine, config.max_tokens_per_microbatch, setup.longest_text)
+        self.model = HostedClassifier(module, self.engine, config.token_budget, setup.longest_text)
 
     def learn(self, rows: Sequence[Ranking]) -> dict[str, float]:
         """Every rank gets the whole step, works on its share, and returns the same figures.

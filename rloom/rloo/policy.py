@@ -28,7 +28,7 @@ class Policy:
             self._weights = load_policy(setup.policy, config, ranks.device, config.seed, setup.shares_reference)
         module = CausalLM(self._weights, config.temperature, bool(config.gradient_checkpointing))
         self.engine = TrainingEngine(module, config.policy, config.dtype, ranks, config, config.updates_per_step)
-        self.model = HostedModel(module, self.engine, config.max_tokens_per_microbatch, setup.longest_sequence)
+        self.model = HostedModel(module, self.engine, config.token_budget, setup.longest_sequence)
         self.sampler = Sampler(module, setup.tokenizer(), config, setup.stop_ids, ranks.device)
         self.learner = Learner(self.model, self.engine, config)
         self.outgoing = Outgoing(self._weights, as_saved=config.rollout.engine == "vllm")
@@ -61,7 +61,7 @@ class Reference:
         with loading_causal(setup.reference, config, config.reference, ranks):
             module = CausalLM(load_causal(setup.reference, config, ranks.device), config.temperature)
         self.engine = Engine(module, config.reference, config.dtype, ranks)
-        self.model = HostedModel(module, self.engine, config.max_tokens_per_microbatch, setup.longest_sequence)
+        self.model = HostedModel(module, self.engine, config.token_budget, setup.longest_sequence)
         self._turn = turns_of(module, config.reference, ranks.device)
 
     def logprobs(self, groups: Sequence[Group]) -> PerSample:

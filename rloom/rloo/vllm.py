@@ -53,7 +53,7 @@ def vllm_setup(setup: "Setup", cuda: bool, sleeps: bool) -> VllmSetup:
         "trust_remote_code": config.trust_remote_code,
         "dtype": config.dtype,
         "max_model_len": setup.longest_sequence,
-        "max_num_seqs": role.max_batch_size,
+        "max_num_seqs": role.batch_size,
         "tensor_parallel_size": role.tensor_parallel_size,
         "enable_prefix_caching": True,
         "enable_sleep_mode": sleeps and cuda,
@@ -87,7 +87,7 @@ def cache_tokens(config: RlooConfig, longest: int) -> int:
     """Of one engine: a full batch, or its share of a step if that is less. Each group has its prompt once."""
     role, completion, samples = config.rollout, config.max_completion_length, config.num_generations
     share = math.ceil(config.prompts_per_step * role.tensor_parallel_size / role.workers)
-    groups = min(max(1, role.max_batch_size // samples), share)
+    groups = min(max(1, role.batch_size // samples), share)
     return groups * (longest - completion + samples * (completion + _SLACK_TOKENS)) + 2 * _LARGEST_BLOCK
 
 

@@ -11,6 +11,9 @@ from rloom.models.causal import CausalLM, Route
 
 log = logging.getLogger(__name__)
 
+# A graph is tied to its cache. A sampler keeps both between rollouts if the cache takes at most this share of its GPU.
+KEPT_CACHE_SHARE = 0.1
+
 
 class Replayer:
     """For a function whose inputs are tensors that keep their places for as long as `shapes` stays the same.

@@ -113,10 +113,10 @@ class Sampler:
 
     def _decoder(self, prompts: list[TokenIds], samples: int) -> Decoder:
         config, replayer = self._config, self._replayer()
-        lines = min(len(prompts), max(1, config.rollout.max_batch_size // samples))
+        lines = min(len(prompts), max(1, config.rollout.batch_size // samples))
         if self._model.route is not Route.PACKED:
             return PaddedDecoder(self._model, lines, samples, self._device)
-        sizes = lines, samples, max(map(len, prompts)), config.max_completion_length, config.max_tokens_per_microbatch
+        sizes = lines, samples, max(map(len, prompts)), config.max_completion_length, config.token_budget
         return SharedPromptDecoder(self._model, *sizes, self._device, self.static_shapes, replayer)
 
     def _replayer(self) -> Replayer | None:

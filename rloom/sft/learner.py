@@ -61,7 +61,7 @@ class Learner:
         """That sum for each of this rank's micro-batches."""
         packed, ranks = self.module.route is Route.PACKED, self._ranks
         footprints = [Footprint(len(passage.token_ids) - 1) for passage in passages]
-        filling = microbatches.filling(self._setup.config.max_tokens_per_microbatch, ranks.device.type)
+        filling = microbatches.filling(self._setup.config.token_budget, ranks.device.type)
         for numbers in microbatches.plan(footprints, filling, ranks.size, not packed)[ranks.rank]:
             batch = pack_passages([passages[number] for number in numbers] or [_FILLER], ranks.device, packed)
             logprobs, _ = self.engine(batch=batch)

@@ -1,0 +1,18 @@
+"""The switches of `disabled_fast_paths`. Like torch's own backend flags, they hold for the whole process."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+FastPath = Literal["varlen_attention", "packing", "fused_head"]
+
+_disabled: set[FastPath] = set()
+
+
+def set_disabled(paths: Iterable[FastPath]) -> None:
+    """Call it before a model loads. All other paths are enabled again."""
+    _disabled.clear()
+    _disabled.update(paths)
+
+
+def is_enabled(path: FastPath) -> bool:
+    return path not in _disabled
