@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -177,15 +177,21 @@ def _of_one_split(preferred: str, renamed: Mapping[str, str], unavailable: Mappi
     return Aliases(renamed, _SPLITS, (partial(_one_split, preferred),), {}, unavailable, unshared)
 
 
+def _of_a_sampling_job(preferred: str, renamed: Mapping[str, str]) -> Aliases:
+    no_samplers = {"rollout.workers": ("dedicated samplers in this job", ("0",))}
+    aliases = _of_one_split(preferred, {**renamed, **_VLLM_KEYS}, no_samplers)
+    return replace(aliases, computed=(*aliases.computed, "use_vllm"), rules=(*aliases.rules, _engine))
+
+
 _SPLITS = ("dataset_train_split", "dataset_test_split")
 _NEEDLESS = {"dataset_num_proc": "the tokenizer already uses all cores"}
 _NEEDLESS_ON_ROWS = _NEEDLESS | {
     "per_device_eval_batch_size": "`max_tokens_per_microbatch` sizes the passes",
     "logging_steps": "every step is logged",
 }
-_NO_OTHER_SAMPLERS = {
-    "rollout.engine": ("sampling engines other than `native` in this job", ("native",)),
-    "rollout.workers": ("dedicated samplers in this job", ("0",)),
+_VLLM_KEYS = {
+    "vllm_tensor_parallel_size": "rollout.tensor_parallel_size",
+    "vllm_gpu_memory_utilization": "rollout.gpu_memory_utilization",
 }
 
 ALIASES: dict[type[CommandConfig], Aliases] = {
@@ -193,8 +199,7 @@ ALIASES: dict[type[CommandConfig], Aliases] = {
         renamed={
             "sft_model_path": "model_name_or_path",
             "reward_model_path": "reward_model_name_or_path",
-            "vllm_tensor_parallel_size": "rollout.tensor_parallel_size",
-            "vllm_gpu_memory_utilization": "rollout.gpu_memory_utilization",
+            **_VLLM_KEYS,
             "vllm_enable_sleep_mode": "rollout.sleep",
             "rloo_k": "num_generations",
             "kl_coef": "beta",
@@ -224,9 +229,9 @@ ALIASES: dict[type[CommandConfig], Aliases] = {
         unavailable=dict.fromkeys(("assistant_only_loss", "completion_only_loss"), ("loss on prompts", ("true",))),
     ),
     ScoreConfig: _of_one_split("dataset_test_split", {}, {}),
-    SampleConfig: _of_one_split("dataset_train_split", {}, _NO_OTHER_SAMPLERS),
-    EvaluateConfig: _of_one_split(
-        "dataset_test_split", {"eval_dataset_name": "dataset_name", "max_eval_prompts": "max_rows"}, _NO_OTHER_SAMPLERS
+    SampleConfig: _of_a_sampling_job("dataset_train_split", {}),
+    EvaluateConfig: _of_a_sampling_job(
+        "dataset_test_split", {"eval_dataset_name": "dataset_name", "max_eval_prompts": "max_rows"}
     ),
     PrepareConfig: _of_one_split("dataset_train_split", {}, {}),
 }
