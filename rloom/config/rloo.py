@@ -119,6 +119,11 @@ class SamplerRole(RolloutRole):
             raise ValueError(f"A worker has one GPU at most. For vLLM, set `rollout.tensor_parallel_size: {share}`.")
         return share
 
+    @property
+    def dedicated(self) -> bool:
+        """Whether sampling has workers of its own, as vLLM always does."""
+        return bool(self.workers) or self.engine == "vllm"
+
     def sleeps(self, shares_gpus: bool, max_staleness: int) -> bool:
         return self.engine == "vllm" and (shares_gpus and not max_staleness if self.sleep is None else self.sleep)
 
@@ -164,7 +169,7 @@ class RlooConfig(
 
     @model_validator(mode="after")
     def _someone_can_run_ahead(self) -> Self:
-        if self.max_staleness and not self.rollout.workers:
+        if self.max_staleness and not self.rollout.dedicated:
             raise ValueError("Only dedicated samplers can run ahead. Set `rollout.workers`, or `max_staleness: 0`.")
         if self.max_staleness and self.rollout.sleep:
             raise ValueError("A sleeping sampler cannot run ahead. Set `rollout.sleep: false`, or `max_staleness: 0`.")

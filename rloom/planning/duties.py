@@ -83,11 +83,11 @@ def _rloo(config: RlooConfig, catalogue: Catalogue, longest: int | None) -> Duti
     shape = catalogue.shape(policy, step.longest, config)
     if policy.spec.adapter and config.beta and reference is None:  # it keeps the adapter that it started from
         shape = replace(shape, parameters=shape.parameters + shape.trainable)
-    in_place = () if config.rollout.workers else tuple(sampling)
+    in_place = () if config.rollout.dedicated else tuple(sampling)
     duties = {"policy": [Duty(shape, config.quantization, trained=True, passes=step, sampling=in_place)]}
     if reference is not None:
         duties["reference"] = [Duty(catalogue.shape(reference, step.longest), config.quantization, passes=step)]
-    if config.rollout.workers:  # it lacks the adapter that the policy started from, which is little
+    if config.rollout.dedicated:  # it lacks the adapter that the policy started from, which is little
         duties["rollout"] = [Duty(shape, config.quantization, sampling=tuple(sampling))]
     return duties
 

@@ -3,17 +3,18 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeGuard
 
 from rloom.config.rloo import RlooConfig
 from rloom.config.roles import Hardware, settle_frozen, settle_trained
 from rloom.config.schema import JobConfig, Role, TrainingConfig
 from rloom.config.scoring import ScoringConfig
 from rloom.planning.catalogue import Catalogue
-from rloom.planning.duties import Duties, Duty, duties_of, trained_model
-from rloom.planning.memory import Floor, Memory, memory_of, vllm_memory
+from rloom.planning.duties import Duties, duties_of, trained_model
+from rloom.planning.memory import Floor, Memory, RolePlan, memory_of, vllm_memory
 from rloom.planning.state import Layout
 from rloom.planning.supply import Cluster, gib
+from rloom.planning.timing import StepModel, Timing
+from rloom.planning.vllm import uses_vllm
 from rloom.training.preparation import following_adapter
 
 # For each role, each rank's GPU as numbered through the cluster, or None for the CPU.
@@ -21,15 +22,6 @@ Seating = Mapping[str, Sequence[int | None]]
 # From the roles (the main one first), the cluster's GPU count and the `placement` setting. The library cannot import
 # `cluster.placement`, so its caller brings it.
 Placer = Callable[[Mapping[str, Role], int, str], Seating]
-
-
-@dataclass(frozen=True)
-class RolePlan:
-    duty: Duty
-    layout: Layout
-    memory: Memory  # of each worker
-    gpus: Sequence[int | None]  # by rank
-    nodes: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -54,6 +46,7 @@ class Estimate:
     roles: dict[str, RolePlan]
     gpus: list[Use]
     hosts: list[Use]
+    timing: Timing | None  # None if no GPU is used
 
     @property
     def fits(self) -> bool:
@@ -106,9 +99,14 @@ class Estimate:
 class Planner:
     """Estimates a job, and variants of it that have the same models."""
 
-    def __init__(self, config: JobConfig, place: Placer, longest: int | None = None) -> None:
-        """`longest` is the data's longest sequence in tokens, with a whole completion. Unset: the config's limits."""
-        self._place, self._longest = place, longest
+    def __init__(
+        self, config: JobConfig, place: Placer, longest: int | None = None, mean_completion: float | None = None
+    ) -> None:
+        """`longest` is the data's longest sequence in tokens, with a whole completion. Unset: the config's limits.
+
+        `mean_completion` counts only for the times. Unset: half of `max_completion_length`.
+        """
+        self._place, self._longest, self._mean_completion = place, longest, mean_completion
         self._catalogue = Catalogue(config.trust_remote_code)
         if isinstance(config, TrainingConfig):
             config = following_adapter(config, trained_model(config, self._catalogue).spec)
@@ -139,11 +137,8 @@ class Planner:
             nodes = [0 if gpu is None else node_of[gpu] for gpu in seating[name]]
             roles[name] = RolePlan(duty, layout, memory, seating[name], nodes)
         gpus = _gpu_uses(roles, cluster, overlap=_roles_overlap(config) and not sleeps)
-        return Estimate(config, cluster, roles, gpus, _host_uses(roles, cluster))
-
-
-def uses_vllm(config: JobConfig) -> TypeGuard[RlooConfig]:
-    return isinstance(config, RlooConfig) and config.rollout.engine == "vllm"
+        model = StepModel(config, roles, cluster, {use.roles for use in gpus}, sleeps, self._mean_completion)
+        return Estimate(config, cluster, roles, gpus, _host_uses(roles, cluster), model.timing() if gpus else None)
 
 
 def role_of(config: JobConfig, name: str) -> Role:
@@ -168,7 +163,7 @@ def _samplers_sleep(config: JobConfig, seating: Seating) -> bool:
 
 
 def _roles_overlap(config: JobConfig) -> bool:
-    if not isinstance(config, RlooConfig) or not config.rollout.workers:
+    if not isinstance(config, RlooConfig) or not config.rollout.dedicated:
         return False
     return config.rollout.stream_parts > 1 or config.max_staleness > 0
 

@@ -1,6 +1,7 @@
 """All the memory of one worker of a role."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rloom.config.generating import GeneratingConfig
@@ -53,6 +54,15 @@ class Memory:
     host: int  # of its node's memory, at most
     floor: Floor
     copies: HostCopies = HostCopies()
+
+
+@dataclass(frozen=True)
+class RolePlan:
+    duty: Duty
+    layout: Layout
+    memory: Memory  # of each worker
+    gpus: Sequence[int | None]  # by rank
+    nodes: Sequence[int]
 
 
 def memory_of(duty: Duty, layout: Layout, config: JobConfig) -> Memory:

@@ -1,4 +1,4 @@
-"""The sizes of a model that decide its memory."""
+"""The sizes of a model that decide its memory and its speed."""
 
 import re
 from dataclasses import dataclass
@@ -11,12 +11,14 @@ from rloom.models.loading import without_peft_wrapper
 from rloom.models.routing import packing_obstacle
 
 _GATE = re.compile(r"gate_(up_)?proj|\.w3\.")
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 @dataclass(frozen=True)
 class ModelShape:
     parameters: int  # with any adapter, and tied ones once
     trainable: int
+    active: int  # those that a token is multiplied with: no embeddings, no output layer, and only its own experts
     quantizable: int  # those in the matrices that bitsandbytes replaces
     largest: int  # the parameters of the largest tensor
     largest_trainable: int
@@ -46,9 +48,14 @@ def shape_of(model: nn.Module, longest: int) -> ModelShape:
     layers = [layer for stack in model.modules() if isinstance(stack, nn.ModuleList) for layer in stack]
     gated = any(_GATE.search(name) for name, _ in model.named_parameters())
     inner = _first(config, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", "hidden_dim")
+    tables = [module for module in pretrained.modules() if isinstance(module, nn.Embedding) or module is output]
+    embeddings = sum(map(Tensor.numel, {table.weight for table in tables}))
+    experts = sum(parameter.numel() for name, parameter in model.named_parameters() if ".experts." in name)
+    chosen, offered = _first(config, "num_experts_per_tok"), _first(config, *_EXPERT_COUNTS)
     return ModelShape(
         parameters=sum(sizes),
         trainable=sum(trainable),
+        active=sum(sizes) - embeddings - (experts - experts * chosen // offered if chosen and offered else 0),
         quantizable=sum(
             module.weight.numel()
             for name, module in pretrained.base_model.named_modules()
@@ -65,7 +72,7 @@ def shape_of(model: nn.Module, longest: int) -> ModelShape:
         key_value_heads=key_value_heads,
         attention=heads * head_width,
         key_value=key_value_heads * head_width,
-        feed_forward=(inner or 4 * hidden) * (_first(config, "num_experts_per_tok") or 1) * (4 if gated else 2),
+        feed_forward=(inner or 4 * hidden) * (chosen or 1) * (4 if gated else 2),
         packs=packing_obstacle(pretrained, longest) is None and not getattr(config, "attn_logit_softcapping", None),
         stored_quantized=bool(getattr(pretrained.config, "quantization_config", None)),
     )

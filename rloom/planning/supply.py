@@ -1,6 +1,9 @@
 """A cluster, as far as a plan depends on it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
+
+from rloom.planning.gpus import GpuKind
 
 GIB = 2**30
 USABLE_SHARE = 0.95  # of a GPU; the rest is left to the allocator's fragmentation
@@ -17,10 +20,16 @@ class Cluster:
     nodes: tuple[Node, ...]  # those that take workers
     gpu_memory: int | None = None  # of its smallest GPU, likewise
     bfloat16: bool = True  # its GPUs have it
+    gpu: GpuKind | None = None  # of its slowest GPU; None if it is not known, and so taken for the default
 
     @property
     def gpus(self) -> int:
         return sum(node.gpus for node in self.nodes)
+
+    @cached_property
+    def largest_node(self) -> int:
+        """In GPUs."""
+        return max((node.gpus for node in self.nodes), default=0)
 
     @property
     def usable_gpu_memory(self) -> int | None:

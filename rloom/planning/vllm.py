@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from rloom.config.rloo import RlooConfig
+from rloom.config.schema import JobConfig
 from rloom.errors import UserError
 from rloom.planning import working
 from rloom.planning.duties import Duty
@@ -26,6 +28,15 @@ class EngineShare:
     parked: int  # in host memory, if it sleeps
 
 
+def uses_vllm(config: JobConfig) -> TypeGuard[RlooConfig]:
+    return isinstance(config, RlooConfig) and config.rollout.engine == "vllm"
+
+
+def token_bytes(shape: ModelShape, width: int, workers: int = 1) -> int:
+    """Of one token's keys and values, on each of the workers that hold a model between them."""
+    return shape.layers * 2 * width * shape.key_value // max(1, min(workers, shape.key_value_heads))
+
+
 def splits_into(shape: ModelShape, workers: int) -> bool:
     """Attention is split by heads. Key-value heads that are fewer than the workers are replicated."""
     heads = shape.key_value_heads
@@ -42,7 +53,7 @@ def engine_share(duty: Duty, layout: Layout, config: RlooConfig, gpu_memory: int
             f"heads and {shape.key_value_heads} key-value heads evenly. Use one of {sizes}."
         )
     weights = math.ceil(width * shape.parameters / workers)
-    per_token = shape.layers * 2 * width * shape.key_value // max(1, min(workers, shape.key_value_heads))
+    per_token = token_bytes(shape, width, workers)
     cache = per_token * cache_tokens(config, step.longest)
     activations = working.decoding_bytes(shape, step, layout, role.batch_size, config.token_budget)
     if role.gpu_memory_utilization and gpu_memory and layout.cuda:

@@ -1,0 +1,289 @@
+"""The seconds of a step, by a roofline model: passes are bound by FLOPs, and decoding by memory bandwidth.
+
+No GPU has checked the constants. They serve to rank layouts, which share most of their error.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+from rloom.config.generating import GeneratingConfig
+from rloom.config.inference import InferenceConfig
+from rloom.config.rloo import RlooConfig
+from rloom.config.schema import JobConfig, SupervisedConfig
+from rloom.planning.duties import Load
+from rloom.planning.flops import forward_flops, group_tokens, training_factor
+from rloom.planning.gpus import DEFAULT_GPU, GpuKind
+from rloom.planning.memory import RolePlan
+from rloom.planning.state import weight_bytes
+from rloom.planning.supply import Cluster
+from rloom.planning.vllm import token_bytes, uses_vllm
+
+PHASES = ("sample", "reference", "reward", "train", "weight_sync")
+
+# The shares of the nominal speeds that real kernels reach.
+_FLOPS_SHARE, _BANDWIDTH_SHARE, _LINK_SHARE = 0.45, 0.7, 0.6
+# In bytes per second.
+_NETWORK = 50e9  # between nodes: one link of 400 Gb/s
+_PCIE = 20e9  # between a GPU and pinned host memory
+_THROUGH_HOST = 2e9  # weights that go through gloo
+_CPU = GpuKind("CPU", 0, 0, 2e12, 100e9, _THROUGH_HOST)
+# In seconds for each layer.
+_LAUNCHES = 500e-6  # Python's time to launch a forward pass
+_GRAPHED, _FUSED = 120e-6, 30e-6  # a decoding step's small kernels: in the native sampler's graphs, and in vLLM
+_TENSOR_PARALLEL = 30e-6  # a decoding step's two all-reduces
+
+_WAKE_SECONDS = 1.0  # vLLM unmaps its memory and maps it again
+_OPTIMIZER_BYTES = 40  # that an update reads and writes for each parameter
+_SCORED_ROWS = 64  # by each worker of `rloom score` at a time
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Of one step, or of one batch of rows in a job that trains nothing. Reward functions are not counted."""
+
+    phases: dict[str, float]  # seconds at work, for each of `PHASES`
+    step: float  # less than their sum if they overlap
+    idle: dict[str, float]  # by role, the share of the step in which it does not work
+    rows: int  # the prompts or texts in it
+
+    @property
+    def per_row(self) -> float:
+        return self.step / self.rows
+
+
+@dataclass(frozen=True)
+class _Sampling:
+    seconds: float
+    first: float  # until the first groups are done
+
+
+class StepModel:
+    def __init__(
+        self,
+        config: JobConfig,
+        roles: Mapping[str, RolePlan],
+        cluster: Cluster,
+        sharing: Collection[tuple[str, ...]],
+        sleeps: bool,
+        mean_completion: float | None = None,
+    ) -> None:
+        """`sharing` has each set of roles that are on one GPU.
+
+        Completions are taken to be spread evenly up to their limit, around `mean_completion` or half of the limit.
+        """
+        self._config, self._roles, self._sharing, self._sleeps = config, roles, sharing, sleeps
+        self._gpu, self._node_size = cluster.gpu or DEFAULT_GPU, cluster.largest_node
+        self._limit = getattr(config, "max_completion_length", 0)
+        self._mean = min(self._limit, mean_completion or self._limit / 2)
+        self._spread = 2 * min(self._mean, self._limit - self._mean)
+
+    def timing(self) -> Timing:
+        config = self._config
+        if isinstance(config, RlooConfig):
+            return self._rloo(config)
+        if isinstance(config, SupervisedConfig):
+            return self._supervised(config)
+        assert isinstance(config, InferenceConfig)
+        return self._inference(config)
+
+    def _rloo(self, config: RlooConfig) -> Timing:
+        roles, policy, dedicated = self._roles, self._roles["policy"], "rollout" in self._roles
+        load, sampler = policy.duty.passes, roles.get("rollout", policy)
+        assert load is not None
+        parts = self._parts(config, load)
+        part = replace(load, groups=math.ceil(config.prompts_per_step / parts))
+        share = config.prompts_per_step / (part.groups or 1)  # of such parts in the step
+
+        sampling = self._sampling(sampler, load)
+        reference = share * self._forward(roles.get("reference", policy), part) if config.beta else 0
+        reward = share * self._scoring(part)
+        own_reference = 0 if "reference" in roles else reference
+        if config.updates_per_step == 1:  # a group that is split needs its log-probs first
+            streamed = share * (self._backward(policy, part) + self._forward(policy, part) * self._splits(policy, load))
+            update = self._update(policy)
+        else:
+            mini_batch = replace(load, groups=math.ceil(config.prompts_per_step / config.num_mini_batches))
+            streamed = share * self._forward(policy, part)
+            update = config.updates_per_step * (self._backward(policy, mini_batch) + self._update(policy))
+        sync = self._weight_sync(config, policy, sampler)
+
+        apart = reference - own_reference
+        scoring = apart + reward if self._share_gpus("reference", "reward") else max(apart, reward)
+        scored, trained = 0.0, 0.0 if dedicated else sampling.seconds
+        first = max(sampling.first, sampling.seconds / parts) if parts > 1 else sampling.seconds
+        for number in range(parts):
+            ready = 0 if config.max_staleness else first + (sampling.seconds - first) * number / max(1, parts - 1)
+            scored = max(scored, ready) + scoring / parts
+            trained = max(trained, scored) + (streamed + own_reference) / parts
+        if config.updates_per_step > 1:
+            step = sync + max(trained + update, sampling.seconds)
+        else:  # a lone update waits for the rollout that runs ahead
+            step = sync + max(trained, sampling.seconds) + update
+
+        busy = {"policy": streamed + update + own_reference, "reference": apart, "reward": reward, "rollout": 0.0}
+        busy["rollout" if dedicated else "policy"] += sampling.seconds
+        step = max([step, *(sync + sum(busy.get(name, 0) for name in names) for names in self._sharing)])
+        busy["policy"] += sync
+        busy["rollout"] += sync
+        phases = dict(zip(PHASES, (sampling.seconds, reference, reward, streamed + update, sync), strict=True))
+        return self._timing(phases, step, busy, config.prompts_per_step)
+
+    def _supervised(self, config: SupervisedConfig) -> Timing:
+        [(name, role)] = self._roles.items()
+        assert role.duty.passes is not None
+        texts = replace(role.duty.passes, groups=config.batch_size * (2 if name == "reward" else 1))
+        train = self._backward(role, texts) + self._update(role)
+        return self._timing({"train": train}, train, {name: train}, config.batch_size)
+
+    def _inference(self, config: InferenceConfig) -> Timing:
+        policy, main = self._roles.get("policy"), next(iter(self._roles.values()))
+        load, rows = main.duty.sampling[0] if policy else main.duty.passes, _SCORED_ROWS * main.layout.workers
+        assert load is not None
+        if policy:
+            assert isinstance(config, GeneratingConfig)
+            rows = max(1, config.rollout.batch_size // load.samples) * policy.layout.workers
+        rows = config.batch_size or rows
+        load = replace(load, groups=min(rows, config.max_rows or rows))
+        sample, reward = self._sampling(policy, load).seconds if policy else 0, self._scoring(load)
+        phases, busy = {"sample": sample, "reward": reward}, {"policy": sample, "reward": reward}
+        return self._timing(phases, sample + reward, busy, load.groups or rows)
+
+    def _timing(self, phases: Mapping[str, float], step: float, busy: Mapping[str, float], rows: int) -> Timing:
+        idle = {name: max(0.0, 1 - busy.get(name, 0) / step) for name in self._roles}
+        return Timing({phase: float(phases.get(phase, 0)) for phase in PHASES}, step, idle, rows)
+
+    def _parts(self, config: RlooConfig, load: Load) -> int:
+        """That a step streams in."""
+        if "rollout" in self._roles:
+            share = math.ceil(config.prompts_per_step / self._engines(self._roles["rollout"]))
+            return 1 if self._sleeps else min(config.rollout.stream_parts, share)
+        if self._share_gpus("policy", "reference") or self._share_gpus("policy", "reward"):
+            return 1
+        if not (config.reward_funcs or {"reference", "reward"} & self._roles.keys()):
+            return 1
+        return config.parts_in_place(self._roles["policy"].layout.workers, load.longest)
+
+    def _sampling(self, role: RolePlan, load: Load) -> _Sampling:
+        """Of the busiest worker or engine. However few sequences are left, each of their tokens reads all weights."""
+        config, shape, layout = self._config, role.duty.shape, role.layout
+        assert isinstance(config, GeneratingConfig)
+        groups, samples = math.ceil((load.groups or 1) / self._engines(role)), load.samples
+        mean, spread, width = self._mean, self._spread, config.rollout.tensor_parallel_size
+        longest = mean + spread * (samples / (samples + 1) - 0.5)  # of a group
+        per_token, vllm = token_bytes(shape, layout.width, width), uses_vllm(config)
+        if vllm:  # each sequence takes the cache that it has filled, and leaves as it ends
+            cached = (
+                role.memory.kv_cache / max(1, per_token) / (load.prompt / samples + mean) if per_token else math.inf
+            )
+            waves, stay = groups * samples / max(1, min(config.rollout.batch_size, cached)), mean
+            read = groups * samples * (load.prompt * mean + (mean**2 + spread**2 / 12) / 2)
+        else:  # a group has its place in the cache until its last completion ends
+            waves, stay = groups / max(1, config.rollout.batch_size // samples), longest
+            read = groups * longest * group_tokens(shape, load.prompt, longest / 2, samples)
+        steps = self._limit + max(0, waves - 1) * stay
+
+        flops, bandwidth = self._flops(role) * width, self._kind(role).bandwidth * _BANDWIDTH_SHARE
+        decoded = groups * samples * mean * 2 * (shape.active + shape.hidden * shape.vocabulary)
+        prefill = groups * 2 * shape.active * group_tokens(shape, load.prompt, 0, samples) / flops
+        decode = max(steps * role.memory.whole_weights / bandwidth, decoded / flops) + read * per_token / bandwidth
+        if vllm:
+            decode += steps * shape.layers * (_FUSED + _TENSOR_PARALLEL * (width > 1))
+        elif shape.packs and config.rollout.cuda_graphs is not False:
+            decode += steps * shape.layers * _GRAPHED
+        else:
+            decode = max(decode, steps * shape.layers * _LAUNCHES)
+        seconds = prefill + decode + (self._gather(role) if role.memory.gathered else 0)
+        return _Sampling(seconds, seconds * min(1, longest / steps))
+
+    def _scoring(self, load: Load) -> float:
+        if (role := self._roles.get("reward")) is None:
+            return 0
+        assert role.duty.passes is not None
+        kept = role.duty.passes.longest  # the reward model may cut its inputs
+        return self._forward(
+            role, load if load.longest <= kept else Load(kept, 0, 1, (load.groups or 1) * load.samples)
+        )
+
+    def _forward(self, role: RolePlan, load: Load) -> float:
+        seconds, microbatches = self._passes(role, load)
+        fetch = role.memory.whole_weights / _PCIE if role.layout.role.offloads_when_idle and role.layout.cuda else 0
+        return seconds + microbatches * self._gather(role) + fetch
+
+    def _backward(self, role: RolePlan, load: Load) -> float:
+        """With its forward pass. Stages 2 and 3 reduce the whole fp32 gradient after each micro-batch."""
+        seconds, microbatches = self._passes(role, load)
+        shape, settings = role.duty.shape, role.layout.role
+        each = 2 * self._gather(role)
+        if settings.zero_stage in (2, 3):  # an all-reduce at stage 2, which moves twice as much as a reduce-scatter
+            each += self._collective(role, 4 * shape.trainable) * (2 if settings.zero_stage == 2 else 1)
+            each += 4 * shape.trainable / role.layout.workers / _PCIE * settings.offloads_optimizer
+        each += 10 * shape.trainable / self._kind(role).bandwidth  # its cast to fp32, and the sum
+        checkpointing = bool(getattr(self._config, "gradient_checkpointing", False))
+        return seconds * training_factor(shape, checkpointing) + microbatches * each
+
+    def _passes(self, role: RolePlan, load: Load) -> tuple[float, int]:
+        """The forward seconds and the micro-batches of the busiest rank, which all others wait for."""
+        shape, groups, budget = role.duty.shape, load.groups or 1, self._config.token_budget
+        lengths = load.prompt, self._mean if load.completion else 0, load.samples
+        tokens = group_tokens(shape, *lengths)
+        pieces = min(load.samples, math.ceil(tokens / budget))
+        own = math.ceil(groups * pieces / role.layout.workers) / pieces  # in groups
+        microbatches = math.ceil(min(own * tokens / budget, own * pieces))
+        seconds = own * forward_flops(shape, *lengths) / self._flops(role)
+        weights = role.memory.whole_weights / self._kind(role).bandwidth
+        return max(seconds + microbatches * weights, microbatches * shape.layers * _LAUNCHES), microbatches
+
+    def _splits(self, role: RolePlan, load: Load) -> bool:
+        return group_tokens(role.duty.shape, load.prompt, self._mean, load.samples) > self._config.token_budget
+
+    def _update(self, role: RolePlan) -> float:
+        layout, trained = role.layout, role.duty.shape.trainable
+        stage, shard = layout.role.zero_stage, trained / (layout.workers if layout.role.zero_stage else 1)
+        seconds = _OPTIMIZER_BYTES * shard / (self._kind(role).bandwidth * _BANDWIDTH_SHARE)
+        if layout.role.offloads_optimizer:
+            seconds = shard * (_OPTIMIZER_BYTES / (_CPU.bandwidth * _BANDWIDTH_SHARE) + (4 + layout.width) / _PCIE)
+        reduced, spread = 2 * 4 * trained * (stage in (0, 1)), layout.width * trained * (stage in (1, 2))
+        return seconds + self._collective(role, reduced + spread)
+
+    def _weight_sync(self, config: RlooConfig, policy: RolePlan, sampler: RolePlan) -> float:
+        if sampler is policy:
+            return 0
+        size = policy.layout.width * policy.duty.shape.trainable
+        counts = policy.layout.workers, sampler.layout.workers
+        speed = self._link(policy, max(counts) if self._share_gpus("policy", "rollout") else sum(counts))
+        if config.rollout.weight_sync == "host" or not sampler.layout.cuda:
+            speed = _THROUGH_HOST
+        parked = sampler.memory.whole_weights * config.use_peft
+        gather = self._collective(policy, size) * (policy.layout.role.zero_stage == 3)
+        return size / speed + gather + (_WAKE_SECONDS + 2 * parked / _PCIE) * self._sleeps
+
+    def _gather(self, role: RolePlan) -> float:
+        """Of a stage-3 model's weights, once."""
+        layout = role.layout
+        if layout.role.zero_stage != 3:
+            return 0
+        size = weight_bytes(role.duty.shape, layout.width, role.duty.quantization)
+        return self._collective(role, size) + size / layout.workers / _PCIE * layout.role.offloads_parameters
+
+    def _collective(self, role: RolePlan, size: float) -> float:
+        """An all-gather or a reduce-scatter of so many bytes, in a ring."""
+        workers = role.layout.workers
+        return size * (workers - 1) / workers / self._link(role, workers)
+
+    def _link(self, role: RolePlan, gpus: int) -> float:
+        link = self._kind(role).link
+        return _LINK_SHARE * (link if gpus <= self._node_size else min(link, _NETWORK))
+
+    def _engines(self, role: RolePlan) -> int:
+        assert isinstance(self._config, GeneratingConfig)
+        return max(1, role.layout.workers // self._config.rollout.tensor_parallel_size)
+
+    def _share_gpus(self, one: str, other: str) -> bool:
+        return any(one in names and other in names for names in self._sharing)
+
+    def _flops(self, role: RolePlan) -> float:
+        return self._kind(role).peak_flops(role.layout.dtype) * _FLOPS_SHARE
+
+    def _kind(self, role: RolePlan) -> GpuKind:
+        return self._gpu if role.layout.cuda else _CPU
