@@ -12,12 +12,13 @@ import numpy as np
 from actors.models import ModelRoles
 from actors.reward import FunctionActor, RewardActor
 from actors.rollout import Rollout
+from actors.sampler import VllmGeneratorActor
 from actors.scoring import Rewards
 from actors.starting import Workers, start_roles
 from cluster.checks import check_shared_folder
 from cluster.group import WorkerGroup
 from cluster.worker import TorchWorker
-from rloom.config.inference import InferenceConfig
+from rloom.config.inference import DrawingConfig, InferenceConfig
 from rloom.config.roles import settle_frozen
 from rloom.records import Group, PerSample, Prompt, join_shards
 from rloom.rewards.functions import TrainerState
@@ -55,9 +56,14 @@ class GeneratorActor(TorchWorker):
 
 def start_workers(setup: "Setup", rows: int) -> Workers:
     needed = {"policy": setup.policies, "reward": setup.reward_model, "reward_funcs": setup.config.reward_funcs}
-    actors = {"policy": GeneratorActor, "reward": RewardActor, "reward_funcs": FunctionActor}
+    generator = VllmGeneratorActor if _uses_vllm(setup.config) else GeneratorActor
+    actors = {"policy": generator, "reward": RewardActor, "reward_funcs": FunctionActor}
     wanted = {role: kind for role, kind in actors.items() if needed[role]}
     return start_roles(setup.config, wanted, rows, _longest_sequence(setup))
+
+
+def _uses_vllm(config: InferenceConfig) -> bool:
+    return isinstance(config, DrawingConfig) and config.rollout.engine == "vllm"
 
 
 def _longest_sequence(setup: "Setup") -> int | None:
@@ -73,7 +79,7 @@ class InferenceRoles(ModelRoles):
         self.config = settle_frozen(self.config, self.hardware)
         self.setup = replace(setup, config=self.config)
         self._rewards = Rewards(self.config, setup.columns, groups.get("reward"), groups.get("reward_funcs"))
-        self._loaded = self._has_warned = False
+        self._loaded = self._has_warned = self._holds_vllm = False
 
     def check_folder(self, run_file: Path) -> None:
         check_shared_folder(self._groups.values(), run_file)
@@ -89,10 +95,22 @@ class InferenceRoles(ModelRoles):
             settled = {
                 key: getattr(self.config, key) for key in ("dtype", "policy", "rollout", "max_tokens_per_microbatch")
             }
-            setups["policy"] = replace(own, config=own.config.model_copy(update=settled))
+            own = replace(own, config=own.config.model_copy(update=settled))
             self._seed = own.config.seed
+            if _uses_vllm(self.config):
+                self._load_vllm(own)
+            else:
+                setups["policy"] = own
         self._load(setups)
         self._loaded = True
+
+    def _load_vllm(self, policy: "PolicySetup") -> None:
+        """Load it while no other role loads, since vLLM measures its GPU's free memory as it starts."""
+        setup, workers = policy.for_vllm(self.hardware["policy"].cuda), self._models["policy"]
+        if self._holds_vllm:  # shutting an engine down would destroy the process group, so new workers take the next
+            workers.crew.start(["policy"])
+        self._holds_vllm = True
+        self._load({"policy": setup})
 
     def sample(self, prompts: Sequence[Prompt], samples: int, purpose: Purpose) -> Rollout:
         return Rollout.sampled(self._models["policy"], prompts, samples, Stream(self._seed, 0, purpose))

@@ -1,4 +1,4 @@
-"""The actor of a dedicated sampler. It imports little, since it may live in vLLM's environment."""
+"""The actors that only sample. They import little, since they may live in vLLM's environment."""
 
 from __future__ import annotations
 
@@ -6,16 +6,18 @@ import os
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
 import ray
 
 from cluster.worker import TorchWorker
-from rloom.records import Group, Prompt
+from rloom.records import Group, PerSample, Prompt, by_group, deal, join_shards
 from rloom.sampling.stream import Stream
 from rloom.sampling.vllm_setup import VllmSetup
 
 if TYPE_CHECKING:
     from rloom.rloo.setup import Setup
     from rloom.sampling.dedicated import DedicatedSampler, Manifest
+    from rloom.sampling.vllm_engine import VllmSampler
 
 
 class RolloutActor(TorchWorker):
@@ -24,10 +26,7 @@ class RolloutActor(TorchWorker):
     def load(self, setup: Setup | VllmSetup) -> str | None:
         """Returns why the model is not on the fast route, if it is not."""
         if isinstance(setup, VllmSetup):
-            from rloom.sampling.vllm_engine import VllmSampler
-
-            os.environ.setdefault("VLLM_HOST_IP", ray.util.get_node_ip_address())
-            self._sampler = VllmSampler(setup, self.ranks.device)
+            self._sampler = _start_vllm(self, setup)
             self._speaks = self.ranks.rank % setup.arguments["tensor_parallel_size"] == 0
         else:
             from rloom.rloo.samplers import NativeSampler
@@ -55,3 +54,38 @@ class RolloutActor(TorchWorker):
             with self.taking_turn():
                 self._sampler.finish()
         return groups if self._speaks else []
+
+
+class VllmGeneratorActor(TorchWorker):
+    """A worker's share of a vLLM engine for `rloom sample` and `rloom evaluate`. It loads one policy in its life.
+
+    The workers of one engine all get its results, and the first hands them on.
+    """
+
+    def load(self, setup: VllmSetup) -> None:
+        self._sampler, width = _start_vllm(self, setup), setup.arguments["tensor_parallel_size"]
+        self._engine, self._engines = self.ranks.rank // width, self.ranks.size // width
+        self._speaks = self.ranks.rank % width == 0
+
+    def sample(self, prompts: list[Prompt], samples: int, stream: Stream) -> list[Group]:
+        """The groups of this engine's share. A prompt's seeds follow from its row, and so from no batch."""
+        share = deal([(prompt.row, prompt) for prompt in prompts], self._engines)[self._engine]
+        with self.taking_turn():
+            groups = list(self._sampler.finishing(share, samples, stream))
+        return groups if self._speaks else []
+
+    def logprobs(self, *shards: list[Group]) -> PerSample:
+        """This engine's share of the completions' log-probs, and 0 for the others."""
+        groups, share = join_shards(shards), slice(self._engine, None, self._engines)
+        pairs = [(group.prompt.token_ids, completion.token_ids) for group in groups for completion in group.completions]
+        values = np.zeros(len(pairs))
+        with self.taking_turn():
+            values[share] = self._sampler.logprobs(pairs[share])
+        return by_group(groups, values if self._speaks else 0.0, 0.0)
+
+
+def _start_vllm(worker: TorchWorker, setup: VllmSetup) -> VllmSampler:
+    from rloom.sampling.vllm_engine import VllmSampler
+
+    os.environ.setdefault("VLLM_HOST_IP", ray.util.get_node_ip_address())
+    return VllmSampler(setup, worker.ranks.device)

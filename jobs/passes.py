@@ -14,7 +14,7 @@ from rloom.config.loading import Config, ConfigSource, dump_config, load_config
 from rloom.data.json_files import read_json
 from rloom.report.writing import reporting
 from rloom.runs import progress
-from rloom.runs.folder import RUN_RECORD, choose_folder, lock_folder
+from rloom.runs.folder import RUN_RECORD, RunFolder, choose_folder, lock_folder
 from rloom.runs.ledger import Batch, Ledger
 from rloom.runs.reports import Callback, Report, Result
 from rloom.runs.requirements import check_requirements
@@ -90,13 +90,13 @@ def run_on(workers: Mapping[str, WorkerGroup], job: Job, callbacks: Sequence[Cal
         say(f"Run folder: {folder.path}")
         progress.start_or_resume(folder, job.data.identity, precisions)
         folder.write_config(dump_config(config))
-        folder.write_json("workers.json", [asdict(worker) for worker in roles.workers])
+        _list_workers(folder, roles)
         with reporting(folder):  # only now is the folder known to be this run's
             roles.check_folder(folder.path / "workers.json")
             ledgers: list[Ledger] = []
             for number, current in enumerate(job.passes()):
                 ledgers.append(progress.open_ledger(folder, number, current.files))
-                _work_through(job, roles, current, ledgers, callbacks)
+                _work_through(job, roles, folder, current, ledgers, callbacks)
             items = job.data.items
             folder.write_json("summary.json", items.tally.accounts(items.rows) | job.summarise(ledgers[-1].notes()))
             summary = read_json(folder.path / "summary.json")
@@ -105,8 +105,17 @@ def run_on(workers: Mapping[str, WorkerGroup], job: Job, callbacks: Sequence[Cal
     return Result(str(folder.path), summary)
 
 
+def _list_workers(folder: RunFolder[Path], roles: InferenceRoles) -> None:
+    folder.write_json("workers.json", [asdict(worker) for worker in roles.workers])
+
+
 def _work_through(
-    job: Job, roles: InferenceRoles, current: Pass, ledgers: list[Ledger], callbacks: Sequence[Callback]
+    job: Job,
+    roles: InferenceRoles,
+    folder: RunFolder[Path],
+    current: Pass,
+    ledgers: list[Ledger],
+    callbacks: Sequence[Callback],
 ) -> None:
     items, (*earlier, ledger) = job.data.items, ledgers
     if first := ledger.done:
@@ -114,6 +123,7 @@ def _work_through(
     if first == len(items):
         return
     roles.load(current.policy)
+    _list_workers(folder, roles)  # with vLLM, each policy gets new ones
     notes = [itertools.islice(own.notes(), first, None) for own in earlier]
     size, started = _batch_size(roles), time.perf_counter()
     with ProgressBar(len(items), current.name) as bar:
@@ -134,5 +144,5 @@ def _batch_size(roles: InferenceRoles) -> int:
         return config.batch_size
     if isinstance(config, DrawingConfig) and "policy" in roles.hardware:
         groups = max(1, config.rollout.batch_size // getattr(config, "num_generations", 1))
-        return groups * roles.hardware["policy"].workers
+        return groups * (roles.hardware["policy"].workers // config.rollout.tensor_parallel_size)
     return _GIVEN_ROWS_PER_WORKER * (roles.hardware["reward"].workers if "reward" in roles.hardware else 1)

@@ -65,7 +65,7 @@ class RolloutRole(Section):
     engine: Literal["native", "vllm"] = "native"
     """What generates the completions."""
     tensor_parallel_size: Annotated[int, INCIDENTAL] = Field(1, ge=1)
-    """Workers that hold one vLLM engine between them. It must divide `rollout.workers`."""
+    """Workers that hold one vLLM engine between them. It must divide the number of workers that sample."""
     gpu_memory_utilization: Annotated[float | None, INCIDENTAL] = Field(None, gt=0, le=1)
     """The share of its GPU that vLLM fills. Unset: its cache has the size `rollout.kv_cache_gib`."""
     kv_cache_gib: Annotated[float | None, INCIDENTAL] = Field(None, gt=0)
@@ -73,7 +73,7 @@ class RolloutRole(Section):
     runtime_env: Annotated[dict[str, Any], INCIDENTAL] = {}
     """A Ray runtime environment for vLLM's workers, such as `{py_executable: /opt/vllm/bin/python}`."""
     engine_kwargs: dict[str, Any] = {}
-    """More arguments for `vllm.LLM`, such as `{enforce_eager: true}`."""
+    """More of vLLM's engine arguments, such as `{enforce_eager: true}`."""
 
     @property
     def batch_size(self) -> int:
@@ -85,6 +85,14 @@ class RolloutRole(Section):
         stated = [key for key, field in type(self).model_fields.items() if getattr(self, key) != field.default]
         if self.engine == "native" and (keys := [key for key in _VLLM_ONLY if key in stated]):
             raise ValueError(f"`rollout.{keys[0]}` needs `rollout.engine: vllm`.")
+        return self
+
+    @model_validator(mode="after")
+    def _one_key_sizes_the_cache(self) -> Self:
+        if self.kv_cache_gib is not None and self.gpu_memory_utilization is not None:
+            raise ValueError(
+                "`rollout.kv_cache_gib` and `rollout.gpu_memory_utilization` both size vLLM's cache. Set only one."
+            )
         return self
 
     @model_validator(mode="after")  # a field's error would quote its value

@@ -74,6 +74,22 @@ class DrawingConfig(FrozenPolicySettings, GeneratingConfig, InferenceConfig):
     @abstractmethod
     def drawn_from(self) -> list[Policy]: ...
 
+    @model_validator(mode="after")
+    def _policy_workers_can_hold_vllm(self) -> Self:
+        if self.rollout.engine != "vllm":
+            return self
+        if self.policy.zero_stage == 3 or self.policy.offloads_parameters:
+            raise ValueError(
+                "vLLM does not run under ZeRO. Leave out `policy.zero_stage` and `policy.offload`, and split a large "
+                "model with `rollout.tensor_parallel_size`."
+            )
+        if (self.policy.workers or 0) % self.rollout.tensor_parallel_size:
+            raise ValueError(
+                f"{self.policy.workers} workers do not make whole engines of {self.rollout.tensor_parallel_size}. "
+                "Make `policy.workers` a multiple of `rollout.tensor_parallel_size`."
+            )
+        return self
+
 
 class SampledModelSettings(Section):
     """Model"""

@@ -25,6 +25,8 @@ from rloom.sampling.spec import (
     stop_ids_of,
     vocabulary_size,
 )
+from rloom.sampling.vllm_arguments import check_vllm, engine_arguments, sampling_arguments
+from rloom.sampling.vllm_setup import VllmSetup
 from rloom.text.codec import PromptEncoder
 
 log = logging.getLogger(__name__)
@@ -40,6 +42,15 @@ class PolicySetup:
     stop_ids: tuple[int, ...] = ()
     longest_sequence: int = 0  # prompt and completion, in tokens
     has_first_vocabulary: bool = True  # so that the first policy can give log-probs to its completions
+
+    def for_vllm(self, cuda: bool) -> VllmSetup:
+        model = self.spec.model
+        return VllmSetup(
+            engine_arguments(self.config, model, self.longest_sequence, cuda),
+            sampling_arguments(self.config, self.stop_ids),
+            self.spec.tokenizer_places,
+            adapter=(model.adapter, model.adapter_revision) if model.adapter else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -80,6 +91,8 @@ def prepare(config: InferenceConfig, reading: Reading, dataset: Iterable[Any] | 
         own, model, (first, first_tokenizer) = policy.config, policy.spec.model, found[0]
         stop_ids = stop_ids_of(model, tokenizer, items.conversational, own.stop_token, own.stop_token_id)
         check_vocabulary(model, items.largest_id[number], stop_ids)
+        if own.rollout.engine == "vllm":
+            check_vllm(own, model, stop_ids)
         same = tokenizer.get_vocab() == first_tokenizer.get_vocab()
         policies.append(
             replace(

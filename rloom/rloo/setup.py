@@ -19,7 +19,6 @@ from rloom.models.spec import ModelSpec
 from rloom.records import checksum_of
 from rloom.rewards.lookup import pin
 from rloom.rewards.spec import RewardModelSpec, find_reward_model
-from rloom.rloo.vllm import check_vllm
 from rloom.runs.paths import with_absolute_paths
 from rloom.sampling.spec import (
     PolicySpec,
@@ -31,6 +30,7 @@ from rloom.sampling.spec import (
     stop_ids_of,
     vocabulary_size,
 )
+from rloom.sampling.vllm_arguments import check_vllm
 from rloom.text import tokenizers
 from rloom.text.codec import PromptEncoder
 from rloom.training.preparation import check_trainable, following_adapter, warn_of_long_rope
@@ -113,8 +113,6 @@ def prepare(
     )
     config = following_adapter(config, policy)
     check_trainable(config, [config.policy, config.reference])
-    if config.rollout.engine == "vllm":
-        check_vllm(config, policy)
     tokenizer, places = find_tokenizer(config, policy)
     reference = _find_reference(config, policy, tokenizer)
 
@@ -125,6 +123,8 @@ def prepare(
     conversational = any(not isinstance(prompt.content, str) for prompt in prompts)
     stop_ids = stop_ids_of(policy, tokenizer, conversational, config.stop_token, config.stop_token_id)
     check_vocabulary(policy, max(int(prompt.token_ids.max()) for prompt in prompts), stop_ids)
+    if config.rollout.engine == "vllm":
+        check_vllm(config, policy, stop_ids)
     if conversational:
         ensure_chat_template(tokenizer)
 

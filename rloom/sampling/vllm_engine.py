@@ -1,25 +1,28 @@
-"""A dedicated sampler that runs vLLM in its own process, and so takes weights without any further copy.
+"""A sampler that runs vLLM in its own process, and so takes weights without any further copy.
 
 With tensor parallelism, each worker of an engine runs the same scheduler on the same requests, as under `torchrun`.
 """
 
+import copy
 import json
 import os
 import tempfile
+import traceback
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
+from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 from torch import Tensor
 
 from rloom.errors import RunError, UserError, first_line
 from rloom.installation import extras
-from rloom.records import Completion, Group, Prompt
+from rloom.records import Completion, Group, Prompt, TokenIds
 from rloom.sampling.dedicated import DedicatedSampler, Manifest, Receive
 from rloom.sampling.stream import Stream
 from rloom.sampling.vllm_setup import VllmSetup, check_adapted
@@ -40,14 +43,17 @@ class VllmSampler(DedicatedSampler):
         """The default process group must hold all workers of all engines."""
         self._setup, self._device = setup, device
         self._tokenizer = load_tokenizer(setup.tokenizer_places, setup.arguments["trust_remote_code"])
-        self._vllm = _import_vllm()
-        try:
-            self._llm = self._vllm.LLM(**setup.arguments)
-        except (ValueError, TypeError, NotImplementedError) as error:
-            raise UserError(f"vLLM cannot run {setup.arguments['model']} with these settings: {_gist(error)}") from None
+        config = engine_config(setup)
+        from vllm import LLMEngine
+
+        with _reporting_refusals(f"vLLM cannot run {setup.arguments['model']} with these settings"):
+            self._engine = LLMEngine.from_vllm_config(config, disable_log_stats=setup.arguments["disable_log_stats"])
+        [self._model] = self._engine.apply_model(lambda model: model)
         self._has_adapter = bool(setup.arguments.get("enable_lora"))
         self._adapter: Any = None
         self._requests = 0
+        if setup.adapter:
+            self._use_adapter(_adapter_folder(*setup.adapter))
         self.finish()
 
     def follow(self, policy: Manifest) -> None:
@@ -57,7 +63,7 @@ class VllmSampler(DedicatedSampler):
 
     def load_weights(self, receive: Receive) -> None:
         if self._setup.sleeps:  # the cache stays away while the policy gathers
-            self._llm.wake_up(["weights"])
+            self._engine.wake_up(["weights"])
         entries = self._manifest.entries
         device = "cpu" if self._has_adapter else self._device
         arriving = receive(torch.empty(entry.shape, dtype=entry.dtype, device=device) for entry in entries)
@@ -66,83 +72,104 @@ class VllmSampler(DedicatedSampler):
             self._load_adapter(dict(weights)) if self._has_adapter else self._load_model(weights)
         finally:
             deque(weights, maxlen=0)  # or the policy would wait for ever
-        if not self._llm.reset_prefix_cache():
+        if not self._engine.reset_prefix_cache():  # which holds the states of recurrent layers too
             raise RunError("vLLM would not forget the keys and values of the old weights.")
 
     def finishing(self, share: Sequence[tuple[int, Prompt]], samples: int, stream: Stream) -> Iterator[Group]:
         if self._setup.sleeps:
-            self._llm.wake_up()
+            self._engine.wake_up()
         return self._decoded(share, samples, stream)
 
     def finish(self) -> None:
         super().finish()
         if self._setup.sleeps:  # a base waits in host memory, and weights that will be sent again are dropped
-            self._llm.sleep(1 if self._has_adapter else 2)
+            self._engine.sleep(1 if self._has_adapter else 2)
+
+    def logprobs(self, pairs: Sequence[tuple[TokenIds, TokenIds]]) -> list[float]:
+        """The log-prob of each (prompt, completion), at the run's temperature and without `top_k` or `top_p`."""
+        # vLLM takes no prompt of the model's full length, so the last token is asked for as the next one.
+        requests = [
+            (np.concatenate([prompt, completion[:-1]]), scoring_params(int(completion[-1])))
+            for prompt, completion in pairs
+        ]
+        totals = [0.0] * len(pairs)
+        # Greedy decoding is the same at any temperature, and its log-probs are those at 1.
+        temperature = self._setup.sampling["temperature"] or 1.0
+        # vLLM applies a temperature only to the tokens that it draws, and not to a prompt's.
+        with _passing_results(self._model, "compute_logits", lambda logits: logits.float() / temperature):
+            for number, result in self._run(requests):
+                prompt, completion = pairs[number]
+                positions = [*result.prompt_logprobs[len(prompt) :], result.outputs[0].logprobs[0]]
+                tokens = zip(completion.tolist(), positions, strict=True)
+                totals[number] = sum(position[token].logprob for token, position in tokens)
+        return totals
 
     def _load_model(self, weights: Iterator[tuple[str, Tensor]]) -> None:
-        [model] = self._llm.apply_model(lambda model: model)
-        own_loader, loaded = model.load_weights, []
+        loaded = []
 
-        def recording(*arguments: Any) -> Any:
-            loaded.append(own_loader(*arguments))
-            return loaded[-1]
+        def record(names: set[str] | None) -> set[str] | None:
+            loaded.append(names)
+            return names
 
         # vLLM only warns of a parameter that got no value, and would go on sampling with its old one.
-        with mock.patch.object(model, "load_weights", recording):
-            self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
-        for head in model.modules() if self._device.type == "cpu" else ():
+        with _passing_results(self._model, "load_weights", record), _reporting_refusals("vLLM cannot load the weights"):
+            self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        for head in self._model.modules() if self._device.type == "cpu" else ():
             if type(head).__name__ == "ParallelLMHead":  # it has a repacked copy, which a tied head would keep
                 head.quant_method.process_weights_after_loading(head)
         [names] = loaded
-        if names is not None and (left := sorted({name for name, _ in model.named_parameters()} - set(names))):
+        if names is not None and (left := sorted({name for name, _ in self._model.named_parameters()} - set(names))):
             raise UserError(f"vLLM found no value for {left[0]} in the policy's weights. Use `rollout.engine: native`.")
 
     def _load_adapter(self, weights: dict[str, Tensor]) -> None:
         """vLLM reads an adapter only from files, and again whenever it has dropped it."""
+        self._folder = tempfile.TemporaryDirectory(prefix="rloom-adapter-")
+        save_file(weights, Path(self._folder.name, "adapter_model.safetensors"))
+        Path(self._folder.name, "adapter_config.json").write_text(json.dumps(self._manifest.adapter))
+        self._use_adapter(self._folder.name)
+
+    def _use_adapter(self, folder: str) -> None:
         from vllm.lora.request import LoRARequest
 
         number = self._adapter.lora_int_id if self._adapter else 0
         if number:
-            self._llm.llm_engine.remove_lora(number)
-        self._folder = tempfile.TemporaryDirectory(prefix="rloom-adapter-")
-        save_file(weights, Path(self._folder.name, "adapter_model.safetensors"))
-        Path(self._folder.name, "adapter_config.json").write_text(json.dumps(self._manifest.adapter))
-        self._adapter = LoRARequest(f"policy-{number + 1}", number + 1, self._folder.name)
-        try:
-            self._llm.llm_engine.add_lora(self._adapter)
-        except ValueError as error:
-            raise UserError(f"vLLM cannot load the adapter: {_gist(error)} Use `rollout.engine: native`.") from None
+            self._engine.remove_lora(number)
+        self._adapter = LoRARequest(f"policy-{number + 1}", number + 1, folder)
+        with _reporting_refusals("vLLM cannot load the adapter"):
+            self._engine.add_lora(self._adapter)
+        if unused := _unused_lora_modules(self._model.lora_manager, number + 1):
+            raise UserError(f"vLLM would leave out the adapter's {unused[0]}. Use `rollout.engine: native`.")
 
     def _decoded(self, share: Sequence[tuple[int, Prompt]], samples: int, stream: Stream) -> Iterator[Group]:
-        engine, prompts = self._llm.llm_engine, dict(share)
-        waiting: dict[str, tuple[int, int]] = {}
-        for position, prompt in sorted(share, key=lambda entry: -len(entry[1].token_ids)):
-            for sample in range(samples):  # one after another, so that they find their prompt in the cache
-                self._requests += 1
-                waiting[str(self._requests)] = position, sample
-                settings = self._sampling(seed=int(stream.generator(position, sample).integers(2**63 - 1)))
-                tokens = {"prompt_token_ids": prompt.token_ids.tolist()}
-                engine.add_request(str(self._requests), tokens, settings, lora_request=self._adapter)
-        ended: dict[int, dict[int, Completion]] = {position: {} for position in prompts}
-        while waiting:
-            for request in engine.step():
-                position, sample = waiting.pop(request.request_id)
-                ended[position][sample] = self._completion(prompts[position], request.outputs[0])
-                if len(own := ended[position]) == samples:
-                    yield Group(position, prompts[position], tuple(own[number] for number in range(samples)))
-
-    def _sampling(self, seed: int) -> Any:
-        from vllm.sampling_params import RequestOutputKind
-
-        return self._vllm.SamplingParams(
-            **self._setup.sampling,
-            seed=seed,
-            logprobs=0,  # those of the drawn token alone
-            flat_logprobs=True,
-            ignore_eos=True,  # only the run's stop tokens end a completion
-            detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
+        prompts = dict(share)
+        longest_first = sorted(prompts, key=lambda position: -len(prompts[position].token_ids))
+        # A group's samples go one after another, so that they find their prompt in the cache.
+        places = [(position, sample) for position in longest_first for sample in range(samples)]
+        seeds = (int(stream.generator(*place).integers(2**63 - 1)) for place in places)
+        requests = (
+            (prompts[position].token_ids, sampling_params(self._setup, seed))
+            for (position, _), seed in zip(places, seeds, strict=True)
         )
+        ended: dict[int, dict[int, Completion]] = {position: {} for position in prompts}
+        for number, result in self._run(requests):
+            position, sample = places[number]
+            group = ended[position]
+            group[sample] = self._completion(prompts[position], result.outputs[0])
+            if len(group) == samples:
+                yield Group(position, prompts[position], tuple(group[n] for n in range(samples)))
+
+    def _run(self, requests: Iterable[tuple[TokenIds, Any]]) -> Iterator[tuple[int, Any]]:
+        """Submit each (prompt, `SamplingParams`), and yield each one's index and result as it finishes."""
+        waiting: dict[str, int] = {}
+        with _reporting_refusals("vLLM refuses a request"):
+            for number, (token_ids, params) in enumerate(requests):
+                self._requests += 1
+                waiting[str(self._requests)] = number
+                prompt = {"prompt_token_ids": token_ids.tolist()}
+                self._engine.add_request(str(self._requests), prompt, params, lora_request=self._adapter)
+        while waiting:
+            for result in self._engine.step():
+                yield waiting.pop(result.request_id), result
 
     def _completion(self, prompt: Prompt, output: Any) -> Completion:
         tokens, drawn = np.array(output.token_ids, np.int32), output.logprobs
@@ -153,6 +180,73 @@ class VllmSampler(DedicatedSampler):
             raise RunError(f"The policy's logits are not finite on row {prompt.row}. Lower `learning_rate`.")
         ended = int(tokens[-1]) in self._setup.sampling["stop_token_ids"]
         return Completion(tokens, decode_completion(self._tokenizer, prompt, tokens), ended, logprobs)
+
+
+def engine_config(setup: VllmSetup) -> Any:
+    """vLLM's own config for `setup`, once vLLM has checked the sampling values against it. No weights are loaded."""
+    vllm = _import_vllm()
+    from vllm.usage.usage_lib import UsageContext
+
+    try:
+        # vLLM writes into nested arguments. The context gives the defaults of `vllm.LLM`, and not a server's.
+        config = vllm.EngineArgs(**copy.deepcopy(setup.arguments)).create_engine_config(UsageContext.LLM_CLASS)
+        params = sampling_params(setup, seed=0)
+        params.verify(config.model_config, config.speculative_config, config.structured_outputs_config, None)
+    except Exception as error:  # nothing has run yet, so an error of any class is about the settings
+        raise UserError(f"vLLM cannot run {setup.arguments['model']} with these settings: {_gist(error)}") from None
+    return config
+
+
+def sampling_params(setup: VllmSetup, seed: int) -> Any:
+    """The `SamplingParams` of one completion."""
+    return _params(**setup.sampling, seed=seed, logprobs=0, flat_logprobs=True)  # of the drawn token alone
+
+
+def scoring_params(next_token: int) -> Any:
+    """The `SamplingParams` that ask for the log-probs of a prompt's tokens, and of one token after them."""
+    return _params(temperature=0, max_tokens=1, prompt_logprobs=0, logprob_token_ids=[next_token])
+
+
+def _params(**arguments: Any) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    # Only the run's stop tokens end a completion.
+    return SamplingParams(**arguments, ignore_eos=True, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
+
+
+@contextmanager
+def _passing_results(model: Any, method: str, through: Callable[[Any], Any]) -> Iterator[None]:
+    """While this is open, whatever that method of the model returns to vLLM passes `through` a function first."""
+    original = getattr(model, method)
+    setattr(model, method, lambda *args, **kwargs: through(original(*args, **kwargs)))
+    try:
+        yield
+    finally:
+        delattr(model, method)
+
+
+def _unused_lora_modules(manager: Any, adapter_id: int) -> list[str]:
+    """The modules of an adapter that match no layer of vLLM's model. vLLM skips them without a warning."""
+    adapter = manager.get_adapter(adapter_id)
+    used = {id(manager._get_lora_layer_weights(adapter, name)) for name in manager.modules}
+    # Of PEFT's two entries for fused experts, vLLM merges the one named `base_layer` into the other.
+    return [name for name, lora in adapter.loras.items() if id(lora) not in used and not name.endswith(".base_layer")]
+
+
+def _adapter_folder(name: str, revision: str | None) -> str:
+    """vLLM would download an adapter itself, but only from the main branch."""
+    return name if Path(name).is_dir() else snapshot_download(name, revision=revision, allow_patterns="adapter_*")
+
+
+@contextmanager
+def _reporting_refusals(what: str) -> Iterator[None]:
+    """Turn vLLM's refusals into errors for the user. Failures of the device, memory or peers stay as they are."""
+    from vllm.exceptions import VLLMClientError
+
+    try:
+        yield
+    except (VLLMClientError, ValueError, TypeError, LookupError, NotImplementedError, AssertionError) as error:
+        raise UserError(f"{what}: {_gist(error)}\nChange that, or use `rollout.engine: native`.") from None
 
 
 def _import_vllm() -> Any:
@@ -169,4 +263,8 @@ def _import_vllm() -> Any:
 
 def _gist(error: Exception) -> str:
     """Pydantic, which checks vLLM's arguments, gives the reason after a line that only counts the errors."""
-    return " ".join(line.strip() for line in str(error).splitlines()[:3])[:500]
+    gist = " ".join(line.strip() for line in str(error).splitlines()[:3])[:500]
+    if gist:
+        return gist
+    frame = traceback.extract_tb(error.__traceback__)[-1]  # a bare assertion
+    return f"`{frame.line}` fails in {Path(frame.filename).name}."

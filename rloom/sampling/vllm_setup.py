@@ -21,10 +21,11 @@ FIXED_ARGUMENTS = {
 
 @dataclass(frozen=True)
 class VllmSetup:
-    arguments: dict[str, Any]  # of `vllm.LLM`
+    arguments: dict[str, Any]  # of `vllm.EngineArgs`
     sampling: dict[str, Any]  # of `vllm.SamplingParams`
     tokenizer_places: list[tuple[str, str | None]]
-    sleeps: bool
+    sleeps: bool = False
+    adapter: tuple[str, str | None] | None = None  # a saved adapter and its revision, if no trainer will send one
 
 
 def check_adapted(names: Iterable[str]) -> None:
