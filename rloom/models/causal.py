@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rloom.models import attention
-from rloom.models.head import ChunkedHead, LogitRule, pick
+from rloom.models.head import ChunkedHead, LogitRule, keep_logits_in_fp32, pick
 from rloom.models.last_layer import spare_unread_positions
 from rloom.models.loading import checkpoint_layers, without_peft_wrapper
 from rloom.models.packing import TokenBatch
@@ -32,6 +32,8 @@ class CausalLM(nn.Module):
         self.route = Route.PLAIN
         self._own_attention = self.pretrained.config._attn_implementation
         output = self.pretrained.get_output_embeddings()
+        if output is not None:
+            keep_logits_in_fp32(output)
         # A subclass or a wrapper (LoRA, quantisation) computes more than its `weight` says.
         chunkable = type(output) is nn.Linear and self.backbone is not self.pretrained
         self.head = ChunkedHead(output, LogitRule.of(self.pretrained.config, temperature)) if chunkable else None

@@ -1,6 +1,8 @@
-"""The output layer, computed a chunk of the vocabulary at a time so that no [tokens, vocabulary] tensor exists."""
+"""The output layer: fp32 logits, a chunk of the vocabulary at a time so that no [tokens, vocabulary] tensor exists."""
 
+import logging
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -8,8 +10,75 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers import PreTrainedConfig
 
+from rloom.errors import first_line
+
+log = logging.getLogger(__name__)
+
 LOGITS_PER_CHUNK = 2**25  # so many are also kept for the backward pass, which computes the rest again
 _CPU_SHARE = 16  # a CPU takes such a part of that at a time, which stays in its cache
+_UPCAST_ELEMENTS = 2**22  # of a weight at a time
+_TRIAL_TOLERANCE = 1e-4  # of the norm; rounding to bfloat16 gives 2e-3
+
+
+def fp32_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """[tokens, width] @ weight.T + bias, never rounded to the inputs' precision. It has no backward pass.
+
+    A logit of 100 has steps of 0.5 in bfloat16, and a cast afterwards would not bring back what is lost.
+    """
+    if weight.dtype == torch.float32:
+        return linear(hidden, weight, bias)
+    if fp32_product_obstacle(hidden.device, weight.dtype) is None:
+        output = torch.mm(hidden, weight.T, out_dtype=torch.float32)
+    else:
+        hidden, rows = hidden.float(), max(1, _UPCAST_ELEMENTS // weight.shape[1])
+        output = torch.cat([linear(hidden, chunk.float()) for chunk in weight.split(rows)], dim=1)
+    return output if bias is None else output.add_(bias)
+
+
+@cache
+def fp32_product_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the device cannot multiply matrices of `dtype` into an fp32 one, if it cannot. They are then upcast."""
+    if device.type != "cuda":
+        return "only GPUs have such a product"
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight = (torch.randn(rows, 64, generator=generator).to(dtype) for rows in (24, 200))
+    expected = linear(hidden.float(), weight.float())
+    try:
+        actual = torch.mm(hidden.to(device), weight.to(device).T, out_dtype=torch.float32).cpu()
+    except Exception as error:  # whatever a release of torch raises, the plain way remains
+        fault = first_line(error)
+    else:
+        if (actual - expected).norm() <= _TRIAL_TOLERANCE * expected.norm():
+            return None
+        fault = "its results differ from a float32 product's"
+    log.warning("Logits take a slower float32 product, since the mixed-precision one failed its trial: %s", fault)
+    return fault
+
+
+def keep_logits_in_fp32(output: nn.Module) -> None:
+    """Make a model's own output layer, inside any wrapper, return `fp32_linear`'s result."""
+    for name, layer in output.named_modules():
+        if type(layer) is nn.Linear and layer.weight.dtype != torch.float32 and "lora_" not in name:
+            layer.forward = partial(_fp32_forward, layer)  # type: ignore[method-assign]
+
+
+def _fp32_forward(layer: nn.Linear, hidden: Tensor) -> Tensor:
+    return _Fp32Linear.apply(hidden.flatten(0, -2), layer.weight, layer.bias).unflatten(0, hidden.shape[:-1])
+
+
+class _Fp32Linear(torch.autograd.Function):
+    """`fp32_linear`, with the backward pass of a plain linear layer."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        return fp32_linear(hidden, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight = ctx.saved_tensors
+        rounded, (_, of_weight, of_bias) = upstream.to(weight.dtype), ctx.needs_input_grad
+        return rounded @ weight, rounded.T @ hidden if of_weight else None, upstream.sum(dim=0) if of_bias else None
 
 
 @dataclass(frozen=True)
@@ -27,11 +96,10 @@ class LogitRule:
         return cls(temperature, scale, getattr(text, "final_logit_softcapping", None))
 
     def logits(self, output: Tensor) -> Tensor:
-        """From the linear layer's output, which this may overwrite."""
-        logits = output.float()
+        """From the linear layer's fp32 output, which this overwrites."""
         if self.cap is not None:
-            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap / self.temperature)
-        return logits if self.scale == self.temperature else logits.mul_(self.scale / self.temperature)
+            return output.mul_(self.scale / self.cap).tanh_().mul_(self.cap / self.temperature)
+        return output if self.scale == self.temperature else output.mul_(self.scale / self.temperature)
 
     def flattening(self, logits: Tensor) -> Tensor:
         """The derivative of the logits by the linear layer's output is this, times scale / temperature."""
@@ -65,7 +133,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         picked, mass, moment = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(3))
         top = torch.full_like(mass, torch.finfo(torch.float32).min)
         for at in _chunks(hidden, weight):
-            logits = rule.logits(linear(hidden, weight[at], None if bias is None else bias[at]))
+            logits = rule.logits(fp32_linear(hidden, weight[at], None if bias is None else bias[at]))
             column, is_here = _within(targets, at)
             picked = torch.where(is_here, logits.gather(1, column).squeeze(1), picked)
             earlier, top = top, torch.maximum(top, logits.amax(dim=1))
@@ -93,7 +161,8 @@ class _ChunkedLogprobs(torch.autograd.Function):
         for at in _chunks(hidden, weight):
             lowered, top = ctx.kept.pop(at.start, (None, highest))
             if lowered is None:
-                lowered = rule.logits(linear(hidden, weight[at], None if bias is None else bias[at])).sub_(top[:, None])
+                output = fp32_linear(hidden, weight[at], None if bias is None else bias[at])
+                lowered = rule.logits(output).sub_(top[:, None])
             flattening = None if rule.cap is None else rule.flattening(lowered + top[:, None])
             # d log p(target) / d logits = one_hot(target) - softmax(logits)
             by_logits = lowered.exp_().mul_((-upstream * (top - highest).exp() / mass)[:, None])
