@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal
 
-FastPath = Literal["varlen_attention", "packing", "fused_head"]
+FastPath = Literal["varlen_attention", "packing", "fused_head", "overlap_comm"]
 
 _disabled: set[FastPath] = set()
 

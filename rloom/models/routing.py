@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from rloom import fast_paths
 from rloom.models.attention import PackedAttention
 from rloom.models.causal import CausalLM, Route
 from rloom.models.packing import Row, TokenBatch, pack, pad
@@ -38,6 +39,8 @@ Forward = Callable[..., tuple[Tensor, Tensor]]
 def packing_obstacle(model: PreTrainedModel, longest: int) -> str | None:
     """Why the model's config rules out packing sequences of up to `longest` tokens, if it does."""
     config = model.config.get_text_config()
+    if not fast_paths.is_enabled("packing"):
+        return "`disabled_fast_paths` names `packing`"
     if getattr(config, "alibi", False):
         return "it uses ALiBi"
     if not model.is_backend_compatible():
@@ -70,6 +73,8 @@ def choose_route(model: CausalLM, forward: Forward, longest: int, device: torch.
 
     if model.head is None:
         return settle(Route.PLAIN, "its output layer is not a plain linear one")
+    if not fast_paths.is_enabled("fused_head"):
+        return settle(Route.PLAIN, "`disabled_fast_paths` names `fused_head`")
     plain = logprobs(Route.PLAIN, pad(rows, device))
     gap = (logprobs(Route.PADDED, pad(rows, device)) - plain).abs().mean()
     if not gap <= (_ROUNDED_HEAD_TOLERANCE if rounded else _EXACT_TOLERANCE):

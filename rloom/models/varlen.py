@@ -1,8 +1,10 @@
 """Attention over a whole packed row in one call of FlashAttention's variable-length kernel, on GPUs that have it."""
 
+import inspect
 import logging
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
+from rloom import fast_paths
 from rloom.errors import first_line
 from rloom.models.arrays import to_device
 
@@ -18,6 +21,7 @@ log = logging.getLogger(__name__)
 Shapes = Sequence[tuple[int, Sequence[int]]]  # each prompt's length, with the lengths of its branches
 
 _CAUSAL = (-1, 0)  # the kernel aligns the last query with the last key
+_TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11
 _TRIAL_SHAPES = [(9, [7, 1, 10]), (1, []), (140, [3, 70])]
 _TRIAL_TOLERANCE = 0.03  # of the norm. Rounding to bfloat16 explains a tenth of it, and a wrong pattern gives about 1.
 
@@ -42,29 +46,41 @@ class VarlenAttention:
         if self._keys is not None:
             # Through fp32, in which the backward pass then adds up what the branches ask of their prompt.
             key, value = (x.float().index_select(0, self._keys).to(x.dtype) for x in (key, value))
+        options: dict[str, Any] = {"scale": scale, "window_size": _CAUSAL}
+        if _TAKES_GROUPED_HEADS:
+            options["enable_gqa"] = True
+        elif (repeats := query.shape[1] // key.shape[1]) > 1:
+            key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
         query, key, value = (x.contiguous() for x in (query, key, value))
-        sizes = (*self._bounds, *self._longest)
-        return varlen_attn(query, key, value, *sizes, scale=scale, window_size=_CAUSAL, enable_gqa=True)  # type: ignore
+        return varlen_attn(query, key, value, *self._bounds, *self._longest, **options)  # type: ignore
 
 
 def suits(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """For [batch, heads, tokens, width] each."""
     width, same_kind = query.shape[-1], query.dtype == key.dtype == value.dtype
     return (
-        _has_kernel(query.device, query.dtype)
-        and same_kind
+        same_kind
         and width == value.shape[-1]
-        and _passes_trial(query.device, query.dtype, query.shape[1], key.shape[1], width)
+        and obstacle(query.device, query.dtype, query.shape[1], key.shape[1], width) is None
     )
 
 
+def obstacle(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int) -> str | None:
+    """Why the kernel is not used for such heads, if it is not."""
+    if not fast_paths.is_enabled("varlen_attention"):
+        return "`disabled_fast_paths` names it."
+    if not has_kernel(device, dtype):
+        return "It needs bfloat16, on a GPU of compute capability 8 or more."
+    return _trial_fault(device, dtype, heads, key_heads, width)
+
+
 @cache
-def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 @cache
-def _passes_trial(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int) -> bool:
+def _trial_fault(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int) -> str | None:
     """Outputs and gradients against those of a plain mask. Which widths the kernel takes depends on GPU and build."""
     generator, tokens = torch.Generator().manual_seed(0), sum(p + sum(b) for p, b in _TRIAL_SHAPES)
     *inputs, upstream = (
@@ -80,15 +96,15 @@ def _passes_trial(device: torch.device, dtype: torch.dtype, heads: int, key_head
 
     try:
         actual = results(VarlenAttention(_TRIAL_SHAPES, device), dtype)
-    except RuntimeError as error:
+    except Exception as error:  # whatever a release of torch raises, the plain way remains
         fault = first_line(error)
     else:
         pairs = zip(actual, results(_Masked(_TRIAL_SHAPES, device), torch.float32), strict=True)
         if all((ours - plain).norm() <= _TRIAL_TOLERANCE * plain.norm() for ours, plain in pairs):
-            return True
+            return None
         fault = "Its results differ from plain attention's."
     log.warning("Attention takes two calls a group, since the variable-length kernel failed its trial. %s", fault)
-    return False
+    return fault
 
 
 class _Masked:
