@@ -1,74 +1,143 @@
 """Replaying a decoding step as a CUDA graph, which spares the host a launch for each of its kernels."""
 
+import itertools
 import logging
 from collections.abc import Callable, Hashable
-from functools import cache
+from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from rloom.errors import first_line
 from rloom.models.causal import CausalLM, Route
 
 log = logging.getLogger(__name__)
 
 # A graph is tied to its cache. A sampler keeps both between rollouts if the cache takes at most this share of its GPU.
 KEPT_CACHE_SHARE = 0.1
+_TRIAL_TOLERANCE = 0.01  # of the norm. The kernels are the same, and another token's result differs by about 1.
+
+Step = Callable[[], Tensor]
 
 
-class Replayer:
-    """For a function whose inputs are tensors that keep their places for as long as `shapes` stays the same.
+class CudaGraphRunner:
+    """One CUDA graph for each shape of a step whose inputs stay in place, and which can be run twice without harm.
 
-    Running it twice must be the same as running it once.
+    Each graph's first replay, and each rollout's, is a trial against the plain step. After a failed trial or capture,
+    all steps are plain, and `obstacle` says why.
     """
 
-    def __init__(self) -> None:
-        self._shapes: Hashable = None
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self._output: Tensor | None = None
-        self._waits = False
+    def __init__(self, device: torch.device, obstacle: str | None = None) -> None:
+        self._device, self.obstacle = device, obstacle
+        self.captures = self.replays = 0
+        self._graphs: dict[Hashable, Step] = {}
+        self._untried: set[Hashable] = set()
+        self._addresses: list[int] = []
+        self._is_new_rollout = True
 
-    def run(self, function: Callable[[], Tensor], shapes: Hashable) -> Tensor:
-        if self._waits:
-            return function()
-        if shapes != self._shapes:  # libraries set themselves up in a first call, which therefore cannot be recorded
-            self._shapes, self._graph, self._output = shapes, None, None
-            return self._rehearse(function)
-        if self._graph is None or self._output is None:
-            self._graph = torch.cuda.CUDAGraph()
-            # NCCL's watchdog goes on using CUDA meanwhile, in a thread of its own.
-            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
-                self._output = function()
-        self._graph.replay()
-        return self._output.clone()
+    def start_rollout(self, model: nn.Module) -> None:
+        """A graph follows weights that change in place, but not ones that have moved, as ZeRO-3's do when gathered."""
+        addresses = [tensor.data_ptr() for tensor in itertools.chain(model.parameters(), model.buffers())]
+        if addresses != self._addresses:
+            self.clear()
+        self._addresses, self._is_new_rollout = addresses, True
 
-    def _rehearse(self, function: Callable[[], Tensor]) -> Tensor:
-        """A wait for the GPU within a recording would fail as a CUDA error, which passes for a lost device."""
-        usual = torch.cuda.get_sync_debug_mode()
+    def can_keep(self, cache_bytes: int) -> bool:
+        return self.obstacle is None and cache_bytes <= KEPT_CACHE_SHARE * self._memory()
+
+    def clear(self) -> None:
+        self._graphs.clear()
+
+    def run(self, step: Step, shapes: Hashable) -> Tensor:
+        """The step's result, which holds only until the next call."""
+        if self.obstacle is not None:
+            return step()
+        if shapes not in self._graphs:
+            return self._capture(step, shapes)
+        result = self._graphs[shapes]()
+        self.replays += 1
+        if shapes not in self._untried and not self._is_new_rollout:
+            return result
+        self._untried.discard(shapes)
+        self._is_new_rollout = False
+        replayed, plain = result.to(torch.float32, copy=True), step()  # which mends whatever the replay wrote
+        if plain.isfinite().all() and not (replayed - plain).norm() <= _TRIAL_TOLERANCE * plain.float().norm():
+            self._give_up("a replayed step differed from a plain one")
+        return plain
+
+    def _capture(self, step: Step, shapes: Hashable) -> Tensor:
+        try:
+            result = self._warm_up(step)
+            self._graphs[shapes] = self._record(step)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a fault of the step itself comes again below
+            waits = "synchronizing" in str(error)
+            fault = "the model waits for the GPU within a pass" if waits else f"capture failed: {first_line(error)}"
+        else:
+            self.captures += 1
+            self._untried.add(shapes)
+            return result
+        self._give_up(fault)
+        return step()
+
+    def _give_up(self, obstacle: str) -> None:
+        self.obstacle = obstacle
+        self.clear()
+        log.warning("Decoding goes on without CUDA graphs, because %s.", obstacle.rstrip("."))
+
+    def _memory(self) -> int:
+        return torch.cuda.get_device_properties(self._device).total_memory
+
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._device)
+
+    def _warm_up(self, step: Step) -> Tensor:
+        """Libraries set themselves up in a stream's first call, which therefore cannot be captured.
+
+        A wait for the GPU raises here. Within a capture it would be a CUDA error.
+        """
+        usual_mode, usual_stream = torch.cuda.get_sync_debug_mode(), torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(usual_stream)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return function()
-        except RuntimeError as error:
-            if "synchronizing" not in str(error):
-                raise
+            with torch.cuda.stream(self._stream):
+                return step()
         finally:
-            torch.cuda.set_sync_debug_mode(usual)
-        self._waits = True
-        _decline("the model waits for the GPU within a pass")
-        return function()
+            torch.cuda.set_sync_debug_mode(usual_mode)
+            usual_stream.wait_stream(self._stream)
+
+    def _record(self, step: Step) -> Step:
+        if not self._graphs:  # a pool ends with its last graph
+            self._pool = torch.cuda.graph_pool_handle()
+        graph = torch.cuda.CUDAGraph()
+        # The graphs can share their memory, since each result is read before the next replay. NCCL's watchdog goes on
+        # using CUDA in a thread of its own. Torch would stay on the capture's stream if that failed.
+        with (
+            torch.cuda.stream(self._stream),
+            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+        ):
+            output = step()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
 
 
-def replayer_for(model: CausalLM, device: torch.device) -> Replayer | None:
+def graphs_for(model: CausalLM, device: torch.device, wanted: bool | None) -> CudaGraphRunner | None:
+    """For `rollout.cuda_graphs`, and a model whose route has been chosen. None if they are off, or on a CPU."""
+    if wanted is False:
+        return None
+    obstacle = None
     if device.type != "cuda":
-        _decline("the policy is not on a GPU")
+        obstacle = "the policy is not on a GPU"
     elif model.route is not Route.PACKED:
-        _decline("the model cannot be packed")
+        obstacle = "the model cannot be packed"
     elif getattr(model.pretrained.config.get_text_config(), "num_experts_per_tok", None):
-        _decline("a recorded mixture of experts may copy an expert for each token")
-    else:
-        return Replayer()
-    return None
-
-
-@cache
-def _decline(reason: str) -> None:
-    log.warning("`rollout.cuda_graphs` has no effect, because %s.", reason)
+        obstacle = "a captured mixture of experts may copy an expert for each token"
+    if obstacle and wanted:
+        log.warning("`rollout.cuda_graphs` has no effect, because %s.", obstacle)
+    return CudaGraphRunner(device, obstacle) if device.type == "cuda" else None

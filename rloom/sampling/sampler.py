@@ -1,6 +1,8 @@
 """The sampler. It obeys the run's settings alone: a model's generation config has no say."""
 
+import logging
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 import numpy as np
@@ -15,11 +17,13 @@ from rloom.models.arrays import to_device
 from rloom.models.causal import CausalLM, Route
 from rloom.records import Completion, Group, Prompt, TokenIds
 from rloom.sampling.draw import draw, noise_for, truncate
-from rloom.sampling.graphs import Replayer, replayer_for
+from rloom.sampling.graphs import graphs_for
 from rloom.sampling.padded_decoder import PaddedDecoder
 from rloom.sampling.shared_decoder import SharedPromptDecoder
 from rloom.sampling.stream import Stream
 from rloom.text.codec import decode_completion
+
+log = logging.getLogger(__name__)
 
 
 class Decoder(Protocol):
@@ -66,6 +70,9 @@ class Sampler:
         # Looking for finished sequences makes the host wait for a GPU, so there it is done every few tokens.
         self.tokens_between_checks = 1 if device.type == "cpu" else 8
         self.static_shapes = device.type != "cpu"  # a CPU pays for each spare sequence
+        self.graphs = graphs_for(model, device, config.rollout.cuda_graphs)
+        self._kept: SharedPromptDecoder | None = None  # the last rollout's, which the graphs read and write
+        self._batch_size, self._budget = config.rollout.batch_size, config.token_budget
 
     def sample(self, prompts: Sequence[tuple[int, Prompt]], samples: int, stream: Stream) -> list[Group]:
         """One group for each (position in the step, prompt)."""
@@ -73,22 +80,52 @@ class Sampler:
 
     @torch.no_grad()
     def finishing(self, prompts: Sequence[tuple[int, Prompt]], samples: int, stream: Stream) -> Iterator[Group]:
-        """The same groups, each as soon as its last completion ends."""
-        if not prompts:
-            return
-        prompts = sorted(prompts, key=lambda entry: -len(entry[1].token_ids))
+        """The same groups, each as soon as its last completion ends.
+
+        If memory runs out, the unfinished ones start again in a smaller batch, with the same random streams.
+        """
+        left = dict(enumerate(sorted(prompts, key=lambda entry: -len(entry[1].token_ids))))
+        while keys := list(left):
+            try:
+                for number, group in self._groups(list(left.values()), samples, stream):
+                    del left[keys[number]]
+                    yield group
+            except torch.OutOfMemoryError:
+                if not self._shrink([len(prompt.token_ids) for _, prompt in left.values()], samples):
+                    raise
+
+    def _groups(
+        self, prompts: Sequence[tuple[int, Prompt]], samples: int, stream: Stream
+    ) -> Iterator[tuple[int, Group]]:
+        """Each with its number in `prompts`."""
         generators = [stream.generator(position, sample) for position, _ in prompts for sample in range(samples)]
         drafts = _Drafts(len(generators), self._config.max_completion_length)
-        for number in self._decode([prompt.token_ids for _, prompt in prompts], samples, generators, drafts):
-            (position, prompt), own = prompts[number], range(number * samples, (number + 1) * samples)
-            completions = (self._completion(prompt, drafts.tokens[n], drafts.logprobs[n]) for n in own)
-            yield Group(position, prompt, tuple(completions))
+        token_ids = [prompt.token_ids for _, prompt in prompts]
+        with self._decoder(token_ids, samples) as decoder:
+            for number in self._decode(decoder, token_ids, samples, generators, drafts):
+                (position, prompt), own = prompts[number], range(number * samples, (number + 1) * samples)
+                completions = (self._completion(prompt, drafts.tokens[n], drafts.logprobs[n]) for n in own)
+                yield number, Group(position, prompt, tuple(completions))
+
+    def _shrink(self, prompt_lengths: list[int], samples: int) -> bool:
+        """Halve the batch and the prefill, for good. False if it is down to one group."""
+        lines = self._lines(len(prompt_lengths), samples)
+        if lines == 1:
+            return False
+        self._batch_size, self._budget = lines // 2 * samples, max(1, min(self._budget, sum(prompt_lengths)) // 2)
+        log.warning("Sampling ran out of memory, and goes on with %d sequences at a time.", self._batch_size)
+        return True
 
     def _decode(
-        self, prompts: list[TokenIds], samples: int, generators: list[np.random.Generator], drafts: _Drafts
+        self,
+        decoder: Decoder,
+        prompts: list[TokenIds],
+        samples: int,
+        generators: list[np.random.Generator],
+        drafts: _Drafts,
     ) -> Iterator[int]:
         """Fills the drafts, and yields each prompt's number once its samples have ended. Another takes its place."""
-        decoder, limit = self._decoder(prompts, samples), self._config.max_completion_length
+        limit = self._config.max_completion_length
         live, admitted, logits = np.empty(0, dtype=np.int64), 0, list[Tensor]()
         while len(live) or admitted < len(prompts):
             if newcomers := prompts[admitted : admitted + decoder.room]:
@@ -111,16 +148,37 @@ class Sampler:
                 live = live[survivors]
             logits = [decoder.step(to_device(tokens[survivors, -1], self._device))] if len(live) else []
 
-    def _decoder(self, prompts: list[TokenIds], samples: int) -> Decoder:
-        config, replayer = self._config, self._replayer()
-        lines = min(len(prompts), max(1, config.rollout.batch_size // samples))
-        if self._model.route is not Route.PACKED:
-            return PaddedDecoder(self._model, lines, samples, self._device)
-        sizes = lines, samples, max(map(len, prompts)), config.max_completion_length, config.token_budget
-        return SharedPromptDecoder(self._model, *sizes, self._device, self.static_shapes, replayer)
+    def _lines(self, prompts: int, samples: int) -> int:
+        return min(prompts, max(1, self._batch_size // samples))
 
-    def _replayer(self) -> Replayer | None:
-        return replayer_for(self._model, self._device) if self._config.rollout.cuda_graphs else None
+    @contextmanager
+    def _decoder(self, prompts: list[TokenIds], samples: int) -> Iterator[Decoder]:
+        """The decoder of one rollout. It outlives that, with its graphs, if its cache leaves room for training."""
+        lines, longest, graphs = self._lines(len(prompts), samples), max(map(len, prompts)), self.graphs
+        if self._model.route is not Route.PACKED:
+            yield PaddedDecoder(self._model, lines, samples, self._device)
+            return
+        if self._kept is not None and self._kept.holds(lines, samples, longest):
+            self._kept.start(lines, longest, self._budget)
+        else:
+            self._drop_cache()
+            sizes = lines, samples, longest, self._config.max_completion_length, self._budget
+            self._kept = SharedPromptDecoder(self._model, *sizes, self._device, self.static_shapes, graphs)
+        if graphs is not None:
+            graphs.start_rollout(self._model)
+        try:
+            yield self._kept
+        except Exception:
+            self._drop_cache()
+            raise
+        finally:
+            if self._kept is not None and not (graphs is not None and graphs.can_keep(self._kept.cache_bytes)):
+                self._drop_cache()
+
+    def _drop_cache(self) -> None:
+        self._kept = None
+        if self.graphs is not None:
+            self.graphs.clear()
 
     def _draw(self, logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         probabilities = logits.softmax(dim=-1)

@@ -13,13 +13,14 @@ from rloom.models.arrays import to_device
 from rloom.models.attention import PackedAttention
 from rloom.models.causal import CausalLM
 from rloom.models.packing import Row, joined, pack
-from rloom.models.prepacked import Prepacked
 from rloom.records import TokenIds
-from rloom.sampling.graphs import Replayer
+from rloom.sampling.graphs import CudaGraphRunner
+from rloom.sampling.linear_layers import DecodingLinears
 from rloom.training.microbatches import filling, runs_within
 
 _ALIGNMENT = 16  # with such column counts, CUDA's fused kernels take the mask without copying it
 _STATIC_COLUMNS = 512  # static shapes grow by so many, or by up to a quarter
+_STATIC_PROMPT = 256  # a static cache has room for a multiple of this, so that it suits the next rollout too
 _LINE, _SAMPLE, _POSITION, _COLUMN = range(4)
 
 
@@ -44,29 +45,43 @@ class SharedPromptDecoder:
         budget: int,
         device: torch.device,
         static: bool = False,
-        replayer: Replayer | None = None,
+        graphs: CudaGraphRunner | None = None,
     ) -> None:
         self._model, self._backbone, self._samples, self._device = model, model.backbone, samples, device
-        self._budget, self._static, self._replayer = filling(budget, device.type), static, replayer
-        self._columns = _rounded_up(longest_prompt + samples * (max_new_tokens - 1), _ALIGNMENT)
-        self._visible = torch.zeros(lines, samples, self._columns, dtype=torch.bool, device=device)
+        self._static, self._graphs, self._max_new_tokens = static, graphs, max_new_tokens
+        self._visible = torch.zeros(lines, samples, self._columns_for(longest_prompt), dtype=torch.bool, device=device)
         self._cache: list[tuple[Tensor, Tensor]] = []  # per layer: keys and values, [lines, heads, columns, width]
-        self._prepacked = Prepacked(model.pretrained, lines * samples)
+        self._inputs = torch.zeros(5, lines * samples, dtype=torch.int64, device=device)  # `_places`, and the tokens
+        self._layer = self._seen = self._width = 0
+        self._mask: Tensor | None = None
+        self.start(lines, longest_prompt, budget)
+
+    def holds(self, lines: int, samples: int, longest_prompt: int) -> bool:
+        """Whether its cache has room for such a rollout."""
+        most_lines, own_samples, columns = self._visible.shape
+        return samples == own_samples and lines <= most_lines and self._columns_for(longest_prompt) <= columns
+
+    def start(self, lines: int, longest_prompt: int, budget: int) -> None:
+        """Begin a rollout. Its shapes follow from its own sizes, so that earlier ones cannot change its rounding."""
+        self._lines, self._columns = lines, self._columns_for(longest_prompt)
+        self._budget = filling(budget, self._device.type)
+        self._linears = DecodingLinears(self._model.pretrained, lines * self._samples)
         # For each live sequence: its line, its number in the group, and its next token's position and column.
         self._places = np.empty((4, 0), dtype=np.int64)
-        self._inputs = torch.empty(5, 0, dtype=torch.int64, device=device)  # those on the device, and the tokens
-        self._layer = self._seen = 0
-        self._mask: Tensor | None = None
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(part.nbytes for layer in self._cache for part in layer)
 
     @property
     def room(self) -> int:
         """A few lines at a time, since each prefill holds all other sequences up."""
         free = len(self._free_lines())
-        return free if 8 * free >= len(self._visible) else 0
+        return free if 8 * free >= self._lines else 0
 
     def admit(self, prompts: Sequence[TokenIds]) -> Tensor:
         lengths, lines = np.array([len(prompt) for prompt in prompts]), self._free_lines()[: len(prompts)]
-        shown = to_device(np.arange(self._columns) < lengths[:, None, None], self._device)
+        shown = to_device(np.arange(self._visible.shape[2]) < lengths[:, None, None], self._device)
         self._visible[to_device(lines, self._device)] = shown
         group, sample = np.divmod(np.arange(len(prompts) * self._samples), self._samples)
         self._places = np.hstack([self._places, [lines[group], sample, lengths[group], lengths[group] + sample]])
@@ -78,49 +93,57 @@ class SharedPromptDecoder:
             recorder = _Prefill(self, inputs["shared_attention"], owners, inputs["position_ids"][0])
             hidden = self._run(**inputs | {"shared_attention": recorder})
             last_hidden.append(hidden[0, to_device(np.cumsum(lengths[run]) - 1, self._device)])
-        with self._prepacked.in_use():
+        with self._linears.in_use():
             return self._model.logits(torch.cat(last_hidden))[to_device(group, self._device)]
 
     def step(self, tokens: Tensor) -> Tensor:
         live = len(tokens)
-        width = min(1 << (live - 1).bit_length(), len(self._visible) * self._samples) if self._static else live
-        if self._inputs.shape[1] != width:
-            self._inputs = self._inputs.new_empty(5, width)
+        self._width = min(_power_of_two(live), self._lines * self._samples) if self._static else live
         self._inputs[:4, :live], self._inputs[4, :live] = to_device(self._places, self._device), tokens
-        self._inputs[:, live:] = self._inputs[:, :1].clone()
+        self._inputs[:, live : self._width] = self._inputs[:, :1].clone()
         needed = int(self._places[_COLUMN].max()) + 1
         stride = max(_STATIC_COLUMNS, 1 << needed.bit_length() >> 3) if self._static else _ALIGNMENT
         self._seen = min(_rounded_up(needed, stride), self._columns)
         self._places[_POSITION] += 1
         self._places[_COLUMN] += self._samples
-        if self._replayer is None:
-            with self._prepacked.in_use():
-                return self._decode()[:live]
-        return self._replayer.run(self._decode, (width, self._seen, len(self._visible)))[:live]
+        # The logits are left out of a graph, which would hold on to a tensor of their size.
+        with self._linears.in_use():
+            shapes = self._width, self._seen, self._lines
+            hidden = self._decode() if self._graphs is None else self._graphs.run(self._decode, shapes)
+            return self._model.logits(hidden[:live])
 
     def keep(self, survivors: NDArray[np.int64], more_to_come: bool) -> None:
         self._places = self._places[:, survivors]
-        alive, renumbered = np.unique(self._places[_LINE], return_inverse=True)
-        # Not for each finished group, since it copies the cache and changes the shapes.
-        if not more_to_come and 0 < len(alive) <= (0.5 if self._static else 0.75) * len(self._visible):
-            lines, self._places[_LINE] = to_device(alive, self._device), renumbered
-            self._visible = self._visible[lines]
-            for layer, (keys, values) in enumerate(self._cache):
-                self._cache[layer] = keys[lines], values[lines]
+        alive = np.unique(self._places[_LINE])
+        lines = _power_of_two(len(alive)) if self._static else len(alive)
+        # Not for each finished group, since it copies lines and changes the shapes.
+        if not more_to_come and len(alive) and lines <= 0.75 * self._lines:
+            self._keep_first(lines, alive)
+
+    def _keep_first(self, lines: int, alive: NDArray[np.int64]) -> None:
+        """Move the live groups into the first `lines` of the cache, which itself stays where it is."""
+        outside = alive[alive >= lines]
+        free = self._free_lines()[: len(outside)]
+        renumbered = np.arange(self._lines)
+        renumbered[outside] = free
+        self._lines, self._places[_LINE] = lines, renumbered[self._places[_LINE]]
+        sources, targets = to_device(outside, self._device), to_device(free, self._device)
+        for part in (self._visible, *(part for layer in self._cache for part in layer)):
+            part[targets] = part[sources]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, extras: dict[str, Any]) -> Tensor:
         """One new token per sequence: [sequences, heads, 1, width] each."""
-        line, sample, _, column, _ = self._inputs
+        line, sample, _, column, _ = self._inputs[:, : self._width]
         keys, values = self.store(key[:, :, 0], value[:, :, 0], line, column)
-        lines, key_heads, seen = *keys.shape[:2], self._seen
+        lines, key_heads, seen = self._lines, keys.shape[1], self._seen
         # Query heads that share a key head become more queries of that head.
         queries = query.new_zeros(lines, key_heads, self._samples, query.shape[1] // key_heads, query.shape[-1])
         queries[line, :, sample] = query[:, :, 0].unflatten(1, (key_heads, -1))
         if self._mask is None or self._mask.shape[2] != self._samples * queries.shape[3]:
-            hidden = ~self._visible[:, None, :, :seen].repeat_interleave(queries.shape[3], dim=2)
+            hidden = ~self._visible[:lines, None, :, :seen].repeat_interleave(queries.shape[3], dim=2)
             self._mask = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         output = scaled_dot_product_attention(
-            queries.flatten(2, 3), keys[:, :, :seen], values[:, :, :seen], attn_mask=self._mask, scale=scale
+            queries.flatten(2, 3), keys[:lines, :, :seen], values[:lines, :, :seen], attn_mask=self._mask, scale=scale
         )
         return output.unflatten(2, (self._samples, -1))[line, :, sample].flatten(1, 2)[:, None]
 
@@ -128,9 +151,8 @@ class SharedPromptDecoder:
         """Write [tokens, heads, width] keys and values into the cache of the layer whose turn it is."""
         if self._layer == len(self._cache):
             # Zeros, because a masked NaN would still reach the output.
-            keys, values = (
-                x.new_zeros(len(self._visible), x.shape[1], self._columns, x.shape[2]) for x in (key, value)
-            )
+            most_lines, _, most_columns = self._visible.shape
+            keys, values = (x.new_zeros(most_lines, x.shape[1], most_columns, x.shape[2]) for x in (key, value))
             self._cache.append((keys, values))
         keys, values = self._cache[self._layer]
         keys[lines, :, columns], values[lines, :, columns] = key, value
@@ -138,18 +160,23 @@ class SharedPromptDecoder:
         return keys, values
 
     def _decode(self) -> Tensor:
-        line, sample, position, column, tokens = self._inputs
+        line, sample, position, column, tokens = self._inputs[:, : self._width]
         self._visible[line, sample, column] = self._visible.new_ones(())
-        self._mask = None
-        hidden = self._run(input_ids=tokens[:, None], position_ids=position[:, None], shared_attention=self)
-        return self._model.logits(hidden[:, 0])
+        try:
+            return self._run(input_ids=tokens[:, None], position_ids=position[:, None], shared_attention=self)[:, 0]
+        finally:
+            self._mask = None
 
     def _run(self, **inputs: Any) -> Tensor:
         self._layer = 0
         return self._backbone(**inputs, use_cache=False)[0]
 
     def _free_lines(self) -> NDArray[np.int64]:
-        return np.setdiff1d(np.arange(len(self._visible)), self._places[_LINE])
+        return np.setdiff1d(np.arange(self._lines), self._places[_LINE])
+
+    def _columns_for(self, longest_prompt: int) -> int:
+        prompt = _rounded_up(longest_prompt, _STATIC_PROMPT) if self._static else longest_prompt
+        return _rounded_up(prompt + self._samples * (self._max_new_tokens - 1), _ALIGNMENT)
 
 
 class _Prefill:
@@ -166,3 +193,7 @@ class _Prefill:
 
 def _rounded_up(count: int, unit: int) -> int:
     return count + -count % unit
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << max(0, count - 1).bit_length()

@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks import one_device
+from rloom import fast_paths
 from rloom.models import varlen
 from rloom.models.causal import CausalLM, Route
 from rloom.models.packing import Row, pack
@@ -17,13 +16,14 @@ from rloom.training import zero
 from tests import tiny
 from tests.rloom.models.hosted import hosted
 from tests.rloom.models.test_routes import assert_matches_plain
-from tests.rloom.sampling.test_sampler import PROMPTS, sampler_of, tokens_of
+from tests.rloom.sampling.test_sampler import PROMPTS, sampler_of
 
 PACKED = ["llama", "qwen2", "gpt2", "gpt_neox"]
-CPU = torch.device("cpu")
 
 
-def kernel_by_definition(query, key, value, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa, diagonal=1):
+def kernel_by_definition(
+    query, key, value, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa=False, diagonal=1
+):
     """FlashAttention's contract: each sequence by itself, with its last query on its last key."""
     assert cu_q.dtype == cu_k.dtype == torch.int32
     assert (max_q, max_k, window_size) == (cu_q.diff().max(), cu_k.diff().max(), (-1, 0))
@@ -49,10 +49,10 @@ def kernel(monkeypatch):
         monkeypatch.setattr(varlen, "varlen_attn", counted)
         return calls
 
-    monkeypatch.setattr(varlen, "_has_kernel", lambda *_: True)
-    varlen._passes_trial.cache_clear()
+    monkeypatch.setattr(varlen, "has_kernel", lambda *_: True)
+    varlen._trial_fault.cache_clear()
     yield use
-    varlen._passes_trial.cache_clear()
+    varlen._trial_fault.cache_clear()
 
 
 @pytest.mark.parametrize("architecture", PACKED)
@@ -69,6 +69,34 @@ def test_a_kernel_that_aligns_its_mask_otherwise_fails_its_trial_and_is_not_used
     assert_matches_plain(hosted(tiny.causal()), tiny.causal(), 1.0)
     assert len(calls) == 1
     assert "failed its trial" in caplog.text
+
+
+def test_a_kernel_that_raises_anything_fails_its_trial_and_is_not_used(kernel, caplog):
+    kernel(unknown_argument=True)
+    assert_matches_plain(hosted(tiny.causal()), tiny.causal(), 1.0)
+    assert "failed its trial. kernel_by_definition() got an unexpected keyword" in caplog.text
+
+
+def test_a_kernel_that_takes_no_grouped_heads_is_given_a_key_head_for_each_query_head(kernel, monkeypatch):
+    def as_in_torch_2_11(query, key, value, *sizes, scale, window_size):
+        heads.append((query.shape[1], key.shape[1], value.shape[1]))
+        return kernel_by_definition(query, key, value, *sizes, scale=scale, window_size=window_size)
+
+    heads = []
+    monkeypatch.setattr(varlen, "varlen_attn", as_in_torch_2_11)
+    monkeypatch.setattr(varlen, "_TAKES_GROUPED_HEADS", False)
+    assert_matches_plain(hosted(tiny.causal()), tiny.causal(), 1.0)
+    assert heads == [(4, 4, 4)] * 5  # the trial, and two layers in the start-up probe and in the pass
+
+
+@pytest.mark.parametrize(
+    ("path", "route"), [("varlen_attention", Route.PACKED), ("packing", Route.PADDED), ("fused_head", Route.PLAIN)]
+)
+def test_a_disabled_fast_path_is_not_taken(path, route, kernel, monkeypatch):
+    monkeypatch.setattr(fast_paths, "_disabled", {path})
+    calls, model = kernel(), hosted(tiny.causal())
+    assert_matches_plain(model, tiny.causal(), 1.0)
+    assert (model.model.route, calls) == (route, [])
 
 
 class Recorder(TorchDispatchMode):
@@ -124,33 +152,6 @@ def test_decoding_and_drawing_never_wait_for_the_device_and_keep_their_shapes(ar
     assert passes[0] == passes[1] == passes[2]
 
 
-class TracingReplayer:
-    """As in a CUDA graph, the Python of a step runs only when it is recorded, and its tensors are fixed from then."""
-
-    def __init__(self):
-        self.shapes, self.recordings, self.replays = None, 0, 0
-
-    def run(self, function, shapes):
-        if shapes != self.shapes:
-            self.shapes, self.graph = shapes, make_fx(lambda: function())()
-            self.recordings += 1
-        self.replays += 1
-        return self.graph()
-
-
-def test_a_recorded_step_can_be_replayed_while_sequences_end_and_new_ones_join(monkeypatch):
-    settings, prompts = {"rollout.max_batch_size": 8}, list(enumerate(PROMPTS * 2))
-    expected = sampler_of(tiny.causal(), (2, 7), **settings).sample(prompts, 4, Stream(0, 1))
-    sampler, replayer = sampler_of(tiny.causal(), (2, 7), **settings), TracingReplayer()
-    sampler.static_shapes, sampler.tokens_between_checks = True, 8
-    monkeypatch.setattr(sampler, "_replayer", lambda: replayer)
-    actual = sampler.sample(prompts, 4, Stream(0, 1))
-    assert tokens_of(actual) == tokens_of(expected)
-    ours, theirs = ([c.sampler_logprobs for g in groups for c in g.completions] for groups in (actual, expected))
-    np.testing.assert_allclose(np.concatenate(ours), np.concatenate(theirs), atol=1e-5)
-    assert replayer.replays > 5 * replayer.recordings
-
-
 @pytest.mark.parametrize(("stage", "dtype"), [(0, "float32"), (1, "bfloat16"), (2, "bfloat16"), (3, "bfloat16")])
 def test_a_steps_waits_for_the_device_do_not_grow_with_the_parameters(stage, dtype, policy_of, tmp_path):
     def waits(layers):
@@ -176,14 +177,3 @@ def test_stage_three_gathers_once_a_rollout(policy_of, monkeypatch):
     groups = policy.sample(PROMPTS, 4, Stream(0, 1))
     assert max(len(c.token_ids) for group in groups for c in group.completions) > 2
     assert len(gathers) == 1
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_one_device_check_passes_and_notices_a_wrong_attention(dtype, setup_of, kernel, monkeypatch):
-    setup = setup_of(dtype=dtype)
-    kernel()
-    assert all(check.passed for check in one_device.parity(setup, PROMPTS, CPU))
-
-    attend = varlen.VarlenAttention.__call__
-    monkeypatch.setattr(varlen.VarlenAttention, "__call__", lambda own, q, k, *rest: attend(own, q, k.detach(), *rest))
-    assert [check.passed for check in one_device.parity(setup, PROMPTS, CPU)] == [True, True, False]

@@ -1,0 +1,118 @@
+"""The CUDA branches on fake CUDA tensors: a tensor on the wrong device raises, and so does a wait for a value."""
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from rloom.classifiers.module import Classifier
+from rloom.classifiers.packing import pack_texts
+from rloom.config.schema import FrozenRole
+from rloom.models import attention, head, hosting, packing, varlen
+from rloom.models.causal import CausalLM, Route
+from rloom.models.packing import Row, pack, pad
+from rloom.sampling import draw, shared_decoder
+from rloom.sampling.shared_decoder import SharedPromptDecoder
+from rloom.training.engine import Engine
+from rloom.training.ranks import Ranks
+from tests import tiny
+from tests.gpu.fake_cuda import CUDA, OneDevice, fake_cuda, moved
+from tests.gpu.test_gpu_path import Recorder, without_values
+from tests.rloom.sampling.test_sampler import PROMPTS, sampler_of
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the tests marked `gpu` use the real one")
+ROWS = [Row(np.ones(9, np.int32), [np.ones(n, np.int32) for n in (5, 3)])] * 2
+
+
+@pytest.fixture(autouse=True)
+def _trials_pass(monkeypatch):
+    """They compare values."""
+    monkeypatch.setattr(varlen, "_trial_fault", lambda *_: None)
+    monkeypatch.setattr(head, "fp32_product_obstacle", lambda *_: None)
+    yield
+    varlen.has_kernel.cache_clear()
+
+
+def packed(architecture="llama", dtype=torch.bfloat16, lora=False):
+    model = tiny.causal(architecture).to(dtype)
+    if lora:
+        model = get_peft_model(model, LoraConfig(target_modules="all-linear"), autocast_adapter_dtype=False).eval()
+    module = CausalLM(model, 0.7)
+    module.take(Route.PACKED)
+    return module
+
+
+@torch.no_grad()
+def measure(module, monkeypatch):
+    monkeypatch.setattr(hosting, "choose_route", lambda *_: None)
+    with fake_cuda(), Recorder() as recorder:
+        engine = Engine(torch.nn.Identity(), FrozenRole(zero_stage=0), "bfloat16", Ranks(0, 1, CUDA))
+        engine.module = moved(module, CUDA)
+        model, groups = hosting.HostedModel(module, engine, 64, 40), tiny.random_groups([(7, [5, 1]), (3, [2, 6])])
+        [microbatch] = model.microbatches(groups, np.ones((2, 2), bool))
+        assert model.forward(groups, microbatch, entropy=True).device == CUDA
+    return recorder
+
+
+@torch.no_grad()
+def decode(module):
+    sampler, prompts = sampler_of(tiny.causal(), top_k=5, top_p=0.9), [prompt.token_ids for prompt in PROMPTS]
+    with fake_cuda():
+        decoder = SharedPromptDecoder(moved(module, CUDA), 4, 2, 11, 12, 16, CUDA, static=True)
+        logits = decoder.admit(prompts)
+        for survivors in ([0, 1, 2, 5, 6, 7], [3, 5]):  # the second moves the live groups up
+            noise = draw.noise_for([np.random.default_rng(0)] * len(logits), 1, tiny.VOCABULARY, CUDA)
+            tokens, logprobs = sampler._draw(logits, noise[:, 0])
+            decoder.keep(np.array(survivors), more_to_come=False)
+            logits = decoder.step(tokens[: len(survivors)])
+    assert {x.device for x in (tokens, logprobs, logits)} == {CUDA}
+    assert (logits.shape, logits.dtype) == ((2, tiny.VOCABULARY), torch.float32)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_a_bfloat16_pass_stays_on_the_gpu_with_its_kernel_and_its_fp32_product(architecture, monkeypatch):
+    recorder = measure(packed(architecture), monkeypatch)
+    assert recorder.count("_varlen_attn") == 2
+    assert [name for name, _ in recorder.calls].count("mm.dtype") == 1
+
+
+def test_a_pass_without_the_kernel_stays_on_the_gpu(monkeypatch):
+    monkeypatch.setattr(attention, "causal_lower_right", lambda *sizes: torch.ones(sizes, dtype=bool, device=CUDA))
+    assert measure(packed(dtype=torch.float32), monkeypatch).count("_varlen_attn") == 0
+
+
+@pytest.mark.parametrize(("architecture", "lora"), [("llama", False), ("llama", True), ("gpt2", True)])
+def test_prefill_decoding_and_drawing_stay_on_the_gpu(architecture, lora):
+    decode(packed(architecture, lora=lora))
+
+
+@torch.no_grad()
+def test_a_reward_models_packed_pass_stays_on_the_gpu():
+    module = Classifier(tiny.classifier("llama").to(torch.bfloat16))
+    module.set_packing(True)
+    with fake_cuda():
+        batch = pack_texts([[np.arange(3, 9, dtype=np.int32), np.arange(3, 12, dtype=np.int32)]], CUDA, module.layers)
+        assert moved(module, CUDA)(batch=batch, device=CUDA).device == CUDA
+
+
+@pytest.mark.parametrize("forgetful", [hosting, packing, draw, shared_decoder], ids=lambda module: module.__name__)
+def test_a_tensor_that_is_left_on_the_host_fails_these_tests(forgetful, monkeypatch):
+    monkeypatch.setattr(forgetful, "to_device", lambda values, _: torch.from_numpy(values))
+    with pytest.raises(RuntimeError, match=r"(?i)device"):
+        measure(packed(), monkeypatch) if forgetful in (hosting, packing) else decode(packed())
+
+
+@pytest.mark.parametrize("route", list(Route))
+def test_a_backward_pass_keeps_to_one_device(route, monkeypatch):
+    monkeypatch.setattr(varlen, "suits", lambda *_: True)
+    module, meta = without_values("llama"), torch.device("meta")
+    module.take(route)
+    batch = pack(ROWS, meta, module.last_layer) if route is Route.PACKED else pad(ROWS, meta)
+    if route is not Route.PACKED:  # transformers would read the values of a flat mask
+        lines, width = batch.inputs["input_ids"].shape
+        batch.inputs["attention_mask"] = torch.ones(lines, 1, width, width, dtype=bool, device=meta)
+    with OneDevice():
+        module(batch=batch, entropy=True)[0].sum().backward()
+        with pytest.raises(RuntimeError, match="mixes the devices"):
+            torch.ones(3, device=meta).gather(0, torch.zeros(1, dtype=torch.int64))
+    assert all(parameter.grad.is_meta for parameter in module.parameters())
