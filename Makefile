@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 TOOLS := .tools
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
-.PHONY: install demo test test-quick lint docs constraints
+.PHONY: install demo gpu-bench test test-quick lint docs constraints
 
 install: $(INSTALLED)
 
@@ -14,13 +14,16 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rloom needs Python 3.11 or newer: make PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) $$(grep '^torch==' constraints.txt)
-	@if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/python -c 'import sys, torch; sys.exit(not torch.version.cuda and \
-		"This machine has a GPU, but pip chose a CPU build of torch. Install a CUDA build of the same version into $(VENV).")'; fi
+	$(BIN)/python -m rloom.gpus
 	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(PIP) --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
 demo: $(INSTALLED)
 	$(BIN)/rloom demo
+
+# It installs nothing, since a GPU machine may have no network. Without $(VENV), it takes $(PYTHON) as it is.
+gpu-bench:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 # An S3 server and a linter. Their tests are skipped without them.
 $(TOOLS)/bin/minio:

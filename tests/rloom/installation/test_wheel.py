@@ -7,7 +7,6 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from hatchling.builders.wheel import WheelBuilder
 
 from rloom.config.loading import load_config
 from rloom.config.recipes import recipe_names
@@ -22,7 +21,8 @@ ROOT = Path(__file__).parents[3]
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    [wheel] = WheelBuilder(str(ROOT)).build(directory=str(folder), versions=["standard"])
+    builder = pytest.importorskip("hatchling.builders.wheel").WheelBuilder
+    [wheel] = builder(str(ROOT)).build(directory=str(folder), versions=["standard"])
     zipfile.ZipFile(wheel).extractall(folder / "site")
     return folder / "site"
 

@@ -1,12 +1,13 @@
 import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from jobs import report
 from tests import run_folders
 
 pytestmark = pytest.mark.ray
+sync_api = pytest.importorskip("playwright.sync_api")
+expect, sync_playwright = sync_api.expect, sync_api.sync_playwright
 
 _QUIET = ("gpu", "quic", "background-networking", "component-update", "sync")
 # Plotly's own markup and templates. These are short enough for a legend to show them whole.
