@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import floor
-from benchmarks.watching import Failure, Usage, watch
+from benchmarks.watching import Failure, Usage, command_for, watch
 from rloom.allocator import keep_freed_memory
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
@@ -80,8 +80,7 @@ def run_trl(workload: str, steps: int, microbatch: int) -> Run:
 
 
 def _launch(module: str, workload: str, steps: int, folder: Path, flags: list[str]) -> Usage:
-    shared = ["--config", workload, "--max_steps", str(steps), "--output_dir", str(folder)]
-    return watch([sys.executable, "-m", module, *shared, *flags], GPU)
+    return watch(command_for(module, workload, steps, folder, flags), GPU)
 
 
 def best_of_trl(workload: str, steps: int, completions: int, sizes: Sequence[int] | None) -> Run:
@@ -154,6 +153,8 @@ def main() -> None:
     except UserError as error:
         parser.error(str(error))
     for config in configs.values():
+        if config.reward_funcs or not config.reward_model_name_or_path:
+            parser.error("a workload's only reward must be a reward model")
         if (flags.steps or config.max_steps or 4) < 2:
             parser.error("the first step is not counted, so at least 2 are needed")
         completions = config.prompts_per_step * config.num_generations

@@ -16,6 +16,7 @@ from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
 from rloom.installation.hiding import without_trackers
 from rloom.models.packing import padded
+from rloom.rewards.lookup import load_function
 from rloom.rewards.spec import RewardModelSpec
 from rloom.rloo.setup import prepare
 
@@ -59,6 +60,13 @@ def model_reward(spec: RewardModelSpec, dtype: torch.dtype, microbatch: int) -> 
     return reward
 
 
+def _now() -> float:
+    """The time once the GPU has done what it was given."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.time()
+
+
 class StepLog(TrainerCallback):
     """TRL samples; then runs its passes without gradients and the reward, which count as scoring; and then trains."""
 
@@ -67,18 +75,22 @@ class StepLog(TrainerCallback):
         self._started = time.time()
         self._ends: dict[str, float] = {}
 
+    def on_train_begin(self, *arguments: Any, **_: Any) -> None:
+        self._started = _now()
+
     def noting_end(self, phase: str, work: Callable[..., Any]) -> Callable[..., Any]:
         def noted(*arguments: Any, **named: Any) -> Any:
-            result, self._ends[phase] = work(*arguments, **named), time.time()
+            result, self._ends[phase] = work(*arguments, **named), _now()
             return result
 
         return noted
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if "reward" in logs:
-            now, tokens = time.time(), logs["completions/mean_length"] * self._completions
+            now, tokens = _now(), round(logs["completions/mean_length"] * self._completions)
             sampled, scored = self._ends["sample"], self._ends["score"]
             line = {"step_time": now - self._started, "completions/tokens": tokens, "sampled_at": sampled}
+            line |= {name: logs[name] for name in ("num_tokens", "completions/max_length")}
             line |= {"time/sample": sampled - self._started, "time/score": scored - sampled}
             with self._path.open("a") as file:
                 print(json.dumps(line | {"time/train": now - scored}), file=file)
@@ -92,13 +104,17 @@ def main() -> None:
     arguments = parser.parse_args()
     setup, data = prepare(load_config(RlooConfig, arguments.config, {"max_steps": arguments.max_steps}))
     config, microbatch = setup.config, int(arguments.microbatch)
-    unmatched = config.reward_funcs or config.use_peft or config.prompt_template or config.updates_per_step > 1
+    rewards = len(config.reward_funcs) + (setup.reward_model is not None)
+    unmatched = config.use_peft or config.prompt_template or config.updates_per_step > 1
     unmatched = unmatched or config.model_fields_set & {"stop_token", "stop_token_id", "chat_template_kwargs", "optim"}
-    if setup.reward_model is None or unmatched:
-        parser.error("a workload must be plain full fine-tuning against one reward model, with one update a step")
+    if rewards != 1 or unmatched:
+        parser.error("a workload must be plain full fine-tuning against one reward, with one update a step")
 
     cuda = torch.cuda.is_available()
-    if not cuda:
+    if cuda:
+        # As in rloom's workers. cuDNN builds a plan for each new shape, and each decoding step has a new one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    else:
         keep_freed_memory()
     dtype = torch.bfloat16 if config.dtype == "bfloat16" or (config.dtype == "auto" and cuda) else torch.float32
     completions = config.prompts_per_step * config.num_generations
@@ -111,15 +127,21 @@ def main() -> None:
         bf16=dtype == torch.bfloat16,
         use_cpu=not cuda,
         gradient_checkpointing=False,
+        pad_to_multiple_of=None,  # its default pads for cuDNN's sake
         disable_dropout=True,
         logging_steps=1,
         save_strategy="no",
         report_to="none",
+        disable_tqdm=True,
     )
+    if setup.reward_model is None:
+        reward = load_function(config.reward_funcs[0])
+    else:
+        reward = model_reward(setup.reward_model, dtype, microbatch)
     log = StepLog(Path(arguments.output_dir) / "metrics.jsonl", completions)
     trainer = RLOOTrainer(
         model=setup.policy.base,
-        reward_funcs=log.noting_end("score", model_reward(setup.reward_model, dtype, microbatch)),
+        reward_funcs=log.noting_end("score", reward),
         args=settings,
         train_dataset=Dataset.from_list([{"prompt": prompt.content} for prompt in data.train.prompts]),
         callbacks=[log],
