@@ -4,11 +4,20 @@
 FROM python:3.11-slim-bookworm
 
 # g++ is for Triton, which compiles its launchers at run time. `ray up` needs ssh and rsync, KubeRay's probes wget,
-# and the RayJob's preStop hook pgrep. Their versions are open because Debian withdraws the ones it has replaced.
+# and the RayJob's preStop hook pgrep. NCCL loads libibverbs and its providers for InfiniBand and RoCE, and without
+# them silently takes TCP. The versions are open because Debian withdraws the ones it has replaced.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ openssh-client procps rsync wget \
+        ibverbs-providers ibverbs-utils libibverbs1 librdmacm1 \
     && rm -rf /var/lib/apt/lists/*
+
+# GKE mounts the driver in /usr/local/nvidia, and leaves it to the image to look there. A login shell resets PATH.
+# NVIDIA_VISIBLE_DEVICES stays unset, or a pod that asked for no GPU would get all of its host's.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
+    PATH=$PATH:/usr/local/nvidia/bin \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+RUN echo "export PATH=\$PATH:/usr/local/nvidia/bin" > /etc/profile.d/nvidia.sh
 
 WORKDIR /opt/rloom
 

@@ -20,8 +20,11 @@ docker:
   run_options:
     - --volume=/shared:/shared
     - --ulimit=nofile=65536:65536
+    # For InfiniBand and RoCE. Each machine's shell evaluates the test, since Docker refuses a device that is missing.
+    - $(test -d /dev/infiniband && echo --device=/dev/infiniband)
     # NCCL pins memory for RDMA.
     - --ulimit=memlock=-1
+    - --cap-add=IPC_LOCK
     # Also for jobs that are submitted without configs/runtime-env.yaml.
     - --env=RAY_JOB_STOP_WAIT_TIME_S=300
   # Remove this line if the head has no GPU.

@@ -61,9 +61,17 @@ spec:
               - name: ray-worker
                 image: *image
                 env: *env
+                # For InfiniBand or RoCE, remove both `#RDMA ` marks, and use your device plugin's name for the
+                # resource. A cluster without them would never schedule the pod, or might refuse the capability.
                 resources:
                   requests: {cpu: "32", memory: 256Gi, nvidia.com/gpu: 8}
-                  limits: {cpu: "32", memory: 256Gi, nvidia.com/gpu: 8}
+                  limits:
+                    cpu: "32"
+                    memory: 256Gi
+                    nvidia.com/gpu: 8
+                    #RDMA rdma/rdma_shared_device_a: 1
+                # It lifts the limit on pinned memory, which a pod cannot set.
+                #RDMA securityContext: {capabilities: {add: [IPC_LOCK]}}
                 volumeMounts: *mounts
                 # The weights are here, so the pod must outlive the job's actors. It watches their processes, since
                 # the head's service may be gone already. KubeRay sets FQ_RAY_IP to that service's name.

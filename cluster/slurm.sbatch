@@ -39,6 +39,9 @@ export RAY_API_SERVER_ADDRESS=http://127.0.0.1:8265
 RAY_AUTH_TOKEN=$(ray get-auth-token --generate)
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
 
+# NCCL pins memory for RDMA. Slurm hands on the login node's limit, which is often small, and srun hands on this one.
+ulimit -S -l hard
+
 declare -A steps=() # the pid of each node's srun
 client=
 

@@ -117,6 +117,33 @@ def test_the_rayjob_runs_a_recipe_of_the_image_into_a_folder_that_all_pods_share
         assert any(Path(config.output_dir).is_relative_to(folder) for folder in shared)
 
 
+def test_the_image_has_what_nccl_loads_for_rdma_and_looks_where_gke_mounts_the_driver():
+    [packages] = [command.split() for command in instructions("RUN") if "apt-get install" in command]
+    assert {"libibverbs1", "ibverbs-providers"} <= set(packages)
+    variables = dict(word.split("=") for line in instructions("ENV") for word in line.split())
+    assert "/usr/local/nvidia/lib64" in variables["LD_LIBRARY_PATH"].split(":")
+    assert "/usr/local/nvidia/bin" in variables["PATH"].split(":")
+    assert "NVIDIA_VISIBLE_DEVICES" not in variables
+
+
+@pytest.mark.parametrize("has_rdma", [True, False])
+def test_ray_up_passes_the_rdma_device_only_on_a_machine_that_has_one(tmp_path, has_rdma):
+    device = str(tmp_path if has_rdma else tmp_path / "missing")
+    options = " ".join(LAUNCHER["docker"]["run_options"]).replace("/dev/infiniband", device)  # Ray joins them so
+    words = subprocess.check_output(["bash", "-c", f"echo {options}"], text=True, timeout=30).split()
+    assert [word for word in words if word.startswith("--device")] == [f"--device={device}"] * has_rdma
+    assert {"--ulimit=memlock=-1", "--cap-add=IPC_LOCK"} <= set(words)
+    assert all(word.startswith("--") for word in words)
+
+
+def test_the_rayjob_asks_for_rdma_only_once_its_marks_are_removed():
+    assert "rdma" not in json.dumps(RAYJOB).lower()
+    enabled = yaml.safe_load(read("cluster/rayjob.yaml").replace("#RDMA ", ""))["spec"]["rayClusterSpec"]
+    [container] = enabled["workerGroupSpecs"][0]["template"]["spec"]["containers"]
+    assert [name for name in container["resources"]["limits"] if name.startswith("rdma/")]
+    assert container["securityContext"] == {"capabilities": {"add": ["IPC_LOCK"]}}
+
+
 def test_authentication_is_on_and_no_file_sets_a_token():
     assert LAUNCHER["auth_mode"] == CLUSTER["authOptions"]["mode"] == "token"
     variables = [variable for pod in PODS for variable in pod["containers"][0]["env"]]
@@ -143,6 +170,7 @@ STAND_INS = {
     "srun": """
         node=$(grep -o 'nodelist=[a-z]*' <<<"$*" | cut -d= -f2)
         [[ $node != "$BROKEN" ]] || exit 1
+        echo "$(ulimit -S -l) $(ulimit -H -l)" >"$STATE/memlock"
         [[ $node == "$UNREACHABLE" ]] || echo "$RAY_AUTH_MODE $RAY_AUTH_TOKEN" >"$STATE/joined-$node"
         echo $$ >>"$STATE/steps"
         exec "$REAL_SLEEP" 60""",
@@ -242,6 +270,13 @@ def test_slurm_runs_a_given_command_on_one_node_and_reports_its_failure(machine)
     assert machine.slurm("rloom", "sft", "--run_name", "two words", NODES="b", JOB_EXIT="1").wait(30) == 1
     assert len(machine.calls("srun")) == 1
     assert machine.calls("ray", "job", "submit")[0][-5:] == ["--", "rloom", "sft", "--run_name", "two words"]
+
+
+def test_slurm_lets_ray_pin_as_much_memory_as_the_node_allows(machine):
+    script = machine.start(["bash", "-c", f"ulimit -S -l 0; exec bash {SLURM}"], NODES="b", JOB_EXIT="0")
+    assert script.wait(30) == 0
+    soft, hard = machine.text("memlock").split()
+    assert soft == hard
 
 
 @pytest.mark.parametrize("warning", [signal.SIGUSR1, signal.SIGTERM])
