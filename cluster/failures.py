@@ -5,11 +5,17 @@ import re
 from ray import exceptions
 
 from rloom.errors import RunError, UserError, first_line
+from rloom.runs.recoveries import COLLECTIVE_ERROR, DEVICE_FAULT
 
 _COLOURS = re.compile(r"\x1b\[\d+m")
 _MEMORY = re.compile(r"OutOfMemoryError|^MemoryError|out of memory|can't allocate memory|CUBLAS_STATUS_ALLOC_FAILED")
-# A failed assertion on a GPU is a bug, and would fail again.
-_TRANSPORT = re.compile(r"gloo|NCCL|Dist\w*Error|CUDA error: (?!device-side assert)", re.IGNORECASE)
+_DEVICE = re.compile(r"CUDA (driver )?error|AcceleratorError|Triton Error \[CUDA\]|cuDNN error", re.IGNORECASE)
+_CERTAIN_TO_REPEAT = re.compile(r"device-side assert|no kernel image")
+_TRANSPORT = re.compile(r"gloo|NCCL|Dist\w*Error", re.IGNORECASE)
+_LOST_PEER = re.compile(
+    r"Dist(Network|Store)Error|connection|socket|broken pipe|timed out|timeout|remote process|ncclRemoteError|aborted",
+    re.IGNORECASE,
+)
 
 
 class WorkerError(RunError):
@@ -31,9 +37,21 @@ class Hang(Setback):
 
 
 class Disconnection(Setback):
-    """A collective or a device failed. Usually that is only the sign of another worker's death."""
+    """A collective failed. Usually that is only the sign of another worker's death."""
 
     kind = "disconnected"
+
+
+class CollectiveError(Disconnection):
+    """A collective failed, and not with the words of a lost connection. It is a bug if it comes again."""
+
+    kind = COLLECTIVE_ERROR
+
+
+class DeviceFault(Setback):
+    """An error from a GPU, which leaves its process of no use. It is a bug or a broken GPU if it comes again."""
+
+    kind = DEVICE_FAULT
 
 
 class NodeLoss(Setback):
@@ -60,9 +78,17 @@ def explained(error: exceptions.RayError, worker: object, role: str) -> Exceptio
         shortage = OutOfMemory(f"The worker {worker} ran out of memory. {gist}", role)
         shortage.trace = str(error)
         return shortage
-    if _TRANSPORT.search(gist) or isinstance(cause, exceptions.ObjectLostError | exceptions.RayActorError):
-        return Disconnection(f"The worker {worker} lost touch with its peers or its device. {gist}", role)
-    return WorkerError(f"The worker {worker} failed.\n{_COLOURS.sub('', str(error))}", role)
+    trace = _COLOURS.sub("", str(error))
+    if _DEVICE.search(gist):
+        if not _CERTAIN_TO_REPEAT.search(gist):
+            return DeviceFault(f"The worker {worker} had a fault on its GPU. {gist}\n{trace}", role)
+    elif isinstance(cause, exceptions.ObjectLostError | exceptions.RayActorError) or (
+        _TRANSPORT.search(gist) and _LOST_PEER.search(f"{gist} {cause}")  # NCCL gives the reason in later lines
+    ):
+        return Disconnection(f"The worker {worker} lost touch with its peers. {gist}", role)
+    elif _TRANSPORT.search(gist):
+        return CollectiveError(f"The worker {worker} failed in a collective. {gist}\n{trace}", role)
+    return WorkerError(f"The worker {worker} failed.\n{trace}", role)
 
 
 def _death(error: exceptions.RayError, worker: object, role: str) -> WorkerError:

@@ -1,7 +1,10 @@
 """The decisions behind recovery, without Ray."""
 
 import pytest
+import torch
+from ray.exceptions import RayTaskError
 
+from cluster.failures import explained
 from cluster.placement import Request, Supply, plan_placement
 from cluster.shrinking import Bounds, shrunk
 from cluster.vigil import Vigil
@@ -62,3 +65,67 @@ def test_only_restarts_that_get_no_further_count_towards_the_bound(tmp_path):
     with pytest.raises(RunError, match=r"It died.\n2 restarts"):
         recoveries.failed("died", "policy", "It died.", 4)
     assert [row.get("steps_lost") for row in tiny.read_jsonl(tmp_path / "recoveries.jsonl")] == [3, 1, 4, 5, 6, 6, None]
+
+
+ILLEGAL_ACCESS = torch.AcceleratorError("CUDA error: an illegal memory access was encountered\nCUDA kernel errors ...")
+NCCL_ERROR = "NCCL error in: NCCLUtils.cpp:93, {}, NCCL version 2.28.9\n{}"
+
+
+def failure_from(cause):
+    trace = f'Traceback (most recent call last):\n  File "model.py", line 7, in forward\n{cause}'
+    return explained(RayTaskError("update", trace, cause), "policy rank 1", "policy")
+
+
+@pytest.mark.parametrize(
+    ("cause", "kind"),
+    [
+        (ILLEGAL_ACCESS, "device fault"),
+        (RuntimeError("CUDA error: uncorrectable ECC error encountered"), "device fault"),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasGemmEx`"), "device fault"),
+        (RuntimeError("Triton Error [CUDA]: misaligned address"), "device fault"),
+        (torch.distributed.DistBackendError(NCCL_ERROR.format("unhandled cuda error", "")), "device fault"),
+        (torch.distributed.DistBackendError(NCCL_ERROR.format("invalid usage", "Duplicate GPU")), "collective error"),
+        (torch.AcceleratorError("CUDA error: no kernel image is available for execution on the device"), None),
+        (torch.AcceleratorError("CUDA error: device-side assert triggered"), None),
+    ],
+)
+def test_an_error_of_a_gpu_or_a_collective_keeps_its_traceback_and_is_no_lost_peer(cause, kind):
+    failure = failure_from(cause)
+    assert getattr(failure, "kind", None) == kind  # None is not retried
+    assert "policy rank 1" in str(failure)
+    assert "line 7, in forward" in str(failure)
+
+
+@pytest.mark.parametrize(
+    "cause",
+    [
+        RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:4242"),
+        RuntimeError("[gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 3600000ms for recv operation"),
+        torch.distributed.DistBackendError("NCCL communicator was aborted on rank 0."),
+        torch.distributed.DistBackendError(NCCL_ERROR.format("unhandled system error", "Connection reset by peer")),
+        torch.distributed.DistBackendError(NCCL_ERROR.format("remote process exited or there was a network error", "")),
+        torch.distributed.DistNetworkError("Failed to recv, got 0 bytes."),
+    ],
+)
+def test_a_lost_peer_gets_every_restart(tmp_path, cause):
+    failure, recoveries = failure_from(cause), Recoveries(RunFolder(tmp_path), most=5)
+    assert failure.kind == "disconnected"
+    for _ in range(5):
+        recoveries.failed(failure.kind, failure.role, str(failure), 3)
+    with pytest.raises(RunError, match="5 restarts"):
+        recoveries.failed(failure.kind, failure.role, str(failure), 3)
+
+
+def test_a_device_fault_stops_the_run_if_it_comes_again_before_the_run_gets_further(tmp_path, caplog):
+    failure, recoveries = failure_from(ILLEGAL_ACCESS), Recoveries(RunFolder(tmp_path), most=5)
+    for steps_learned in (3, 9):
+        recoveries.failed(failure.kind, failure.role, str(failure), steps_learned)
+        recoveries.recovered(0)
+    assert "line 7, in forward" in caplog.text
+    recoveries.failed("died", "reward", "It died.", 4)
+    with pytest.raises(RunError, match=r"(?s)illegal memory access.*in forward.*came again.*CUDA_LAUNCH_BLOCKING"):
+        recoveries.failed(failure.kind, failure.role, str(failure), 9)
+    rows = tiny.read_jsonl(tmp_path / "recoveries.jsonl")
+    assert [row["recovered"] for row in rows] == [True, True, False, False]
+    assert "\n" not in rows[0]["cause"]
+    assert "in forward" in rows[0]["traceback"]
