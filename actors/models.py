@@ -8,7 +8,7 @@ from cluster.group import Pending, WorkerGroup
 from cluster.worker import WorkerInfo
 from rloom.config.roles import Hardware
 from rloom.config.schema import JobConfig
-from rloom.errors import RunError, UserError
+from rloom.errors import RunError
 
 log = logging.getLogger("rloom.roles")
 
@@ -54,8 +54,5 @@ class ModelRoles:
 def hardware_of(name: str, group: WorkerGroup) -> Hardware:
     abilities = group.call("abilities").get()
     if any(rank.unusable_gpu for rank in abilities):
-        if any(rank.cuda for rank in abilities):
-            lacking = next(info for info, rank in zip(group.infos, abilities, strict=True) if not rank.cuda)
-            raise UserError(f"Torch cannot use the GPU of the worker {lacking}. Check that node's driver and torch.")
-        log.warning("Torch cannot use the GPUs that Ray gave the %s, so it runs on the CPU. Is it a CUDA build?", name)
+        log.warning("The GPUs that Ray gave the %s are only logical ones, so it runs on the CPU.", name)
     return Hardware(len(group), all(rank.cuda for rank in abilities), all(rank.bfloat16 for rank in abilities))

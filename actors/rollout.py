@@ -9,9 +9,10 @@ from typing import Any
 
 import ray
 
-from cluster.checks import wait_for_collective
+from cluster.channels import connect_channel
 from cluster.failures import Setback
 from cluster.group import Pending, WorkerGroup
+from cluster.worker import Transport
 from rloom.config.rloo import RlooConfig
 from rloom.errors import RunError
 from rloom.records import Group, Prompt, deal, join_shards
@@ -95,15 +96,11 @@ class Dedicated:
         for order in self._orders.values():
             order.queued.clear()
         samplers.call("follow", *policy.call_rank(0, "manifest").get()).get()
-        members = [policy.infos[0], *samplers.infos]
-        # NCCL allows one rank to a GPU, and one version of itself to a group.
-        on_gpus = len({(info.node, info.device) for info in members if info.device.startswith("cuda")}) == len(members)
-        on_gpus = on_gpus and len(set((policy.call_rank(0, "nccl_version") + samplers.call("nccl_version")).get())) == 1
-        self._uses_nccl = on_gpus
-        log.info("Weights reach the samplers through %s.", "NCCL" if on_gpus else "host memory")
-        [place], size = policy.call_rank(0, "open_rendezvous").get(), len(members)
-        sender = policy.call_rank(0, "open_channel", place, 0, size, on_gpus)
-        wait_for_collective(sender + samplers.call_each("open_channel", lambda rank: (place, rank + 1, size, on_gpus)))
+        transports = connect_channel(policy, samplers, host_only=self._config.rollout.weight_sync == "host")
+        self._uses_nccl = Transport.NCCL in transports.by_receiver
+        for reason in transports.fallbacks:
+            log.warning("%s", reason)
+        log.info("Weights reach the samplers through %s.", transports)
 
     def parts(self, step: int, prompts_of: PromptsOf) -> Iterator[Rollout]:
         """Call this for each step in turn, once the one before has been learned."""
@@ -165,6 +162,7 @@ class Dedicated:
     def _send_weights(self, version: int) -> None:
         if self._delivered == version and not self._sleeps:
             return
+        self._samplers.ping()  # a death that is first noticed in a transfer by NCCL costs the policy its workers too
         sending = self._policy.call("send_weights", version, self.outlasts_updates)
         try:
             checksums = (sending + self._samplers.call("receive_weights", version)).get()
@@ -174,7 +172,10 @@ class Dedicated:
             raise
         for sampler, received in zip(self._samplers.infos, checksums[len(self._policy) :], strict=True):
             if received != checksums[0]:  # importance weights would hide it
-                raise RunError(f"The worker {sampler} has other weights than the policy sent.")
+                raise RunError(
+                    f"The worker {sampler} has other weights than the policy sent. "
+                    "If they went by NCCL or CUDA IPC, set `rollout.weight_sync: host`."
+                )
         self._delivered = version
 
     def _queue(self, order: _Order) -> None:

@@ -34,6 +34,20 @@ def _compare(found: Mapping[WorkerInfo, Any], ours: Mapping[str, str | None], ow
             raise UserError(f"The node {info.node} has other libraries than {owner}: {listed}. Install the same.")
 
 
+def check_gpus(group: WorkerGroup) -> None:
+    """Call it before the ranks join: one that had fallen back to the CPU would leave the others waiting."""
+    abilities = dict(zip(group.infos, group.call("abilities").get(), strict=True))
+    for info, rank in abilities.items():
+        if rank.gpu_fault:
+            raise UserError(f"Torch cannot use the GPU of the worker {info}. {rank.gpu_fault}")
+    lacking = [info for info, rank in abilities.items() if not rank.cuda]
+    if 0 < len(lacking) < len(abilities):
+        raise UserError(
+            f"Ray gave the worker {lacking[0]} a GPU, but that node shows no NVIDIA GPU, as the role's others do. "
+            "Give its container the GPU and the driver, or start it without `--num-gpus`."
+        )
+
+
 def check_shared_folder(groups: Iterable[WorkerGroup], file: "Path | UPath") -> None:
     """`file` is one that the coordinator has just written."""
     for info, can_write in _on_each_node(groups, "can_write_beside", file).items():

@@ -149,6 +149,10 @@ class WorkerGroup:
         self.take_on([])
         notices.forget(self._prefix)
 
+    def ping(self) -> None:
+        """Wait until every worker has finished its calls and answers. Raises the death of any."""
+        Pending([member.actor.describe.remote() for member in self.members], self.members).get()
+
     def call(self, method: str, *arguments: Any) -> Pending:
         """The same call on every rank. Ray hands a rank the value behind an argument that is a reference."""
         return self.call_each(method, lambda rank: arguments)

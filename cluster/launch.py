@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -14,9 +14,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cluster.autoscaling import Patience, wait_for
 from cluster.calls import CallLog
-from cluster.checks import check_own_versions, check_versions, wait_for_collective
+from cluster.checks import check_gpus, check_own_versions, check_versions, wait_for_collective
 from cluster.failures import NodeLoss
 from cluster.group import CallTimeout, Pending, WorkerGroup
+from cluster.nodes import wait_for_exit
 from cluster.placement import Plan, Seat, by_node
 from cluster.shrinking import Bounds, shrunk
 from cluster.survey import free_supply
@@ -79,8 +80,8 @@ class Crew:
         """New actors for these roles, in the seats of any old ones. A survivor's process group would be of no use."""
         self.check_nodes()
         groups = [group for role, group in self.groups.items() if role in roles]
+        self._dismiss(groups)
         for group in groups:
-            group.dismiss()
             seats = self._seats[group.role]
             group.take_on([self._actor(group.role, seat, rank, len(seats)) for rank, seat in enumerate(seats)])
         for group in groups:
@@ -89,8 +90,10 @@ class Crew:
         check_versions(group for group in groups if group.role not in self._environments)
         for group in (group for group in groups if group.role in self._environments):
             check_own_versions(group)
-        joining = [self._join(group) for group in groups if issubclass(self._classes[group.role], TorchWorker)]
-        wait_for_collective(sum(joining, Pending([], [])))
+        torch_groups = [group for group in groups if issubclass(self._classes[group.role], TorchWorker)]
+        for group in torch_groups:
+            check_gpus(group)
+        wait_for_collective(sum(map(self._join, torch_groups), Pending([], [])))
 
     def check_nodes(self) -> None:
         if lost := [node for node in ray.nodes() if node["NodeID"] in self._nodes and not node["Alive"]]:
@@ -114,11 +117,21 @@ class Crew:
         log.warning("The cluster has not grown back, so the job goes on with these workers: %s.", counts)
 
     def release(self) -> None:
-        for group in self.groups.values():
+        try:
+            self._dismiss(self.groups.values())
+        finally:
+            if self._reservation is not None:
+                remove_placement_group(self._reservation)
+                self._reservation = None
+
+    def _dismiss(self, groups: Collection[WorkerGroup]) -> None:
+        """Kill these workers, and wait until their memory is free for the next."""
+        pids = defaultdict(list)
+        for group in groups:
+            for info in group.infos:
+                pids[self._nodes[self._seats[group.role][info.rank].bundle]].append(info.pid)
             group.dismiss()
-        if self._reservation is not None:
-            remove_placement_group(self._reservation)
-            self._reservation = None
+        wait_for_exit(pids)
 
     def _actor(self, role: str, seat: Seat, rank: int, size: int) -> ray.actor.ActorHandle:
         assert self._reservation is not None

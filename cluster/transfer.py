@@ -1,49 +1,35 @@
-"""Sending tensors from one actor to several others, over a collective group of their own.
-
-The actors each have a default group already, with their role's other ranks. Ray's collectives cannot be set up beside
-that, and its object store carries tensors at a fraction of the speed.
-"""
+"""Sending tensors from one actor to several others, as a stream of bytes with a checksum."""
 
 import zlib
-from collections.abc import Iterable, Iterator
-from datetime import timedelta
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+
+from cluster.transports import Link
+from rloom.errors import RunError
 
 BUCKET_BYTES = 2**27
 _MARKED_BYTES = 256
+_BLOCK_BYTES = 2**16
 
 
 class Channel:
-    """Rank 0 sends. Tensors flow through one bucket as a stream of bytes, so neither side needs room for more."""
+    """Tensors flow through one bucket, so neither side needs room for more.
 
-    def __init__(self, store: Any, rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
-        self._device = device
+    The sender has a link for each transport in use, and a receiver has one.
+    """
+
+    def __init__(self, links: Mapping[str, Link]) -> None:
+        self.links = links
         self.checksum = 0  # of what the last transfer sent, or left in the tensors
-        if device.type == "cuda":
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = timeout
-            self._group: Any = dist.ProcessGroupNCCL(store, rank, size, options)
-        else:
-            self._group = dist.ProcessGroupGloo(store, rank, size, timeout)
-
-    def close(self) -> None:
-        """Without waiting for the others, who may be dead."""
-        if self._device.type == "cuda":
-            self._group.abort()
-
-    def greet(self) -> None:
-        """NCCL connects only at its first collective."""
-        self._broadcast(torch.zeros(1, device=self._device))
 
     def send(self, tensors: Iterable[Tensor], size: int, most: int = BUCKET_BYTES) -> None:
         """`size` is their bytes in all. Each is read before the next is asked for, so they may exist one at a time."""
-        bucket, filled, marks = self._bucket(size, most), 0, []
+        bucket, filled, marks = self._start(size, most), 0, []
         for tensor in tensors:
             rest = tensor.detach().reshape(-1).view(torch.uint8)
+            _check_fits(rest, size)
             marks.append(_mark(rest))
             while count := min(len(rest), len(bucket) - filled):
                 bucket[filled : filled + count] = rest[:count]
@@ -51,14 +37,15 @@ class Channel:
                 if filled == len(bucket) or not size:
                     self._broadcast(bucket[:filled])
                     filled = 0
-        self.checksum = _checksum(marks)
+        self._finish(marks, size)
 
     def receive(self, tensors: Iterable[Tensor], size: int, most: int = BUCKET_BYTES) -> Iterator[Tensor]:
         """Fills tensors like those that are sent, in the same order, and yields each once it is whole."""
-        bucket, marks = self._bucket(size, most), []
+        bucket, marks = self._start(size, most), []
         unread = bucket[:0]
         for tensor in tensors:
             whole = rest = tensor.detach().view(-1).view(torch.uint8)
+            _check_fits(whole, size + len(unread))
             while len(rest):
                 if not len(unread):
                     unread = self._broadcast(bucket[:size])
@@ -68,18 +55,33 @@ class Channel:
                 rest, unread = rest[count:], unread[count:]
             marks.append(_mark(whole))
             yield tensor
-        self.checksum = _checksum(marks)
+        self._finish(marks, size + len(unread))
 
-    def _bucket(self, size: int, most: int) -> Tensor:
-        return torch.empty(min(size, most), dtype=torch.uint8, device=self._device)
+    def _start(self, size: int, most: int) -> Tensor:
+        self.checksum = 0
+        devices = [link.device for link in self.links.values()]
+        device = next((device for device in devices if device.type != "cpu"), devices[0])
+        return torch.empty(min(size, most), dtype=torch.uint8, device=device)
 
     def _broadcast(self, bucket: Tensor) -> Tensor:
-        self._group.broadcast(bucket, 0).wait()
-        if bucket.is_cuda:
-            # `wait` only orders streams. Two NCCL groups with work in flight on one GPU can deadlock, and ZeRO-3
-            # gathers the next tensor in another.
-            torch.cuda.current_stream().synchronize()
+        for link in self.links.values():
+            link.broadcast(bucket)
+        self._add_to_checksum(_block_sums(bucket))
         return bucket
+
+    def _finish(self, marks: list[Tensor], left: int) -> None:
+        """The buckets' sums cover the transport, and the tensors' marks the way into and out of the buckets."""
+        if left:
+            raise RunError(f"The tensors of a transfer have {left} bytes fewer than was announced.")
+        self._add_to_checksum(torch.cat([mark.to(marks[0].device) for mark in marks]))
+
+    def _add_to_checksum(self, flat: Tensor) -> None:
+        self.checksum = zlib.crc32(flat.cpu().numpy().tobytes(), self.checksum)
+
+
+def _check_fits(flat: Tensor, left: int) -> None:
+    if len(flat) > left:
+        raise RunError("The tensors of a transfer have more bytes than was announced.")
 
 
 def _mark(flat: Tensor) -> Tensor:
@@ -87,5 +89,8 @@ def _mark(flat: Tensor) -> Tensor:
     return flat[:: len(flat) // _MARKED_BYTES | 1].clone()
 
 
-def _checksum(marks: list[Tensor]) -> int:
-    return zlib.crc32(torch.cat([mark.to(marks[0].device) for mark in marks]).cpu().numpy().tobytes())
+def _block_sums(bucket: Tensor) -> Tensor:
+    """A digest of every byte, small enough to leave the GPU. Integer sums wrap alike on any device and in any order."""
+    whole = len(bucket) - len(bucket) % _BLOCK_BYTES
+    sums = bucket[:whole].view(torch.int64).view(-1, _BLOCK_BYTES // 8).sum(1)
+    return torch.cat([sums.view(torch.uint8), bucket[whole:]])

@@ -6,13 +6,14 @@ Torch is imported late, since the environment has to be set first, and since the
 import gc
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from enum import StrEnum
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import psutil
 import ray
@@ -20,8 +21,9 @@ import ray
 from cluster.activity import Activity
 from cluster.heartbeat import Heartbeat
 from cluster.rendezvous import Host, Rendezvous, use_interface_of
-from rloom import __version__, fast_paths
-from rloom.allocator import keep_freed_memory
+from rloom import __version__, fast_paths, gpus
+from rloom.allocator import keep_freed_memory, limit_pinned_rounding
+from rloom.errors import RunError
 from rloom.runs import stores
 
 if TYPE_CHECKING:
@@ -32,7 +34,12 @@ if TYPE_CHECKING:
 
 # Ranks wait for each other through a whole rollout or a model's download.
 _COLLECTIVE_TIMEOUT = timedelta(hours=1)
-_FORWARDED = ("HF_", "NCCL_", "TORCH_NCCL_", "WANDB_", "MLFLOW_", "COMET_", "VLLM_", *stores.STORE_ENVIRONMENT)
+# Not all of CUDA_*: which GPUs there are, and where the toolkit is, differs from node to node.
+_FORWARDED = (
+    *("HF_", "WANDB_", "MLFLOW_", "COMET_", *stores.STORE_ENVIRONMENT),
+    *("PYTORCH_", "TORCH_", "TORCHINDUCTOR_", "TORCHDYNAMO_", "TRITON_", "VLLM_", "NCCL_", "CUBLAS_"),
+    *("CUDA_LAUNCH_BLOCKING", "CUDA_MODULE_LOADING", "CUDA_DEVICE_MAX_CONNECTIONS"),
+)
 _LIBRARIES = ("torch", "transformers", "tokenizers", "deepspeed", "peft", "trl", "numpy", "pydantic")
 
 
@@ -52,7 +59,16 @@ class WorkerInfo:
 class Abilities:
     cuda: bool
     bfloat16: bool
-    unusable_gpu: bool  # Ray gave the worker a GPU that torch cannot see
+    unusable_gpu: bool  # Ray gave the worker a GPU, and it runs on the CPU
+    gpu_fault: str | None = None  # why, if the node really has a GPU
+
+
+class Transport(StrEnum):
+    """A way for a channel to reach a receiver."""
+
+    NCCL = "NCCL"
+    IPC = "CUDA IPC"
+    HOST = "host memory"
 
 
 def forwarded_environment() -> dict[str, str]:
@@ -114,6 +130,7 @@ class Worker:
 class TorchWorker(Worker):
     ranks: "Ranks"
     channel: "Channel"
+    caches_pinned_memory: ClassVar[bool] = False  # for a worker that pins large buffers anew at every step
 
     def __init__(self, role: str, rank: int, size: int, environment: Mapping[str, str]) -> None:
         super().__init__(role, rank, size, environment)
@@ -121,6 +138,8 @@ class TorchWorker(Worker):
         if not self._gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
             keep_freed_memory()
+        elif not self.caches_pinned_memory:
+            limit_pinned_rounding(metadata.version("torch"))
         # Roles that share cores would otherwise spin on them while they wait for a thread that has none.
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
         gc.disable()  # it would take a fifth of the imports' time, and later go through their objects again and again
@@ -131,12 +150,12 @@ class TorchWorker(Worker):
         gc.enable()
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self._cuda = bool(self._gpus) and torch.cuda.is_available()
+        self._cuda, self._gpu_fault = _try_gpu() if self._gpus else (False, None)
+        # Left to itself, DeepSpeed would pick MPS on a Mac, and obey a setting that was meant for its installation.
+        os.environ["DS_ACCELERATOR"] = "cuda" if self._cuda else "cpu"
         if self._cuda:
             torch.cuda.set_device(0)  # Ray shows the actor only its own GPU
             torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new shape, and ours keep changing
-        else:
-            os.environ["DS_ACCELERATOR"] = "cpu"  # on a Mac, DeepSpeed would pick MPS
         self._activity = Activity(self._cuda)
 
     def _has_moved(self) -> bool:
@@ -146,7 +165,7 @@ class TorchWorker(Worker):
         import torch
 
         bfloat16 = self._cuda and torch.cuda.is_bf16_supported(including_emulation=False)
-        return Abilities(self._cuda, bfloat16, bool(self._gpus) and not self._cuda)
+        return Abilities(self._cuda, bfloat16, bool(self._gpus) and not self._cuda, self._gpu_fault)
 
     def free_gpu_memory(self) -> int | None:
         """In bytes, with what torch has only cached. None for a worker on the CPU."""
@@ -157,10 +176,10 @@ class TorchWorker(Worker):
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info()[0]
 
-    def nccl_version(self) -> object:
+    def nccl_version(self) -> str:
         import torch
 
-        return torch.cuda.nccl.version()
+        return ".".join(map(str, torch.cuda.nccl.version()))
 
     def open_rendezvous(self) -> Rendezvous:
         self._host = Host(ray.util.get_node_ip_address())
@@ -190,18 +209,36 @@ class TorchWorker(Worker):
         dist.all_reduce(count)
         assert count.item() == self._size
 
-    def open_channel(self, rendezvous: Rendezvous, rank: int, size: int, on_gpus: bool) -> None:
-        """Join a group across roles. Its rank 0 has opened the rendezvous."""
-        import torch
+    def open_channel(
+        self, rendezvous: Rendezvous, rank: int, size: int, transport: Transport, keep: Collection[Transport]
+    ) -> str | None:
+        """Make a new `channel` of a link across roles and the old links to `keep`. Returns why its trial failed.
 
+        The link's rank 0 has opened the rendezvous.
+        """
+        from cluster import transports
         from cluster.transfer import Channel
 
-        if hasattr(self, "channel"):
-            self.channel.close()
-        store = rendezvous.store(size, self._host if rank == 0 else None, _COLLECTIVE_TIMEOUT)
-        device = self.ranks.device if on_gpus else torch.device("cpu")
-        self.channel = Channel(store, rank, size, device, _COLLECTIVE_TIMEOUT)
-        self.channel.greet()
+        links = dict(self.channel.links) if hasattr(self, "channel") else {}
+        for name in [name for name in links if name not in keep]:
+            transports.close_link(links.pop(name))
+        kinds = {
+            Transport.NCCL: transports.NcclLink,
+            Transport.IPC: transports.IpcLink,
+            Transport.HOST: transports.HostLink,
+        }
+
+        def connect() -> transports.Link:
+            store = rendezvous.store(size, self._host if rank == 0 else None, _COLLECTIVE_TIMEOUT)
+            return kinds[transport](store, rank, size, self.ranks.device, _COLLECTIVE_TIMEOUT)
+
+        try:
+            links[transport] = transports.open_link(connect, sends=rank == 0)
+        except RunError as failure:
+            return str(failure)
+        finally:
+            self.channel = Channel(links)
+        return None
 
     @contextmanager
     def taking_turn(self) -> Iterator[None]:
@@ -218,6 +255,18 @@ class TorchWorker(Worker):
         if not self._gpus:
             return "cpu"
         return f"cuda:{self._gpus[0]}" if self._cuda else f"cpu (logical GPU {self._gpus[0]})"
+
+
+def _try_gpu() -> tuple[bool, str | None]:
+    """Whether torch can use the GPU that Ray gave this worker. If not, why, unless that GPU is only a logical one."""
+    import torch
+
+    if gpus.gpus_are_hidden():  # Ray takes CUDA_VISIBLE_DEVICES=-1 for one GPU
+        return False, None
+    if (error := gpus.torch_cuda_error()) is None:
+        return True, None
+    node = gpus.probe_node()
+    return False, gpus.explain_unusable_gpu(node, error) if node.has_gpu or torch.cuda.is_available() else None
 
 
 def _node_cores() -> int:

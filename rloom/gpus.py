@@ -17,7 +17,7 @@ from rloom.errors import first_line
 
 _NVML = "libnvidia-ml.so.1"
 _NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
-_ASK_FOR_THE_CPU = "To use the CPU instead, start the job or its Ray node with an empty CUDA_VISIBLE_DEVICES."
+_ASK_FOR_THE_CPU = "To use the CPU instead, set CUDA_VISIBLE_DEVICES to nothing there, or set `gpus_per_worker: 0`."
 
 
 @dataclass(frozen=True)
