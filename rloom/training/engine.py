@@ -13,6 +13,7 @@ from rloom.errors import RunError
 from rloom.training import zero
 from rloom.training.masters import Master
 from rloom.training.optimizer import build_optimizer, build_schedule, trained_parameters
+from rloom.training.overlap import overlaps_comm
 from rloom.training.ranks import Ranks
 
 
@@ -28,7 +29,7 @@ class Engine:
         if optimizer is None and self.stage != 3:
             module.to(ranks.device)  # a frozen replica has nothing for DeepSpeed to do
             return
-        config = zero.zero_config(role, dtype, ranks.device)
+        config = zero.zero_config(role, dtype, ranks.device, overlaps_comm(role, dtype, ranks))
         self._deepspeed, *_ = zero.import_deepspeed().initialize(model=module, optimizer=optimizer, config=config)
 
     def __call__(self, **inputs: Any) -> Any:

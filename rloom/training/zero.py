@@ -29,11 +29,11 @@ def import_deepspeed() -> Any:
     return deepspeed
 
 
-def zero_config(role: Role, dtype: str, device: torch.device) -> dict[str, Any]:
+def zero_config(role: Role, dtype: str, device: torch.device, overlap_comm: bool = False) -> dict[str, Any]:
     host = {"device": "cpu", "pin_memory": device.type == "cuda"}
     zero: dict[str, Any] = {
         "stage": role.zero_stage,
-        "overlap_comm": False,  # most stages refuse it together with unmanaged accumulation
+        "overlap_comm": overlap_comm,  # stages 0 and 1 refuse it together with unmanaged accumulation
         "reduce_bucket_size": BUCKET_ELEMENTS,
         "allgather_bucket_size": BUCKET_ELEMENTS,
         "stage3_param_persistence_threshold": 0 if device.type == "cpu" else 10_000,
