@@ -38,6 +38,7 @@ class TrainedRoles(ModelRoles):
         self.trained = groups[trained]
         self._unloaded, self._broken = set(self._models), set[str]()
         self._has_lost_a_node = False
+        self._may_checkpoint = config.gradient_checkpointing is None and self.hardware[trained].cuda
         self.steps_learned = 0
 
     @contextmanager
@@ -131,7 +132,11 @@ class TrainedRoles(ModelRoles):
     def _lighten(self, shortage: OutOfMemory) -> str:
         budget = max(1, self.config.token_budget // 2)
         self._change(max_tokens_per_microbatch=budget)
-        return f"`max_tokens_per_microbatch` is halved to {budget}."
+        remedy = f"`max_tokens_per_microbatch` is halved to {budget}."
+        if shortage.role == self.trained.role and self._may_checkpoint and not self.config.gradient_checkpointing:
+            self._change(gradient_checkpointing=True)  # no budget cuts a single long sequence
+            remedy += " `gradient_checkpointing` is turned on."
+        return remedy
 
     def _change(self, **settings: Any) -> None:
         self.config = self.config.model_copy(update=settings)

@@ -14,7 +14,7 @@ from rloom.classifiers.routing import choose_route
 from rloom.records import RewardInput, TokenIds
 from rloom.training import microbatches
 from rloom.training.engine import Engine
-from rloom.training.microbatches import Footprint
+from rloom.training.microbatches import Footprint, MicrobatchSplitter
 
 Rows = Sequence[Sequence[RewardInput]]
 # The texts of one row that go through the model together: all of them, unless they exceed the budget.
@@ -45,6 +45,7 @@ class HostedClassifier:
         read_out: Callable[[Tensor], Tensor] = first_output,
     ) -> None:
         self.module, self._engine, self._budget, self._read_out = module, engine, budget, read_out
+        self._splitter = MicrobatchSplitter[Piece](microbatches.halves)
         self.slow_route = choose_route(module, engine, longest, engine.ranks.device)
 
     def plan(self, rows: Rows) -> Work:
@@ -84,9 +85,13 @@ class HostedClassifier:
         """This rank's share of the texts' scores. The others hold 0, so shares add up."""
         work = self.plan(rows)
         scores = np.zeros(len(work.texts))
-        for microbatch in work.microbatches:
+
+        def record(microbatch: list[Piece]) -> None:
             numbers, values = self.forward(work, microbatch)
             scores[numbers] = values.cpu().numpy()
+
+        for microbatch in work.microbatches:
+            self._splitter.run(microbatch, record, can_retry=self._engine.stage != 3)
         return scores[work.twins]
 
     def _runs(self, texts: list[TokenIds]) -> list[list[int]]:

@@ -14,7 +14,7 @@ from rloom.models.routing import choose_route
 from rloom.records import Group, PerSample, SampleMask
 from rloom.training import microbatches
 from rloom.training.engine import Engine
-from rloom.training.microbatches import Footprint
+from rloom.training.microbatches import Footprint, MicrobatchSplitter
 
 # What a rank runs, at zero weight, to stay in step with the others.
 _FILLER = Row(np.zeros(1, np.int32), [np.zeros(2, np.int32)])
@@ -26,6 +26,9 @@ class Piece:
 
     group: int
     samples: list[int]
+
+    def halves(self) -> list["Piece"]:
+        return [Piece(self.group, half) for half in microbatches.halves(self.samples)]
 
 
 Microbatch = list[Piece]
@@ -74,7 +77,7 @@ class Measures:
 class HostedModel:
     def __init__(self, model: CausalLM, engine: Engine, budget: int, longest: int) -> None:
         self.model, self.engine = model, engine
-        self._budget = budget
+        self._budget, self._splitter = budget, MicrobatchSplitter(Piece.halves)
         self.slow_route = choose_route(model, engine, longest, engine.ranks.device)
 
     def pieces(self, groups: Sequence[Group], selected: SampleMask) -> list[Piece]:
@@ -127,12 +130,24 @@ class HostedModel:
 
     @torch.no_grad()
     def measure(
-        self, groups: Sequence[Group], selected: SampleMask, entropy: bool = False, weigh: Weigh | None = None
+        self,
+        groups: Sequence[Group],
+        selected: SampleMask,
+        entropy: bool = False,
+        weigh: Weigh | None = None,
+        may_split: bool = True,
     ) -> Measures:
-        """This rank's share of the selected samples, without gradients."""
+        """This rank's share of the selected samples, without gradients.
+
+        If it `may_split`, a micro-batch that runs out of memory is tried again in halves.
+        """
         measures = Measures.zeros(selected.shape)
-        for microbatch in self.microbatches(groups, selected):
+
+        def record(microbatch: Microbatch) -> None:
             measures.record(microbatch, self.forward(groups, microbatch, entropy, weigh))
+
+        for microbatch in self.microbatches(groups, selected):
+            self._splitter.run(microbatch, record, can_retry=may_split and self.engine.stage != 3)
         return measures
 
 

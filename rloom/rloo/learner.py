@@ -106,7 +106,9 @@ class Learner:
         return rollout.trained & np.array([[pieces[group] > 1] for group in range(len(rollout.groups))])
 
     def _measure(self, rollout: _Rollout, masks: Sequence[SampleMask]) -> Measures:
-        shares = [self._model.measure(rollout.groups, mask, True, rollout.weigh).values for mask in masks]
+        """Never split further than the training passes are, whose rounding it must share."""
+        measure = partial(self._model.measure, rollout.groups, entropy=True, weigh=rollout.weigh, may_split=False)
+        shares = [measure(mask).values for mask in masks]
         return Measures(self._engine.ranks.sum(np.sum(shares, axis=0)))
 
     def _accumulate(self, rollout: _Rollout, part: SampleMask, size: int, old: Measures, early: SampleMask) -> Measures:

@@ -1,11 +1,19 @@
 """Cutting work into micro-batches and dealing them to ranks. Every rank computes the same plan for itself."""
 
 import heapq
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+
+log = logging.getLogger(__name__)
 
 _CPU_TOKENS = 1280
+
+Piece = TypeVar("Piece")
 
 
 @dataclass(frozen=True)
@@ -89,3 +97,40 @@ def runs_within(sizes: Sequence[int], room: int) -> list[list[int]]:
         runs[-1].append(index)
         used += size
     return runs
+
+
+class MicrobatchSplitter(Generic[Piece]):
+    """Runs a micro-batch in halves if the GPU runs out of memory, and all later ones too.
+
+    That is safe only without gradients and below stage 3. There a failed pass leaves nothing behind, and no other rank
+    counts the passes. The plan, which all ranks share, stays as it is.
+    """
+
+    def __init__(self, halves_of: Callable[[Piece], Sequence[Piece]]) -> None:
+        """`halves_of` may give an empty list for a piece that cannot be cut."""
+        self._halves_of, self._halvings = halves_of, 0
+
+    def run(self, microbatch: list[Piece], forward: Callable[[list[Piece]], None], can_retry: bool) -> None:
+        if not can_retry:
+            forward(microbatch)
+            return
+        waiting = [(microbatch, 0)]
+        while waiting:
+            batch, halvings = waiting.pop()
+            smaller = [[half] for half in self._halves_of(batch[0])] if len(batch) == 1 else halves(batch)
+            if smaller and halvings < self._halvings:
+                waiting += [(half, halvings + 1) for half in smaller]
+                continue
+            try:
+                forward(batch)
+            except torch.OutOfMemoryError:
+                if not smaller:
+                    raise
+                self._halvings = halvings + 1
+                waiting.append((batch, halvings))
+                log.warning("A pass ran out of memory, so each micro-batch now runs in %d parts.", 2**self._halvings)
+
+
+def halves(items: list[Piece]) -> list[list[Piece]]:
+    """Two lists of like length, or none if there are too few items."""
+    return [items[::2], items[1::2]] if len(items) > 1 else []
