@@ -27,9 +27,12 @@ class PolicyActor(TrainedActor):
         self.trainee = self._policy = Policy(setup, self.ranks)
         return self._policy.model.slow_route
 
-    def sample(self, prompts: list[Prompt], samples: int, stream: Stream) -> list[Group]:
+    def sample(self, prompts: list[Prompt], samples: int, stream: Stream, part: int, parts: int) -> list[Group]:
+        """One of the `parts` of this rank's groups. Ask for each in turn, with no other call between them."""
         with self.taking_turn():
-            return [replace(group, version=self._version) for group in self._policy.sample(prompts, samples, stream)]
+            if part == 0:
+                self._parts = self._policy.sample_in_parts(prompts, samples, stream, parts)
+            return [replace(group, version=self._version) for group in next(self._parts)]
 
     def logprobs(self, *shards: list[Group]) -> PerSample:
         with self.taking_turn():

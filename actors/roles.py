@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from actors.colocated import ColocatedRollout
 from actors.policy import PolicyActor
 from actors.reference import ReferenceActor
 from actors.reward import FunctionActor, RewardActor
-from actors.rollout import Dedicated, InPlace, Rollout
+from actors.rollout import Dedicated, Rollout
 from actors.sampler import RolloutActor
 from actors.scoring import Rewards
 from actors.starting import Workers, start_roles
@@ -36,13 +37,14 @@ _ACTORS = {
     "reward_funcs": FunctionActor,
     "eval_reward_funcs": FunctionActor,
 }
+_SCORING_ROLES = ("reference", "reward", "reward_funcs")
 _IN_FLIGHT = "rollouts.json"
 
 
 def roles_needed(setup: Setup) -> list[str]:
     config = setup.config
     needed = {"policy": True, "reference": setup.reference, "reward": setup.reward_model}
-    needed |= {"eval_reward": setup.judge_model, "rollout": bool(config.rollout.workers)}
+    needed |= {"eval_reward": setup.judge_model, "rollout": config.rollout.dedicated}
     needed |= {"reward_funcs": bool(config.reward_funcs), "eval_reward_funcs": bool(config.eval_reward_funcs)}
     return [role for role in _ACTORS if needed[role]]
 
@@ -72,7 +74,7 @@ class Roles(TrainedRoles):
             self._judges = Rewards(judging(self.config), dict.fromkeys(setup.held_out_columns, True), *own)
         self.first_judge = self._judges.names[0] if self._judges else None
         self._dedicated = None if samplers is None else Dedicated(self.config, self._policy, samplers, self.mended)
-        self.rollouts = self._dedicated or InPlace(self.config, self._policy)
+        self.rollouts = self._dedicated or ColocatedRollout(self.config, self._policy, self._count_parts)
         self._learning = Pending([], [])
 
     def sample(self, prompts: Sequence[Prompt], samples: int, stream: Stream) -> Rollout:
@@ -157,7 +159,15 @@ class Roles(TrainedRoles):
         if shortage.role != "rollout" and "rloom/sampling/" not in shortage.trace:
             return remedy
         self._change(rollout=role.model_copy(update={"max_batch_size": max(1, role.batch_size // 2)}))
-        return f"{remedy} So is `rollout.max_batch_size`, to {self.config.rollout.batch_size}."
+        return f"{remedy} `rollout.max_batch_size` is halved to {self.config.rollout.batch_size}."
+
+    def _count_parts(self) -> int:
+        """Of a step that the policy samples. Streaming gains nothing from a role that takes turns with it."""
+        ours = {(info.node, info.device) for info in self._policy.infos}
+        theirs = {(info.node, info.device) for info in self.workers if info.role in _SCORING_ROLES}
+        if not theirs or ours & theirs:
+            return 1
+        return self.config.parts_in_place(len(self._policy), self.setup.longest_sequence)
 
     def _frozen_roles_share_cores(self) -> bool:
         """Then they are faster in turn. Reward functions mostly wait, so the reference does not wait for those."""

@@ -30,7 +30,11 @@ from rloom.records import Prompt
 from rloom.rloo.setup import Data
 from rloom.runs.reports import Callback, Report
 
-MODES = {"in turn": {"rollout.stream_parts": 1}, "streaming": {}, "staleness 1": {"max_staleness": 1}}
+_IN_TURN, _IN_PLACE = {"rollout.stream_parts": 1}, {"rollout.workers": 0}
+MODES: dict[str, dict[str, dict[str, int]]] = {
+    "the policy samples": {"in turn": _IN_PLACE | _IN_TURN, "streaming": _IN_PLACE},
+    "dedicated samplers": {"in turn": _IN_TURN, "streaming": {}, "staleness 1": {"max_staleness": 1}},
+}
 ACTORS = {
     "policy": stand_ins.Policy,
     "reference": stand_ins.Frozen,
@@ -63,8 +67,10 @@ def simulate(workers: Mapping[str, WorkerGroup], settings: dict[str, Any], secon
     tokenizer: Any = SimpleNamespace(save_pretrained=lambda folder: None)
     data, clock = Data(PromptSet(prompts, Tally(read=len(prompts))), PromptSet(), tokenizer), Clock()
     with tempfile.TemporaryDirectory() as folder:
-        setup: Any = stand_ins.Setup(load_config(RlooConfig, settings, {"output_dir": folder}), seconds, seconds)
-        train(Simulated(Roles(setup, workers), data), {}, [clock])
+        config = load_config(RlooConfig, settings, {"output_dir": folder})
+        setup: Any = stand_ins.Setup(config, sampling=seconds, training=seconds, scoring=2 / 3 * seconds)
+        needed = {role: group for role, group in workers.items() if role != "rollout" or config.rollout.dedicated}
+        train(Simulated(Roles(setup, needed), data), {}, [clock])
     wall, cpu = np.diff(clock.marks[:-1], axis=0).T
     return statistics.median(wall), statistics.median(cpu)
 
@@ -73,7 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=64, help="half sample, a quarter train, the rest are frozen")
     parser.add_argument("--completions", type=int, default=4096)
-    parser.add_argument("--seconds", type=float, default=12, help="of a step's sampling, and again of its training")
+    parser.add_argument("--seconds", type=float, default=6, help="of sampling, and of training; scoring takes 2/3")
     parser.add_argument("--steps", type=int, default=5)
     flags = parser.parse_args()
     counts = {role: max(1, flags.workers // part) for role, part in zip(ACTORS, (4, 8, 8, 2), strict=True)}
@@ -84,11 +90,16 @@ def main() -> None:
     with private_ray(num_gpus=0):
         plan = plan_placement({role: Request(count) for role, count in counts.items()}, cluster_supply())
         with launch(plan, ACTORS, timeout=60) as workers:
-            times = {mode: simulate(workers, settings | own, flags.seconds) for mode, own in MODES.items()}
+            times = {
+                layout: {mode: simulate(workers, settings | own, flags.seconds) for mode, own in modes.items()}
+                for layout, modes in MODES.items()
+            }
             assert not any(loaded for group in workers.values() for loaded in group.call("has_torch").get())
     print(f"\nSimulation: {sum(counts.values())} stand-in workers, {flags.completions} completions a step")
-    for mode, (wall, cpu) in times.items():
-        print(f"{mode:12} {wall:6.2f} s a step  {times['in turn'][0] / wall:.2f}x  coordinator {cpu:.2f} s of CPU")
+    for layout, modes in times.items():
+        for mode, (wall, cpu) in modes.items():
+            ratio = modes["in turn"][0] / wall
+            print(f"{layout}, {mode:12} {wall:6.2f} s a step  {ratio:.2f}x  coordinator {cpu:.2f} s of CPU")
 
 
 if __name__ == "__main__":

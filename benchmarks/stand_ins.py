@@ -2,7 +2,7 @@
 
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,17 +20,18 @@ class Setup:
     config: Any
     sampling: float  # seconds a step
     training: float
+    scoring: float  # in the reference, and at the same time in the reward model
     columns: Any = ()
     shares_reference: bool = False
     policy: Any = None
     longest_sequence: int = 512
 
     def with_config(self, config: Any) -> "Setup":
-        return Setup(config, self.sampling, self.training, policy=SimpleNamespace(base="none"))
+        return replace(self, config=config, policy=SimpleNamespace(base="none"))
 
 
 class StandIn(Worker):
-    """Any role. Sampling and training take their time, spread evenly over a step's groups; the rest takes none."""
+    """Any role. Each phase takes its time, spread evenly over a step's groups. Sending weights takes none."""
 
     def abilities(self) -> Abilities:
         return Abilities(cuda=False, bfloat16=False, unusable_gpu=False)
@@ -49,34 +50,47 @@ class StandIn(Worker):
     def has_torch(self) -> bool:
         return "torch" in sys.modules
 
+    def _device_name(self) -> str:
+        return f"stand-in for the GPU of {self!r}"
+
+    def _groups(self, prompts: list[tuple[int, Prompt]]) -> list[Group]:
+        length, samples = self._setup.config.max_completion_length, self._setup.config.num_generations
+        return [Group(at, prompt, tuple(_completions(samples, length)), self._version) for at, prompt in prompts]
+
+
+def _completions(samples: int, length: int) -> list[Completion]:
+    return [
+        Completion(np.ones(length, np.int32), f"{number:4}" * length, True, np.zeros(length, np.float32))
+        for number in range(samples)
+    ]
+
 
 class Sampler(StandIn):
     def start(self, share: list[tuple[int, Prompt]], samples: int, stream: Any) -> None:
-        self._share, self._samples = share, samples
+        self._share = share
         self._seconds_per_group = self._setup.sampling / len(self._share)
 
     def sample(self, count: int, is_last: bool) -> list[Group]:
         time.sleep(count * self._seconds_per_group)
         finished, self._share = self._share[:count], self._share[count:]
-        return [Group(at, prompt, tuple(self._completions()), self._version) for at, prompt in finished]
-
-    def _completions(self) -> list[Completion]:
-        length = self._setup.config.max_completion_length
-        return [
-            Completion(np.ones(length, np.int32), f"{number:4}" * length, True, np.zeros(length, np.float32))
-            for number in range(self._samples)
-        ]
+        return self._groups(finished)
 
 
 class Frozen(StandIn):
     def reference_logprobs(self, *shards: list[Group]) -> PerSample:
-        return np.zeros((sum(map(len, shards)), self._setup.config.num_generations))
+        config, groups = self._setup.config, sum(map(len, shards))
+        time.sleep(self._setup.scoring * groups / config.prompts_per_step)
+        return np.zeros((groups, config.num_generations))
 
     def score(self, *shards: list[Group]) -> SimpleNamespace:
         return SimpleNamespace(values=self.reference_logprobs(*shards), truncated=0)
 
 
 class Policy(StandIn):
+    def sample(self, prompts: list[Prompt], samples: int, stream: Any, part: int, parts: int) -> list[Group]:
+        time.sleep(self._setup.sampling / parts)
+        return self._groups(list(enumerate(prompts))[self._rank :: self._size][part::parts])
+
     def accumulate(
         self, scores: PerSample, reference: PerSample, step_size: int, beta: float, *shards: list[Group]
     ) -> None:

@@ -1,13 +1,14 @@
 """What a policy worker and a reference worker do, in one process and without Ray."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from itertools import islice
 from pathlib import Path
 
 from rloom.models.causal import CausalLM
 from rloom.models.hosting import HostedModel
 from rloom.models.loading import as_at_step_zero, load_causal, load_policy, loading_causal
-from rloom.records import Group, PerSample, Prompt, deal, every_sample
+from rloom.records import Group, PerSample, Prompt, deal, every_sample, join_shards
 from rloom.rloo.learner import Learner
 from rloom.rloo.lesson import Lesson
 from rloom.rloo.outgoing import Outgoing
@@ -35,10 +36,21 @@ class Policy:
 
     def sample(self, prompts: Sequence[Prompt], samples: int, stream: Stream) -> list[Group]:
         """The groups of this rank's share of the prompts."""
+        [groups] = self.sample_in_parts(prompts, samples, stream, 1)
+        return groups
+
+    def sample_in_parts(
+        self, prompts: Sequence[Prompt], samples: int, stream: Stream, parts: int
+    ) -> Iterator[list[Group]]:
+        """The same groups, in the order that they end. The model is good for nothing else until the last part."""
+        share = deal(list(enumerate(prompts)), self._ranks.size)[self._ranks.rank]
         with self.engine.gathered():
-            return self.sampler.sample(
-                deal(list(enumerate(prompts)), self._ranks.size)[self._ranks.rank], samples, stream
-            )
+            groups = self.sampler.finishing(share, samples, stream)
+            for part in range(1, parts):
+                count = len(share) * part // parts - len(share) * (part - 1) // parts
+                yield join_shards([list(islice(groups, count))])
+            last = join_shards([list(groups)])
+        yield last
 
     def learn(self, groups: Sequence[Group], scores: PerSample, reference: PerSample | None) -> Lesson:
         """A whole step at once, at the config's `beta`."""

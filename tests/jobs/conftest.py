@@ -74,6 +74,7 @@ def train(cluster, base, tmp_path_factory):
         record.summary = run_on(swept(groups), setup, data, [record, *callbacks]).summary
         return record
 
+    run.pools = pools
     with ExitStack() as stack:
         yield run
 
