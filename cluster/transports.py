@@ -84,7 +84,7 @@ class IpcLink:
             self._shared = _exported_buffer(device)
             for receiver in range(1, size):  # torch counts the users of a buffer, one to a handle
                 store.set(f"handle/{receiver}", bytes(ForkingPickler.dumps(self._shared)))
-        self._group.barrier().wait()
+        self._hand_over()
         if not self._sends:
             self._shared = pickle.loads(store.get(f"handle/{rank}"))
 

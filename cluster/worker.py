@@ -6,7 +6,7 @@ Torch is imported late, since the environment has to be set first, and since the
 import gc
 import os
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -222,7 +222,7 @@ class TorchWorker(Worker):
         links = dict(self.channel.links) if hasattr(self, "channel") else {}
         for name in [name for name in links if name not in keep]:
             transports.close_link(links.pop(name))
-        kinds = {
+        kinds: dict[Transport, Callable[..., transports.Link]] = {
             Transport.NCCL: transports.NcclLink,
             Transport.IPC: transports.IpcLink,
             Transport.HOST: transports.HostLink,
