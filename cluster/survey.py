@@ -12,11 +12,11 @@ from typing import Any
 import ray
 from ray._common.utils import get_system_memory
 from ray._private.state import available_resources_per_node
-from ray.exceptions import RayError
 from ray.util.placement_group import placement_group_table
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from cluster.nodes import on_nodes
 from cluster.placement import Supply
+from rloom.planning.gpus import find_gpu
 from rloom.planning.supply import Cluster, Node
 
 _PROBE_SECONDS = 10
@@ -30,6 +30,7 @@ class Sizes:
     host: int | None = None
     gpu: int | None = None
     bfloat16: bool = True
+    gpu_name: str = ""
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,8 @@ def survey() -> tuple[Cluster, Cluster]:
     nodes, free = _worker_nodes(), free_gpus()
     here = ray.get_runtime_context().get_node_id()
     asked = {_kind(node): node["NodeID"] for node in sorted(nodes, key=lambda node: node["NodeID"] == here)}
-    answers = _ask(asked, here)
-    sizes = {node["NodeID"]: answers.get(_kind(node), Sizes()) for node in nodes}
+    answers = on_nodes(sizes_here, {node: (kind.gpus > 0,) for kind, node in asked.items()}, _PROBE_SECONDS)
+    sizes = {node["NodeID"]: answers.get(asked[_kind(node)], Sizes()) for node in nodes}
 
     def with_gpus(gpus: Mapping[str, int]) -> Cluster:
         order = sorted(sizes, key=lambda node: (-gpus.get(node, 0), -(sizes[node].host or 0)))
@@ -78,6 +79,11 @@ def survey() -> tuple[Cluster, Cluster]:
             tuple(Node(gpus.get(node, 0), sizes[node].host) for node in order),
             min((card.gpu for card in cards if card.gpu), default=None),
             all(card.bfloat16 for card in cards),
+            min(
+                filter(None, (find_gpu(card.gpu_name) for card in cards)),
+                key=lambda kind: kind.bf16_flops,
+                default=None,
+            ),
         )
 
     return with_gpus({node["NodeID"]: int(node["Resources"].get("GPU", 0)) for node in nodes}), with_gpus(free)
@@ -86,30 +92,22 @@ def survey() -> tuple[Cluster, Cluster]:
 def sizes_here(has_gpus: bool) -> Sizes:
     """Torch would take seconds to import. Of unlike GPUs the largest counts, since Ray may not have the others."""
     host = get_system_memory()  # a container's limit, if there is one
-    if has_gpus:
-        query = ["nvidia-smi", "--query-gpu=memory.total,compute_cap", "--format=csv,noheader,nounits"]
-        with suppress(OSError, ValueError, subprocess.SubprocessError):
-            lines = subprocess.check_output(query, text=True, stderr=subprocess.DEVNULL, timeout=_PROBE_SECONDS)
-            mebibytes, capability = max(tuple(map(float, line.split(","))) for line in lines.splitlines())
-            return Sizes(host, int(mebibytes * 2**20), capability >= 8)
-    return Sizes(host)
+    cards = []
+    for line in _nvidia_smi("memory.total,compute_cap,name") if has_gpus else ():
+        with suppress(ValueError):  # a GPU that is lost, or that has no memory of its own, gives no numbers
+            mebibytes, capability, *name = line.split(",")
+            cards.append(Sizes(host, int(mebibytes) * 2**20, float(capability) >= 8, ",".join(name).strip()))
+    return max(cards, key=lambda card: card.gpu or 0, default=Sizes(host))
 
 
-def _ask(nodes: Mapping[_Kind, str], here: str) -> dict[_Kind, Sizes]:
-    probe: Any = ray.remote(num_cpus=0, max_retries=0)(sizes_here)
-    calls = {
-        kind: probe.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(kind.gpus > 0)
-        for kind, node in nodes.items()
-        if node != here
-    }
-    answers = {kind: sizes_here(kind.gpus > 0) for kind in nodes if kind not in calls}
-    deadline = time.monotonic() + _PROBE_SECONDS
-    for kind, call in calls.items():
-        try:
-            answers[kind] = ray.get(call, timeout=max(0, deadline - time.monotonic()))
-        except RayError:
-            ray.cancel(call)
-    return answers
+def _nvidia_smi(fields: str) -> list[str]:
+    """A line for each GPU. Its exit code is of no use: it fails if any one GPU does."""
+    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
+    try:  # well before the coordinator gives up on the node, so that its host memory is still told
+        answer = subprocess.run(query, capture_output=True, check=False, timeout=_PROBE_SECONDS * 0.8)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return answer.stdout.decode(errors="replace").splitlines()
 
 
 def _kind(node: Mapping[str, Any]) -> _Kind:
