@@ -4,21 +4,20 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from actors.frozen import FrozenActor
+from cluster.worker import TorchWorker
 from rloom.records import Group, PerSample, join_shards
 
 if TYPE_CHECKING:
     from rloom.rloo.setup import Setup
 
 
-class ReferenceActor(FrozenActor):
+class ReferenceActor(TorchWorker):
     def load(self, setup: Setup) -> str | None:
         """Returns why the model is not on the fast route, if it is not."""
         from rloom.rloo.policy import Reference
 
-        config = setup.config.model_copy(update={"reference": self._settled(setup.config.reference)})
         with self.taking_turn():
-            self._reference = Reference(setup.with_config(config), self.ranks)
+            self._reference = Reference(setup, self.ranks)
         return self._reference.model.slow_route
 
     def reference_logprobs(self, *shards: list[Group]) -> PerSample:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from actors.frozen import FrozenActor
-from cluster.worker import Worker
+from cluster.worker import TorchWorker, Worker
 from rloom.config.scoring import RewardFunc
 from rloom.records import Group, join_shards
 from rloom.rewards.functions import FunctionInfo, RewardFunctions, TrainerState
@@ -16,14 +15,13 @@ if TYPE_CHECKING:
     from rloom.rloo.setup import JudgeSetup, Setup
 
 
-class RewardActor(FrozenActor):
+class RewardActor(TorchWorker):
     def load(self, setup: Setup | JudgeSetup | InferenceSetup) -> str | None:
         from rloom.rewards.scorer import Scorer
 
         assert setup.reward_model is not None
-        role = self._settled(setup.config.reward)
         with self.taking_turn():
-            self._scorer = Scorer(setup.reward_model, role, setup.config.token_budget, self.ranks)
+            self._scorer = Scorer(setup.reward_model, setup.config.reward, setup.config.token_budget, self.ranks)
         return self._scorer.model.slow_route
 
     def score(self, *shards: list[Group]) -> ModelScores:

@@ -24,6 +24,15 @@ class Supply:
 class Request:
     workers: int | None = None
     gpus_per_worker: float | None = None
+    stride: int = 1  # an open count of workers is a multiple of this
+
+    @classmethod
+    def of(cls, role: Role) -> "Request":
+        return cls(role.workers, role.gpus_per_worker, role.stride)
+
+    def count(self, offered: int = 0) -> int:
+        """Of workers: as stated, or else as many of those `offered` as make whole strides, and at least one stride."""
+        return self.workers or max(1, offered // self.stride) * self.stride
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,7 @@ def plan_placement(requests: Mapping[str, Request], supply: Supply, placement: s
     }
     gpus = _share_out_gpus(on_gpus, supply.gpus, placement) if on_gpus else []
     on_cpus = [
-        [(role, 0.0)] for role, request in requests.items() if role not in on_gpus for _ in range(request.workers or 1)
+        [(role, 0.0)] for role, request in requests.items() if role not in on_gpus for _ in range(request.count())
     ]
 
     # Roles mostly take turns, so more workers than cores is no reason to refuse a job. Half of the cluster is left
@@ -76,7 +85,7 @@ def plan_placement(requests: Mapping[str, Request], supply: Supply, placement: s
 
 def place(roles: Mapping[str, Role], gpus: int, placement: str) -> dict[str, list[int | None]]:
     """For the planner: each rank's GPU, or None for the CPU, as a job would seat it."""
-    requests = tuple((name, Request(role.workers, role.gpus_per_worker)) for name, role in roles.items())
+    requests = tuple((name, Request.of(role)) for name, role in roles.items())
     return _seating(requests, gpus, placement)
 
 
@@ -95,7 +104,7 @@ def share_of(whole: Supply, free: Supply, requests: Mapping[str, Request], place
 
 def fewest_gpus(requests: Mapping[str, Request], placement: str, apart: bool = False) -> int:
     """On which the roles can be seated. With `apart`, only those that are told to share a GPU do."""
-    sized = {role: replace(own, workers=own.workers or 1) for role, own in requests.items() if own.gpus_per_worker != 0}
+    sized = {role: replace(own, workers=own.count()) for role, own in requests.items() if own.gpus_per_worker != 0}
     if not sized:
         return 0
     shares = placement != "separate" and not apart
@@ -131,7 +140,7 @@ def by_node(plan: Plan, nodes: Sequence[str]) -> Plan:
 def _share_out_gpus(requests: Mapping[str, Request], gpus: int, placement: str) -> list[Occupants]:
     """For each GPU in use, the roles on it and their shares."""
     main = next(iter(requests))
-    counts = {role: request.workers or 1 for role, request in requests.items()}
+    counts = {role: request.count() for role, request in requests.items()}
     stated = {role: request.gpus_per_worker for role, request in requests.items() if request.gpus_per_worker}
 
     if placement == "separate":
@@ -139,7 +148,7 @@ def _share_out_gpus(requests: Mapping[str, Request], gpus: int, placement: str) 
     else:
         alone = _on_fewest_gpus(counts, {role: stated.get(role, 1.0) for role in requests})
     if placement != "colocated" and len(alone) <= gpus:
-        spare = 0 if requests[main].workers else gpus - len(alone)
+        spare = requests[main].count(counts[main] + gpus - len(alone)) - counts[main]
         return [[(main, stated.get(main, 1.0))] for _ in range(spare)] + alone
     if placement == "separate":
         raise _shortage(counts, len(alone), gpus, "Lower `workers`, or set `placement: colocated`.")
@@ -149,7 +158,7 @@ def _share_out_gpus(requests: Mapping[str, Request], gpus: int, placement: str) 
     open_share = _rounded_down(left_over / max(1, len(requests) - len(stated)))
     shares = {role: stated.get(role, open_share) for role in requests}
     for width in range(requests[main].workers or max(1, gpus), 0, -1):
-        counts = {role: request.workers or width for role, request in requests.items()}
+        counts = {role: request.count(width) for role, request in requests.items()}
         shared = _on_fewest_gpus(counts, shares)
         if len(shared) <= gpus:
             return shared if placement == "colocated" else _seated(counts, shares, gpus) or shared

@@ -1,4 +1,4 @@
-"""Show a job's placement and memory, and start nothing."""
+"""Show a job's placement, memory and step time, and start nothing."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from cluster.placement import place
 from rloom.config.loading import ConfigSource, load_config
 from rloom.errors import UserError
 from rloom.planning.flags import ClusterSettings, cluster_settings, schema_of
+from rloom.planning.gpus import find_gpu
 from rloom.planning.supply import GIB, Cluster, Node
 from rloom.runs.terminal import say
 
@@ -29,9 +30,9 @@ def run(job: str, cluster: Mapping[str, Any], config: ConfigSource, *overrides: 
 
     # Torch takes seconds to import, and a mistake in the config should not wait for it.
     from rloom.planning.advice import explain_shortfall
-    from rloom.planning.choice import choose
     from rloom.planning.display import show_estimate
     from rloom.planning.estimate import Planner
+    from rloom.planning.search import choose
 
     planner = Planner(settings, place)
     choice = choose(planner, find_cluster(described))
@@ -50,6 +51,8 @@ def find_cluster(described: ClusterSettings) -> Cluster:
         cluster = Cluster((Node(described.gpus_per_node),) * (described.nodes or 1))
     else:
         cluster = _ray_cluster() if os.environ.get("RAY_ADDRESS") else _this_machine()
+    if described.gpu and (kind := find_gpu(described.gpu)):
+        cluster = replace(cluster, gpu=kind, gpu_memory=int(kind.gib * GIB), bfloat16=bool(kind.bf16_flops))
     if described.host_memory:
         nodes = tuple(replace(node, host_memory=int(described.host_memory * GIB)) for node in cluster.nodes)
         cluster = replace(cluster, nodes=nodes)
@@ -59,9 +62,12 @@ def find_cluster(described: ClusterSettings) -> Cluster:
 def _this_machine() -> Cluster:
     import torch
 
-    gpus = [torch.cuda.get_device_properties(number) for number in range(torch.cuda.device_count())]
-    node = Node(len(gpus), psutil.virtual_memory().total)
-    return Cluster((node,), min((gpu.total_memory for gpu in gpus), default=None), all(gpu.major >= 8 for gpu in gpus))
+    if not (gpus := torch.cuda.device_count()):
+        return Cluster((Node(0, psutil.virtual_memory().total),))
+    from cluster.survey import sizes_here
+
+    sizes = sizes_here(has_gpus=True)  # as a job asks, so that both choose alike
+    return Cluster((Node(gpus, sizes.host),), sizes.gpu, sizes.bfloat16, find_gpu(sizes.gpu_name))
 
 
 def _ray_cluster() -> Cluster:

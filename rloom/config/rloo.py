@@ -89,7 +89,7 @@ class ReferenceRole(IdlingRole):
 
 class SamplerRole(RolloutRole):
     workers: Annotated[int, INCIDENTAL] = Field(0, ge=0)
-    """Dedicated samplers, one to a GPU at most. With 0, the policy's workers sample. vLLM gets at least one engine."""
+    """Dedicated samplers, one to a GPU at most. With 0 the policy's workers sample, or vLLM's count is fitted."""
     gpus_per_worker: Annotated[float | None, INCIDENTAL] = Field(None, ge=0, le=1)
     """A worker's share of a GPU; 0 puts the role on the CPU. Unset: fitted to the cluster."""
     stream_parts: Annotated[int, INCIDENTAL] = Field(4, ge=1)
@@ -101,11 +101,7 @@ class SamplerRole(RolloutRole):
 
     @model_validator(mode="after")
     def _suits_the_engine(self) -> Self:
-        if self.engine == "native":
-            return self
-        if not self.workers:
-            object.__setattr__(self, "workers", self.tensor_parallel_size)
-        elif self.workers % self.tensor_parallel_size:
+        if self.workers % self.tensor_parallel_size and self.engine == "vllm":
             raise ValueError(
                 f"{self.workers} workers do not make whole engines of {self.tensor_parallel_size}. "
                 "Make `rollout.workers` a multiple of `rollout.tensor_parallel_size`."

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from rloom.config.generating import GeneratingConfig
 from rloom.config.rloo import RlooConfig
 from rloom.config.schema import JobConfig, Role, TrainingConfig
 from rloom.config.scoring import RewardRole, ScoringConfig
@@ -20,8 +21,39 @@ class Hardware:
     bfloat16: bool = False
 
 
+class SamplingRole(Role):
+    """The workers of samplers that train nothing. They have no stage to choose: each engine holds a whole copy."""
+
+    tensor_parallel_size: int = 1
+
+    @property
+    def stride(self) -> int:
+        return self.tensor_parallel_size
+
+
 Trained = TypeVar("Trained", bound=TrainingConfig)
 Scoring = TypeVar("Scoring", bound=ScoringConfig)
+
+
+def vllm_role(config: JobConfig) -> str | None:
+    """The role whose workers hold vLLM's engines, if the job samples with them."""
+    if not isinstance(config, GeneratingConfig) or config.rollout.engine != "vllm":
+        return None
+    return "rollout" if isinstance(config, RlooConfig) else "policy"
+
+
+def role_of(config: JobConfig, name: str) -> Role:
+    """The settings by which a role's workers are placed."""
+    role = getattr(config, name)
+    if name not in ("rollout", vllm_role(config)):
+        return role
+    assert isinstance(config, GeneratingConfig)
+    return SamplingRole(
+        workers=role.workers or None,
+        zero_stage=0,
+        gpus_per_worker=role.gpus_per_worker,
+        tensor_parallel_size=config.rollout.tensor_parallel_size,
+    )
 
 
 def settle_trained(config: Trained, name: str, hardware: Hardware) -> Trained:
@@ -50,6 +82,9 @@ def settle_frozen(config: Scoring, hardware: Mapping[str, Hardware]) -> Scoring:
 def settle_roles(config: RlooConfig, hardware: Mapping[str, Hardware]) -> RlooConfig:
     """`hardware` has an entry for each role that has workers."""
     frozen = {name: devices for name, devices in hardware.items() if name not in ("policy", "rollout")}
+    if "rollout" in hardware:
+        samplers = config.rollout.model_copy(update={"workers": hardware["rollout"].workers})
+        config = config.model_copy(update={"rollout": samplers})
     return settle_frozen(settle_trained(config, "policy", hardware["policy"]), frozen)
 
 

@@ -171,7 +171,7 @@ class Role(Section):
     workers: Annotated[int | None, INCIDENTAL] = Field(None, ge=1)
     """Actors in the role. Unset: fitted to the cluster."""
     zero_stage: Annotated[int | None, INCIDENTAL] = Field(None, ge=0, le=3)
-    """DeepSpeed ZeRO stage. Unset: 0 for one float32 worker, 3 to offload parameters, otherwise 2."""
+    """DeepSpeed ZeRO stage. Unset: 0 for one float32 worker, 3 to offload parameters or to fit, otherwise 2."""
     offload: Annotated[Literal["none", "optimizer", "parameters", "all"], INCIDENTAL] = "none"
     """What to keep in host memory. `parameters` and `all` need stage 3."""
     gpus_per_worker: Annotated[float | None, INCIDENTAL] = Field(None, ge=0, le=1)
@@ -188,6 +188,11 @@ class Role(Section):
     @property
     def offloads_when_idle(self) -> bool:
         return False
+
+    @property
+    def stride(self) -> int:
+        """The count of workers is a multiple of this."""
+        return 1
 
     @model_validator(mode="before")
     @classmethod
@@ -211,7 +216,7 @@ class Role(Section):
 
 class FrozenRole(Role):
     zero_stage: Annotated[int | None, INCIDENTAL] = Field(None, ge=0, le=3)
-    """0 gives each worker a replica, 3 shards the weights. Unset: 0, or 3 to offload parameters."""
+    """0 gives each worker a replica, 3 shards the weights. Unset: 0, or 3 to offload parameters or to fit."""
     offload: Annotated[Literal["none", "parameters", "all"], INCIDENTAL] = "none"
     """Keep the `parameters` in host memory (`all` is the same). Needs stage 3."""
 
@@ -252,7 +257,7 @@ class WorkerSettings(Section):
     autoscale_timeout: Annotated[float, INCIDENTAL] = Field(900, ge=0)
     """Seconds to wait for nodes that an autoscaler is starting. With 0, the job makes do with those that are up."""
     check_memory: Annotated[bool, INCIDENTAL] = True
-    """Estimate memory before any weights load: refuse models that cannot fit, and settle `auto` layouts by it."""
+    """Plan before any weights load: refuse models that cannot fit, and choose `auto` layouts and unset sizes."""
 
     hang_timeout: Annotated[float, INCIDENTAL] = Field(600, ge=0)
     """Seconds that a worker may go without answering or making progress before it counts as dead; 0 is for ever."""

@@ -3,14 +3,14 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from rloom.config.generating import GeneratingConfig
 from rloom.config.rloo import RlooConfig
-from rloom.config.schema import IdlingRole, JobConfig, Role, TrainingConfig, WeightSettings
+from rloom.config.roles import vllm_role
+from rloom.config.schema import IdlingRole, Role, TrainingConfig, WeightSettings
 from rloom.errors import UserError
 from rloom.planning.changes import Changes, as_flags, changed
-from rloom.planning.estimate import Estimate, Planner, uses_vllm
+from rloom.planning.estimate import Estimate, Planner
 from rloom.planning.state import weight_bytes
 from rloom.planning.supply import Cluster
 from rloom.planning.vllm import splits_into
@@ -39,7 +39,7 @@ class Proposal:
 
 def proposals(planner: Planner, estimate: Estimate) -> list[Proposal]:
     """On this cluster, the least change, which spares the result if any can. Then the fewest GPUs that would do."""
-    search = _Search(planner, estimate)
+    search = _Search(planner, planner.estimate(estimate.cluster))  # proposals change the config, not a chosen layout
     found = [search.on_this_cluster(), search.on_more_gpus()]
     return [proposal for proposal in found if proposal]
 
@@ -95,7 +95,7 @@ class _Search:
         if isinstance(config, TrainingConfig) and not config.use_peft:
             lora = {"use_peft": True}
             yield "It would fit with LoRA, which changes what is trained", lora
-        if isinstance(config, WeightSettings) and not config.load_in_4bit and not uses_vllm(config):
+        if isinstance(config, WeightSettings) and not config.load_in_4bit and not vllm_role(config):
             four_bits = {"load_in_4bit": True} | ({"load_in_8bit": False} if config.load_in_8bit else {})
             yield "It would fit in 4 bits, which changes the model's outputs", lora | four_bits
 
@@ -111,25 +111,29 @@ class _Search:
 
     def _levers(self, offloads: bool) -> Iterator[Lever]:
         config, roles = self._config, self._estimate.roles
-        if config.token_budget > _FEWEST_TOKENS:
+        sized, fitted = self._estimate.config, self._estimate.sizes  # every trial fits the latter anew
+        if sized.token_budget > _FEWEST_TOKENS:
             yield [(2, {"max_tokens_per_microbatch": _FEWEST_TOKENS})]
         samples = [load.samples for role in roles.values() for load in role.duty.sampling]
-        if samples and isinstance(config, GeneratingConfig) and config.rollout.batch_size > max(samples):
+        batch = sized.rollout.batch_size if isinstance(sized, GeneratingConfig) else 0
+        if samples and batch > max(samples) and "rollout.max_batch_size" not in fitted:
             yield [(3, {"rollout.max_batch_size": max(samples)})]
-        if getattr(self._estimate.config, "gradient_checkpointing", None) is False:
+        if getattr(sized, "gradient_checkpointing", None) is False and "gradient_checkpointing" not in fitted:
             yield [(3, {"gradient_checkpointing": True})]
+        if isinstance(config, GeneratingConfig) and config.rollout.kv_cache_gib:
+            yield [(3, {"rollout.kv_cache_gib": None})]
         if len(roles) > 1 and isinstance(config, GeneratingConfig) and self._estimate.gpus:
             yield [(4, {"placement": "auto" if config.placement == "colocated" else "colocated"})]
         if stated := [name for name in roles if name != "rollout" and getattr(config, name).workers]:
             yield [(4, {f"{name}.workers": None for name in stated})]
         for name, role in roles.items():
-            if name != "rollout":
+            if name not in ("rollout", vllm_role(config)):
                 yield list(_layouts(name, role.layout.role, role.duty.trained, offloads and role.layout.cuda))
 
     def _split_samplers(self) -> Lever:
         """Tensor-parallel engines, for a policy whose weights take half of a sampler's GPU or more."""
         config, estimate = self._config, self._estimate
-        if not isinstance(config, RlooConfig) or config.quantization:
+        if not isinstance(config, GeneratingConfig) or config.quantization or "policy" not in estimate.roles:
             return []
         sampler, role = estimate.roles.get("rollout", estimate.roles["policy"]), config.rollout
         if not sampler.layout.cuda or not estimate.exceeds_a_gpu(2 * sampler.memory.whole_weights):
@@ -144,9 +148,13 @@ class _Search:
             and not estimate.exceeds_a_gpu(whole // size)
         ]
         sizes = [size for size in sizes if size <= _GPUS_OF_A_FULL_NODE] or sizes[:2]  # across nodes it is slow
-        keys = ("rollout.engine", "rollout.tensor_parallel_size", "rollout.workers")
+        name = "rollout" if isinstance(config, RlooConfig) else "policy"
+        keys, count = (
+            ("rollout.engine", "rollout.tensor_parallel_size", f"{name}.workers"),
+            getattr(config, name).workers,
+        )
         return [
-            (cost, dict(zip(keys, ("vllm", size, max(size, role.workers // size * size)), strict=True)))
+            (cost, dict(zip(keys, ("vllm", size, max(size, (count or 0) // size * size)), strict=True)))
             for cost, size in enumerate(sizes, 5)
         ]
 
@@ -154,13 +162,19 @@ class _Search:
         """Sizes are tried at their least. Halve them only as often as it takes."""
         for key in reversed(_HALVED):
             if key in changes:
-                sizes = _halves(_setting(self._config, key), changes[key])
+                sized = self._estimate.config
+                now = (
+                    sized.rollout.batch_size
+                    if isinstance(sized, GeneratingConfig) and "." in key
+                    else sized.token_budget
+                )
+                sizes = _halves(now, changes[key])
                 changes = next(trial for size in sizes if self._fits(cluster, trial := changes | {key: size}))
         return changes
 
     def _fits(self, cluster: Cluster, changes: Changes) -> bool:
         try:
-            return self._planner.estimate(cluster, changed(self._config, changes)).fits
+            return self._planner.fits(cluster, changed(self._config, changes))
         except UserError:  # such as int8 weights at stage 3
             return False
 
@@ -195,8 +209,3 @@ def _halves(size: int, least: int) -> Iterator[int]:
     while (size := size // 2) > least:
         yield size
     yield least
-
-
-def _setting(config: JobConfig, key: str) -> Any:
-    role, _, name = key.rpartition(".")
-    return getattr(getattr(config, role) if role else config, name)

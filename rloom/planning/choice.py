@@ -1,16 +1,14 @@
-"""Settling `placement: auto` and `offload: auto` by memory, and a job's verdict on the outcome."""
+"""What a job makes of the planner's estimates: the layout that it takes, and whether it starts at all."""
 
-import itertools
 import logging
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
 
 from rloom.config.schema import JobConfig
 from rloom.errors import UserError, first_line
 from rloom.planning.advice import Proposal, as_advice, proposals
-from rloom.planning.changes import Changes, as_flags, changed
-from rloom.planning.estimate import Estimate, Placer, Planner
+from rloom.planning.changes import Changes
+from rloom.planning.deployment import Seating
+from rloom.planning.estimate import Placer, Planner
+from rloom.planning.search import Choice, choose, choose_memory_settings
 from rloom.planning.supply import Cluster
 from rloom.planning.vllm import EngineCannotStart
 from rloom.runs.terminal import quietly
@@ -22,27 +20,6 @@ class ModelsTooLarge(UserError):
     def __init__(self, message: str, enough_gpus: int | None = None) -> None:
         super().__init__(message)
         self.enough_gpus = enough_gpus  # the proposed count, if it takes no change of settings
-
-
-@dataclass(frozen=True)
-class Choice:
-    estimate: Estimate
-    changes: Changes  # of settings that were `auto`
-
-    @property
-    def notice(self) -> str:
-        return f"The usual layout would not fit in memory, so the job takes {as_flags(self.changes)}."
-
-
-def choose(planner: Planner, cluster: Cluster) -> Choice:
-    """The first layout that fits; or else the first whose model state does; or else the usual one."""
-    choices = [Choice(planner.estimate(cluster), {})]
-    for changes in _alternatives(planner.config, choices[0].estimate):
-        if choices[-1].estimate.fits:
-            break
-        with suppress(UserError):
-            choices.append(Choice(planner.estimate(cluster, changed(planner.config, changes)), changes))
-    return max(choices, key=lambda choice: (choice.estimate.fits, choice.estimate.holds_its_models))
 
 
 def check_job(config: JobConfig, place: Placer, longest: int | None, clusters: list[Cluster]) -> Choice | None:
@@ -74,29 +51,28 @@ def check_job(config: JobConfig, place: Placer, longest: int | None, clusters: l
     if explanation:
         log.warning("%s", "\n".join(["By the planner's estimate, the job may run out of memory.", *explanation]))
     if estimate.gpus and estimate.cluster.gpu_memory is None:
-        log.info("GPU memory is not checked, since `nvidia-smi` did not tell its size.")
+        log.info(
+            "GPU memory is not checked, and the layout is the usual one, since `nvidia-smi` did not tell its size."
+        )
     return choice
+
+
+def fit_started_job(
+    config: JobConfig, place: Placer, longest: int | None, cluster: Cluster, seating: Seating
+) -> Changes:
+    """The settings that go by memory, for workers that have their GPUs. Empty if the planner cannot model it."""
+    try:
+        with quietly("rloom", logging.ERROR):
+            choice = choose_memory_settings(Planner(config, place, longest), cluster, seating=seating)
+    except EngineCannotStart:
+        raise
+    except Exception as error:  # as in `check_job`, which has said so
+        log.debug("Sizes are not fitted, since the planner cannot model the job: %s", first_line(error))
+        return {}
+    return choice.changes | choice.estimate.sizes
 
 
 def _enough_gpus(planner: Planner, found: list[Proposal]) -> int | None:
     """A proposal's other changes may be ones that `auto` makes anyway, or that only spare the job a warning."""
     larger = next((proposal.cluster for proposal in found if proposal.cluster), None)
     return larger.gpus if larger and choose(planner, larger).estimate.holds_its_models else None
-
-
-def _alternatives(config: JobConfig, usual: Estimate) -> Iterator[Changes]:
-    """The least slowing first. Idle weights cross the bus at every turn, and a judge has the fewest turns."""
-    if not usual.gpus or len(usual.roles) < 2:
-        return
-    idle = [
-        f"{name}.offload"
-        for name, role in sorted(usual.roles.items(), key=lambda entry: entry[0] != "eval_reward")
-        if role.layout.cuda and role.layout.role.offload == "auto" and role.layout.role.zero_stage == 0
-    ]
-    seatings: list[Changes] = [{}]
-    if getattr(config, "placement", None) == "auto":
-        seatings.append({"placement": "colocated"})
-        yield seatings[-1]
-    for count in range(1, len(idle) + 1):
-        for keys in itertools.combinations(idle, count):
-            yield from (seating | dict.fromkeys(keys, "idle") for seating in seatings)

@@ -3,8 +3,14 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from rloom.planning.estimate import Estimate, RolePlan, Use
+from rloom.config.schema import TrainingConfig
+from rloom.planning.changes import as_flags
+from rloom.planning.deployment import Use
+from rloom.planning.estimate import Estimate
+from rloom.planning.gpus import DEFAULT_GPU
+from rloom.planning.memory import RolePlan
 from rloom.planning.supply import Cluster, gib
+from rloom.planning.timing import Timing
 from rloom.runs.terminal import say, show_table
 
 
@@ -19,8 +25,21 @@ def show_estimate(estimate: Estimate) -> None:
     parts = next(iter(columns.values()))
     show_table([{"memory": part} | {name: gib(own[part]) for name, own in columns.items()} for part in parts])
     show_table([*_uses("GPU", estimate.gpus), *_uses("host memory of node", estimate.hosts)])
+    if estimate.timing:
+        _show_timing(estimate, estimate.timing)
     for note in _notes(estimate):
         say(note)
+
+
+def _show_timing(estimate: Estimate, timing: Timing) -> None:
+    unit = "step" if isinstance(estimate.config, TrainingConfig) else f"batch of {_counted(timing.rows, 'row')}"
+    kind = estimate.cluster.gpu or DEFAULT_GPU
+    assumed = "" if estimate.cluster.gpu else " (`--gpu` names another kind)"
+    say(f"Estimated seconds per {unit}, at the speed of the {kind.name}{assumed}. Phases may overlap.")
+    phases = {phase.replace("_", " "): seconds for phase, seconds in timing.phases.items() if seconds}
+    show_table([{name: f"{seconds:.2f}" for name, seconds in (phases | {"step": timing.step}).items()}])
+    say("Each role's estimated idle share of that time:")
+    show_table([{name: f"{share:.0%}" for name, share in timing.idle.items()}])
 
 
 def _described(cluster: Cluster) -> str:
@@ -80,12 +99,17 @@ def _notes(estimate: Estimate) -> Iterator[str]:
     unlimited = not (getattr(config, key, None) or getattr(config, "max_length", None))
     hint = f" Set `{key}` to plan for another length." if unlimited and hasattr(config, key) else ""
     yield f"{texts} are taken to have {load.prompt} tokens, since no data was read.{hint}"
+    if load.completion and estimate.timing:
+        yield f"Completions count for memory at {load.completion} tokens, and for time as spread evenly up to that."
     if getattr(config, "reward_funcs", None) or getattr(config, "eval_reward_funcs", None):
-        yield "Reward functions run in CPU workers, whose memory is not counted."
+        yield "Reward functions run in CPU workers, whose memory and time are not counted."
     if estimate.gpus:
-        yield "GPU figures are estimates that no GPU has checked."
+        yield "GPU memory and times are estimates that no GPU has checked."
+    if estimate.sizes:
+        yield f"Fitted to the GPUs' memory: {as_flags(estimate.sizes)}"
     if estimate.gpus and estimate.cluster.gpu_memory is None:
-        yield "GPU memory is not checked, since its size is unknown. Give `--gpu_memory`."
+        yield "GPU memory is not checked, and no layout or size is chosen by it, since its size is unknown."
+        yield "Give `--gpu_memory`, or `--gpu`."
     if any(use.supply is None for use in estimate.hosts):
         yield "Host memory is not checked, since its size is unknown. Give `--host_memory`."
 

@@ -14,6 +14,7 @@ from rloom.config.schema import JobConfig
 from rloom.config.section import Section
 from rloom.config.sft import SftConfig
 from rloom.errors import UserError, suggest
+from rloom.planning.gpus import GPU_KINDS, find_gpu
 
 JOBS: dict[str, type[JobConfig]] = {
     schema.command: schema
@@ -26,6 +27,8 @@ class ClusterSettings(Section):
     """Nodes of a cluster to plan for, in place of the present one. [1, with `--gpus_per_node`]"""
     gpus_per_node: int | None = Field(None, ge=0, le=128)
     """GPUs on each of them."""
+    gpu: str | None = None
+    """The kind of GPU, such as A100 or H200, for its speed and its memory. [the present kind, or else H100's speed]"""
     gpu_memory: float | None = Field(None, ge=0.001)
     """GiB of each GPU."""
     host_memory: float | None = Field(None, ge=0.001)
@@ -35,10 +38,13 @@ class ClusterSettings(Section):
 _USAGE = "\n".join(
     [
         "usage: rloom plan [JOB] [--config FILE] [--key value ...]\n",
-        "Show a job's placement and memory. It reads only model configs, and starts nothing.\n",
+        "Show a job's placement, memory and step time. It reads only model configs, and starts nothing.\n",
         f"  {'JOB':<19}One of {', '.join(JOBS)}. [rloo]",
         f"  {'--config FILE':<19}The job's YAML file. `rloom JOB --help` lists its keys, which are flags here too.",
-        *(f"  {f'--{key} N':<19}{field.description}" for key, field in ClusterSettings.model_fields.items()),
+        *(
+            f"  {'--gpu NAME' if key == 'gpu' else f'--{key} N':<19}{field.description}"
+            for key, field in ClusterSettings.model_fields.items()
+        ),
         "\nThe present cluster is that of RAY_ADDRESS, or else this machine. A job that does not fit exits 2.",
     ]
 )
@@ -58,6 +64,9 @@ def cluster_settings(values: Mapping[str, Any]) -> ClusterSettings:
         raise UserError(f"`--{detail['loc'][0]}` is {detail['input']!r}: {detail['msg']}.") from None
     if settings.nodes and settings.gpus_per_node is None:
         raise UserError("`--nodes` describes a cluster, so it needs `--gpus_per_node` too. For CPU nodes, give 0.")
+    if settings.gpu is not None and find_gpu(settings.gpu) is None:
+        known = ", ".join(kind.name for kind in GPU_KINDS)
+        raise UserError(f"`--gpu` is {settings.gpu!r}, which the planner does not know. Give the nearest of {known}.")
     return settings
 
 

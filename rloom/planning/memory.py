@@ -9,14 +9,15 @@ from rloom.config.rloo import RlooConfig
 from rloom.config.schema import JobConfig, TrainingConfig
 from rloom.planning import working
 from rloom.planning.duties import Duty
-from rloom.planning.state import Layout, State, model_state, scale_bytes, update_bytes, weight_bytes
-from rloom.planning.supply import GIB
+from rloom.planning.shape import ModelShape
+from rloom.planning.state import Layout, State, model_state, pinned_rounding, scale_bytes, update_bytes, weight_bytes
+from rloom.planning.supply import CUDA_CONTEXT, GIB
 from rloom.planning.vllm import engine_share
+from rloom.sampling.graphs import KEPT_CACHE_SHARE
 from rloom.training import zero
 
-# Allowances, not measurements: for a process's CUDA context and NCCL buffers, and for its libraries in host memory.
-_CUDA_CONTEXT = GIB
-_PROCESS = GIB
+_PROCESS = GIB  # its libraries in host memory: an allowance, not a measurement
+_PARKED_ROUNDING = 1.5  # on average: torch rounds each of the buffers that vLLM sleeps in up to a power of two
 _LIVE_PARAMETERS = 10**9  # what ZeRO-3 keeps gathered during a pass, to use it again
 
 
@@ -65,14 +66,16 @@ class RolePlan:
     nodes: Sequence[int]
 
 
-def memory_of(duty: Duty, layout: Layout, config: JobConfig) -> Memory:
+def memory_of(duty: Duty, layout: Layout, config: JobConfig, gpu_memory: int | None = None) -> Memory:
     shape, role, budget = duty.shape, layout.role, config.token_budget
     state, offloaded = model_state(shape, layout, duty.quantization)
     whole, sharded = weight_bytes(shape, layout.width, duty.quantization), role.zero_stage == 3
     # A lone worker's shard is the whole weight, and is used where it lies.
     gathers = sharded and (layout.workers > 1 or (role.offloads_parameters and layout.cuda))
     bucket = 4 * zero.BUCKET_ELEMENTS if duty.trained and role.zero_stage in (2, 3) else 0
-    buffers = bucket + _CUDA_CONTEXT * layout.cuda
+    if role.zero_stage == 2 and overlaps_comm(layout, config):  # one bucket fills while the other is reduced
+        bucket += layout.width * zero.BUCKET_ELEMENTS
+    buffers = bucket + CUDA_CONTEXT * layout.cuda
 
     activations = 0
     if duty.passes:
@@ -80,12 +83,12 @@ def memory_of(duty: Duty, layout: Layout, config: JobConfig) -> Memory:
         activations = working.activation_bytes(shape, duty.passes, layout, budget, checkpointing)
         activations += min(whole, layout.width * max(_LIVE_PARAMETERS, 2 * shape.largest)) * gathers
     gathered = whole if gathers and (duty.sampling or duty.quantization) else 0
-    kv_cache, decoding = _sampling_bytes(duty, layout, config)
+    kv_cache, decoding, kept_cache = _sampling_bytes(duty, layout, config, gpu_memory)
 
     # Stages 0 and 2 free their gradients with each update, so sampling has that room.
     freed, update = state.gradients if role.zero_stage in (0, 2) else 0, update_bytes(shape, layout)
     kept = state.total - freed - update
-    peak = kept + buffers + max(freed + activations, update, gathered + kv_cache + decoding)
+    peak = kept + buffers + max(kept_cache + max(freed + activations, update), gathered + kv_cache + decoding)
     least = kept + max(freed, update, gathered)
     if role.offloads_when_idle and layout.cuda:
         kept = scale_bytes(shape, duty.quantization)
@@ -93,22 +96,22 @@ def memory_of(duty: Duty, layout: Layout, config: JobConfig) -> Memory:
 
     # Weights that are neither sharded nor quantised as they load pass through the host, before anything is offloaded.
     loading = 0 if sharded or duty.quantization else whole
-    host = _PROCESS + (max(offloaded.total, loading) if layout.cuda else offloaded.total + peak)
-    room = max(0, loading - offloaded.total) * layout.cuda
+    held = offloaded.total + pinned_rounding(shape, layout, duty.quantization)
+    host = _PROCESS + (max(held, loading) if layout.cuda else held + peak)
+    room = max(0, loading - held) * layout.cuda
     copies = _host_copies(duty, layout, config, room) if duty.trained else HostCopies()
     floor = Floor() if shape.stored_quantized else Floor(kept, least, offloaded.total + least * (not layout.cuda))
-    activations = max(activations, decoding)
-    return Memory(state, buffers, activations, kv_cache, gathered, kept + buffers, peak, whole, host, floor, copies)
+    activations, resident = max(activations, decoding), kept + buffers + kept_cache
+    return Memory(state, buffers, activations, kv_cache, gathered, resident, peak, whole, host, floor, copies)
 
 
-def vllm_memory(duty: Duty, layout: Layout, config: RlooConfig, sleeps: bool, gpu_memory: int | None) -> Memory:
-    share, context = engine_share(duty, layout, config, gpu_memory), _CUDA_CONTEXT * layout.cuda
+def vllm_memory(duty: Duty, layout: Layout, config: JobConfig, sleeps: bool, gpu_memory: int | None) -> Memory:
+    assert isinstance(config, GeneratingConfig)
+    share, context = engine_share(duty, layout, config, gpu_memory), CUDA_CONTEXT * layout.cuda
     awake = context + share.weights + share.kv_cache
     peak, parked = awake + max(share.activations, share.update), share.parked * sleeps
     # vLLM allocates the whole of a cache whose size it is given. One that fills a share takes what is left.
-    role = config.rollout
-    fixed = role.gpu_memory_utilization is None and "kv_cache_memory_bytes" not in role.engine_kwargs
-    least = share.weights + share.kv_cache * fixed
+    least = share.weights + share.kv_cache * (config.rollout.gpu_memory_utilization is None)
     floor = Floor(0 if sleeps else least, least, parked if layout.cuda else least)
     return Memory(
         State(share.weights),
@@ -119,9 +122,21 @@ def vllm_memory(duty: Duty, layout: Layout, config: RlooConfig, sleeps: bool, gp
         resident=context if sleeps else awake,
         peak=peak,
         whole_weights=share.weights,
-        host=_PROCESS + (parked if layout.cuda else peak),
+        host=_PROCESS + (int(parked * _PARKED_ROUNDING) if layout.cuda else peak),
         floor=Floor() if duty.shape.stored_quantized else floor,
     )
+
+
+def overlaps_comm(layout: Layout, config: JobConfig) -> bool:
+    """Whether gradients are reduced while their backward pass goes on."""
+    role = layout.role
+    sharded = layout.optim is not None and role.zero_stage in (2, 3) and layout.workers > 1
+    return sharded and layout.cuda and role.offload == "none" and "overlap_comm" not in config.disabled_fast_paths
+
+
+def uses_graphs(shape: ModelShape, layout: Layout, config: GeneratingConfig) -> bool:
+    """Whether the native sampler replays CUDA graphs."""
+    return layout.cuda and shape.packs and not shape.has_experts and config.rollout.cuda_graphs is not False
 
 
 def _host_copies(duty: Duty, layout: Layout, config: JobConfig, room: int) -> HostCopies:
@@ -133,10 +148,10 @@ def _host_copies(duty: Duty, layout: Layout, config: JobConfig, room: int) -> Ho
     return HostCopies(saved * math.ceil(trained / layout.workers), weights, weights * keeps, room)
 
 
-def _sampling_bytes(duty: Duty, layout: Layout, config: JobConfig) -> tuple[int, int]:
-    """The cache and the activations of whichever load needs most."""
+def _sampling_bytes(duty: Duty, layout: Layout, config: JobConfig, gpu_memory: int | None) -> tuple[int, int, int]:
+    """The cache and the activations of whichever load needs most, and the cache that stays for its CUDA graphs."""
     if not duty.sampling:
-        return 0, 0
+        return 0, 0, 0
     assert isinstance(config, GeneratingConfig)
     batch, budget = config.rollout.batch_size, config.token_budget
     needs = [
@@ -146,4 +161,6 @@ def _sampling_bytes(duty: Duty, layout: Layout, config: JobConfig) -> tuple[int,
         )
         for load in duty.sampling
     ]
-    return max(needs, key=sum)
+    room = KEPT_CACHE_SHARE * (gpu_memory or 0) * uses_graphs(duty.shape, layout, config)
+    kept = [cache for cache, _ in needs if cache <= room]
+    return *max(needs, key=sum), max(kept, default=0)

@@ -3,6 +3,9 @@
 import math
 from dataclasses import dataclass
 
+import torch
+
+from rloom.allocator import can_limit_pinned_rounding
 from rloom.config.schema import Quantization, Role
 from rloom.planning.shape import ModelShape
 
@@ -67,6 +70,21 @@ def update_bytes(shape: ModelShape, layout: Layout) -> int:
     if layout.role.zero_stage != 3 or layout.role.offloads_optimizer:
         return 0
     return 4 * min(math.ceil(shape.trainable / layout.workers), _SUB_GROUP)
+
+
+def pinned_rounding(shape: ModelShape, layout: Layout, quantization: Quantization | None = None) -> int:
+    """The host memory that is lost where torch rounds each of DeepSpeed's pinned buffers up to a power of two."""
+    if not layout.cuda or can_limit_pinned_rounding(torch.__version__):
+        return 0
+    role, shard, sizes = layout.role, math.ceil(shape.trainable / layout.workers), list[int]()
+    if role.offloads_parameters:
+        sizes.append(weight_bytes(shape, layout.width, quantization, layout.workers))
+    if role.offloads_optimizer and layout.optim is not None:  # Adam's moments are not pinned
+        if role.zero_stage == 3:  # the gradients' sum, and each sub-group's master weights and gradients
+            sizes += [4 * shard, *2 * [4 * min(_SUB_GROUP, shard - start) for start in range(0, shard, _SUB_GROUP)]]
+        else:  # the master weights, their gradients, and the new weights on their way back
+            sizes += [4 * shard, 4 * shard, layout.width * shard]
+    return sum(2 ** (size - 1).bit_length() - size for size in sizes)
 
 
 def _training_state(shape: ModelShape, layout: Layout) -> tuple[State, State]:

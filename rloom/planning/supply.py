@@ -7,6 +7,7 @@ from rloom.planning.gpus import GpuKind
 
 GIB = 2**30
 USABLE_SHARE = 0.95  # of a GPU; the rest is left to the allocator's fragmentation
+CUDA_CONTEXT = GIB  # of each process, with NCCL's buffers: an allowance, not a measurement
 
 
 @dataclass(frozen=True)

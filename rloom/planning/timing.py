@@ -14,10 +14,10 @@ from rloom.config.schema import JobConfig, SupervisedConfig
 from rloom.planning.duties import Load
 from rloom.planning.flops import forward_flops, group_tokens, training_factor
 from rloom.planning.gpus import DEFAULT_GPU, GpuKind
-from rloom.planning.memory import RolePlan
+from rloom.planning.memory import RolePlan, overlaps_comm, uses_graphs
 from rloom.planning.state import weight_bytes
 from rloom.planning.supply import Cluster
-from rloom.planning.vllm import token_bytes, uses_vllm
+from rloom.planning.working import token_bytes
 
 PHASES = ("sample", "reference", "reward", "train", "weight_sync")
 
@@ -35,6 +35,8 @@ _TENSOR_PARALLEL = 30e-6  # a decoding step's two all-reduces
 
 _WAKE_SECONDS = 1.0  # vLLM unmaps its memory and maps it again
 _OPTIMIZER_BYTES = 40  # that an update reads and writes for each parameter
+_GRADIENT_BYTES = 10  # likewise for each micro-batch, to add its gradient to the fp32 sum
+_OVERLAP_SHARE = 0.8  # of a collective that runs beside a pass, and slows it a little
 _SCORED_ROWS = 64  # by each worker of `rloom score` at a time
 
 
@@ -158,9 +160,8 @@ class StepModel:
         if "rollout" in self._roles:
             share = math.ceil(config.prompts_per_step / self._engines(self._roles["rollout"]))
             return 1 if self._sleeps else min(config.rollout.stream_parts, share)
-        if self._share_gpus("policy", "reference") or self._share_gpus("policy", "reward"):
-            return 1
-        if not (config.reward_funcs or {"reference", "reward"} & self._roles.keys()):
+        frozen = {"reference", "reward"} & self._roles.keys()
+        if any(self._share_gpus("policy", name) for name in frozen) or not (frozen or config.reward_funcs):
             return 1
         return config.parts_in_place(self._roles["policy"].layout.workers, load.longest)
 
@@ -171,7 +172,7 @@ class StepModel:
         groups, samples = math.ceil((load.groups or 1) / self._engines(role)), load.samples
         mean, spread, width = self._mean, self._spread, config.rollout.tensor_parallel_size
         longest = mean + spread * (samples / (samples + 1) - 0.5)  # of a group
-        per_token, vllm = token_bytes(shape, layout.width, width), uses_vllm(config)
+        per_token, vllm = token_bytes(shape, layout.width, width), config.rollout.engine == "vllm"
         if vllm:  # each sequence takes the cache that it has filled, and leaves as it ends
             cached = (
                 role.memory.kv_cache / max(1, per_token) / (load.prompt / samples + mean) if per_token else math.inf
@@ -189,7 +190,7 @@ class StepModel:
         decode = max(steps * role.memory.whole_weights / bandwidth, decoded / flops) + read * per_token / bandwidth
         if vllm:
             decode += steps * shape.layers * (_FUSED + _TENSOR_PARALLEL * (width > 1))
-        elif shape.packs and config.rollout.cuda_graphs is not False:
+        elif uses_graphs(shape, layout, config):
             decode += steps * shape.layers * _GRAPHED
         else:
             decode = max(decode, steps * shape.layers * _LAUNCHES)
@@ -214,13 +215,15 @@ class StepModel:
         """With its forward pass. Stages 2 and 3 reduce the whole fp32 gradient after each micro-batch."""
         seconds, microbatches = self._passes(role, load)
         shape, settings = role.duty.shape, role.layout.role
-        each = 2 * self._gather(role)
+        seconds *= (factor := training_factor(shape, bool(getattr(self._config, "gradient_checkpointing", False))))
+        moved = 2 * self._gather(role)
         if settings.zero_stage in (2, 3):  # an all-reduce at stage 2, which moves twice as much as a reduce-scatter
-            each += self._collective(role, 4 * shape.trainable) * (2 if settings.zero_stage == 2 else 1)
-            each += 4 * shape.trainable / role.layout.workers / _PCIE * settings.offloads_optimizer
-        each += 10 * shape.trainable / self._kind(role).bandwidth  # its cast to fp32, and the sum
-        checkpointing = bool(getattr(self._config, "gradient_checkpointing", False))
-        return seconds * training_factor(shape, checkpointing) + microbatches * each
+            moved += self._collective(role, 4 * shape.trainable) * (2 if settings.zero_stage == 2 else 1)
+            moved += 4 * shape.trainable / role.layout.workers / _PCIE * settings.offloads_optimizer
+        moved *= microbatches
+        if overlaps_comm(role.layout, self._config):  # with the backward pass of its own micro-batch
+            moved -= _OVERLAP_SHARE * min(moved, seconds * (factor - 1) / factor)
+        return seconds + moved + microbatches * _GRADIENT_BYTES * shape.trainable / self._kind(role).bandwidth
 
     def _passes(self, role: RolePlan, load: Load) -> tuple[float, int]:
         """The forward seconds and the micro-batches of the busiest rank, which all others wait for."""

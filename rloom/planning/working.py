@@ -1,14 +1,17 @@
 """The memory that one worker needs only while it is at work: activations, and the sampler's cache."""
 
 import math
+from dataclasses import replace
 
 from rloom.models.head import LOGITS_PER_CHUNK
 from rloom.models.prepacked import MOST_BYTES
 from rloom.planning.duties import Load
+from rloom.planning.flops import group_tokens
 from rloom.planning.shape import ModelShape
 from rloom.planning.state import Layout
 
 _LOGIT_COPIES = 3  # the fp32 tensors of that size that a softmax and its use have alive together
+_PROMPT_STEP = 256  # on GPUs the cache rounds its longest prompt up to this, so that graphs outlast a rollout
 
 
 def microbatch_tokens(shape: ModelShape, load: Load, budget: int, workers: int) -> int:
@@ -38,9 +41,16 @@ def activation_bytes(shape: ModelShape, load: Load, layout: Layout, budget: int,
     return math.ceil(tokens * (kept + layer) + logits + output_gradient)  # one more layer's worth is its gradients
 
 
+def token_bytes(shape: ModelShape, width: int, workers: int = 1) -> int:
+    """Of one token's keys and values, on each of the workers that hold a model between them."""
+    return shape.layers * 2 * width * shape.key_value // max(1, min(workers, shape.key_value_heads))
+
+
 def cache_bytes(shape: ModelShape, load: Load, layout: Layout, max_batch_size: int) -> int:
+    if layout.cuda and shape.packs:
+        load = replace(load, prompt=math.ceil(load.prompt / _PROMPT_STEP) * _PROMPT_STEP)
     tokens = _decoded_groups(load, layout, max_batch_size) * _group_tokens(shape, load)
-    return tokens * shape.layers * 2 * shape.key_value * layout.width
+    return tokens * token_bytes(shape, layout.width)
 
 
 def decoding_bytes(shape: ModelShape, load: Load, layout: Layout, max_batch_size: int, budget: int) -> int:
@@ -58,4 +68,4 @@ def _decoded_groups(load: Load, layout: Layout, max_batch_size: int) -> int:
 
 
 def _group_tokens(shape: ModelShape, load: Load) -> int:
-    return load.prompt + load.samples * load.completion if shape.packs else load.samples * load.longest
+    return int(group_tokens(shape, load.prompt, load.completion, load.samples))

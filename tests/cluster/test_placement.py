@@ -33,6 +33,9 @@ def gpus_of(plan):
             ([0], [1], [1]),
         ),
         (4, "auto", {"reference": Request(1, 0.5), "reward": Request(1, 0.5)}, ([0, 1, 2], [3], [3])),
+        (5, "auto", {"policy": Request(stride=2)}, ([0, 1], [2], [3])),
+        (5, "separate", {"reward": Request(stride=2)}, ([0, 1], [2], [3, 4])),
+        (3, "colocated", {"reward": Request(stride=2)}, ([0, 1, 2], [0, 1, 2], [0, 1])),
     ],
 )
 def test_roles_get_their_own_gpus_where_there_are_enough_and_share_where_not(gpus, placement, changes, expected):

@@ -1,3 +1,4 @@
+import math
 import re
 import shlex
 import subprocess
@@ -53,12 +54,28 @@ RLOO = "--model_name_or_path {large} --reward_model_name_or_path {small}"
 
 
 def test_it_shows_each_roles_place_and_memory_from_configs_alone(command):
-    code, out, _ = command(f"{RLOO} --nodes 2 --gpus-per-node=4 --gpu_memory 80 --host_memory 500")
+    roles = "--placement separate --reference.workers 1 --reward.workers 1"
+    code, out, _ = command(f"{RLOO} {roles} --nodes 2 --gpus-per-node=4 --gpu_memory 80 --host_memory 500")
     assert code == 0
     assert re.search(r"policy +1,881,214,976 +6 +0-1 +0-5 +2 +bfloat16", out)
     assert re.search(r"reference +1,881,214,976 +1 +1 +6 +0 +bfloat16", out)
     assert re.search(r"weights +3\.5 +3\.5 +0\.4", out)
     assert all(part in out for part in ("gradients", "optimizer", "activations", "KV cache", "host memory", "job fits"))
+
+
+def test_it_shows_the_seconds_of_each_phase_and_each_roles_idle_share_as_estimates(command, models):
+    settings = {"model_name_or_path": models["large"], "reward_model_name_or_path": models["small"], "use_vllm": True}
+    timing = plan.run("rloo", {"gpus_per_node": 8, "gpu": "A100"}, settings).timing
+    code, out, _ = command(f"{RLOO} --use_vllm --gpus_per_node 8 --gpu a100")
+    assert (code, "8 GPUs of 80.0 GiB" in out, "speed of the A100." in out) == (0, True, True)
+    seconds = " +".join(f"{own:.2f}" for own in (*timing.phases.values(), timing.step))
+    assert re.search(rf"sample +reference +reward +train +weight sync +step\W+{seconds}", out)
+    assert re.search(
+        r"policy +reference +reward +rollout\W+" + " +".join(map("{:.0%}".format, timing.idle.values())), out
+    )
+    assert "no GPU has checked" in out
+    assert "H100 (`--gpu` names another kind)" in command(f"{RLOO} --gpus_per_node 8")[1]
+    assert "seconds" not in command(f"{RLOO} --gpus_per_node 0")[1]
 
 
 @pytest.mark.parametrize(
@@ -78,6 +95,7 @@ def test_the_gpu_recipes_fit_even_with_a_reward_model_as_large_as_the_policy_up_
         f"--config {ROOT}/configs/rloo-{recipe}.yaml {RLOO.format(large=model, small=reward)} {cluster}"
     )
     assert (code, error) == (0, "")
+    assert "lora" in recipe or "placement: separate" in (ROOT / f"configs/rloo-{recipe}.yaml").read_text("utf-8")
 
 
 def test_dedicated_samplers_take_the_cache_and_the_whole_weights_from_the_policy(estimate, command):
@@ -117,7 +135,11 @@ def test_every_job_can_be_planned(command, line, roles):
             "--placement separate",
             "--max_t",
         ),
-        (f"{RLOO} --gpus_per_node 4 --gpu_memory 30 --prompts_per_step 256 --max_completion_length 2048", "--rollout."),
+        (
+            f"{RLOO} --gpus_per_node 4 --gpu_memory 30 --prompts_per_step 256 --max_completion_length 2048 "
+            "--rollout.max_batch_size 128 --placement separate",
+            "--rollout.",
+        ),
         ("sft --model_name_or_path {large} --gpus_per_node 8 --gpu_memory 20 --policy.zero_stage 1", "zero_stage 2"),
         ("sft --model_name_or_path {large} --gpus_per_node 1 --gpu_memory 20", "--policy.offload optimizer"),
         ("sft --model_name_or_path {large} --gpus_per_node 1 --gpu_memory 20 --host_memory 16", "--use_peft true"),
@@ -150,9 +172,13 @@ def test_a_policy_too_big_to_gather_is_offered_tensor_parallel_samplers(command,
     assert [command(f"{line} {change}")[0] for change in changes] == [0] * len(changes)
 
 
-def test_a_job_without_vllm_is_offered_no_more_gpus_for_a_policy_too_big_to_gather(command):
-    code, _, err = command("sample --model_name_or_path {large} --reward_funcs a:b --gpus_per_node 8 --gpu_memory 3")
-    assert (code, "too big to gather" in err, "--nodes" in err, "--rollout.engine" in err) == (2, True, False, False)
+def test_sample_is_offered_tensor_parallel_engines_for_a_policy_too_big_to_gather(command):
+    line = "sample --model_name_or_path {large} --reward_funcs a:b --gpus_per_node 8 --gpu_memory 3.5"
+    code, _, err = command(line)
+    assert (code, "too big to gather" in err) == (2, True)
+    changes = re.findall(r": (--.*)", err)
+    assert re.match(r"--rollout.engine vllm --rollout.tensor_parallel_size (\d) --policy.workers \1", changes[0])
+    assert [command(f"{line} {change}")[0] for change in changes] == [0] * len(changes)
 
 
 VLLM = {"rollout.engine": "vllm", "rollout.max_batch_size": 8, "max_prompt_length": 100, "max_completion_length": 50}
@@ -195,7 +221,8 @@ def test_a_sleeping_engine_leaves_only_its_context_and_parks_a_lora_base_on_the_
     assert asleep.gpus[0].need == policy.peak + reward.resident + GIB
     assert awake.gpus[0].need == policy.peak + reward.peak + engine.peak  # streaming has them all at work
     parked = lora.roles["rollout"].memory
-    assert parked.host - GIB == parked.state.weights > WEIGHTS
+    assert parked.floor.host == parked.state.weights > WEIGHTS
+    assert parked.host - GIB == 1.5 * parked.state.weights  # its pinned buffers are rounded up
 
 
 @pytest.mark.parametrize(
@@ -248,6 +275,21 @@ def test_offloading_moves_memory_to_the_host_and_checkpointing_saves_it(estimate
 
 
 @pytest.mark.parametrize(
+    ("policy", "pinned"),
+    [
+        ({"offload": "optimizer"}, [2 * WEIGHTS, 2 * WEIGHTS, WEIGHTS]),
+        ({"offload": "all"}, [WEIGHTS, 2 * WEIGHTS, *2 * [4 * 10**9, 2 * WEIGHTS - 4 * 10**9]]),
+    ],
+)
+def test_pinned_buffers_count_rounded_up_where_torch_cannot_be_kept_from_it(estimate, monkeypatch, policy, pinned):
+    def host(version):
+        monkeypatch.setattr("torch.__version__", version)
+        return estimate(gpus=3, policy=policy).roles["policy"].memory.host
+
+    assert host("2.11.0+cu130") - host("2.13.0") == sum(2 ** math.ceil(math.log2(size)) - size for size in pinned)
+
+
+@pytest.mark.parametrize(
     "settings",
     [{}, {"beta": 0}, {"use_peft": True}, {"use_peft": True, "reference.zero_stage": 3}, {"policy.workers": 2}],
 )
@@ -271,6 +313,7 @@ def test_a_judge_model_is_planned_and_started_as_a_frozen_role(base, files, setu
     [
         ("rlo", "Did you mean `rloo`?"),
         (f"{RLOO} --nodes 2", "needs `--gpus_per_node`"),
+        (f"{RLOO} --gpu Z9", "Give the nearest of B200, H200"),
         (f"{RLOO} --gpu_memory 80GB", "`--gpu_memory` is '80GB'"),
         (f"{RLOO} --gpus_per_node 2 --policy.workers 3", "needs 3 GPUs (workers: policy 3"),
         (f"{RLOO} --gpus_per_node 0 --host_memory 4", "GiB of host memory, and has 4.0 GiB"),

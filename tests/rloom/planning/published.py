@@ -2,6 +2,9 @@
 
 import json
 
+from rloom.planning.gpus import find_gpu
+from rloom.planning.supply import GIB, Cluster, Node
+
 
 def _shape(kind, vocabulary, hidden, inner, layers, heads, key_heads=None, tied=False, **more):
     return {
@@ -38,3 +41,7 @@ def folder_of(parent, name, **changes):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(SHAPES[name] | changes), encoding="utf-8")
     return str(folder)
+
+
+def cluster_of(gpus=8, nodes=1, gib=80, kind=None):
+    return Cluster((Node(gpus),) * nodes, gib and int(gib * GIB), gpu=kind and find_gpu(kind))

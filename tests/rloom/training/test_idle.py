@@ -76,11 +76,11 @@ def test_an_idle_reward_model_scores_the_same(setup_of, groups, on_device):
 
 
 @pytest.mark.parametrize(("kind", "method"), [(ReferenceActor, "reference_logprobs"), (RewardActor, "score")])
-def test_an_actor_idles_if_the_job_found_memory_short(setup_of, groups, on_device, kind, method):
-    for own, idles in ((kind, False), (kind.idling(), True)):
-        actor = own.__new__(own)  # without Ray
+def test_an_actor_idles_only_once_auto_has_been_resolved_to_idle(setup_of, groups, on_device, kind, method):
+    for offload, idles in (("auto", False), ("idle", True)):
+        actor = kind.__new__(kind)  # without Ray
         actor.ranks, actor._cuda = Ranks.alone(), False
-        actor.load(setup_of())
+        actor.load(setup_of(**{"reference.offload": offload, "reward.offload": offload}))
         getattr(actor, method)(groups)
         assert bool(on_device) == idles
 
