@@ -13,7 +13,7 @@ num_generations: 4
 learning_rate: 3.0e-7
 max_steps: 300
 max_staleness: 1
-max_tokens_per_microbatch: 6144
+placement: separate
 policy: {workers: 32, zero_stage: 3}
 reference: {workers: 6, zero_stage: 3}
 reward: {workers: 2}

@@ -1,5 +1,5 @@
-# All weights of a 7B chat model, for 8 GPUs of 80 GiB. Every role is on every GPU, and the policy samples in place.
-# This recipe has not been run.
+# All weights of a 7B chat model, for 8 GPUs of 80 GiB. Each role has GPUs of its own, which are divided by the roles'
+# work, and the policy samples in place. This recipe has not been run.
 model_name_or_path: Qwen/Qwen2.5-7B-Instruct
 reward_model_name_or_path: Skywork/Skywork-Reward-V2-Qwen3-4B
 dataset_name: trl-lib/ultrafeedback-prompt
@@ -10,7 +10,4 @@ prompts_per_step: 128
 num_generations: 4
 learning_rate: 5.0e-7
 max_steps: 300
-max_tokens_per_microbatch: 16384
-placement: colocated
-policy: {zero_stage: 3}
-reference: {zero_stage: 3}
+placement: separate

@@ -15,4 +15,3 @@ beta: 0.03
 learning_rate: 3.0e-6
 max_steps: 500
 eval_steps: 50
-max_tokens_per_microbatch: 16384
