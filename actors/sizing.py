@@ -70,6 +70,7 @@ def _as_found(readings: Mapping[Gpu, list[int]]) -> Cluster:
     size = whole.gpu_memory
     if size is None or not min(map(min, readings.values())) <= size <= room / _ALL_FREE:
         size = max(1, room // GIB) * GIB
+        log.info("The job is sized for %d GiB a GPU, which is what the fullest one has free.", size // GIB)
     host = min((node.host_memory for node in whole.nodes if node.gpus and node.host_memory), default=None)
     nodes = tuple(Node(gpus, host) for gpus in Counter(node for node, _ in sorted(readings)).values())
     return replace(whole, nodes=nodes, gpu_memory=size)

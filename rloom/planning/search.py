@@ -99,11 +99,8 @@ def _rank(choice: Choice) -> tuple[bool, bool, float]:
         return True, not estimate.holds_its_models, estimate.excess
     keys = [key.partition(".")[2] for key in choice.changes]
     departures = keys.count("offload") + any(len(use.roles) > 1 for use in estimate.gpus)
-    return (
-        False,
-        False,
-        estimate.timing.per_row * _HANDICAP**departures * _SHARDING_HANDICAP ** keys.count("zero_stage"),
-    )
+    handicap = _HANDICAP**departures * _SHARDING_HANDICAP ** keys.count("zero_stage")
+    return False, False, estimate.timing.per_row * handicap
 
 
 class _Division:
@@ -155,7 +152,8 @@ class _Division:
             moved = {**counts, taker: counts[taker] + self._rounded_up(size, taker)}
             if giver != taker:
                 moved[giver] -= self._rounded_up(max(0, sum(moved.values()) - self._gpus), giver)
-                moved[taker] += (self._gpus - sum(moved.values())) * (self._strides[taker] == 1 < self._strides[giver])
+                if self._strides[taker] == 1 < self._strides[giver]:  # it takes all of an engine that is given up
+                    moved[taker] += self._gpus - sum(moved.values())
             yield moved
 
     def _rounded_up(self, count: int, name: str) -> int:
