@@ -20,6 +20,7 @@ def product_rate(device: torch.device, dtype: torch.dtype, seconds: float = 5.0)
     """FLOP/s: the median of as many products as fit in that time."""
     size = 2048 if device.type == "cpu" else 8192
     left, right, result = torch.randn(3, size, size, device=device, dtype=dtype)
+    torch.mm(left, right, out=result)[0, 0].item()  # the first loads the library
     times, end = [], time.perf_counter() + seconds
     while (start := time.perf_counter()) < end:
         torch.mm(left, right, out=result)[0, 0].item()
