@@ -158,8 +158,13 @@ class Roles(TrainedRoles):
         remedy, role = super()._lighten(shortage), self.config.rollout
         if shortage.role != "rollout" and "rloom/sampling/" not in shortage.trace:
             return remedy
-        self._change(rollout=role.model_copy(update={"max_batch_size": max(1, role.batch_size // 2)}))
-        return f"{remedy} `rollout.max_batch_size` is halved to {self.config.rollout.batch_size}."
+        smaller: dict[str, float] = {"max_batch_size": max(1, role.batch_size // 2)}
+        remedy += f" `rollout.max_batch_size` is halved to {smaller['max_batch_size']}."
+        if role.kv_cache_gib:  # vLLM allocates all of it, whatever the batch
+            smaller["kv_cache_gib"] = 0.75 * role.kv_cache_gib
+            remedy += f" `rollout.kv_cache_gib` is lowered to {smaller['kv_cache_gib']:.3g}."
+        self._change(rollout=role.model_copy(update=smaller))
+        return remedy
 
     def _count_parts(self) -> int:
         """Of a step that the policy samples. Streaming gains nothing from a role that takes turns with it."""

@@ -1,4 +1,4 @@
-"""Real DeepSpeed as the first and the last of eight ranks, on torch's fake process group. As a script, it prints their collectives."""
+"""A script that notes the collectives of real DeepSpeed as two of eight ranks, on torch's fake process group."""
 
 import gc
 import json
