@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 
 class RolloutActor(TorchWorker):
+    caches_pinned_memory = True  # vLLM pins a copy of its weights at each sleep
     _sampler: DedicatedSampler
 
     def load(self, setup: Setup | VllmSetup) -> str | None:

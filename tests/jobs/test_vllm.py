@@ -1,63 +1,67 @@
-"""rloom against the real vLLM: the installed one, or that of the Python which `RLOOM_TEST_VLLM_PYTHON` names."""
-
-import importlib.util
-import os
+"""rloom's jobs against the real vLLM, on GPUs if there are any."""
 
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from cluster.connection import private_ray
-from jobs import rloo
+from jobs import evaluate, rloo, sample
+from rloom.runs.ledger import Ledger
+from rloom.runs.reports import Callback
 from tests import oracles, tiny
-from tests.clusters import ROOT
 from tests.jobs.conftest import Run
+from tests.real_vllm import environment
+from tests.real_vllm.models import PROMPTS, checkpoint
 
-PYTHON = os.environ.get("RLOOM_TEST_VLLM_PYTHON")
-pytestmark = [
-    pytest.mark.ray,
-    pytest.mark.skipif(not (PYTHON or importlib.util.find_spec("vllm")), reason="vLLM is not installed"),
-]
+pytestmark = [pytest.mark.ray, environment.needs_vllm]
 
 CUDA = torch.cuda.is_available()
-VLLM = {"rollout.engine": "vllm", "dtype": "float32"}
-VLLM |= {"rollout.runtime_env": {"py_executable": PYTHON, "env_vars": {"PYTHONPATH": str(ROOT)}}} if PYTHON else {}
 MISMATCH = "sampling/sampling_logp_difference/mean"
-# vLLM has kernels only for heads of usual sizes, and shares a prompt only in whole blocks of up to 128 tokens.
-SHAPE = {"hidden_size": 256, "intermediate_size": 128, "max_position_embeddings": 256, "initializer_range": 0.08}
-PROMPTS = [*tiny.PROMPTS, "the film was very long and " * 28]
+ROWS = [{"prompt": prompt} for prompt in PROMPTS]
+
+
+@pytest.fixture
+def vllm(request, tmp_path_factory):
+    """The settings that put a job on vLLM, in a cluster that is ready for it."""
+    variables = environment.variables(tmp_path_factory.mktemp("plugin"), None if CUDA else "cpu_platform")
+    settings = {"rollout.engine": "vllm", "dtype": "float32", "rollout.engine_kwargs": {"enforce_eager": True}}
+    settings["rollout.runtime_env"] = {"py_executable": environment.PYTHON, "env_vars": variables}
+    if CUDA:
+        with private_ray():
+            yield settings
+    else:
+        request.getfixturevalue("cluster")
+        yield settings
+
+
+def count_of_o(completions):
+    return [text.count("o") for text in completions]
 
 
 # vLLM has its own code for Llama in some versions, and runs that of transformers in others.
 @pytest.fixture(params=["auto", "transformers"])
-def run_with_vllm(request, base, tmp_path):
+def run_with_vllm(request, vllm, base, tmp_path):
     engine = {"rollout.engine_kwargs": {"enforce_eager": True, "model_impl": request.param}}
 
     def run(architecture="llama", tied=False, **changes):
         folder = tmp_path / str(len(list(tmp_path.iterdir())))
-        model = tiny.save(
-            folder / "model", tiny.causal(architecture, tie_word_embeddings=tied, **SHAPE), tiny.word_tokenizer()
-        )
+        model = checkpoint(folder / "model", architecture, tie_word_embeddings=tied)
         settings = {"model_name_or_path": model, "reward_model_name_or_path": None, "prompts_per_step": 6}
         settings |= {"max_steps": 4, "beta": 0, "temperature": 0.7, "learning_rate": 0.002}
         record = Run(folder / "run")
         rloo.run(
             base,
-            settings | VLLM | engine | changes | {"output_dir": record.folder},
-            train_dataset=[{"prompt": prompt} for prompt in PROMPTS],
-            reward_funcs=[lambda completions: [text.count("o") for text in completions]],
+            settings | vllm | engine | changes | {"output_dir": record.folder},
+            train_dataset=ROWS,
+            reward_funcs=[count_of_o],
             callbacks=[record],
         )
         record.model = changes.get("model_name_or_path", model)
         return record
 
-    if CUDA:
-        with private_ray():
-            yield run
-    else:
-        request.getfixturevalue("cluster")
-        yield run
+    return run
 
 
 def assert_follows(run, temperature=0.7, tolerance=1e-3):
@@ -109,3 +113,49 @@ def test_it_follows_smollm2_over_several_updates(run_with_vllm):
     run = run_with_vllm(model_name_or_path=name, optim="adamw_torch", learning_rate=2e-5, max_completion_length=16)
     print("Mismatch per token, by step:", run.metric(MISMATCH))
     assert_follows(run)
+
+
+def test_evaluate_takes_policies_in_turn_and_gives_the_log_probs_of_plain_transformers(vllm, tmp_path):
+    if environment.is_cpu_build():
+        pytest.skip("the CPU build has no prompt log-probs with LoRA")
+    base = checkpoint(tmp_path / "base")
+    plain, adapted = (AutoModelForCausalLM.from_pretrained(base) for _ in range(2))
+    adapted = get_peft_model(adapted, LoraConfig(init_lora_weights=False, target_modules="all-linear")).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    policies = {"base": base, "lora": {"model_name_or_path": str(tmp_path / "adapter"), "temperature": 0.7}}
+    settings = {"policies": policies, "temperature": 0, "max_completion_length": 6, "output_dir": tmp_path / "run"}
+    dtype, tolerance = ("bfloat16", 0.3) if CUDA else ("float32", 1e-3)
+    summary = evaluate.run(settings | vllm | {"dtype": dtype}, dataset=ROWS, reward_funcs=[count_of_o]).summary
+
+    notes, ratios = Ledger(tmp_path / "run/progress/pass-1.jsonl", tmp_path / "run", ["results.jsonl"]).notes(), []
+    for text, note in zip(PROMPTS, notes, strict=True):
+        prompt, greedy, drawn = tiny.word_tokenizer().encode(text), note["answers"]["base"], note["answers"]["lora"]
+        with torch.no_grad():
+            logits = plain(torch.tensor([prompt + greedy["token_ids"]])).logits[0, len(prompt) - 1 : -1]
+            chosen = logits.gather(1, torch.tensor(greedy["token_ids"])[:, None])
+            own = oracles.token_logprobs(adapted, prompt, drawn["token_ids"], 0.7).sum().item()
+            baseline = oracles.token_logprobs(plain, prompt, drawn["token_ids"]).sum().item()
+        assert (logits - chosen).max() < tolerance
+        assert (drawn["logprob"], drawn["baseline_logprob"]) == pytest.approx((own, baseline), abs=tolerance)
+        ratios.append(own - baseline)
+    assert summary["systems"]["lora"]["kl_per_sequence"] == pytest.approx(np.mean(ratios), abs=tolerance)
+
+
+@pytest.mark.skipif(CUDA, reason="on a GPU, a draw can change with its batch")
+def test_sample_resumes_on_an_engine_of_two_workers_and_draws_the_same_rows(vllm, tmp_path):
+    class Stop(Callback):
+        def on_step(self, report):
+            raise InterruptedError
+
+    def run(folder, callbacks=(), **changes):
+        own = settings | vllm | changes | {"output_dir": tmp_path / folder}
+        sample.run(own, dataset=ROWS, reward_funcs=[count_of_o], callbacks=callbacks)
+        return tiny.read_jsonl(tmp_path / folder / "results.jsonl")
+
+    settings = {"model_name_or_path": checkpoint(tmp_path / "model"), "max_completion_length": 6}
+    settings |= {"num_generations": 3, "keep_top": 3}
+    with pytest.raises(InterruptedError):
+        run("stopped", [Stop()], batch_size=2)
+    resumed = run("stopped", **{"policy.workers": 2, "rollout.tensor_parallel_size": 2})
+    assert resumed == run("whole", **{"policy.workers": 2})
+    assert len(resumed) > 2 * len(ROWS)

@@ -36,6 +36,9 @@ LORA = {"use_peft": True, "lora_target_modules": "all-linear"}
         (VLLM | {"rollout.runtime_env": {"env_vars": {"HF_TOKEN": "hidden"}}}, "`HF_TOKEN` would be saved"),
         (VLLM | LORA | {"lora_target_modules": ["q_proj", "lm_head"]}, "LoRA on lm_head"),
         (VLLM | {"temperature": 0.001}, "its lowest"),
+        (VLLM | {"temperature": 2.5}, "takes 2 at most"),
+        (VLLM | {"rollout.kv_cache_gib": 4, "rollout.gpu_memory_utilization": 0.5}, "Set only one"),
+        (VLLM | {"rollout.engine_kwargs": {"hf_overrides": "x"}}, "as a mapping"),
     ],
 )
 def test_a_run_that_vllm_could_not_follow_is_refused(setup_of, changes, message):

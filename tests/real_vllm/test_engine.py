@@ -1,0 +1,81 @@
+"""`VllmSampler` against the real engine, on the CPU and without Ray."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from rloom.errors import UserError
+from rloom.records import Prompt
+from rloom.rloo.vllm import vllm_setup
+from tests import oracles, tiny
+from tests.real_vllm import environment
+from tests.real_vllm.models import PROMPTS, checkpoint
+
+pytestmark = [pytest.mark.ray, environment.needs_vllm]
+
+VLLM = {"rollout.engine": "vllm", "rollout.engine_kwargs": {"enforce_eager": True}, "temperature": 0.7}
+VLLM |= {"max_completion_length": 4, "beta": 0}
+LORA = {"use_peft": True, "lora_r": 4, "lora_target_modules": "all-linear"}
+ROWS = [Prompt(row, text, np.array(tiny.word_tokenizer().encode(text), np.int32)) for row, text in enumerate(PROMPTS)]
+ROWS = [ROWS[0], ROWS[-1]]
+
+
+@pytest.fixture(scope="module")
+def in_vllm(tmp_path_factory):
+    with environment.worker(tmp_path_factory.mktemp("plugin"), "cpu_platform") as call:
+        yield call
+
+
+@pytest.fixture
+def trained(policy_of, setup_of, files, tmp_path):
+    """What vLLM is told of a policy, its model after all trained weights have moved, and what it then sends."""
+
+    def build(architecture="llama", **changes):
+        settings = VLLM | changes | {"model_name_or_path": checkpoint(tmp_path / "model", architecture)}
+        settings["tokenizer_name_or_path"] = files.policy
+        policy, longest = policy_of(**settings), len(ROWS[-1].token_ids) + VLLM["max_completion_length"]
+        with torch.no_grad():
+            for parameter in (own for own in policy._weights.parameters() if own.requires_grad):
+                parameter += 0.03 * torch.randn_like(parameter)
+        policy.export(tmp_path / "trained")
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / "trained", dtype=torch.float32)
+        setup = vllm_setup(replace(setup_of(**settings), longest_sequence=longest), cuda=False, sleeps=False)
+        return setup, model, policy.outgoing.manifest, [own.clone() for own in policy.outgoing.tensors()]
+
+    return build
+
+
+@pytest.mark.parametrize("method", [{}, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "qwen3_5"])
+def test_after_an_update_it_samples_and_scores_as_the_policy_does(in_vllm, trained, architecture, method):
+    if environment.is_cpu_build() and (method or architecture != "llama"):
+        pytest.skip("the CPU build has no torchvision, and no prompt log-probs with LoRA")
+    setup, model, manifest, tensors = trained(architecture, **method)
+    groups, totals = in_vllm("sample", setup, ROWS, manifest, tensors)
+    pairs = [(group.prompt, completion) for group in groups for completion in group.completions]
+    for (prompt, completion), total in zip(pairs, totals, strict=True):
+        expected = oracles.token_logprobs(model, prompt.token_ids, completion.token_ids, 0.7).detach().numpy()
+        assert completion.sampler_logprobs == pytest.approx(expected, abs=1e-3)
+        assert total == pytest.approx(expected.sum(), abs=1e-3)
+
+
+def test_a_parameter_that_gets_no_value_is_an_error(in_vllm, trained):
+    setup, _, manifest, tensors = trained()
+    with pytest.raises(UserError, match=r"no value for .*lm_head"):
+        in_vllm("sample", setup, ROWS[:1], replace(manifest, entries=manifest.entries[:-1]), tensors[:-1])
+
+
+def test_an_adapter_matrix_that_matches_no_layer_is_an_error(in_vllm, trained):
+    setup, _, manifest, tensors = trained(**LORA)
+    entries = [replace(entry, name=entry.name.replace("layers.1.", "blocks.1.")) for entry in manifest.entries]
+    with pytest.raises(UserError, match=r"leave out the adapter's .*blocks\.1"):
+        in_vllm("sample", setup, ROWS[:1], replace(manifest, entries=entries), tensors)
+
+
+def test_a_request_that_vllm_refuses_is_a_clear_error(in_vllm, trained):
+    setup, *_ = trained()
+    with pytest.raises(UserError, match=r"refuses a request.*longer than the maximum"):
+        in_vllm("sample", replace(setup, arguments=setup.arguments | {"max_model_len": 64}), ROWS)

@@ -1,0 +1,74 @@
+"""What the tests do in vLLM's own environment. Each call runs in a fork, since a process can hold only one engine."""
+
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.connection import Connection
+from pickle import dumps, loads
+
+import torch
+import torch.distributed as dist
+
+from rloom.sampling import vllm_engine
+from rloom.sampling.stream import Stream
+
+
+def start(setup):
+    os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return vllm_engine.VllmSampler(setup, torch.device("cpu"))
+
+
+def sample(setup, prompts, manifest=None, tensors=None):
+    """Two completions for each prompt, and their log-probs as a whole. Given weights arrive after a first rollout."""
+    sampler, share = start(setup), list(enumerate(prompts))
+    if manifest:
+        sampler.follow(manifest)
+        list(sampler.finishing(share, 1, Stream(0, 0)))  # so that the cache holds what the old weights made of them
+        sampler.load_weights(lambda empty: (own.copy_(sent) for own, sent in zip(empty, tensors, strict=True)))
+    groups = sorted(sampler.finishing(share, 2, Stream(0, 1)), key=lambda group: group.position)
+    return groups, sampler.logprobs([(g.prompt.token_ids, c.token_ids) for g in groups for c in g.completions])
+
+
+def configure(setup, names):
+    """These dotted attributes of vLLM's config."""
+    from operator import attrgetter
+
+    os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(setup.arguments["tensor_parallel_size"])}
+    config = vllm_engine.engine_config(setup)
+    return {name: attrgetter(name)(config) for name in names}
+
+
+def accepted(settings):
+    """For each set of sampling values, whether vLLM takes it as it is."""
+    from vllm import SamplingParams
+    from vllm.exceptions import VLLMValidationError
+
+    def is_accepted(values):
+        try:
+            params = SamplingParams(**values)
+        except VLLMValidationError:
+            return False
+        return all(getattr(params, name) == value for name, value in values.items())
+
+    return [is_accepted(values) for values in settings]
+
+
+def _answer(call):
+    name, arguments = loads(call)
+    return dumps(globals()[name](*arguments))
+
+
+if __name__ == "__main__":
+    vllm_engine._import_vllm()
+    import vllm.v1.engine.llm_engine  # noqa: F401 (once, for all forks)
+
+    torch.set_num_threads(1)
+    tests = Connection(int(sys.argv[1]))
+    while call := tests.recv_bytes():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
+            answer = fork.submit(_answer, call)
+            tests.send((answer.exception(), None if answer.exception() else answer.result()))
+            if answer.exception():
+                print(answer.exception().__cause__, file=sys.stderr)
