@@ -26,7 +26,7 @@ ROWS = [{"prompt": prompt} for prompt in PROMPTS]
 def vllm(request, tmp_path_factory):
     """The settings that put a job on vLLM, in a cluster that is ready for it."""
     variables = environment.variables(tmp_path_factory.mktemp("plugin"), None if CUDA else "cpu_platform")
-    settings = {"rollout.engine": "vllm", "dtype": "float32", "rollout.engine_kwargs": {"enforce_eager": True}}
+    settings = {"rollout.engine": "vllm", "dtype": "float32", "rollout.engine_kwargs": environment.engine_kwargs()}
     settings["rollout.runtime_env"] = {"py_executable": environment.PYTHON, "env_vars": variables}
     if CUDA:
         with private_ray():
@@ -116,8 +116,6 @@ def test_it_follows_smollm2_over_several_updates(run_with_vllm):
 
 
 def test_evaluate_takes_policies_in_turn_and_gives_the_log_probs_of_plain_transformers(vllm, tmp_path):
-    if environment.is_cpu_build():
-        pytest.skip("the CPU build has no prompt log-probs with LoRA")
     base = checkpoint(tmp_path / "base")
     plain, adapted = (AutoModelForCausalLM.from_pretrained(base) for _ in range(2))
     adapted = get_peft_model(adapted, LoraConfig(init_lora_weights=False, target_modules="all-linear")).eval()

@@ -20,11 +20,16 @@ class InterpretedPlatform(CpuPlatform):
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
 
     @classmethod
+    def register_triton_kernel_overrides(cls):
+        """They tune compiled kernels."""
+
+    @classmethod
     def check_and_update_config(cls, config):
         from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
         from vllm.v1.attention.backends.cpu_attn import ops
 
         config.compilation_config.custom_ops = ["none"]
+        config.kernel_config.enable_jit_warmup = False
         super().check_and_update_config(config)
         ops.cpu_attn_get_scheduler_metadata = lambda **_: None
         ops.cpu_attn_reshape_and_cache, ops.cpu_attention_with_kv_cache = store, attend

@@ -3,11 +3,13 @@
 import importlib.util
 import os
 import pickle
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
 from functools import cache
 from multiprocessing import Pipe
+from pathlib import Path
 
 import pytest
 
@@ -21,7 +23,7 @@ needs_vllm = pytest.mark.skipif(not (NAMED_PYTHON or importlib.util.find_spec("v
 @cache
 def is_cpu_build():
     script = "from importlib import metadata; print(*(own.name + own.version for own in metadata.distributions()))"
-    installed = subprocess.run([PYTHON, "-c", script], check=True, capture_output=True, text=True).stdout.split()
+    installed = _output(PYTHON, "-c", script).split()
     return any(name.startswith("vllm") and "cpu" in name for name in installed)
 
 
@@ -35,12 +37,33 @@ def variables(folder, platform):
     return {"PYTHONPATH": f"{ROOT}{os.pathsep}{folder}", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
+def engine_kwargs():
+    """The CPU build's older vLLM puts LoRA on the output layer unless told, and then fails on prompt log-probs."""
+    layers = {"lora_target_modules": ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]} if is_cpu_build() else {}
+    return {"enforce_eager": True} | layers
+
+
+def driver_without_devices(folder):
+    """The variables that give vLLM's compiled kernels a `libcuda` to link to, so that they can be imported."""
+    script = "import importlib.util as util; print(util.find_spec('vllm').submodule_search_locations[0])"
+    package = Path(_output(PYTHON, "-c", script).strip())
+    symbols = _output("nm", "--dynamic", "--undefined-only", *package.rglob("*.abi3.so"))
+    names = sorted(set(re.findall(r" U (cu[A-Z]\w+)", symbols)))
+    (folder / "driver.c").write_text("".join(f"int {name}(void) {{ return 100; }}\n" for name in names))  # no device
+    _output("cc", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", folder / "driver.c")
+    return {"LD_LIBRARY_PATH": str(folder)}
+
+
+def _output(*command):
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
 @contextmanager
-def worker(folder, platform):
+def worker(folder, platform, **more_variables):
     """Gives a function that calls one of `worker.py` by its name."""
     ours, theirs = Pipe()
     command = [PYTHON, "-m", "tests.real_vllm.worker", str(theirs.fileno())]
-    environment = os.environ | variables(folder, platform) | {"VLLM_HOST_IP": "127.0.0.1"}
+    environment = os.environ | variables(folder, platform) | more_variables | {"VLLM_HOST_IP": "127.0.0.1"}
 
     def call(name, *arguments):
         ours.send_bytes(pickle.dumps((name, arguments)))

@@ -1,12 +1,7 @@
 """A platform plugin with which vLLM checks and resolves its arguments as it would on an H100. It can run nothing."""
 
-import sys
-from types import ModuleType
-
-sys.modules["vllm._C_stable_libtorch"] = ModuleType("kernels")  # they would need the driver
-
-from vllm.platforms.cuda import NonNvmlCudaPlatform  # noqa: E402
-from vllm.platforms.interface import DeviceCapability  # noqa: E402
+from vllm.platforms.cuda import NonNvmlCudaPlatform
+from vllm.platforms.interface import DeviceCapability
 
 
 def register():

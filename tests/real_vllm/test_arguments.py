@@ -28,7 +28,8 @@ ALWAYS = {
 def in_vllm(tmp_path_factory):
     if environment.is_cpu_build():
         pytest.skip("this is a CPU build of vLLM")
-    with environment.worker(tmp_path_factory.mktemp("plugin"), "h100_platform") as call:
+    folder = tmp_path_factory.mktemp("plugin")
+    with environment.worker(folder, "h100_platform", **environment.driver_without_devices(folder)) as call:
         yield call
 
 

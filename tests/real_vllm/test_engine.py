@@ -16,7 +16,7 @@ from tests.real_vllm.models import PROMPTS, checkpoint
 
 pytestmark = [pytest.mark.ray, environment.needs_vllm]
 
-VLLM = {"rollout.engine": "vllm", "rollout.engine_kwargs": {"enforce_eager": True}, "temperature": 0.7}
+VLLM = {"rollout.engine": "vllm", "temperature": 0.7}
 VLLM |= {"max_completion_length": 4, "beta": 0}
 LORA = {"use_peft": True, "lora_r": 4, "lora_target_modules": "all-linear"}
 ROWS = [Prompt(row, text, np.array(tiny.word_tokenizer().encode(text), np.int32)) for row, text in enumerate(PROMPTS)]
@@ -35,7 +35,7 @@ def trained(policy_of, setup_of, files, tmp_path):
 
     def build(architecture="llama", **changes):
         settings = VLLM | changes | {"model_name_or_path": checkpoint(tmp_path / "model", architecture)}
-        settings["tokenizer_name_or_path"] = files.policy
+        settings |= {"tokenizer_name_or_path": files.policy, "rollout.engine_kwargs": environment.engine_kwargs()}
         policy, longest = policy_of(**settings), len(ROWS[-1].token_ids) + VLLM["max_completion_length"]
         with torch.no_grad():
             for parameter in (own for own in policy._weights.parameters() if own.requires_grad):
@@ -51,8 +51,8 @@ def trained(policy_of, setup_of, files, tmp_path):
 @pytest.mark.parametrize("method", [{}, LORA], ids=["full", "lora"])
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "qwen3_5"])
 def test_after_an_update_it_samples_and_scores_as_the_policy_does(in_vllm, trained, architecture, method):
-    if environment.is_cpu_build() and (method or architecture != "llama"):
-        pytest.skip("the CPU build has no torchvision, and no prompt log-probs with LoRA")
+    if environment.is_cpu_build() and architecture != "llama":
+        pytest.skip("the CPU build has no torchvision")
     setup, model, manifest, tensors = trained(architecture, **method)
     groups, totals = in_vllm("sample", setup, ROWS, manifest, tensors)
     pairs = [(group.prompt, completion) for group in groups for completion in group.completions]

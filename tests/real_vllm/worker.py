@@ -5,6 +5,7 @@ import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection
+from operator import attrgetter
 from pickle import dumps, loads
 
 import torch
@@ -33,8 +34,6 @@ def sample(setup, prompts, manifest=None, tensors=None):
 
 def configure(setup, names):
     """These dotted attributes of vLLM's config."""
-    from operator import attrgetter
-
     os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(setup.arguments["tensor_parallel_size"])}
     config = vllm_engine.engine_config(setup)
     return {name: attrgetter(name)(config) for name in names}
