@@ -108,7 +108,7 @@ class SamplerRoleSettings(Section):
     """Roles"""
 
     placement: Annotated[Literal["auto", "separate", "colocated"], INCIDENTAL] = "auto"
-    """Whether roles get GPUs of their own or share them. `auto` separates them where there are enough."""
+    """Whether roles get GPUs of their own or share them. `auto` takes what the planner estimates to be faster."""
     rollout: RolloutRole = RolloutRole()
 
 

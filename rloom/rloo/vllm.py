@@ -3,13 +3,10 @@
 from typing import TYPE_CHECKING
 
 from rloom.sampling.vllm_arguments import engine_arguments, sampling_arguments
-from rloom.sampling.vllm_cache import cache_bytes, cache_tokens
 from rloom.sampling.vllm_setup import VllmSetup
 
 if TYPE_CHECKING:
     from rloom.rloo.setup import Setup
-
-__all__ = ["cache_bytes", "cache_tokens", "vllm_setup"]
 
 
 def vllm_setup(setup: "Setup", cuda: bool, sleeps: bool) -> VllmSetup:

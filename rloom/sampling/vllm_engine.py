@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from huggingface_hub import snapshot_download
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rloom.errors import RunError, UserError, first_line
@@ -53,7 +53,7 @@ class VllmSampler(DedicatedSampler):
         self._adapter: Any = None
         self._requests = 0
         if setup.adapter:
-            self._use_adapter(_adapter_folder(*setup.adapter))
+            self._load_adapter(*_read_adapter(*setup.adapter))
         self.finish()
 
     def follow(self, policy: Manifest) -> None:
@@ -69,7 +69,10 @@ class VllmSampler(DedicatedSampler):
         arriving = receive(torch.empty(entry.shape, dtype=entry.dtype, device=device) for entry in entries)
         weights = zip((entry.name for entry in entries), arriving, strict=True)
         try:
-            self._load_adapter(dict(weights)) if self._has_adapter else self._load_model(weights)
+            if self._has_adapter:
+                self._load_adapter(dict(weights), self._manifest.adapter)
+            else:
+                self._load_model(weights)
         finally:
             deque(weights, maxlen=0)  # or the policy would wait for ever
         if not self._engine.reset_prefix_cache():  # which holds the states of recurrent layers too
@@ -121,20 +124,21 @@ class VllmSampler(DedicatedSampler):
         if names is not None and (left := sorted({name for name, _ in self._model.named_parameters()} - set(names))):
             raise UserError(f"vLLM found no value for {left[0]} in the policy's weights. Use `rollout.engine: native`.")
 
-    def _load_adapter(self, weights: dict[str, Tensor]) -> None:
+    def _load_adapter(self, weights: dict[str, Tensor], settings: dict[str, Any] | None) -> None:
         """vLLM reads an adapter only from files, and again whenever it has dropped it."""
+        from vllm.lora.request import LoRARequest
+        from vllm.model_executor.models.utils import StageMissingLayer
+
+        # `all-linear` also adapts a vision tower, which text never passes through and vLLM has left out.
+        absent = [f".{name}." for name, module in self._model.named_modules() if isinstance(module, StageMissingLayer)]
+        weights = {name: weight for name, weight in weights.items() if not any(part in name for part in absent)}
         self._folder = tempfile.TemporaryDirectory(prefix="rloom-adapter-")
         save_file(weights, Path(self._folder.name, "adapter_model.safetensors"))
-        Path(self._folder.name, "adapter_config.json").write_text(json.dumps(self._manifest.adapter))
-        self._use_adapter(self._folder.name)
-
-    def _use_adapter(self, folder: str) -> None:
-        from vllm.lora.request import LoRARequest
-
+        Path(self._folder.name, "adapter_config.json").write_text(json.dumps(settings))
         number = self._adapter.lora_int_id if self._adapter else 0
         if number:
             self._engine.remove_lora(number)
-        self._adapter = LoRARequest(f"policy-{number + 1}", number + 1, folder)
+        self._adapter = LoRARequest(f"policy-{number + 1}", number + 1, self._folder.name)
         with _reporting_refusals("vLLM cannot load the adapter"):
             self._engine.add_lora(self._adapter)
         if unused := _unused_lora_modules(self._model.lora_manager, number + 1):
@@ -233,9 +237,14 @@ def _unused_lora_modules(manager: Any, adapter_id: int) -> list[str]:
     return [name for name, lora in adapter.loras.items() if id(lora) not in used and not name.endswith(".base_layer")]
 
 
-def _adapter_folder(name: str, revision: str | None) -> str:
-    """vLLM would download an adapter itself, but only from the main branch."""
-    return name if Path(name).is_dir() else snapshot_download(name, revision=revision, allow_patterns="adapter_*")
+def _read_adapter(name: str, revision: str | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """A saved adapter's weights and settings. vLLM's environment need not have PEFT."""
+    folder = Path(name)
+    if not folder.is_dir():
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns="adapter_*"))
+    file = folder / "adapter_model.safetensors"
+    weights = load_file(file) if file.exists() else torch.load(file.with_suffix(".bin"), "cpu", weights_only=True)
+    return weights, json.loads((folder / "adapter_config.json").read_text())
 
 
 @contextmanager

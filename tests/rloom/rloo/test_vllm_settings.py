@@ -47,10 +47,10 @@ def test_a_run_that_vllm_could_not_follow_is_refused(setup_of, changes, message)
     assert "hidden" not in str(refusal.value)
 
 
-def test_vllm_gets_one_engine_unless_told_and_sleeps_only_where_it_can_and_has_to(setup_of):
+def test_vllm_gets_workers_of_its_own_and_sleeps_only_where_it_can_and_has_to(setup_of):
     setup = setup_of(**VLLM, **LORA, **{"rollout.tensor_parallel_size": 2, "lora_r": 12})
     role = setup.config.rollout
-    assert role.workers == 2
+    assert (role.workers, role.dedicated) == (0, True)
     assert [role.sleeps(*case) for case in ((True, 0), (False, 0), (True, 1))] == [True, False, False]
     assert vllm_setup(setup, cuda=False, sleeps=False).arguments["max_lora_rank"] == 16
     with pytest.raises(UserError, match="no LoRA in float32"):
@@ -83,7 +83,7 @@ def test_a_vllm_worker_needs_none_of_the_training_libraries():
 
 def test_trls_keys_for_vllm_are_taken(base):
     role = load_config(RlooConfig, base, {"use_vllm": "true", "vllm_tensor_parallel_size": 2}).rollout
-    assert (role.engine, role.workers) == ("vllm", 2)
+    assert (role.engine, role.tensor_parallel_size) == ("vllm", 2)
 
 
 def test_both_sets_of_constraints_have_one_ray():
