@@ -12,6 +12,7 @@ from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
 from rloom.config.schema import CommandConfig
 from rloom.config.sft import SftConfig
+from rloom.doctor import checks as doctor
 from rloom.errors import RunError, Stopped, UserError, suggest
 from rloom.pipeline.flags import parse_pipeline_flags
 from rloom.planning.flags import parse_plan_flags
@@ -27,13 +28,19 @@ COMMANDS: dict[str, tuple[type[CommandConfig], str]] = {
     "evaluate": (EvaluateConfig, "Compare policies and reference answers."),
     "demo": (RlooConfig, "A small real RLOO run that needs no arguments."),
 }
-_OWN_FLAGS = {"pipeline": parse_pipeline_flags, "plan": parse_plan_flags, "report": parse_report_flags}
+_OWN_FLAGS = {
+    "pipeline": parse_pipeline_flags,
+    "plan": parse_plan_flags,
+    "doctor": doctor.parse_doctor_flags,
+    "report": parse_report_flags,
+}
 _USAGE = "\n".join(
     [
         "usage: rloom COMMAND [--config FILE] [--key value ...]\n",
         *(f"  {name:<10}{purpose}" for name, (_, purpose) in COMMANDS.items()),
         "  pipeline  Run several of these from one file.",
         "  plan      Show a job's placement and memory, and start nothing.",
+        f"  doctor    {doctor.PURPOSE}",
         f"  report    {PURPOSE}",
         "\n`rloom COMMAND --help` lists the keys.",
     ]

@@ -123,6 +123,7 @@ def test_an_unknown_command_gets_the_nearest_one(capsys):
         ["--help"],
         ["rloo", "--help"],
         ["report", "--help"],
+        ["doctor", "--help"],
         ["pipeline", "--config", "none.yaml"],
         *([name, "--seed", "x"] for name in COMMANDS),
     ],

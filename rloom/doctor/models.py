@@ -1,0 +1,147 @@
+"""The doctor's random models, and what plain transformers computes with their weights."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from rloom.doctor.results import Finding, Findings
+from rloom.records import Group
+
+VOCABULARY = 512
+_SHAPE = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "max_position_embeddings": 512}
+# The heads have the two usual widths, which all GPU kernels take.
+ARCHITECTURES = {
+    "llama": {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128, "tie_word_embeddings": True},
+    "gpt_neox": {"num_attention_heads": 2, "tie_word_embeddings": False},
+}
+
+_LEAST_LIMIT = 1e-4  # per token in log-prob, and of the gradient's norm
+# Times the error of plain transformers in the same precision. The largest error of many varies more than their mean.
+_MEAN_MARGIN, _LARGEST_MARGIN = 2.0, 4.0
+_MOST_PLAIN_ERROR = 0.25  # beyond this the device is at fault, and a limit derived from it would let anything pass
+_MOST_STANDARD_ERRORS = 6.0
+
+
+def save_model(folder: Path, architecture: str, seed: int = 0, **changes: Any) -> str:
+    """With a tokenizer whose words are the ids' own numbers. Id 0 ends a text."""
+    # Large weights, so that a wrong attention pattern is far from a rounding error.
+    settings: dict[str, Any] = {"vocab_size": VOCABULARY, "initializer_range": 0.1, "eos_token_id": 0}
+    settings |= _SHAPE | ARCHITECTURES[architecture] | changes
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings))
+    # Not by the model's `save_pretrained`, which in a process group writes only on the first rank.
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    save_file(dict(model.named_parameters()), folder / "model.safetensors", metadata={"format": "pt"})
+    words = {"</s>": 0} | {str(number): number for number in range(1, min(VOCABULARY, settings["vocab_size"]))}
+    core = Tokenizer(models.WordLevel(words, unk_token="</s>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>").save_pretrained(folder)
+    return str(folder)
+
+
+def prompt_rows(lengths: Sequence[int], vocabulary: int = VOCABULARY) -> list[dict[str, str]]:
+    random = np.random.default_rng(0)
+    return [{"prompt": " ".join(map(str, random.integers(1, vocabulary, length)))} for length in lengths]
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """For the tokens of some groups' completions, in order."""
+
+    logprobs: np.ndarray
+    entropies: np.ndarray
+    gradient: dict[str, Tensor]  # of the completions' weighted log-probs, by trained parameter
+
+
+def plain_outputs(
+    model: nn.Module, groups: Sequence[Group], temperature: float, coefficients: np.ndarray | None = None
+) -> Outputs:
+    """From the model's own forward pass, one sequence at a time. `coefficients` weigh each completion's gradient."""
+    device, logprobs, entropies = next(model.parameters()).device, [], []
+    for number, group in enumerate(groups):
+        for sample, completion in enumerate(group.completions):
+            ids = torch.from_numpy(np.concatenate([group.prompt.token_ids, completion.token_ids])).long().to(device)
+            size = len(completion.token_ids)
+            with torch.set_grad_enabled(coefficients is not None):
+                logits = model(input_ids=ids[None, :-1], logits_to_keep=size, use_cache=False).logits[0]
+                # On a CPU, torch's fp32 softmax over a large vocabulary is itself off by as much as the limit.
+                every = (logits.double() / temperature).log_softmax(-1)
+                picked = every.gather(1, ids[-size:, None]).squeeze(1)
+                if coefficients is not None:
+                    (float(coefficients[number, sample]) * picked.sum()).backward()
+            logprobs.append(picked.detach())
+            entropies.append(-(every.detach().exp() * every.detach()).sum(-1))
+    gradient = {} if coefficients is None else gradient_of(model)
+    return Outputs(torch.cat(logprobs).cpu().numpy(), torch.cat(entropies).cpu().numpy(), gradient)
+
+
+def gradient_of(model: nn.Module) -> dict[str, Tensor]:
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return {name: torch.zeros_like(own) if own.grad is None else own.grad for name, own in trained.items()}
+
+
+def in_precision(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """Casts the parameters but not the buffers: rounded RoPE frequencies would widen the limits."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return model
+
+
+@dataclass(frozen=True)
+class Oracle:
+    """Plain transformers twice: in fp64 for the truth, and in the precision under test for what rounding explains."""
+
+    exact: Outputs
+    rounded: Outputs
+
+    def compare_logprobs(self, logprobs: np.ndarray, subject: str = "log-probs") -> Findings:
+        ours, plain = (np.abs(own - self.exact.logprobs) for own in (logprobs, self.rounded.logprobs))
+        yield _judged(f"mean error of the {subject}", ours.mean(), plain.mean())
+        limit = _LARGEST_MARGIN * max(plain.max(), _LEAST_LIMIT)
+        yield Finding.of_error(f"largest error of the {subject}", float(ours.max()), float(limit))
+
+    def compare_entropies(self, entropies: np.ndarray) -> Findings:
+        ours, plain = (np.abs(own - self.exact.entropies).mean() for own in (entropies, self.rounded.entropies))
+        yield _judged("mean error of the entropies", ours, plain)
+
+    def compare_gradient(self, gradient: Mapping[str, Tensor]) -> Findings:
+        exact = self.exact.gradient
+        ours, plain = (
+            np.array([float((own[name].double() - exact[name]).norm()) for name in exact])
+            for own in (gradient, self.rounded.gradient)
+        )
+        norm = np.linalg.norm([float(own.norm()) for own in exact.values()])
+        remark = f", most of all in {list(exact)[ours.argmax()]}"
+        error, plain_error = np.linalg.norm([ours, plain], axis=1) / norm
+        yield _judged("relative error of the gradient", error, plain_error, remark)
+
+    def compare_samples(self, groups: Sequence[Group]) -> Findings:
+        """The log-probs that a sampler reported, and whether it drew by them."""
+        reported = [completion.sampler_logprobs for group in groups for completion in group.completions]
+        yield from self.compare_logprobs(np.concatenate(reported), "sampler's log-probs")
+        # A token that is drawn from a distribution has minus its entropy as its expected log-prob.
+        excess = self.exact.logprobs + self.exact.entropies
+        bias = abs(excess.mean()) / (excess.std() / np.sqrt(len(excess)))
+        yield Finding.of_error("bias of the drawn tokens, in standard errors", float(bias), _MOST_STANDARD_ERRORS)
+
+
+def saved_oracle(folder: Path, dtype: str, groups: Sequence[Group], temperature: float) -> Oracle:
+    """On the CPU, and without gradients, for a saved model as it is in that precision."""
+    exact, rounded = (AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)) for _ in range(2))
+    return Oracle(*(plain_outputs(own, groups, temperature) for own in (in_precision(exact, torch.float64), rounded)))
+
+
+def _judged(subject: str, error: float, plain_error: float, remark: str = "") -> Finding:
+    if not plain_error <= _MOST_PLAIN_ERROR:
+        blame = ". The fault lies in the device, its driver or a library, and not in rloom's path"
+        return Finding.of_error(f"{subject} of plain transformers itself", float(plain_error), _MOST_PLAIN_ERROR, blame)
+    return Finding.of_error(subject, float(error), max(_LEAST_LIMIT, _MEAN_MARGIN * float(plain_error)), remark)

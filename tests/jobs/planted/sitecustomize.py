@@ -1,0 +1,43 @@
+"""Plants faults in every Python process that has this folder on its path, as each of their modules is imported."""
+
+import os
+from importlib.machinery import SourceFileLoader
+
+
+def forget_the_prompt(attention):
+    own = attention._after
+    attention._after = lambda prompt, key, value: own((*prompt[:2], prompt[2] * 0), key, value)
+
+
+def flip_one_bit(transfer):
+    own = transfer.Channel.receive
+
+    def receive(self, tensors, size):
+        for tensor in own(self, tensors, size):
+            if tensor.nbytes > size / 2:
+                tensor.view(transfer.torch.uint8)[12_345] ^= 1
+            yield tensor
+
+    transfer.Channel.receive = receive
+
+
+def crash(quantization):
+    own = quantization.quantization_arguments
+    quantization.quantization_arguments = lambda kind, *rest: os._exit(1) if kind == "8bit" else own(kind, *rest)
+
+
+FAULTS = {
+    "rloom.models.attention": forget_the_prompt,
+    "cluster.transfer": flip_one_bit,
+    "rloom.models.quantization": crash,
+}
+execute = SourceFileLoader.exec_module
+
+
+def execute_and_plant(loader, module):
+    execute(loader, module)
+    if module.__name__ in FAULTS:
+        FAULTS[module.__name__](module)
+
+
+SourceFileLoader.exec_module = execute_and_plant
