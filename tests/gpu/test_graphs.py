@@ -33,6 +33,7 @@ class TracingRunner(CudaGraphRunner):
 
 
 def with_lora(architecture="llama", **settings):
+    """The same values each time: building the base seeds torch."""
     lora = LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", init_lora_weights=False, **settings)
     return get_peft_model(tiny.causal(architecture), lora).eval()
 
@@ -45,11 +46,11 @@ def twins(model=None, runner=TracingRunner):
     return plain, graphed
 
 
-def assert_sample_alike(plain, graphed, step=1, share=SHARE, samples=4):
+def assert_sample_alike(plain, graphed, step=1, share=SHARE, samples=4, tolerance=1e-5):
     expected, actual = (own.sample(share, samples, Stream(0, step)) for own in (plain, graphed))
     assert tokens_of(actual) == tokens_of(expected)
     ours, theirs = ([c.sampler_logprobs for g in groups for c in g.completions] for groups in (actual, expected))
-    np.testing.assert_allclose(np.concatenate(ours), np.concatenate(theirs), atol=1e-5)
+    np.testing.assert_allclose(np.concatenate(ours), np.concatenate(theirs), atol=tolerance)
 
 
 @torch.no_grad()

@@ -1,70 +1,89 @@
-import subprocess
-import sys
+"""Quick tests on a real GPU, in this process. `rloom doctor` has the ones that need Ray, NCCL or DeepSpeed."""
 
 import pytest
 import torch
-import yaml
 
-from benchmarks import one_device
-from rloom.models import varlen
+from rloom.doctor.parity import run_check
+from rloom.models import head, varlen
 from rloom.sampling.sampler import Sampler
-from rloom.sampling.stream import Stream
+from rloom.training.ranks import Ranks
 from tests import tiny
+from tests.gpu.test_graphs import assert_sample_alike, train, with_lora
 from tests.rloom.models.hosted import hosted
-from tests.rloom.sampling.test_sampler import PROMPTS, sampler_of, tokens_of
+from tests.rloom.sampling.test_sampler import PROMPTS, sampler_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 GPU = torch.device("cuda:0")
 
 
-def on_gpu(**changes):
+def on_gpu(build=tiny.causal, **changes):
     """A sampler on the CPU, and its twin."""
-    plain = sampler_of(tiny.causal(), **changes)
-    module = hosted(tiny.causal()).model.to(GPU)
+    plain = sampler_of(build(), **changes)
+    module = hosted(build()).model.to(GPU)
     return plain, Sampler(module, tiny.word_tokenizer(), plain._config, plain._stop_ids, GPU)
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_logprobs_and_gradients_are_those_of_plain_transformers(dtype, checkpointing, setup_of):
-    checks = one_device.parity(setup_of(dtype=dtype, gradient_checkpointing=checkpointing), PROMPTS, GPU)
-    assert all(check.passed for check in checks), checks
+@pytest.mark.parametrize("check", ["fused_head", "attention", "varlen_attention", "decoding"])
+def test_a_fast_path_gives_the_results_of_plain_transformers(check):
+    result = run_check(check, Ranks.alone("cuda:0"))
+    if result.status == "skipped":
+        pytest.skip(result.findings[0].text)
+    assert result.status == "passed", [finding for finding in result.findings if finding.status != "passed"]
 
 
-@pytest.mark.parametrize(("heads", "key_heads", "width"), [(12, 12, 64), (32, 8, 128)])
-def test_the_variable_length_kernel_passes_its_trial(heads, key_heads, width):
-    if not varlen._has_kernel(GPU, torch.bfloat16):
+@pytest.mark.parametrize(("heads", "key_heads", "width"), [(12, 12, 64), (32, 8, 128), (8, 8, 256)])
+def test_the_kernels_for_bfloat16_pass_their_trials(heads, key_heads, width):
+    if not varlen.has_kernel(GPU, torch.bfloat16):
         pytest.skip("needs compute capability 8")
-    assert varlen._passes_trial(GPU, torch.bfloat16, heads, key_heads, width)
+    assert varlen.obstacle(GPU, torch.bfloat16, heads, key_heads, width) is None
+    assert head.fp32_product_obstacle(GPU, torch.bfloat16) is None
 
 
-@pytest.mark.parametrize("graphs", [False, True])
-def test_the_gpu_draws_the_completions_of_the_cpu(graphs):
-    samplers = on_gpu(**{"rollout.cuda_graphs": graphs, "rollout.max_batch_size": 8})
-    expected, actual = (tokens_of(own.sample(list(enumerate(PROMPTS * 2)), 4, Stream(0, 1))) for own in samplers)
-    assert actual == expected
+@pytest.mark.parametrize("build", [tiny.causal, lambda: tiny.causal("gpt2"), with_lora], ids=["llama", "gpt2", "LoRA"])
+@pytest.mark.parametrize("graphs", [False, None])
+def test_the_gpu_draws_the_completions_of_the_cpu_through_several_rollouts(graphs, build):
+    plain, twin = on_gpu(build, **{"rollout.cuda_graphs": graphs, "rollout.max_batch_size": 8})
+    for step in range(1, 4):
+        assert_sample_alike(plain, twin, step, tolerance=1e-4)
+        train(plain._model)
+        twin._model.load_state_dict(plain._model.state_dict())
+    if graphs is None:
+        assert twin.graphs.obstacle is None
+        assert twin.graphs.replays > twin.graphs.captures == len(twin.graphs._graphs)
+
+
+def test_a_model_that_waits_for_the_gpu_decodes_without_graphs():
+    def wait(_, inputs):
+        inputs[0].sum().item()
+
+    plain, twin = on_gpu()
+    twin._model.backbone.norm.register_forward_pre_hook(wait)
+    assert_sample_alike(plain, twin, tolerance=1e-4)
+    assert "waits for the GPU" in twin.graphs.obstacle
+
+
+def test_sampling_goes_on_after_a_real_out_of_memory_error(caplog):
+    def allocate(_, inputs):
+        if len(inputs[0]) > 8:
+            torch.empty(2**50, device=GPU)
+
+    plain, twin = on_gpu()
+    twin._model.backbone.norm.register_forward_pre_hook(allocate)
+    assert_sample_alike(plain, twin, tolerance=1e-4)
+    assert "goes on with 8 sequences" in caplog.text
+    assert twin.graphs.obstacle is None
 
 
 @torch.no_grad()
 def test_the_host_does_not_wait_for_a_token():
-    _, sampler = on_gpu()
-    prompts = [prompt.token_ids for prompt in PROMPTS]
-    decoder, noise = sampler._decoder(prompts, 4), torch.ones(16, 3, 3, device=GPU)
-    logits = decoder.admit(prompts)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        for _ in range(4):
-            logits = decoder.step(sampler._draw(logits, noise)[0])
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    _, sampler = on_gpu(**{"rollout.cuda_graphs": False})
+    prompts, noise = [prompt.token_ids for prompt in PROMPTS], torch.ones(16, 3, 3, device=GPU)
+    with sampler._decoder(prompts, 4) as decoder:
+        logits = decoder.admit(prompts)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for _ in range(4):
+                logits = decoder.step(sampler._draw(logits, noise)[0])
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
     assert logits.isfinite().all()
-
-
-@pytest.mark.parametrize("stage", [2, 3])
-def test_the_one_device_command_runs(stage, base, tmp_path, monkeypatch):
-    monkeypatch.delenv("DS_ACCELERATOR")
-    (tmp_path / "run.yaml").write_text(yaml.safe_dump(base | {"policy": {"zero_stage": stage}}))
-    command = [sys.executable, "-m", "benchmarks.one_device", "--config", tmp_path / "run.yaml"]
-    finished = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert finished.returncode == 0, finished.stdout + finished.stderr
-    assert "Peak memory" in finished.stdout
