@@ -40,7 +40,7 @@ def test_it_passes_here_and_says_what_it_skipped(tmp_path):
 
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
-    checks = "nodes fused_head attention quantization weight_sync"
+    checks = "nodes fused_head attention decoding weight_sync"
     return doctor(tmp_path_factory.mktemp("doctor"), "--checks", *checks.split(), path=[ROOT / "tests/jobs/planted"])
 
 
@@ -50,7 +50,7 @@ class TestPlantedFaults:
     def test_they_fail_their_own_lines_and_no_other(self, planted):
         finished, results = planted
         assert finished.returncode == 1
-        assert "3 of 5 checks failed: attention, quantization, weight_sync." in finished.stderr
+        assert "3 of 5 checks failed: attention, decoding, weight_sync." in finished.stderr
         assert results["nodes"]["status"] == results["fused_head"]["status"] == "passed"
 
     def test_wrong_attention_is_named_with_the_setting_that_avoids_it(self, planted):
@@ -66,12 +66,11 @@ class TestPlantedFaults:
         assert "host: 1 of " in line_of("weight_sync", finished)
 
     def test_a_check_that_builds_on_attention_runs_again_without_it_and_keeps_its_findings_in_a_crash(self, planted):
-        result = planted[1]["quantization"]
-        *earlier, last = result["findings"]
+        result = planted[1]["decoding"]
+        before, crash = result["findings"]
         assert result["ran_with"] == {"disabled_fast_paths": ["packing"]}
-        assert {finding["status"] for finding in earlier} == {"passed", "skipped"}
-        assert last["case"].startswith("8bit") and "crashed" in last["text"]
-        assert result["avoided_by"] == {"load_in_8bit": False}
+        assert before["status"] == "skipped" and "padded batches" in before["text"]
+        assert crash["case"] == "llama, float32" and "crashed" in crash["text"]
 
 
 @pytest.mark.ray

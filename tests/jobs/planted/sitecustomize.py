@@ -21,15 +21,14 @@ def flip_one_bit(transfer):
     transfer.Channel.receive = receive
 
 
-def crash(quantization):
-    own = quantization.quantization_arguments
-    quantization.quantization_arguments = lambda kind, *rest: os._exit(1) if kind == "8bit" else own(kind, *rest)
+def crash(sampler):
+    sampler.Sampler.sample = lambda *_: os._exit(1)
 
 
 FAULTS = {
     "rloom.models.attention": forget_the_prompt,
     "cluster.transfer": flip_one_bit,
-    "rloom.models.quantization": crash,
+    "rloom.sampling.sampler": crash,
 }
 execute = SourceFileLoader.exec_module
 
