@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +38,7 @@ _ACTORS = {"policy": PolicyActor, "reference": ReferenceActor, "rollout": Rollou
 _SETTINGS = task.SETTINGS | {"reward_func_workers": 1, "num_print_samples": 0, "max_restarts": 1}
 _SAVE_STEPS, _KILLED_AFTER = 2, 5
 _TEMPERATURE = 0.8
+_VLLM_LIMIT = 1e-3  # per token, as in the tests of vLLM. In fp32 its own kernels are less exact than torch's.
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,7 @@ def _vllm(folder: Path, settings: Settings, site: Site) -> Findings:
     for name, report, weights in (("at first", first, "model"), ("with new weights", last, "run/final")):
         yield Case(f"{dtype}, {name}")
         oracle = models.saved_oracle(folder / weights, dtype, report.groups, _TEMPERATURE)
-        yield from oracle.compare_samples(report.groups)
+        yield from replace(oracle, least_limit=_VLLM_LIMIT).compare_samples(report.groups)
 
 
 def _read(file: Path) -> list[dict[str, Any]]:

@@ -23,7 +23,6 @@ ARCHITECTURES = {
     "gpt_neox": {"num_attention_heads": 2, "tie_word_embeddings": False},
 }
 
-_LEAST_LIMIT = 1e-4  # per token in log-prob, and of the gradient's norm
 # Times the error of plain transformers in the same precision. The largest error of many varies more than their mean.
 _MEAN_MARGIN, _LARGEST_MARGIN = 2.0, 4.0
 _MOST_PLAIN_ERROR = 0.25  # beyond this the device is at fault, and a limit derived from it would let anything pass
@@ -102,16 +101,17 @@ class Oracle:
 
     exact: Outputs
     rounded: Outputs
+    least_limit: float = 1e-4  # per token in log-prob, and of the gradient's norm
 
     def compare_logprobs(self, logprobs: np.ndarray, subject: str = "log-probs") -> Findings:
         ours, plain = (np.abs(own - self.exact.logprobs) for own in (logprobs, self.rounded.logprobs))
-        yield _judged(f"mean error of the {subject}", ours.mean(), plain.mean())
-        limit = _LARGEST_MARGIN * max(plain.max(), _LEAST_LIMIT)
+        yield self._judge(f"mean error of the {subject}", ours.mean(), plain.mean())
+        limit = _LARGEST_MARGIN * max(plain.max(), self.least_limit)
         yield Finding.of_error(f"largest error of the {subject}", float(ours.max()), float(limit))
 
     def compare_entropies(self, entropies: np.ndarray) -> Findings:
         ours, plain = (np.abs(own - self.exact.entropies).mean() for own in (entropies, self.rounded.entropies))
-        yield _judged("mean error of the entropies", ours, plain)
+        yield self._judge("mean error of the entropies", ours, plain)
 
     def compare_gradient(self, gradient: Mapping[str, Tensor]) -> Findings:
         exact = self.exact.gradient
@@ -122,7 +122,7 @@ class Oracle:
         norm = np.linalg.norm([float(own.norm()) for own in exact.values()])
         remark = f", most of all in {list(exact)[ours.argmax()]}"
         error, plain_error = np.linalg.norm([ours, plain], axis=1) / norm
-        yield _judged("relative error of the gradient", error, plain_error, remark)
+        yield self._judge("relative error of the gradient", error, plain_error, remark)
 
     def compare_samples(self, groups: Sequence[Group]) -> Findings:
         """The log-probs that a sampler reported, and whether it drew by them."""
@@ -133,15 +133,16 @@ class Oracle:
         bias = abs(excess.mean()) / (excess.std() / np.sqrt(len(excess)))
         yield Finding.of_error("bias of the drawn tokens, in standard errors", float(bias), _MOST_STANDARD_ERRORS)
 
+    def _judge(self, subject: str, error: float, plain_error: float, remark: str = "") -> Finding:
+        if not plain_error <= _MOST_PLAIN_ERROR:
+            blame = ". The fault lies in the device, its driver or a library, and not in rloom's path"
+            subject += " of plain transformers itself"
+            return Finding.of_error(subject, float(plain_error), _MOST_PLAIN_ERROR, blame)
+        return Finding.of_error(subject, float(error), max(self.least_limit, _MEAN_MARGIN * float(plain_error)), remark)
+
 
 def saved_oracle(folder: Path, dtype: str, groups: Sequence[Group], temperature: float) -> Oracle:
     """On the CPU, and without gradients, for a saved model as it is in that precision."""
     exact, rounded = (AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)) for _ in range(2))
-    return Oracle(*(plain_outputs(own, groups, temperature) for own in (in_precision(exact, torch.float64), rounded)))
-
-
-def _judged(subject: str, error: float, plain_error: float, remark: str = "") -> Finding:
-    if not plain_error <= _MOST_PLAIN_ERROR:
-        blame = ". The fault lies in the device, its driver or a library, and not in rloom's path"
-        return Finding.of_error(f"{subject} of plain transformers itself", float(plain_error), _MOST_PLAIN_ERROR, blame)
-    return Finding.of_error(subject, float(error), max(_LEAST_LIMIT, _MEAN_MARGIN * float(plain_error)), remark)
+    in_precision(exact, torch.float64)
+    return Oracle(plain_outputs(exact, groups, temperature), plain_outputs(rounded, groups, temperature))

@@ -116,7 +116,8 @@ class Harness:
         rounded, exact = self.load(setup), self.load(_unquantized(setup))
         _overwrite(rounded, weights)
         _overwrite(in_precision(exact, torch.float64), {**_dequantized(rounded), **weights})
-        return Oracle(*(plain_outputs(model, groups, config.temperature, coefficients) for model in (exact, rounded)))
+        inputs = groups, config.temperature, coefficients
+        return Oracle(plain_outputs(exact, *inputs), plain_outputs(rounded, *inputs))
 
     def fallback(self, model: HostedModel) -> Findings:
         """Says so if the model is not packed. Unless that was asked for, it has failed its start-up trial."""
