@@ -49,6 +49,6 @@ def test_the_commands_the_benchmarks_and_collecting_the_tests_import_nothing_els
             for module in {name.partition(".")[0] for name in names} - ours - sys.stdlib_module_names:
                 if available.isdisjoint(map(canonicalize_name, providers.get(module, []))):
                     lacking[file.relative_to(ROOT).as_posix()] = module
-    # These are imported only by those who ask for a tracker or a browser.
-    optional = ("rloom/tracking/", "benchmarks/long_report.py")
+    # These are imported only by those who ask for a tracker, a browser or vLLM.
+    optional = ("rloom/tracking/", "benchmarks/long_report.py", "tests/real_vllm/")
     assert {file: module for file, module in lacking.items() if not file.startswith(optional)} == {}, FIX
