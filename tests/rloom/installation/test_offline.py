@@ -50,5 +50,5 @@ def test_the_commands_the_benchmarks_and_collecting_the_tests_import_nothing_els
                 if available.isdisjoint(map(canonicalize_name, providers.get(module, []))):
                     lacking[file.relative_to(ROOT).as_posix()] = module
     # These are imported only by those who ask for a tracker, a browser or vLLM.
-    optional = ("rloom/tracking/", "benchmarks/long_report.py", "tests/real_vllm/")
+    optional = ("rloom/tracking/", "benchmarks/long_report.py", "tests/real_vllm/cpu_", "tests/real_vllm/h100_")
     assert {file: module for file, module in lacking.items() if not file.startswith(optional)} == {}, FIX
