@@ -28,7 +28,7 @@ from rloom.rloo.setup import Setup
 from rloom.rloo.vllm import vllm_setup
 from rloom.sampling.stream import Stream
 
-_ACTORS = {
+ACTORS = {
     "policy": PolicyActor,
     "reference": ReferenceActor,
     "reward": RewardActor,
@@ -46,12 +46,12 @@ def roles_needed(setup: Setup) -> list[str]:
     needed = {"policy": True, "reference": setup.reference, "reward": setup.reward_model}
     needed |= {"eval_reward": setup.judge_model, "rollout": config.rollout.dedicated}
     needed |= {"reward_funcs": bool(config.reward_funcs), "eval_reward_funcs": bool(config.eval_reward_funcs)}
-    return [role for role in _ACTORS if needed[role]]
+    return [role for role in ACTORS if needed[role]]
 
 
 def start_workers(setup: Setup) -> Workers:
     """The actors that the run needs, as yet without models."""
-    actors = {role: _ACTORS[role] for role in roles_needed(setup)}
+    actors = {role: ACTORS[role] for role in roles_needed(setup)}
     return start_roles(setup.config, actors, setup.config.prompts_per_step, setup.longest_sequence)
 
 

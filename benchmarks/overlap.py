@@ -84,7 +84,7 @@ def main() -> None:
     flags = parser.parse_args()
     counts = {role: max(1, flags.workers // part) for role, part in zip(ACTORS, (4, 8, 8, 2), strict=True)}
     settings = {"model_name_or_path": "none", "reward_model_name_or_path": "none", "max_steps": flags.steps}
-    settings["save_strategy"] = "no"
+    settings |= {"save_strategy": "no", "check_memory": False}
     settings |= {"num_generations": _GENERATIONS, "prompts_per_step": flags.completions // _GENERATIONS}
     settings |= {"max_completion_length": _TOKENS, "rollout.workers": counts["rollout"]}
     with private_ray(num_gpus=0):

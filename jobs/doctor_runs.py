@@ -15,10 +15,6 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from actors.doctor import CheckActor, Device, plan_on
-from actors.policy import PolicyActor
-from actors.reference import ReferenceActor
-from actors.reward import FunctionActor
-from actors.sampler import RolloutActor
 from cluster.group import WorkerGroup
 from cluster.launch import launch
 from rloom.config.loading import read_yaml
@@ -34,7 +30,6 @@ if TYPE_CHECKING:
     from actors.starting import Workers
     from rloom.rloo.setup import Setup
 
-_ACTORS = {"policy": PolicyActor, "reference": ReferenceActor, "rollout": RolloutActor, "reward_funcs": FunctionActor}
 _SETTINGS = task.SETTINGS | {"reward_func_workers": 1, "num_print_samples": 0, "max_restarts": 1}
 _SAVE_STEPS, _KILLED_AFTER = 2, 5
 _TEMPERATURE = 0.8
@@ -94,7 +89,7 @@ def _train(
 
 
 def _start_workers(setup: Setup, site: Site) -> Workers:
-    from actors.roles import roles_needed, start_workers
+    from actors.roles import ACTORS, roles_needed, start_workers
 
     if not site.devices:
         return start_workers(setup)
@@ -103,7 +98,7 @@ def _start_workers(setup: Setup, site: Site) -> Workers:
     ranks = {"policy": range(config.policy.workers or 1), "reference": [last], "rollout": [last]}
     roles = {role: ranks.get(role, [last + 1]) for role in roles_needed(setup)}
     environments = {"rollout": config.rollout.runtime_env} if config.rollout.runtime_env else {}
-    return launch(plan_on(devices, roles), {role: _ACTORS[role] for role in roles}, 30, environments)
+    return launch(plan_on(devices, roles), {role: ACTORS[role] for role in roles}, 30, environments)
 
 
 def _job(folder: Path, settings: Settings, site: Site) -> Findings:
