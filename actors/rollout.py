@@ -1,4 +1,4 @@
-"""A rollout, and the coordinator's two ways of getting one."""
+"""A rollout, and how the coordinator gets one from dedicated samplers."""
 
 import json
 import logging
@@ -39,20 +39,6 @@ class Rollout:
     def sampled(cls, samplers: WorkerGroup, prompts: Sequence[Prompt], *arguments: Any) -> "Rollout":
         sampling = samplers.call("sample", ray.put(prompts), *arguments)
         return cls(join_shards(sampling.get()), sampling.refs)
-
-
-class InPlace:
-    """The policy's ranks sample, the step is one part, and nothing is ever in flight between two steps."""
-
-    def __init__(self, config: RlooConfig, policy: WorkerGroup) -> None:
-        self._config, self._policy = config, policy
-
-    def parts(self, step: int, prompts_of: PromptsOf) -> Iterator[Rollout]:
-        config = self._config
-        yield self.sample(prompts_of(step), config.num_generations, Stream(config.seed, step), step - 1)
-
-    def sample(self, prompts: Sequence[Prompt], samples: int, stream: Stream, version: int) -> Rollout:
-        return Rollout.sampled(self._policy, prompts, samples, stream)
 
 
 @dataclass
