@@ -3,7 +3,7 @@
 Triton's interpreter runs the kernels. Attention and the delta rule, which are compiled code, are written out here.
 """
 
-from functools import wraps
+import inspect
 
 import torch
 import torch.nn.functional as F
@@ -34,8 +34,8 @@ class InterpretedPlatform(CpuPlatform):
         ops.cpu_attn_get_scheduler_metadata = lambda **_: None
         ops.cpu_attn_reshape_and_cache, ops.cpu_attention_with_kv_cache = store, attend
         # vLLM makes an operator of it, and reads the schema from the original's annotations.
-        original = gdn_attention.cpu_gdn_attention_core
-        gdn_attention.cpu_gdn_attention_core = wraps(original)(lambda *inputs: delta_rule(*inputs))
+        delta_rule.__signature__ = inspect.signature(gdn_attention.cpu_gdn_attention_core, eval_str=True)
+        gdn_attention.cpu_gdn_attention_core = delta_rule
 
 
 def store(keys, values, key_cache, value_cache, slots, isa, **_):
