@@ -39,6 +39,7 @@ def start(monkeypatch):
         monkeypatch.setattr(autoscaling, "_answer_to", lambda request: answer(now))
         monkeypatch.setattr(growth, "may_grow", lambda: True)
         monkeypatch.setattr(starting, "launch", launch)
+        monkeypatch.setattr(starting, "check_drivers", lambda: None)
         for module in (growth, starting):
             monkeypatch.setattr(module, "cluster_supply", lambda: Supply(64, 8))
             monkeypatch.setattr(module, "free_supply", lambda: Supply(64, free))

@@ -44,6 +44,8 @@ PLANTED = "a rank that skips its empty micro-batches"
 
 
 class Collectives(TorchDispatchMode):
+    """Notes each collective. All ranks gather the same made-up weights."""
+
     def __init__(self):
         super().__init__()
         self.calls = []
@@ -52,7 +54,10 @@ class Collectives(TorchDispatchMode):
         if function.namespace == "c10d":
             tensors = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
             self.calls.append([function.__name__, *(f"{x.numel()} of {x.dtype}" for x in tensors)])
-        return function(*args, **(kwargs or {}))
+        result = function(*args, **(kwargs or {}))
+        if function is torch.ops.c10d._allgather_base_.default:  # no other rank's shard has come
+            args[0].normal_(std=0.2, generator=torch.Generator().manual_seed(0))
+        return result
 
 
 def collectives_of(base, changes, ranks):
@@ -62,6 +67,7 @@ def collectives_of(base, changes, ranks):
     setup = setup.with_config(settle_roles(setup.config, hardware))
     with Collectives() as seen, tempfile.TemporaryDirectory() as folder:
         policy = Policy(setup, ranks)
+        assert policy.model.slow_route is None, policy.model.slow_route
         deque(policy.sample_in_parts(PROMPTS, 2, Stream(0, 1), parts=2))
         reference = Reference(setup, ranks).logprobs(GROUPS) if setup.reference else policy.logprobs(GROUPS, True)
         scores = np.random.default_rng(0).random(reference.shape)

@@ -9,8 +9,8 @@ from jobs import rloo
 FREE = int(sys.argv[2]) * 2**20
 
 for name in ("policy", "reference"):
-    kind = roles._ACTORS[name]
-    roles._ACTORS[name] = type(kind.__name__, (kind,), {"free_gpu_memory": lambda self, free=FREE: free})
+    kind = roles.ACTORS[name]
+    roles.ACTORS[name] = type(kind.__name__, (kind,), {"free_gpu_memory": lambda self, free=FREE: free})
 
 with private_ray(num_cpus=4, num_gpus=2):
     rloo.run(sys.argv[1])
