@@ -43,7 +43,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 docs: $(INSTALLED)
-	$(BIN)/python -m rloom.config.reference > docs/configuration.md
+	$(BIN)/python -m jobs.reference_page > docs/configuration.md
 
 # Pins what is installed. Torch loses its build tag and brings its own CUDA libraries, so the file suits any machine.
 constraints:

@@ -1,6 +1,7 @@
-"""The actor of a policy that is not trained, and the coordinator's handle on the roles of the jobs that use it."""
+"""The coordinator's handle on the roles of the jobs that train nothing: `score`, `sample` and `evaluate`."""
 
-import gc
+from __future__ import annotations
+
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,52 +10,30 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from actors.models import ModelRoles
-from actors.reward import FunctionActor, RewardActor
+from actors.reward import FunctionActor, RewardActor, Rewards
+from actors.roles import ModelRoles
 from actors.rollout import Rollout
-from actors.sampler import VllmGeneratorActor
-from actors.scoring import Rewards
+from actors.sampler import GeneratorActor, VllmGeneratorActor
 from actors.starting import Workers, start_roles
 from cluster.checks import check_shared_folder
-from cluster.group import WorkerGroup
-from cluster.worker import TorchWorker
-from rloom.config.inference import DrawingConfig, InferenceConfig
-from rloom.config.roles import settle_frozen
-from rloom.records import Group, PerSample, Prompt, join_shards
-from rloom.rewards.functions import TrainerState
-from rloom.rewards.scores import TRUNCATED, Scores
-from rloom.sampling.stream import Purpose, Stream
+from cluster.group import WorkerGroup, shared
+from rloom.config.inference import InferenceConfig, SamplingJobConfig
+from rloom.config.roles import resolve_frozen
+from rloom.evaluation.comparison import Answer
+from rloom.evaluation.items import Item
+from rloom.records import Group, PerSample, Prompt, SamplingPurpose, SamplingSeed
+from rloom.rewards.functions import TRUNCATED, Scores, TrainerState
 
-if TYPE_CHECKING:  # it imports torch, and a worker has to set its environment first
-    from rloom.inference.setup import PolicySetup, Setup
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from rloom.evaluation.setup import PolicySetup, Setup
 
 log = logging.getLogger("rloom.roles")
 
 
-class GeneratorActor(TorchWorker):
-    """Holds one policy at a time."""
-
-    def load(self, setup: "PolicySetup") -> str | None:
-        """Returns why the model is not on the fast route, if it is not."""
-        from rloom.inference.generator import Generator
-
-        if hasattr(self, "_generator"):
-            self._generator.engine.close()
-            del self._generator
-            gc.collect()
-        self._generator: Generator = Generator(setup, self.ranks)
-        return self._generator.model.slow_route
-
-    def sample(self, prompts: list[Prompt], samples: int, stream: Stream) -> list[Group]:
-        with self.taking_turn():
-            return self._generator.sample(prompts, samples, stream)
-
-    def logprobs(self, *shards: list[Group]) -> PerSample:
-        with self.taking_turn():
-            return self._generator.logprobs(join_shards(shards))
-
-
-def start_workers(setup: "Setup", rows: int) -> Workers:
+def start_workers(setup: Setup, rows: int) -> Workers:
+    """Start the actors that the job needs, as yet without models. `rows` is the size of the data set."""
     needed = {"policy": setup.policies, "reward": setup.reward_model, "reward_funcs": setup.config.reward_funcs}
     generator = VllmGeneratorActor if _uses_vllm(setup.config) else GeneratorActor
     actors = {"policy": generator, "reward": RewardActor, "reward_funcs": FunctionActor}
@@ -62,61 +41,57 @@ def start_workers(setup: "Setup", rows: int) -> Workers:
     return start_roles(setup.config, wanted, rows, _longest_sequence(setup))
 
 
-def _uses_vllm(config: InferenceConfig) -> bool:
-    return isinstance(config, DrawingConfig) and config.rollout.engine == "vllm"
-
-
-def _longest_sequence(setup: "Setup") -> int | None:
-    return max((policy.longest_sequence for policy in setup.policies), default=None)
-
-
 class InferenceRoles(ModelRoles):
+    """The policy and the rewards of an inference job. The workers hold one policy at a time."""
+
     config: InferenceConfig
 
-    def __init__(self, setup: "Setup", groups: Mapping[str, WorkerGroup]) -> None:
-        """Settles the config for the devices that the workers got, and imports the reward functions."""
+    def __init__(self, setup: Setup, groups: Mapping[str, WorkerGroup]) -> None:
+        """Resolve the config for the devices that the workers got, and import the reward functions."""
         super().__init__(setup.config, groups, _longest_sequence(setup))
-        self.config = settle_frozen(self.config, self.hardware)
+        self.config = resolve_frozen(self.config, self.hardware)
         self.setup = replace(setup, config=self.config)
         self._rewards = Rewards(self.config, setup.columns, groups.get("reward"), groups.get("reward_funcs"))
         self._loaded = self._has_warned = self._holds_vllm = False
 
     def check_folder(self, run_file: Path) -> None:
+        """Check that all workers can see this file of the run's folder."""
         check_shared_folder(self._groups.values(), run_file)
 
     def load(self, policy: int | None) -> None:
-        """This policy, in place of the one before. The first call also loads the reward model."""
+        """Load the policy with this index in place of the one before. The first call also loads the reward model."""
         setups: dict[str, object] = {}
         if not self._loaded:
             self._announce()
             setups |= {"reward": self.setup} if "reward" in self._models else {}
         if policy is not None:
-            own = self.setup.policies[policy]
-            settled = {
+            policy_setup = self.setup.policies[policy]
+            resolved = {
                 key: getattr(self.config, key) for key in ("dtype", "policy", "rollout", "max_tokens_per_microbatch")
             }
-            own = replace(own, config=own.config.model_copy(update=settled))
-            self._seed = own.config.seed
+            policy_setup = replace(policy_setup, config=policy_setup.config.model_copy(update=resolved))
+            self._seed = policy_setup.config.seed
             if _uses_vllm(self.config):
-                self._load_vllm(own)
+                self._load_vllm(policy_setup)
             else:
-                setups["policy"] = own
+                setups["policy"] = policy_setup
         self._load(setups)
         self._loaded = True
 
-    def _load_vllm(self, policy: "PolicySetup") -> None:
-        """Load it while no other role loads, since vLLM measures its GPU's free memory as it starts."""
+    def _load_vllm(self, policy: PolicySetup) -> None:
+        """Load the policy while no other role loads, since vLLM measures its GPU's free memory as it starts."""
         setup, workers = policy.for_vllm(self.hardware["policy"].cuda), self._models["policy"]
         if self._holds_vllm:  # shutting an engine down would destroy the process group, so new workers take the next
-            workers.crew.start(["policy"])
+            workers.pool.start(["policy"])
         self._holds_vllm = True
         self._load({"policy": setup})
 
-    def sample(self, prompts: Sequence[Prompt], samples: int, purpose: Purpose) -> Rollout:
-        return Rollout.sampled(self._models["policy"], prompts, samples, Stream(self._seed, 0, purpose))
+    def sample(self, prompts: Sequence[Prompt], samples: int, purpose: SamplingPurpose) -> Rollout:
+        seed = SamplingSeed(self._seed, 0, purpose)
+        return Rollout.sampled(self._models["policy"].call(GeneratorActor.sample, shared(prompts), samples, seed))
 
     def logprobs(self, rollout: Rollout) -> PerSample:
-        return np.sum(self._models["policy"].call("logprobs", *rollout.shards).get(), axis=0)
+        return np.sum(self._models["policy"].call(GeneratorActor.logprobs, *rollout.shards).get(), axis=0)
 
     def score(self, rollout: Rollout) -> Scores:
         scores = self._rewards.score(rollout, TrainerState(0, 1, 0.0))
@@ -126,7 +101,73 @@ class InferenceRoles(ModelRoles):
         return scores
 
     def score_given(self, groups: Sequence[Group]) -> list[list[float]]:
-        """Each group's scores. A group may be empty."""
+        """Score completions that the data set holds. Returns each group's scores; a group may be empty."""
         filled = [group for group in groups if group.completions]
         totals = iter(self.score(Rollout.of(filled)).total if filled else ())
         return [next(totals)[: len(group.completions)].tolist() if group.completions else [] for group in groups]
+
+
+class AnswerCollector:
+    """Collects a batch's answers for `rloom evaluate` from the roles, with their scores and log-probs."""
+
+    def __init__(self, roles: InferenceRoles, items: list[Item], tokenizer: PreTrainedTokenizerBase | None) -> None:
+        """`tokenizer` is the baseline's."""
+        self._roles, self._items, self._tokenizer = roles, items, tokenizer
+
+    def drawn(self, policy: int) -> list[Answer]:
+        """Sample and score one answer for each item. `policy` is the index of the policy that is loaded."""
+        rollout = self._roles.sample([item.prompt(policy) for item in self._items], 1, SamplingPurpose.EVALUATION)
+        completions = [group.completions[0] for group in rollout.groups]
+        answers = self._scored([Answer(c.text, c.ended, c.token_ids.tolist()) for c in completions], rollout)
+        if policy == 0 or not self._roles.setup.policies[policy].has_first_vocabulary:
+            return answers
+        # The log-probs are recomputed, and not the sampler's, so that both sides of the KL are rounded alike.
+        logprobs = self._roles.logprobs(rollout)[:, 0]
+        return [replace(answer, logprob=logprob) for answer, logprob in zip(answers, logprobs, strict=True)]
+
+    def with_baseline_logprobs(self, policy: int, answers: list[Answer]) -> list[Answer]:
+        """Add the baseline's log-probs to another policy's answers. The baseline must be loaded.
+
+        Each answer follows the prompt as the baseline reads it.
+        """
+        if not self._roles.setup.policies[policy].has_first_vocabulary:
+            return answers
+        groups = [item.group([answer.completion()], 0) for item, answer in zip(self._items, answers, strict=True)]
+        logprobs = self._roles.logprobs(Rollout.of(groups))[:, 0]
+        return [replace(answer, baseline_logprob=logprob) for answer, logprob in zip(answers, logprobs, strict=True)]
+
+    def gold_answers(self, column: str) -> list[Answer | None]:
+        """Return the scored gold answers of `column`, with None where a row has none."""
+        with_gold = [item for item in self._items if column in item.gold_answers]
+        answers = [
+            Answer(item.gold_answers[column], token_ids=self._tokens(item.gold_answers[column])) for item in with_gold
+        ]
+        groups = [item.group([answer.completion()]) for item, answer in zip(with_gold, answers, strict=True)]
+        scored = iter(self._scored(answers, Rollout.of(groups)) if with_gold else ())
+        return [next(scored) if column in item.gold_answers else None for item in self._items]
+
+    def _tokens(self, text: str) -> list[int] | None:
+        return (
+            None if self._tokenizer is None else self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        )
+
+    def _scored(self, answers: Sequence[Answer], rollout: Rollout) -> list[Answer]:
+        if not self._roles.config.reward_count:
+            return list(answers)
+        scores = self._roles.score(rollout)
+        return [
+            replace(
+                answer,
+                score=scores.total[row, 0],
+                rewards={name: values[row, 0] for name, values in scores.by_reward.items()},
+            )
+            for row, answer in enumerate(answers)
+        ]
+
+
+def _uses_vllm(config: InferenceConfig) -> bool:
+    return isinstance(config, SamplingJobConfig) and config.rollout.engine == "vllm"
+
+
+def _longest_sequence(setup: Setup) -> int | None:
+    return max((policy.longest_sequence for policy in setup.policies), default=None)

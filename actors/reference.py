@@ -1,25 +1,27 @@
-"""The reference's actor."""
+"""The actor that hosts the reference model, against which the KL is measured."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 from cluster.worker import TorchWorker
-from rloom.records import Group, PerSample, join_shards
+from rloom.records import Group, TokenLogprobs, join_shards
 
 if TYPE_CHECKING:
-    from rloom.rloo.setup import Setup
+    from rloom.algorithms.rl.setup import Setup
 
 
 class ReferenceActor(TorchWorker):
+    """One rank of the reference model."""
+
     def load(self, setup: Setup) -> str | None:
-        """Returns why the model is not on the fast route, if it is not."""
-        from rloom.rloo.policy import Reference
+        """Load the model. Returns why it is not packed, if it is not."""
+        from rloom.algorithms.rl.replicas import Reference
 
-        with self.taking_turn():
+        with self.using_device():
             self._reference = Reference(setup, self.ranks)
-        return self._reference.model.slow_route
+        return self._reference.runner.fallback_reason
 
-    def reference_logprobs(self, *shards: list[Group]) -> PerSample:
-        with self.taking_turn():
+    def reference_logprobs(self, *shards: list[Group]) -> TokenLogprobs:
+        with self.using_device():
             return self._reference.logprobs(join_shards(shards))

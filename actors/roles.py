@@ -1,188 +1,305 @@
-"""The coordinator's handle on the roles of an RLOO run: starting them, and one method for each thing they do."""
+"""The coordinator's handle on a job's roles: loading their models, timing their work, and replacing lost workers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from actors.colocated import ColocatedRollout
-from actors.policy import PolicyActor
-from actors.reference import ReferenceActor
-from actors.reward import FunctionActor, RewardActor
-from actors.rollout import Dedicated, Rollout
-from actors.sampler import RolloutActor
-from actors.scoring import Rewards
-from actors.starting import Workers, start_roles
-from actors.trained import TrainedRoles
-from cluster.failures import OutOfMemory
-from cluster.group import Pending, WorkerGroup
-from cluster.shrinking import Bounds
-from rloom.checkpoints.manifest import Checkpoint
-from rloom.config.judges import judging
-from rloom.config.rloo import RlooConfig
-from rloom.config.roles import settle_roles
-from rloom.records import PerSample, Prompt
-from rloom.rewards.functions import TrainerState
-from rloom.rewards.scores import Scores
-from rloom.rloo.lesson import Lesson
-from rloom.rloo.setup import Setup
-from rloom.rloo.vllm import vllm_setup
-from rloom.sampling.stream import Stream
+from actors.starting import resolve_sizes
+from actors.trainer import TrainerActor
+from cluster.checks import check_shared_folder
+from cluster.failures import NodeLoss, OutOfMemory, RecoverableError
+from cluster.group import CallLog, WorkerGroup, gather
+from cluster.placement import WorkerBounds
+from cluster.worker import TorchWorker, Worker, WorkerInfo
+from rloom.config.roles import Hardware, resolve_trained
+from rloom.config.schema import JobConfig, SupervisedConfig, TrainingConfig
+from rloom.errors import RunError, UserError
+from rloom.runs.folder import RunFolder
+from rloom.runs.recoveries import RecoveryLog
+from rloom.runs.reports import Report
+from rloom.runs.timeline import COORDINATOR, PhaseTimer, Span, Trace, workload
 
-ACTORS = {
-    "policy": PolicyActor,
-    "reference": ReferenceActor,
-    "reward": RewardActor,
-    "eval_reward": RewardActor,
-    "rollout": RolloutActor,
-    "reward_funcs": FunctionActor,
-    "eval_reward_funcs": FunctionActor,
+if TYPE_CHECKING:
+    from upath import UPath
+
+    from rloom.algorithms.supervised import SupervisedAlgorithm
+    from rloom.checkpoints.folder import Checkpoint
+
+log = logging.getLogger("rloom.roles")
+
+_MODEL_ROLES = ("policy", "reference", "reward", "eval_reward", "rollout")
+
+Value = TypeVar("Value")
+
+# The `busy/*` metrics and the trace are named after actors' methods. These keep the names that they were released with.
+_RELEASED_NAMES: dict[tuple[str | None, str], str] = {
+    ("policy", "forward_backward"): "accumulate",
+    ("policy", "train_step"): "learn",
+    ("policy", "eval_step"): "surprise",
+    ("reward", "train_step"): "learn",
+    ("reward", "eval_step"): "score",
+    (None, "set_manifest"): "follow",  # of any role
+    (None, "capabilities"): "abilities",
+    (None, "start_heartbeat"): "start_beating",
 }
-_SCORING_ROLES = ("reference", "reward", "reward_funcs")
-_IN_FLIGHT = "rollouts.json"
 
 
-def roles_needed(setup: Setup) -> list[str]:
-    config = setup.config
-    needed = {"policy": True, "reference": setup.reference, "reward": setup.reward_model}
-    needed |= {"eval_reward": setup.judge_model, "rollout": config.rollout.dedicated}
-    needed |= {"reward_funcs": bool(config.reward_funcs), "eval_reward_funcs": bool(config.eval_reward_funcs)}
-    return [role for role in ACTORS if needed[role]]
+class ModelActor(Protocol):
+    """An actor that hosts a model."""
+
+    def load(self, setup: Any) -> str | None:
+        """Load the model. Returns why it is not packed, if it is not."""
 
 
-def start_workers(setup: Setup) -> Workers:
-    """The actors that the run needs, as yet without models."""
-    actors = {role: ACTORS[role] for role in roles_needed(setup)}
-    return start_roles(setup.config, actors, setup.config.prompts_per_step, setup.longest_sequence)
+class ModelRoles:
+    """The roles of any job that hosts models."""
+
+    config: JobConfig  # resolved for `hardware`
+
+    def __init__(self, config: JobConfig, groups: Mapping[str, WorkerGroup], longest: int | None) -> None:
+        """`longest` is the data's longest sequence in tokens, with a whole completion."""
+        self._groups = groups
+        for group in groups.values():
+            group.detect_hangs(config.hang_timeout)
+        self._models = {name: group for name, group in groups.items() if name in _MODEL_ROLES}
+        self.hardware = {name: hardware_of(name, group) for name, group in self._models.items()}
+        self.config = resolve_sizes(config, self._models, longest)
+
+    @property
+    def workers(self) -> list[WorkerInfo]:
+        return [info for group in self._groups.values() for info in group.infos]
+
+    def _announce(self) -> None:
+        for name, group in self._models.items():
+            devices = ", ".join(sorted({info.device for info in group.infos}))
+            stage = getattr(getattr(self.config, name), "zero_stage", None)
+            log.info("%s: %d x %s on %s", name, len(group), "sampler" if stage is None else f"ZeRO-{stage}", devices)
+
+    def _load(self, setups: Mapping[str, object]) -> None:
+        """Give each of these roles' workers its setup, all at once."""
+        disabled = self.config.disabled_fast_paths
+        gather(self._models[name].call(Worker.disable_fast_paths, disabled) for name in setups).get()
+        loading = {name: self._models[name].call(ModelActor.load, setup) for name, setup in setups.items()}
+        gather(loading.values()).get()
+        for name, pending in loading.items():
+            reasons = pending.get()
+            if len({reason is None for reason in reasons}) > 1:  # they would cut their micro-batches differently
+                raise RunError(f"The {name} ranks disagree on whether the model can be packed: {reasons}")
+            if reasons[0]:
+                log.warning("The %s %s. That is slower, and as exact.", name, reasons[0])
 
 
-class Roles(TrainedRoles):
-    config: RlooConfig
-    setup: Setup
+class TrainingRoles(ModelRoles):
+    """The roles of a training job, which it keeps alive.
 
-    def __init__(self, setup: Setup, groups: Mapping[str, WorkerGroup]) -> None:
-        """Settles the config for the devices that the workers got, and imports the reward functions."""
-        super().__init__(setup.config, groups, "policy", setup.longest_sequence)
-        self.config = settle_roles(self.config, self.hardware)
-        self.setup = setup.with_config(self.config)
-        self._policy, samplers = groups["policy"], groups.get("rollout")
-        self._reference = self._policy if setup.shares_reference else groups.get("reference")
-        self._rewards = Rewards(self.config, setup.columns, groups.get("reward"), groups.get("reward_funcs"))
-        self._judges = None
-        if self.config.has_judges:
-            # They have workers of their own, so they share no state with the rewards, even from the same file.
-            own = groups.get("eval_reward"), groups.get("eval_reward_funcs")
-            self._judges = Rewards(judging(self.config), dict.fromkeys(setup.held_out_columns, True), *own)
-        self.first_judge = self._judges.names[0] if self._judges else None
-        self._dedicated = None if samplers is None else Dedicated(self.config, self._policy, samplers, self.mended)
-        self.rollouts = self._dedicated or ColocatedRollout(self.config, self._policy, self._count_parts)
-        self._learning = Pending([], [])
+    A role without state is replaced where it failed. For the trained one, the run goes back to a checkpoint.
+    """
 
-    def sample(self, prompts: Sequence[Prompt], samples: int, stream: Stream) -> Rollout:
-        """With the policy's present weights."""
-        return self.rollouts.sample(prompts, samples, stream, self.steps_learned)
+    config: TrainingConfig
+    setup: Any  # a dataclass with the `config`: what each worker's `load` is given
 
-    def score(self, rollout: Rollout, state: TrainerState) -> Scores:
-        return self.mended(lambda: self._rewards.score(rollout, state))
+    def __init__(self, config: TrainingConfig, groups: Mapping[str, WorkerGroup], longest: int) -> None:
+        super().__init__(config, groups, longest)
+        self.trained = groups[config.trained_role]
+        self.timer = PhaseTimer()
+        self._unloaded, self._failed = set(self._models), set[str]()
+        self._has_lost_a_node = False
+        self._may_checkpoint = config.gradient_checkpointing is None and self.hardware[config.trained_role].cuda
+        self.steps_trained = 0
 
-    def judge(self, rollout: Rollout, state: TrainerState) -> Scores | None:
-        judges = self._judges
-        return self.mended(lambda: judges.score(rollout, state)) if judges else None
+    @contextmanager
+    def working_in(self, folder: RunFolder[UPath], on_wait: Callable[[], None]) -> Iterator[None]:
+        """Attach the roles to a run's folder and profile them. `on_wait` is polled while the coordinator waits."""
+        self._folder, self.recoveries = folder, RecoveryLog(folder, self.config.max_restarts)
+        self._announce()
+        pool = self.trained.pool
+        previous_on_wait, pool.on_wait = pool.on_wait, on_wait
+        try:
+            with _profiling(self._groups, folder, self.config.trace) as self.profiler:
+                yield
+        finally:
+            pool.on_wait = previous_on_wait
 
-    def start_reference(self, rollout: Rollout) -> Callable[[], PerSample | None]:
-        """Sets the reference to work. The result waits for its log-probs, or gives None if there is no reference."""
-        if (reference := self._reference) is None:
-            return lambda: None
-        started = [] if self._frozen_roles_share_cores() else [reference.call("reference_logprobs", *rollout.shards)]
+    @property
+    def is_trained_role_loaded(self) -> bool:
+        return self.trained.role not in self._unloaded | self._failed
 
-        def wait() -> PerSample:
-            pending = started.pop() if started else reference.call("reference_logprobs", *rollout.shards)
-            # A policy that is its own reference does this after the parts that it has, and may fail in those.
-            watched = pending + self._learning if reference is self._policy else pending
-            return np.sum(watched.get()[: len(pending.refs)], axis=0)
+    def load_models(self) -> None:
+        """Load the models into the workers that lack them, after replacing any workers that have failed."""
+        if self._failed:
+            self._restart()
+        self._folder.write_json("workers.json", [asdict(worker) for worker in self.workers])
+        self._check_folder()
+        try:
+            self._load_roles(self._unloaded)
+        except OutOfMemory as error:
+            raise RunError(
+                f"{error}\nIt was only loading its model. `rloom plan` proposes a layout that fits."
+            ) from None
+        self._unloaded = set()
 
-        return lambda: self.mended(wait)
+    def with_recovery(self, attempt: Callable[[], Value]) -> Value:
+        """Return `attempt()`. Whenever a role that is not trained fails, replace it and try again."""
+        while True:
+            try:
+                if self._failed:
+                    self.load_models()
+                    self.recoveries.recovered(self.steps_trained)
+                return attempt()
+            except RecoverableError as failure:
+                if failure.role in (None, self.trained.role):
+                    raise
+                self._mark_failed(failure)
 
-    def logprobs(self, rollout: Rollout) -> PerSample:
-        return np.sum(self._policy.call("logprobs", *rollout.shards).get(), axis=0)
-
-    def start_learning(self, rollout: Rollout, scores: Scores, reference: PerSample | None, beta: float) -> None:
-        """Hands the policy a part of the step, and does not wait."""
-        step_size = self.config.prompts_per_step * self.config.num_generations
-        self._learning += self._policy.call("accumulate", scores.total, reference, step_size, beta, *rollout.shards)
-
-    def update(self) -> Lesson:
-        """Only if all parts went well: a rank that failed in one would otherwise update without it."""
-        if self._dedicated and not self._dedicated.outlasts_updates:
-            self._dedicated.settle()
-        learning, self._learning = self._learning, Pending([], [])
-        learning.get()
-        lessons = self._policy.call("update").get()
-        self.steps_learned += 1
-        return lessons[0]
-
-    def in_flight(self) -> dict[str, bytes]:
-        if not (self._dedicated and self.config.max_staleness):
-            return {}
-        return {_IN_FLIGHT: self._dedicated.in_flight(self.steps_learned)}
+    def mark_for_restart(self, failure: RecoverableError) -> None:
+        """Mark the trained role for replacement along with the failed one. `load_models` and `restore` come next."""
+        self._mark_failed(failure)
+        # Samplers may be left in the middle of a transfer, or of a step that is yet to come.
+        self._failed |= {self.trained.role} | ({"rollout"} & set(self._groups))
 
     def restore(self, checkpoint: Checkpoint | None, same_run: bool) -> None:
-        super().restore(checkpoint, same_run)
-        self._learning = Pending([], [])
-        if self._dedicated:
-            stored = checkpoint.read(_IN_FLIGHT) if checkpoint and same_run and self.config.max_staleness else b"{}"
-            self._dedicated.restore(stored)
+        """Load a checkpoint into freshly loaded models. Unless `same_run`, only its weights and optimizer count."""
+        if checkpoint is not None:
+            self.trained.call(TrainerActor.restore, checkpoint).get()
+        self.steps_trained = checkpoint.step if checkpoint else 0
+
+    def restore_weights(self, checkpoint: Checkpoint) -> None:
+        """Load only a checkpoint's weights, once training is over.
+
+        The optimizer stays as it is, so they are good only to score with and to export.
+        """
+        self.steps_trained = checkpoint.step  # first, so that a failure half-way gets nothing saved
+        self.trained.call(TrainerActor.restore_weights, checkpoint).get()
+
+    def in_flight(self) -> dict[str, bytes]:
+        """Return extra files for a checkpoint, with work that later weights could not do again."""
+        return {}
+
+    def export(self, destination: UPath) -> None:
+        self.trained.call(TrainerActor.export, destination).get()
+
+    def _check_folder(self) -> None:
+        file = self._folder.path / "workers.json"
+        if isinstance(file, Path):
+            check_shared_folder(self._groups.values(), Path(file))
+        else:  # samplers write nothing, and in an environment of their own they may lack the store's client
+            check_shared_folder((group for name, group in self._groups.items() if name != "rollout"), file)
 
     def _load_roles(self, roles: set[str]) -> None:
-        config, shares = self.config, self._shares_gpus("rollout")
-        setups: dict[str, object] = {name: self.setup for name in self._models if name in roles}
-        if "eval_reward" in setups:
-            setups["eval_reward"] = self.setup.for_judge_model()
-        sleeps = config.rollout.sleeps(shares, config.max_staleness)
-        if "rollout" in roles and config.rollout.engine == "vllm":
-            setups["rollout"] = vllm_setup(self.setup, self.hardware["rollout"].cuda, sleeps)
-            if shares:  # vLLM measures the free memory as it starts, and has to be asleep before others fill its GPU
-                self._load({"rollout": setups.pop("rollout")})
-        self._load(setups)
-        if "reward_funcs" in roles:
-            self._rewards.load()
-        if self._judges and "eval_reward_funcs" in roles:
-            self._judges.load()
-        if self._dedicated and "rollout" in roles:
-            self._dedicated.connect(sleeps)
+        self._load({name: self.setup for name in self._models if name in roles})
 
-    def _bounds(self) -> dict[str, Bounds]:
-        width = self.config.rollout.tensor_parallel_size
-        return super()._bounds() | {"rollout": Bounds(width, width)}
+    def _bounds(self) -> dict[str, WorkerBounds]:
+        return {self.trained.role: WorkerBounds(self.config.min_workers)}
 
-    def _lighten(self, shortage: OutOfMemory) -> str:
-        remedy, role = super()._lighten(shortage), self.config.rollout
-        if shortage.role != "rollout" and "rloom/sampling/" not in shortage.trace:
-            return remedy
-        smaller: dict[str, float] = {"max_batch_size": max(1, role.batch_size // 2)}
-        remedy += f" `rollout.max_batch_size` is halved to {smaller['max_batch_size']}."
-        if role.kv_cache_gib:  # vLLM allocates all of it, whatever the batch
-            smaller["kv_cache_gib"] = 0.75 * role.kv_cache_gib
-            remedy += f" `rollout.kv_cache_gib` is lowered to {smaller['kv_cache_gib']:.3g}."
-        self._change(rollout=role.model_copy(update=smaller))
+    def _mark_failed(self, failure: RecoverableError) -> None:
+        """Record a failure, and mark the roles that it affects for a restart."""
+        remedy = self._reduce_memory(failure) if isinstance(failure, OutOfMemory) else ""
+        self.recoveries.failed(failure.kind, failure.role, f"{failure} {remedy}".strip(), self.steps_trained)
+        self._has_lost_a_node |= isinstance(failure, NodeLoss)
+        # A role that was still loading would load twice.
+        self._failed |= self._unloaded | (set(self._groups) if failure.role is None else {failure.role})
+
+    def _reduce_memory(self, failure: OutOfMemory) -> str:
+        """Change the config to need less memory. Returns a message that says what was changed."""
+        budget = max(1, self.config.token_budget // 2)
+        self._update_config(max_tokens_per_microbatch=budget)
+        remedy = f"`max_tokens_per_microbatch` is halved to {budget}."
+        if failure.role == self.trained.role and self._may_checkpoint and not self.config.gradient_checkpointing:
+            self._update_config(gradient_checkpointing=True)  # no budget cuts a single long sequence
+            remedy += " `gradient_checkpointing` is turned on."
         return remedy
 
-    def _count_parts(self) -> int:
-        """Of a step that the policy samples. Streaming gains nothing from a role that takes turns with it."""
-        ours = {(info.node, info.device) for info in self._policy.infos}
-        theirs = {(info.node, info.device) for info in self.workers if info.role in _SCORING_ROLES}
-        if not theirs or ours & theirs:
-            return 1
-        return self.config.parts_in_place(len(self._policy), self.setup.longest_sequence)
+    def _update_config(self, **settings: Any) -> None:
+        self.config = self.config.model_copy(update=settings)
+        self.setup = replace(self.setup, config=self.config)
 
-    def _frozen_roles_share_cores(self) -> bool:
-        """Then they are faster in turn. Reward functions mostly wait, so the reference does not wait for those."""
-        if self._reference is None or "reward" not in self._groups or "reward_funcs" in self._groups:
-            return False
-        groups = self._reference, self._groups["reward"]
-        ours, theirs = ({info.node for info in group.infos if info.device.startswith("cpu")} for group in groups)
-        return bool(ours & theirs)
+    def _restart(self) -> None:
+        pool = self.trained.pool
+        if self._has_lost_a_node:
+            pool.move(self.config.recovery_timeout, self._bounds())
+            self._has_lost_a_node = False
+        self._unloaded |= self._failed
+        pool.start(self._failed)
+        for name in self._failed & set(self._models):
+            if hardware_of(name, self._models[name]).cuda != self.hardware[name].cuda:
+                raise RunError(f"Torch cannot use the GPUs of the new {name} workers. Check their nodes' drivers.")
+        self._failed = set()
 
-    def _shares_gpus(self, role: str) -> bool:
-        on_gpus = [info for info in self.workers if info.device != "cpu"]
-        others = {(info.node, info.device) for info in on_gpus if info.role != role}
-        return any((info.node, info.device) in others for info in on_gpus if info.role == role)
+
+class SupervisedRoles(TrainingRoles):
+    """The one role of a job that trains on given rows, in one call a step."""
+
+    config: SupervisedConfig
+
+    def __init__(self, algorithm: SupervisedAlgorithm, groups: Mapping[str, WorkerGroup]) -> None:
+        setup, role = algorithm.setup, algorithm.setup.config.trained_role
+        super().__init__(setup.config, groups, setup.longest_text)
+        self.config = resolve_trained(self.config, role, self.hardware[role])
+        self.setup = algorithm.trainer_setup(self.config)
+
+    def train_step(self, rows: Sequence[Any]) -> dict[str, float]:
+        metrics = self.trained.call(TrainerActor.train_step, rows).get()[0]
+        self.steps_trained += 1
+        return metrics
+
+    def eval_step(self, rows: Sequence[Any]) -> NDArray[np.float64]:
+        return np.sum(np.array(self.trained.call(TrainerActor.eval_step, rows).get()), axis=0)
+
+
+def hardware_of(name: str, group: WorkerGroup) -> Hardware:
+    """Ask a role's workers what their devices support."""
+    capabilities = group.call(TorchWorker.capabilities).get()
+    if any(rank.unusable_gpu for rank in capabilities):
+        log.warning("The GPUs that Ray gave the %s are only logical ones, so it runs on the CPU.", name)
+    return Hardware(len(group), all(rank.cuda for rank in capabilities), all(rank.bfloat16 for rank in capabilities))
+
+
+class Profiler:
+    """The record of what the workers of a training job did, and when."""
+
+    def __init__(self, groups: Mapping[str, WorkerGroup], trace: Trace | None) -> None:
+        self._groups, self._trace, self.calls = groups, trace, CallLog()
+
+    def with_workload(self, report: Report, phases: Sequence[Span]) -> Report:
+        """Add busy and idle times to the report of the step that has just ended. `phases` are the coordinator's."""
+        end = time.time()
+        start, finished = end - report.metrics["step_time"], _as_released(self.calls.finished())
+        workers = {role: len(group) for role, group in self._groups.items()}
+        shares = workload(finished + _as_released(self.calls.running()), start, end, workers)
+        if self._trace:
+            self._trace.add([Span(COORDINATOR, 1, f"step {report.step}", start, end), *phases, *finished])
+        return replace(report, metrics=report.metrics | shares)
+
+    def close(self) -> None:
+        finished = self.calls.finished()  # which also keeps Ray from reporting a failed call a second time
+        if self._trace:
+            with suppress(RunError, UserError):  # it would hide why the run ended
+                self._trace.add(_as_released(finished + self.calls.running()))
+                self._trace.write()
+
+
+@contextmanager
+def _profiling(groups: Mapping[str, WorkerGroup], folder: RunFolder[Any], traces: bool) -> Iterator[Profiler]:
+    profiler, pool = Profiler(groups, Trace(folder) if traces else None), next(iter(groups.values())).pool
+    previous_calls, pool.calls = pool.calls, profiler.calls
+    try:
+        yield profiler
+    finally:
+        pool.calls = previous_calls
+        profiler.close()
+
+
+def _as_released(calls: Sequence[Span]) -> list[Span]:
+    def name_of(call: Span) -> str:
+        return _RELEASED_NAMES.get((call.role, call.name)) or _RELEASED_NAMES.get((None, call.name), call.name)
+
+    return [replace(call, name=name_of(call)) for call in calls]

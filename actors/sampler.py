@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import os
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,51 +12,79 @@ import numpy as np
 import ray
 
 from cluster.worker import TorchWorker
-from rloom.records import Group, PerSample, Prompt, by_group, deal, join_shards
-from rloom.sampling.stream import Stream
-from rloom.sampling.vllm_setup import VllmSetup
+from rloom.records import Group, PerSample, Prompt, SamplingSeed, by_group, join_shards, shard_prompts
+from rloom.rollout.vllm_setup import VllmSetup
 
 if TYPE_CHECKING:
-    from rloom.rloo.setup import Setup
-    from rloom.sampling.dedicated import DedicatedSampler, Manifest
-    from rloom.sampling.vllm_engine import VllmSampler
+    from rloom.algorithms.rl.setup import Setup
+    from rloom.evaluation.setup import PolicySetup
+    from rloom.rollout.dedicated import DedicatedSampler, WeightManifest
+    from rloom.rollout.vllm_engine import VllmSampler
 
 
 class RolloutActor(TorchWorker):
+    """A dedicated sampler of an RL run, native or vLLM, which receives the policy's weights."""
+
     caches_pinned_memory = True  # vLLM pins a copy of its weights at each sleep
     _sampler: DedicatedSampler
 
     def load(self, setup: Setup | VllmSetup) -> str | None:
-        """Returns why the model is not on the fast route, if it is not."""
+        """Load the model. Returns why it is not packed, if it is not."""
         if isinstance(setup, VllmSetup):
             self._sampler = _start_vllm(self, setup)
-            self._speaks = self.ranks.rank % setup.arguments["tensor_parallel_size"] == 0
+            self._is_engine_leader = self.ranks.rank % setup.arguments["tensor_parallel_size"] == 0
         else:
-            from rloom.rloo.samplers import NativeSampler
+            from rloom.algorithms.rl.replicas import NativeSampler
 
-            self._sampler, self._speaks = NativeSampler(setup, self.ranks), True
-        return self._sampler.slow_route
+            self._sampler, self._is_engine_leader = NativeSampler(setup, self.ranks), True
+        return self._sampler.fallback_reason
 
-    def follow(self, policy: Manifest) -> None:
-        self._sampler.follow(policy)
+    def set_manifest(self, policy: WeightManifest) -> None:
+        """Prepare to receive the weights that the policy's manifest lists. Call it before `receive_weights`."""
+        self._sampler.set_manifest(policy)
         self._size = policy.size
 
     def receive_weights(self, version: int) -> int:
-        with self.taking_turn():
+        """Receive this version of the policy's weights. Returns their checksum."""
+        with self.using_device():
             self._sampler.load_weights(partial(self.channel.receive, size=self._size))
         self._sampler.version = version
         return self.channel.checksum
 
-    def start(self, share: list[tuple[int, Prompt]], samples: int, stream: Stream) -> None:
-        self._sampler.start(share, samples, stream)
+    def start(self, share: list[tuple[int, Prompt]], samples: int, seed: SamplingSeed) -> None:
+        """Start a rollout of this worker's share of the prompts. `sample` fetches its groups."""
+        self._sampler.start(share, samples, seed)
 
     def sample(self, count: int, is_last: bool) -> list[Group]:
-        """The workers of one engine all get its groups, and the first hands them on."""
+        """Return the next `count` groups to finish. All workers of an engine get them; only the first returns them."""
         groups = self._sampler.take(count)
         if is_last:
-            with self.taking_turn():
+            with self.using_device():
                 self._sampler.finish()
-        return groups if self._speaks else []
+        return groups if self._is_engine_leader else []
+
+
+class GeneratorActor(TorchWorker):
+    """One rank of a policy that is not trained, for `rloom sample` and `rloom evaluate`. It holds one at a time."""
+
+    def load(self, setup: PolicySetup) -> str | None:
+        """Load a policy in place of the one before. Returns why it is not packed, if it is not."""
+        from rloom.evaluation.generator import Generator
+
+        if hasattr(self, "_generator"):
+            self._generator.engine.close()
+            del self._generator
+            gc.collect()
+        self._generator: Generator = Generator(setup, self.ranks)
+        return self._generator.runner.fallback_reason
+
+    def sample(self, prompts: Sequence[Prompt], samples: int, seed: SamplingSeed) -> list[Group]:
+        with self.using_device():
+            return self._generator.sample(prompts, samples, seed)
+
+    def logprobs(self, *shards: list[Group]) -> PerSample:
+        with self.using_device():
+            return self._generator.logprobs(join_shards(shards))
 
 
 class VllmGeneratorActor(TorchWorker):
@@ -66,27 +96,27 @@ class VllmGeneratorActor(TorchWorker):
     def load(self, setup: VllmSetup) -> None:
         self._sampler, width = _start_vllm(self, setup), setup.arguments["tensor_parallel_size"]
         self._engine, self._engines = self.ranks.rank // width, self.ranks.size // width
-        self._speaks = self.ranks.rank % width == 0
+        self._is_engine_leader = self.ranks.rank % width == 0
 
-    def sample(self, prompts: list[Prompt], samples: int, stream: Stream) -> list[Group]:
-        """The groups of this engine's share. A prompt's seeds follow from its row, and so from no batch."""
-        share = deal([(prompt.row, prompt) for prompt in prompts], self._engines)[self._engine]
-        with self.taking_turn():
-            groups = list(self._sampler.finishing(share, samples, stream))
-        return groups if self._speaks else []
+    def sample(self, prompts: Sequence[Prompt], samples: int, seed: SamplingSeed) -> list[Group]:
+        """Sample this engine's share of the prompts. A prompt's seeds depend on its row, and not on its batch."""
+        share = shard_prompts([(prompt.row, prompt) for prompt in prompts], self._engines)[self._engine]
+        with self.using_device():
+            groups = list(self._sampler.generate(share, samples, seed))
+        return groups if self._is_engine_leader else []
 
     def logprobs(self, *shards: list[Group]) -> PerSample:
-        """This engine's share of the completions' log-probs, and 0 for the others."""
+        """Return the log-probs of this engine's share of the completions, and 0 for the others."""
         groups, share = join_shards(shards), slice(self._engine, None, self._engines)
         pairs = [(group.prompt.token_ids, completion.token_ids) for group in groups for completion in group.completions]
         values = np.zeros(len(pairs))
-        with self.taking_turn():
+        with self.using_device():
             values[share] = self._sampler.logprobs(pairs[share])
-        return by_group(groups, values if self._speaks else 0.0, 0.0)
+        return by_group(groups, values if self._is_engine_leader else 0.0, 0.0)
 
 
 def _start_vllm(worker: TorchWorker, setup: VllmSetup) -> VllmSampler:
-    from rloom.sampling.vllm_engine import VllmSampler
+    from rloom.rollout.vllm_engine import VllmSampler
 
     os.environ.setdefault("VLLM_HOST_IP", ray.util.get_node_ip_address())
     return VllmSampler(setup, worker.ranks.device)

@@ -21,12 +21,12 @@ import torch
 
 from benchmarks import floor
 from benchmarks.watching import Failure, Usage, command_for, watch
+from rloom.algorithms.rl.setup import prepare
 from rloom.allocator import keep_freed_memory
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
-from rloom.config.roles import Hardware, settle_trained
+from rloom.config.roles import Hardware, resolve_trained
 from rloom.errors import UserError
-from rloom.rloo.setup import prepare
 
 GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] if torch.cuda.is_available() else None
 
@@ -99,7 +99,7 @@ def best_of_trl(workload: str, steps: int, completions: int, sizes: Sequence[int
 
 def product_rate(config: RlooConfig) -> float:
     """In a process of its own, so that this one keeps no hold on the GPU."""
-    dtype = getattr(torch, settle_trained(config, "policy", Hardware(1, bool(GPU), bool(GPU))).dtype)
+    dtype = getattr(torch, resolve_trained(config, "policy", Hardware(1, bool(GPU), bool(GPU))).dtype)
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(floor.product_rate, torch.device("cuda" if GPU else "cpu"), dtype).result()
 

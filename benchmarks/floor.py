@@ -10,8 +10,8 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.pytorch_utils import Conv1D
 
-from rloom.data.order import prompts_for_step
-from rloom.rloo.setup import Data, Setup
+from rloom.algorithms.rl.setup import Data, Setup
+from rloom.data.splits import prompts_for_step
 
 _TRAINING_PASSES = 3  # a forward pass, and a backward pass of twice its cost
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from rloom.report.log import Log
+from rloom.report.run import Log
 
 _REPEATS = 3
 
@@ -24,7 +24,7 @@ _REPEATS = 3
 def stretch(run: Path, folder: Path, steps: int, copies_of_completions: int) -> None:
     shutil.copy(run / "config.yaml", folder)
     for name, copies in (("metrics.jsonl", 1), ("completions.jsonl", copies_of_completions)):
-        real = Log(run / name).some_runs(lambda row: row["step"])
+        real = Log(run / name).sample_groups(lambda row: row["step"])
         ends = [[json.dumps(row | {"step": 0}).removeprefix('{"step": 0') for row in rows] for rows in real]
         with (folder / name).open("w") as file:
             for step, own in zip(range(1, steps + 1), itertools.cycle(ends)):

@@ -13,21 +13,21 @@ from typing import Any
 
 import numpy as np
 
-from actors.roles import Roles
+from actors.rl import RLRoles
 from benchmarks import stand_ins
 from cluster.connection import private_ray
 from cluster.group import WorkerGroup
-from cluster.launch import launch
+from cluster.nodes import cluster_resources
 from cluster.placement import Request, plan_placement
-from cluster.survey import cluster_supply
-from jobs.rloo import Rloo
+from cluster.pool import launch
+from jobs.rloo import RLJob
 from jobs.training import train
+from rloom.algorithms.rl.setup import Data
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
 from rloom.data.prompts import PromptSet
-from rloom.data.rows import Tally
+from rloom.data.rows import RowCounts
 from rloom.records import Prompt
-from rloom.rloo.setup import Data
 from rloom.runs.reports import Callback, Report
 
 _IN_TURN, _IN_PLACE = {"rollout.stream_parts": 1}, {"rollout.workers": 0}
@@ -44,7 +44,7 @@ ACTORS = {
 _GENERATIONS, _TOKENS = 8, 256
 
 
-class Simulated(Rloo):
+class Simulated(RLJob):
     def add_to_report(self, folder: Any) -> None:
         """The stand-ins can take only whole steps."""
 
@@ -65,12 +65,12 @@ def simulate(workers: Mapping[str, WorkerGroup], settings: dict[str, Any], secon
         Prompt(row, "word " * _TOKENS, np.ones(_TOKENS, np.int32)) for row in range(settings["prompts_per_step"])
     ]
     tokenizer: Any = SimpleNamespace(save_pretrained=lambda folder: None)
-    data, clock = Data(PromptSet(prompts, Tally(read=len(prompts))), PromptSet(), tokenizer), Clock()
+    data, clock = Data(PromptSet(prompts, RowCounts(read=len(prompts))), PromptSet(), tokenizer), Clock()
     with tempfile.TemporaryDirectory() as folder:
         config = load_config(RlooConfig, settings, {"output_dir": folder})
         setup: Any = stand_ins.Setup(config, sampling=seconds, training=seconds, scoring=2 / 3 * seconds)
         needed = {role: group for role, group in workers.items() if role != "rollout" or config.rollout.dedicated}
-        train(Simulated(Roles(setup, needed), data), {}, [clock])
+        train(Simulated(RLRoles(setup, needed), data), {}, [clock])
     wall, cpu = np.diff(clock.marks[:-1], axis=0).T
     return statistics.median(wall), statistics.median(cpu)
 
@@ -88,13 +88,15 @@ def main() -> None:
     settings |= {"num_generations": _GENERATIONS, "prompts_per_step": flags.completions // _GENERATIONS}
     settings |= {"max_completion_length": _TOKENS, "rollout.workers": counts["rollout"]}
     with private_ray(num_gpus=0):
-        plan = plan_placement({role: Request(count) for role, count in counts.items()}, cluster_supply())
+        plan = plan_placement({role: Request(count) for role, count in counts.items()}, cluster_resources())
         with launch(plan, ACTORS, timeout=60) as workers:
             times = {
                 layout: {mode: simulate(workers, settings | own, flags.seconds) for mode, own in modes.items()}
                 for layout, modes in MODES.items()
             }
-            assert not any(loaded for group in workers.values() for loaded in group.call("has_torch").get())
+            assert not any(
+                loaded for group in workers.values() for loaded in group.call(stand_ins.StandIn.has_torch).get()
+            )
     print(f"\nSimulation: {sum(counts.values())} stand-in workers, {flags.completions} completions a step")
     for layout, modes in times.items():
         for mode, (wall, cpu) in modes.items():

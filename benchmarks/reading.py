@@ -39,13 +39,13 @@ def rows(count: int, layout: str, words: int) -> Iterator[dict[str, object]]:
 
 def measure(model: str, file: Path) -> tuple[float, float, int]:
     """Seconds, peak gigabytes with the libraries included, and rows read."""
-    from rloom.ranking.setup import prepare
+    from rloom.algorithms.reward_model.algorithm import prepare
 
     config = load_config(RewardConfig, {"model_name_or_path": model, "dataset_name": file, "eval_dataset_size": 0.01})
     start = time.perf_counter()
     _, data = prepare(config)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return time.perf_counter() - start, peak / 1e9, data.accounts()["rows_read"]
+    return time.perf_counter() - start, peak / 1e9, data.row_summary()["rows_read"]
 
 
 def main() -> None:

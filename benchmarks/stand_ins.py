@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from cluster.worker import Abilities, Worker
-from rloom.records import Completion, Group, PerSample, Prompt
-from rloom.rloo.lesson import Lesson
+from cluster.worker import DeviceCapabilities, Worker
+from rloom.records import Completion, Group, PerSample, Prompt, TokenLogprobs, TrainStepOutput
 
 
 @dataclass(frozen=True)
 class Setup:
-    """In the place of `rloom.rloo.setup.Setup`, which would bring torch with it."""
+    """In the place of `rloom.algorithms.rl.setup.Setup`, which would bring torch with it."""
 
     config: Any
     sampling: float  # seconds a step
@@ -33,8 +32,8 @@ class Setup:
 class StandIn(Worker):
     """Any role. Each phase takes its time, spread evenly over a step's groups. Sending weights takes none."""
 
-    def abilities(self) -> Abilities:
-        return Abilities(cuda=False, bfloat16=False, unusable_gpu=False)
+    def capabilities(self) -> DeviceCapabilities:
+        return DeviceCapabilities(cuda=False, bfloat16=False, unusable_gpu=False)
 
     def load(self, setup: Setup) -> None:
         self._setup, self._version = setup, 0
@@ -42,7 +41,7 @@ class StandIn(Worker):
     def open_rendezvous(self, *_: Any) -> None:
         """There are no weights to connect, send or save."""
 
-    open_channel = manifest = follow = send_weights = export = open_rendezvous
+    open_channel = manifest = set_manifest = send_weights = export = open_rendezvous
 
     def receive_weights(self, version: int) -> None:
         self._version = version
@@ -66,7 +65,7 @@ def _completions(samples: int, length: int) -> list[Completion]:
 
 
 class Sampler(StandIn):
-    def start(self, share: list[tuple[int, Prompt]], samples: int, stream: Any) -> None:
+    def start(self, share: list[tuple[int, Prompt]], samples: int, seed: Any) -> None:
         self._share = share
         self._seconds_per_group = self._setup.sampling / len(self._share)
 
@@ -77,26 +76,35 @@ class Sampler(StandIn):
 
 
 class Frozen(StandIn):
-    def reference_logprobs(self, *shards: list[Group]) -> PerSample:
-        config, groups = self._setup.config, sum(map(len, shards))
-        time.sleep(self._setup.scoring * groups / config.prompts_per_step)
-        return np.zeros((groups, config.num_generations))
+    def reference_logprobs(self, *shards: list[Group]) -> TokenLogprobs:
+        share = self._wait(shards)[self._rank :: self._size]
+        return TokenLogprobs(
+            ((group.position, sample), completion.sampler_logprobs)
+            for group in share
+            for sample, completion in enumerate(group.completions)
+        )
 
     def score(self, *shards: list[Group]) -> SimpleNamespace:
-        return SimpleNamespace(values=self.reference_logprobs(*shards), truncated=0)
+        shape = len(self._wait(shards)), self._setup.config.num_generations
+        return SimpleNamespace(values=np.zeros(shape), truncated=0)
+
+    def _wait(self, shards: tuple[list[Group], ...]) -> list[Group]:
+        groups = [group for shard in shards for group in shard]
+        time.sleep(self._setup.scoring * len(groups) / self._setup.config.prompts_per_step)
+        return groups
 
 
 class Policy(StandIn):
-    def sample(self, prompts: list[Prompt], samples: int, stream: Any, part: int, parts: int) -> list[Group]:
+    def sample(self, prompts: list[Prompt], samples: int, seed: Any, part: int, parts: int) -> list[Group]:
         time.sleep(self._setup.sampling / parts)
         return self._groups(list(enumerate(prompts))[self._rank :: self._size][part::parts])
 
-    def accumulate(
-        self, scores: PerSample, reference: PerSample, step_size: int, beta: float, *shards: list[Group]
+    def forward_backward(
+        self, scores: PerSample, ref_logprobs: TokenLogprobs, num_completions: int, beta: float, *shards: list[Group]
     ) -> None:
-        time.sleep(self._setup.training * scores.size / step_size)
+        time.sleep(self._setup.training * scores.size / num_completions)
 
-    def update(self) -> Lesson:
+    def update(self) -> TrainStepOutput:
         config = self._setup.config
         advantages = np.zeros((config.prompts_per_step, config.num_generations))
-        return Lesson(advantages, {"sampling/sampling_logp_difference/mean": 0.0, "grad_norm": 0.0})
+        return TrainStepOutput(advantages, {"sampling/sampling_logp_difference/mean": 0.0, "grad_norm": 0.0})

@@ -11,14 +11,14 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForSequenceClassification, TrainerCallback
 
+from rloom.algorithms.rl.setup import prepare
 from rloom.allocator import keep_freed_memory
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
-from rloom.installation.hiding import without_trackers
+from rloom.installation import without_trackers
 from rloom.models.packing import padded
 from rloom.rewards.lookup import load_function
 from rloom.rewards.spec import RewardModelSpec
-from rloom.rloo.setup import prepare
 
 with without_trackers():
     from trl import RLOOConfig, RLOOTrainer

@@ -11,9 +11,9 @@ from rloom.allocator import keep_freed_memory
 from rloom.config.flags import parse_flags
 from rloom.config.loading import load_config
 from rloom.config.reward import RewardConfig
-from rloom.data.json_files import json_rows
+from rloom.data.files import json_rows
 from rloom.data.rows import Row
-from rloom.installation.hiding import without_trackers
+from rloom.installation import without_trackers
 
 with without_trackers():
     from trl import RewardConfig as TrlConfig

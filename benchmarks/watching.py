@@ -14,7 +14,7 @@ from typing import IO
 
 import psutil
 
-_SECONDS_BETWEEN_LOOKS = 0.25  # nvidia-smi keeps no peak, and a phase on a GPU may take under a second
+_POLL_SECONDS = 0.25  # nvidia-smi keeps no peak, and a phase on a GPU may take under a second
 SECONDS_TO_EXIT = 5.0
 
 
@@ -62,7 +62,7 @@ def watch_until(should_stop: Callable[[], bool], command: Sequence[str], gpu: st
                 for pid, size in sizes.items():
                     usage.peaks[pid] = max(usage.peaks.get(pid, 0), size, _high_water_mark(pid))
             usage.gpu = max(usage.gpu, _used_on(gpu))
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_POLL_SECONDS)
         usage.exit_code = process.poll()
     finally:
         with suppress(psutil.Error):

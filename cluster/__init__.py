@@ -1,1 +1,1 @@
-"""Ray plumbing that knows no RLHF."""
+"""The Ray layer: placement, worker groups, failure detection and tensor transfer. It knows nothing of RLHF."""

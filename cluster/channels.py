@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cluster.checks import wait_for_collective
 from cluster.failures import Disconnection
 from cluster.group import WorkerGroup
-from cluster.worker import Transport, WorkerInfo
+from cluster.worker import TorchWorker, Transport, WorkerInfo
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,14 @@ class Transports:
 
 
 def connect_channel(sender: WorkerGroup, receivers: WorkerGroup, host_only: bool = False) -> Transports:
-    """Give the sender's rank 0 and every receiver a `channel`, in the place of any that they had."""
+    """Give the sender's rank 0 and every receiver a new `channel`, replacing any that they had."""
     chosen = [Transport.HOST] * len(receivers) if host_only else possible_transports(sender.infos[0], receivers.infos)
     opened: list[Transport] = []
     fallbacks = []
     for transport in (Transport.NCCL, Transport.IPC, Transport.HOST):
         if not (ranks := [rank for rank, choice in enumerate(chosen) if choice is transport]):
             continue
-        failure = _unlike_nccl(sender, receivers) if transport is Transport.NCCL else None
+        failure = _nccl_mismatch(sender, receivers) if transport is Transport.NCCL else None
         failure = failure or _open(sender, receivers, ranks, transport, opened)
         if failure is None:
             opened.append(transport)
@@ -43,7 +43,7 @@ def connect_channel(sender: WorkerGroup, receivers: WorkerGroup, host_only: bool
 
 
 def possible_transports(sender: WorkerInfo, receivers: Sequence[WorkerInfo]) -> list[Transport]:
-    """The fastest for each receiver, going by where it is."""
+    """The fastest transport for each receiver, going by its node and device."""
     sharing = Counter((info.node, info.device) for info in receivers)
 
     def fastest(info: WorkerInfo) -> Transport:
@@ -56,20 +56,25 @@ def possible_transports(sender: WorkerInfo, receivers: Sequence[WorkerInfo]) -> 
     return list(map(fastest, receivers))
 
 
-def _unlike_nccl(sender: WorkerGroup, receivers: WorkerGroup) -> str | None:
-    ours, *theirs = (sender.call_rank(0, "nccl_version") + receivers.call("nccl_version")).get()
-    other = next((version for version in theirs if version != ours), None)
-    return other and f"The {sender.role} has NCCL {ours}, and the {receivers.role} has {other}."
+def _nccl_mismatch(sender: WorkerGroup, receivers: WorkerGroup) -> str | None:
+    sender_version, *receiver_versions = (
+        sender[0].call(TorchWorker.nccl_version) + receivers.call(TorchWorker.nccl_version)
+    ).get()
+    other = next((version for version in receiver_versions if version != sender_version), None)
+    return other and f"The {sender.role} has NCCL {sender_version}, and the {receivers.role} has {other}."
 
 
 def _open(
     sender: WorkerGroup, receivers: WorkerGroup, ranks: Sequence[int], transport: Transport, keep: Sequence[Transport]
 ) -> str | None:
-    """What went wrong, if the trial failed anywhere. The workers close a link when the next one does not `keep` it."""
-    [rendezvous], size = sender.call_rank(0, "open_rendezvous").get(), len(ranks) + 1
-    opening = sender.call_rank(0, "open_channel", rendezvous, 0, size, transport, keep)
+    """Open one transport's link, and return what went wrong if its trial failed in any worker.
+
+    The workers close a link when the next one does not `keep` it.
+    """
+    [rendezvous], size = sender[0].call(TorchWorker.open_rendezvous).get(), len(ranks) + 1
+    opening = sender[0].call(TorchWorker.open_channel, rendezvous, 0, size, transport, keep)
     for number, rank in enumerate(ranks, 1):
-        opening += receivers.call_rank(rank, "open_channel", rendezvous, number, size, transport, ())
+        opening += receivers[rank].call(TorchWorker.open_channel, rendezvous, number, size, transport, ())
     wait_for_collective(opening)
     # A failure in one worker also fails those that wait for it, so each different reason is given.
     failures = {failure: worker for worker, failure in zip(opening.workers, opening.get(), strict=True) if failure}

@@ -6,12 +6,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import ray
-from ray._private import ray_constants
-from ray._private.node import Node
 
+from cluster import ray_internals
 from rloom.errors import UserError, first_line
 
 LOOPBACK_ENVIRONMENT = {
@@ -57,14 +55,9 @@ def _join(address: str) -> None:
 
 @contextmanager
 def private_ray(**resources: Any) -> Iterator[None]:
-    with (
-        mock.patch.dict(os.environ, LOOPBACK_ENVIRONMENT),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # that variable, as Ray read it on import
-    ):
-        # Ray's API server asks the cloud metadata addresses which cloud it is on, even with the dashboard and usage
-        # statistics off, and no setting stops it. A private Ray needs nothing from that process. Should Ray rename
-        # the method, this fails rather than letting the look-up through.
-        with mock.patch.object(Node, "start_api_server"):
+    """Run a private Ray instance, on loopback, for as long as the block lasts."""
+    with _environment(LOOPBACK_ENVIRONMENT), ray_internals.single_node_mode():
+        with ray_internals.without_api_server():
             ray.init(
                 address="local",
                 include_dashboard=False,
@@ -76,3 +69,16 @@ def private_ray(**resources: Any) -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Set these variables, and afterwards undo all changes to the environment, Ray's own too."""
+    original = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - original.keys():
+            del os.environ[name]
+        os.environ.update(original)

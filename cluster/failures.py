@@ -19,24 +19,29 @@ _LOST_PEER = re.compile(
 
 
 class WorkerError(RunError):
-    """Unless it is a `Setback`, it comes from the code that the worker ran, and would come again."""
+    """A failure of a worker.
+
+    Unless it is a `RecoverableError`, it comes from the code that the worker ran, and would come again.
+    """
 
     def __init__(self, message: str, role: str | None = None) -> None:
         super().__init__(message)
         self.role = role
 
 
-class Setback(WorkerError):
-    """New workers can do the work again."""
+class RecoverableError(WorkerError):
+    """A worker failure after which new workers can do the work again."""
 
     kind = "died"
 
 
-class Hang(Setback):
+class Hang(RecoverableError):
+    """A worker has stopped answering or making progress."""
+
     kind = "hung"
 
 
-class Disconnection(Setback):
+class Disconnection(RecoverableError):
     """A collective failed. Usually that is only the sign of another worker's death."""
 
     kind = "disconnected"
@@ -48,22 +53,27 @@ class CollectiveError(Disconnection):
     kind = COLLECTIVE_ERROR
 
 
-class DeviceFault(Setback):
+class DeviceFault(RecoverableError):
     """An error from a GPU, which leaves its process of no use. It is a bug or a broken GPU if it comes again."""
 
     kind = DEVICE_FAULT
 
 
-class NodeLoss(Setback):
+class NodeLoss(RecoverableError):
+    """A node that held workers has left the cluster."""
+
     kind = "node lost"
 
 
-class OutOfMemory(Setback):
+class OutOfMemory(RecoverableError):
+    """A worker ran out of GPU or host memory."""
+
     kind = "out of memory"
     trace = ""
 
 
-def explained(error: exceptions.RayError, worker: object, role: str) -> Exception:
+def classify_error(error: exceptions.RayError, worker: object, role: str) -> Exception:
+    """Turn Ray's error from a worker into the rloom exception that says whether a retry can help."""
     if isinstance(error, exceptions.OutOfMemoryError):
         return OutOfMemory(f"Ray ended the worker {worker}, since its node ran out of memory.", role)
     if not isinstance(error, exceptions.RayTaskError):
@@ -73,25 +83,27 @@ def explained(error: exceptions.RayError, worker: object, role: str) -> Exceptio
         return UserError(str(cause))
     if isinstance(cause, RunError):
         return WorkerError(f"The worker {worker} failed. {cause}", role)
-    gist = f"{type(cause).__name__}: {first_line(cause)}"
-    if _MEMORY.search(gist):
-        shortage = OutOfMemory(f"The worker {worker} ran out of memory. {gist}", role)
-        shortage.trace = str(error)
-        return shortage
+    summary = f"{type(cause).__name__}: {first_line(cause)}"
+    if _MEMORY.search(summary):
+        out_of_memory = OutOfMemory(f"The worker {worker} ran out of memory. {summary}", role)
+        out_of_memory.trace = str(error)
+        return out_of_memory
     trace = _COLOURS.sub("", str(error))
-    if _DEVICE.search(gist):
-        if not _CERTAIN_TO_REPEAT.search(gist):
-            return DeviceFault(f"The worker {worker} had a fault on its GPU. {gist}\n{trace}", role)
+    if _DEVICE.search(summary):
+        if not _CERTAIN_TO_REPEAT.search(summary):
+            return DeviceFault(f"The worker {worker} had a fault on its GPU. {summary}\n{trace}", role)
     elif isinstance(cause, exceptions.ObjectLostError | exceptions.RayActorError) or (
-        _TRANSPORT.search(gist) and _LOST_PEER.search(f"{gist} {cause}")  # NCCL gives the reason in later lines
+        _TRANSPORT.search(summary) and _LOST_PEER.search(f"{summary} {cause}")  # NCCL gives the reason in later lines
     ):
-        return Disconnection(f"The worker {worker} lost touch with its peers. {gist}", role)
-    elif _TRANSPORT.search(gist):
-        return CollectiveError(f"The worker {worker} failed in a collective. {gist}\n{trace}", role)
+        return Disconnection(f"The worker {worker} lost touch with its peers. {summary}", role)
+    elif _TRANSPORT.search(summary):
+        return CollectiveError(f"The worker {worker} failed in a collective. {summary}\n{trace}", role)
     return WorkerError(f"The worker {worker} failed.\n{trace}", role)
 
 
 def _death(error: exceptions.RayError, worker: object, role: str) -> WorkerError:
     if isinstance(error, exceptions.RuntimeEnvSetupError) or getattr(error, "actor_init_failed", False):
         return WorkerError(f"The worker {worker} could not start: {error}", role)
-    return Setback(f"The worker {worker} died. If nothing else ended it, its node may have run out of memory.", role)
+    return RecoverableError(
+        f"The worker {worker} died. If nothing else ended it, its node may have run out of memory.", role
+    )

@@ -1,4 +1,4 @@
-"""Where the ranks of one role find each other."""
+"""The rendezvous at which the ranks of one role find each other."""
 
 import ipaddress
 import os
@@ -10,13 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import ray
 
-_PATIENCE = timedelta(seconds=30)
+from cluster import ray_internals
+
+_CONNECT_TIMEOUT = timedelta(seconds=30)
 
 
 @dataclass(frozen=True)
 class Rendezvous:
+    """The address of a process group's store: a TCP port, or a file if the address is loopback."""
+
     address: str
     port: int = 0
     file: str | None = None
@@ -32,7 +35,13 @@ class Rendezvous:
             listener = host.listener.detach() if host else None
             # The host does not wait here, so a rank that cannot reach it is the first to fail, and is named.
             store = dist.TCPStore(
-                self.address, self.port, size, bool(host), _PATIENCE, wait_for_workers=False, master_listen_fd=listener
+                self.address,
+                self.port,
+                size,
+                bool(host),
+                _CONNECT_TIMEOUT,
+                wait_for_workers=False,
+                master_listen_fd=listener,
             )
         # Torch leaves a given store's time-out alone, and NCCL waits on it for a rank that is still loading.
         store.set_timeout(timeout)
@@ -40,12 +49,12 @@ class Rendezvous:
 
 
 class Host:
-    """Rank 0's side, which holds the place until all ranks come."""
+    """Rank 0's side of a rendezvous, which holds the port or the file until all ranks have come."""
 
     def __init__(self, address: str) -> None:
         if _is_loopback(address):
             # A TCP store would ask a DNS server for the name of each connection, even of one on loopback.
-            folder = ray._private.worker.global_worker.node.get_session_dir_path()
+            folder = ray_internals.session_folder()
             self.rendezvous = Rendezvous(address, file=str(Path(tempfile.mkdtemp(dir=folder)) / "rendezvous"))
         else:
             # Left to itself, torch would listen on every interface, at a port that might be taken by then.
@@ -55,7 +64,10 @@ class Host:
 
 
 def use_interface_of(address: str) -> None:
-    """Gloo would go by the host's name, which may resolve to an address that the other ranks cannot reach."""
+    """Make collectives use the network interface that has this address.
+
+    Gloo would go by the host's name, which may resolve to an address that the other ranks cannot reach.
+    """
     loopback = _is_loopback(address)
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == ("127.0.0.1" if loopback else address) for entry in entries):

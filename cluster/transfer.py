@@ -1,23 +1,52 @@
-"""Sending tensors from one actor to several others, as a stream of bytes with a checksum."""
+"""Sending tensors from one actor to several others, with a checksum, by transports that each pass a trial first.
 
+The actors each have a default group already, with their role's other ranks. Ray's collectives cannot be set up beside
+that, and its object store carries tensors at a fraction of the speed.
+"""
+
+import pickle
+import threading
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import timedelta
+from functools import cache
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from cluster.transports import Link
-from rloom.errors import RunError
+from rloom.allocator import without_expandable_segments
+from rloom.errors import RunError, first_line
+
+IPC_BYTES = 2**26
+_TRIAL_BYTES = 2**22  # NCCL carries small messages by other protocols than large ones
+_TRIAL_SECONDS = 120.0
+_CLOSE_SECONDS = 30.0
 
 BUCKET_BYTES = 2**27
 _MARKED_BYTES = 256
 _BLOCK_BYTES = 2**16
 
 
-class Channel:
-    """Tensors flow through one bucket, so neither side needs room for more.
+class Link(Protocol):
+    """One transport from rank 0 to the other ranks of a store."""
 
-    The sender has a link for each transport in use, and a receiver has one.
+    device: torch.device  # where it best takes its buffers
+
+    def broadcast(self, buffer: Tensor) -> None:
+        """Copy rank 0's bytes into the others' buffers. When it returns, the buffer may be read or reused."""
+
+    def close(self) -> None:
+        """Close the link without waiting for the other ranks, which may be dead."""
+
+
+class Channel:
+    """One end of a connection that carries tensors from a sender to its receivers.
+
+    The tensors flow through one bucket, so neither side needs room for more. The sender has a link for each transport
+    in use, and a receiver has one.
     """
 
     def __init__(self, links: Mapping[str, Link]) -> None:
@@ -25,7 +54,10 @@ class Channel:
         self.checksum = 0  # of what the last transfer sent, or left in the tensors
 
     def send(self, tensors: Iterable[Tensor], size: int, most: int = BUCKET_BYTES) -> None:
-        """`size` is their bytes in all. Each is read before the next is asked for, so they may exist one at a time."""
+        """Send tensors that have `size` bytes in all.
+
+        Each is read before the next is asked for, so they may exist one at a time.
+        """
         bucket, filled, marks = self._start(size, most), 0, []
         for tensor in tensors:
             rest = tensor.detach().reshape(-1).view(torch.uint8)
@@ -40,7 +72,7 @@ class Channel:
         self._finish(marks, size)
 
     def receive(self, tensors: Iterable[Tensor], size: int, most: int = BUCKET_BYTES) -> Iterator[Tensor]:
-        """Fills tensors like those that are sent, in the same order, and yields each once it is whole."""
+        """Fill tensors like those that are sent, in the same order, and yield each once it is complete."""
         bucket, marks = self._start(size, most), []
         unread = bucket[:0]
         for tensor in tensors:
@@ -70,7 +102,10 @@ class Channel:
         return bucket
 
     def _finish(self, marks: list[Tensor], left: int) -> None:
-        """The buckets' sums cover the transport, and the tensors' marks the way into and out of the buckets."""
+        """Check that all bytes were transferred, and complete the checksum.
+
+        The buckets' sums cover the transport, and the tensors' marks the way into and out of the buckets.
+        """
         if left:
             raise RunError(f"The tensors of a transfer have {left} bytes fewer than was announced.")
         self._add_to_checksum(torch.cat([mark.to(marks[0].device) for mark in marks]))
@@ -79,13 +114,143 @@ class Channel:
         self.checksum = zlib.crc32(flat.cpu().numpy().tobytes(), self.checksum)
 
 
+class HostLink:
+    """A link through host memory, by gloo. It works between any two processes."""
+
+    def __init__(self, store: Any, rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
+        self.device = torch.device("cpu")
+        self._group: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
+
+    def broadcast(self, buffer: Tensor) -> None:
+        self._group.broadcast(buffer.cpu(), 0).wait()  # only a sender with another link has its buffer on a GPU
+
+    def close(self) -> None:
+        self._group = None
+
+
+class NcclLink:
+    """A link between GPUs. NCCL allows one rank to a GPU, and one version of itself to a group."""
+
+    def __init__(self, store: Any, rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
+        self.device = device
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = timeout
+        self._group: Any = dist.ProcessGroupNCCL(store, rank, size, options)
+
+    def broadcast(self, buffer: Tensor) -> None:
+        self._group.broadcast(buffer, 0).wait()
+        # `wait` only orders streams. Two NCCL groups with work in flight on one GPU can deadlock, and ZeRO-3 gathers
+        # the next tensor in another.
+        _finish_copies(self.device)
+
+    def close(self) -> None:
+        self._group.abort()
+
+
+class IpcLink:
+    """A link within one GPU, through a buffer of rank 0's that the others map by CUDA IPC.
+
+    Gloo says whose turn it is, since it raises when a peer dies. The handle names the GPU by its number, which is 0 in
+    every worker.
+    """
+
+    def __init__(self, store: Any, rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
+        self.device, self._sends = device, rank == 0
+        self._group: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
+        if self._sends:
+            self._shared = _exported_buffer(device)
+            for receiver in range(1, size):  # torch counts the users of a buffer, one to a handle
+                store.set(f"handle/{receiver}", bytes(ForkingPickler.dumps(self._shared)))
+        self._hand_over()
+        if not self._sends:
+            self._shared = pickle.loads(store.get(f"handle/{rank}"))
+
+    def broadcast(self, buffer: Tensor) -> None:
+        for part in buffer.split(len(self._shared)):
+            shared = self._shared[: len(part)]
+            if self._sends:
+                shared.copy_(part)
+            self._hand_over()
+            if not self._sends:
+                part.copy_(shared)
+            self._hand_over()
+
+    def close(self) -> None:
+        self._group, self._shared = None, torch.empty(0)
+
+    def _hand_over(self) -> None:
+        _finish_copies(self.device)  # nothing else orders the streams of two processes
+        self._group.barrier().wait()
+
+
+def open_link(connect: Callable[[], Link], sends: bool, seconds: float = _TRIAL_SECONDS) -> Link:
+    """Connect a link, and test it with known bytes.
+
+    Raises `RunError` if it fails, garbles them or takes over `seconds`.
+    """
+    links: list[Link] = []
+
+    def trial() -> None:
+        links.append(link := connect())
+        pattern = (torch.arange(_TRIAL_BYTES, dtype=torch.int32) % 251).to(torch.uint8)
+        for expected in (pattern, ~pattern):  # the second shows that the first was no left-over, and no mere copy
+            buffer = (expected if sends else torch.zeros_like(expected)).to(link.device, copy=True)
+            link.broadcast(buffer)
+            if not torch.equal(buffer.cpu(), expected):
+                raise RunError("Other bytes arrived than were sent.")
+
+    if failure := _failure_of(trial, seconds):
+        for link in links:
+            close_link(link)
+        raise RunError(failure)
+    return links[0]
+
+
+def close_link(link: Link) -> None:
+    """Close a link within a time limit, since NCCL may wait for a connection that is still being made."""
+    _failure_of(link.close, _CLOSE_SECONDS)
+
+
+def _failure_of(work: Callable[[], None], seconds: float) -> str | None:
+    """Run `work` within a time limit, and return why it failed, or None.
+
+    It runs in a thread that can be left behind, since NCCL waits without limit for a rank that has failed.
+    """
+    outcome: list[str | None] = []
+
+    def run() -> None:
+        try:
+            work()
+            outcome.append(None)
+        except Exception as error:  # only its text is kept: its traceback would keep a connection open
+            outcome.append(first_line(error))
+
+    thread = threading.Thread(target=run, name="link", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return outcome[0] if outcome else f"It did not end within {seconds:g} s."
+
+
+@cache
+def _exported_buffer(device: torch.device) -> Tensor:
+    """The IPC buffer. A process has one for life, since torch never frees a buffer whose receiver was killed."""
+    torch.cuda.empty_cache()  # or it might be cut from a much larger block, and hold all of that
+    with without_expandable_segments():
+        return torch.empty(IPC_BYTES, dtype=torch.uint8, device=device)
+
+
+def _finish_copies(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
 def _check_fits(flat: Tensor, left: int) -> None:
     if len(flat) > left:
         raise RunError("The tensors of a transfer have more bytes than was announced.")
 
 
 def _mark(flat: Tensor) -> Tensor:
-    """A few bytes from all through it. An odd stride meets each byte of a number."""
+    """Sample a few bytes from all through a tensor. An odd stride meets each byte of a number."""
     return flat[:: len(flat) // _MARKED_BYTES | 1].clone()
 
 

@@ -1,4 +1,4 @@
-"""What every actor does before it has a model: claim its device, and join the other ranks of its role.
+"""The base classes of all actors, which claim a device and join the other ranks of their role.
 
 Torch is imported late, since the environment has to be set first, and since the coordinator imports this module too.
 """
@@ -18,25 +18,23 @@ from typing import TYPE_CHECKING, ClassVar
 import psutil
 import ray
 
-from cluster.activity import Activity
-from cluster.heartbeat import Heartbeat
+from cluster.hangs import Activity, Heartbeat
 from cluster.rendezvous import Host, Rendezvous, use_interface_of
-from rloom import __version__, fast_paths, gpus
+from rloom import __version__, fast_paths, gpus, storage
 from rloom.allocator import keep_freed_memory, limit_pinned_rounding
 from rloom.errors import RunError
-from rloom.runs import stores
 
 if TYPE_CHECKING:
     from upath import UPath
 
     from cluster.transfer import Channel
-    from rloom.training.ranks import Ranks
+    from rloom.engine.ranks import Ranks
 
 # Ranks wait for each other through a whole rollout or a model's download.
 _COLLECTIVE_TIMEOUT = timedelta(hours=1)
 # Not all of CUDA_*: which GPUs there are, and where the toolkit is, differs from node to node.
 _FORWARDED = (
-    *("HF_", "WANDB_", "MLFLOW_", "COMET_", *stores.STORE_ENVIRONMENT),
+    *("HF_", "WANDB_", "MLFLOW_", "COMET_", *storage.STORE_ENVIRONMENT),
     *("PYTORCH_", "TORCH_", "TORCHINDUCTOR_", "TORCHDYNAMO_", "TRITON_", "VLLM_", "NCCL_", "CUBLAS_"),
     *("CUDA_LAUNCH_BLOCKING", "CUDA_MODULE_LOADING", "CUDA_DEVICE_MAX_CONNECTIONS"),
 )
@@ -45,6 +43,8 @@ _LIBRARIES = ("torch", "transformers", "tokenizers", "deepspeed", "peft", "trl",
 
 @dataclass(frozen=True)
 class WorkerInfo:
+    """Who a worker is and where it runs."""
+
     role: str
     rank: int
     node: str
@@ -56,7 +56,9 @@ class WorkerInfo:
 
 
 @dataclass(frozen=True)
-class Abilities:
+class DeviceCapabilities:
+    """What a worker's device can do, and whether the GPU that it was given is unusable."""
+
     cuda: bool
     bfloat16: bool
     unusable_gpu: bool  # Ray gave the worker a GPU, and it runs on the CPU
@@ -72,12 +74,18 @@ class Transport(StrEnum):
 
 
 def forwarded_environment() -> dict[str, str]:
-    """It goes to the workers as an argument: Ray would show a runtime environment, secrets and all, with the job."""
+    """The coordinator's environment variables that workers need too.
+
+    They go to the workers as an argument: Ray would show a runtime environment, secrets and all, with the job.
+    """
     return {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
 
 
 def library_versions() -> dict[str, str | None]:
-    """Without the build's tag, since a head without GPUs may have a CPU build of torch."""
+    """The installed versions of the libraries that nodes must agree on.
+
+    The build's tag is left out, since a head without GPUs may have a CPU build of torch.
+    """
     versions: dict[str, str | None] = dict.fromkeys(_LIBRARIES)
     for name in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
@@ -86,6 +94,8 @@ def library_versions() -> dict[str, str | None]:
 
 
 class Worker:
+    """The base class of every actor: one rank of a role, with a heartbeat. It does not import torch."""
+
     _heartbeat: Heartbeat | None = None
 
     def __init__(self, role: str, rank: int, size: int, environment: Mapping[str, str]) -> None:
@@ -94,13 +104,16 @@ class Worker:
             os.environ.setdefault(name, value)
 
     def __repr__(self) -> str:
-        """Ray puts this before each line that the actor prints."""
+        """The prefix that Ray puts before each line that the actor prints."""
         return f"{self._role} {self._rank}"
 
-    def timed(self, method: str, *arguments: object) -> tuple[tuple[float, float], object]:
-        """The times go first, so that whoever has the result has them too."""
+    def timed(self, method: str, *args: object, **kwargs: object) -> tuple[tuple[float, float], object]:
+        """Call a method, and return its start and end times and its result.
+
+        The times go first, so whoever has the result has them too.
+        """
         start = time.time()
-        result = getattr(self, method)(*arguments)
+        result = getattr(self, method)(*args, **kwargs)
         return (start, time.time()), result
 
     def describe(self) -> WorkerInfo:
@@ -113,14 +126,14 @@ class Worker:
         fast_paths.set_disabled(paths)
 
     def can_write_beside(self, file: "Path | UPath") -> bool:
-        return stores.can_write_beside(file)
+        return storage.can_write_beside(file)
 
-    def start_beating(self, key: str, seconds: float) -> None:
-        self._heartbeat = self._heartbeat or Heartbeat(key, seconds, self._has_moved)
+    def start_heartbeat(self, key: str, seconds: float) -> None:
+        self._heartbeat = self._heartbeat or Heartbeat(key, seconds, self._made_progress)
         self._heartbeat.retime(seconds)
 
-    def _has_moved(self) -> bool:
-        """Users' functions have a time limit of their own."""
+    def _made_progress(self) -> bool:
+        """Always report progress, since users' functions have a time limit of their own."""
         return True
 
     def _device_name(self) -> str:
@@ -128,6 +141,8 @@ class Worker:
 
 
 class TorchWorker(Worker):
+    """A worker that runs torch on its device, in a process group with the other ranks of its role."""
+
     ranks: "Ranks"
     channel: "Channel"
     caches_pinned_memory: ClassVar[bool] = False  # for a worker that pins large buffers anew at every step
@@ -158,17 +173,17 @@ class TorchWorker(Worker):
             torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new shape, and ours keep changing
         self._activity = Activity(self._cuda)
 
-    def _has_moved(self) -> bool:
-        return self._activity.has_moved()
+    def _made_progress(self) -> bool:
+        return self._activity.made_progress()
 
-    def abilities(self) -> Abilities:
+    def capabilities(self) -> DeviceCapabilities:
         import torch
 
         bfloat16 = self._cuda and torch.cuda.is_bf16_supported(including_emulation=False)
-        return Abilities(self._cuda, bfloat16, bool(self._gpus) and not self._cuda, self._gpu_fault)
+        return DeviceCapabilities(self._cuda, bfloat16, bool(self._gpus) and not self._cuda, self._gpu_fault)
 
     def free_gpu_memory(self) -> int | None:
-        """In bytes, with what torch has only cached. None for a worker on the CPU."""
+        """The GPU's free bytes, including what torch has only cached. None for a worker on the CPU."""
         import torch
 
         if not self._cuda:
@@ -186,11 +201,11 @@ class TorchWorker(Worker):
         return self._host.rendezvous
 
     def join(self, rendezvous: Rendezvous, ranks_on_node: int, shares_gpu: bool) -> None:
-        """Ends with a first collective, since NCCL connects only then."""
+        """Join the role's process group. It ends with a first collective, since NCCL connects only then."""
         import torch
         import torch.distributed as dist
 
-        from rloom.training.ranks import Ranks
+        from rloom.engine.ranks import Ranks
 
         self._shares_gpu = shares_gpu
         # Ray would allow one thread, also to an offloaded optimizer. The roles mostly take turns, so each may use all
@@ -212,28 +227,28 @@ class TorchWorker(Worker):
     def open_channel(
         self, rendezvous: Rendezvous, rank: int, size: int, transport: Transport, keep: Collection[Transport]
     ) -> str | None:
-        """Make a new `channel` of a link across roles and the old links to `keep`. Returns why its trial failed.
+        """Open a link across roles, and make a new `channel` of it and the old links in `keep`.
 
-        The link's rank 0 has opened the rendezvous.
+        Returns why the link's trial failed, or None. The link's rank 0 must have opened the rendezvous.
         """
-        from cluster import transports
+        from cluster import transfer
         from cluster.transfer import Channel
 
         links = dict(self.channel.links) if hasattr(self, "channel") else {}
         for name in [name for name in links if name not in keep]:
-            transports.close_link(links.pop(name))
-        kinds: dict[Transport, Callable[..., transports.Link]] = {
-            Transport.NCCL: transports.NcclLink,
-            Transport.IPC: transports.IpcLink,
-            Transport.HOST: transports.HostLink,
+            transfer.close_link(links.pop(name))
+        kinds: dict[Transport, Callable[..., transfer.Link]] = {
+            Transport.NCCL: transfer.NcclLink,
+            Transport.IPC: transfer.IpcLink,
+            Transport.HOST: transfer.HostLink,
         }
 
-        def connect() -> transports.Link:
+        def connect() -> transfer.Link:
             store = rendezvous.store(size, self._host if rank == 0 else None, _COLLECTIVE_TIMEOUT)
             return kinds[transport](store, rank, size, self.ranks.device, _COLLECTIVE_TIMEOUT)
 
         try:
-            links[transport] = transports.open_link(connect, sends=rank == 0)
+            links[transport] = transfer.open_link(connect, sends=rank == 0)
         except RunError as failure:
             return str(failure)
         finally:
@@ -241,8 +256,8 @@ class TorchWorker(Worker):
         return None
 
     @contextmanager
-    def taking_turn(self) -> Iterator[None]:
-        """Ends when the GPU has done its work, and hands back what torch has cached if another role may need it."""
+    def using_device(self) -> Iterator[None]:
+        """Wrap work on the device: afterwards wait for the GPU, and free torch's cache if another role may need it."""
         import torch
 
         yield

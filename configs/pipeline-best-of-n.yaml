@@ -18,7 +18,7 @@ stages:
   sft_1: {command: sft, model_name_or_path: "${model}", dataset_name: "${sample_1}/results.jsonl", batch_size: 64}
   sample_2: {command: sample, model_name_or_path: "${sft_1}/final", dataset_name: "${prompts}", max_rows: 5000, seed: 2}
   sft_2: {command: sft, model_name_or_path: "${sft_1}/final", dataset_name: "${sample_2}/results.jsonl", batch_size: 64}
-  evaluate:  # by the reward that was selected for: give it another judge to see what else changed
+  evaluate:  # scores with the reward that selected the samples; give it another reward to see what else changed
     policies:
       start: ${model}
       round_1: ${sft_1}/final

@@ -1,6 +1,6 @@
-# Positive film reviews on two CPU cores: SFT, a reward model, RLOO, and a judge that none of them has met.
+# Positive film reviews on two CPU cores: SFT, a reward model, RLOO, and an evaluation by a held-out reward.
 # `train` and `dev` are files of pairs: a positive review as `chosen`, and its negative rewrite as `rejected`.
-# docs/performance.md has the figures.
+# docs/performance.md has the results.
 vars:
   train: null
   dev: null

@@ -1,5 +1,5 @@
 # All weights of a 7B chat model, for 8 GPUs of 80 GiB. Each role has GPUs of its own, which are divided by the roles'
-# work, and the policy samples in place. This recipe has not been run.
+# work, and the policy's own workers sample. This recipe has not been run.
 model_name_or_path: Qwen/Qwen2.5-7B-Instruct
 reward_model_name_or_path: Skywork/Skywork-Reward-V2-Qwen3-4B
 dataset_name: trl-lib/ultrafeedback-prompt

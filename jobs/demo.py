@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jobs import rloo
+from rloom.algorithms.rl.state import RolloutReport
 from rloom.config.loading import ConfigSource, load_config
 from rloom.config.rloo import RlooConfig
-from rloom.rloo.journal import RolloutReport
 from rloom.runs.folder import TRAINING_RECORD, choose_folder
 from rloom.runs.reports import Callback, Report, Result, prompt_excerpt
 from rloom.runs.terminal import say, show_samples
@@ -46,18 +46,19 @@ class _Evaluations(Callback):
 
 
 def run(*overrides: ConfigSource, callbacks: Sequence[Callback] = ()) -> Result:
+    """Run the demo, and show completions from before and after training. `overrides` change `SETTINGS`."""
     config = load_config(RlooConfig, SETTINGS, *overrides)
     folder = choose_folder(config.output_dir, config.run_name or "demo", TRAINING_RECORD)
     evaluations = _Evaluations()
-    places = {"output_dir": folder, "dataset_name": config.dataset_name or _write_prompts(folder)}
-    result = rloo.run(config, places, callbacks=[evaluations, *callbacks])
+    paths = {"output_dir": folder, "dataset_name": config.dataset_name or _write_prompts(folder)}
+    result = rloo.run(config, paths, callbacks=[evaluations, *callbacks])
     if evaluations.reports:
         _compare(evaluations.reports[0], evaluations.reports[-1])
     return result
 
 
 def _write_prompts(folder: Path) -> Path:
-    """As a file of the run, so that its `config.yaml` repeats it and can serve as the start of one's own."""
+    """Write the prompts into the run's folder, so that its `config.yaml` repeats the run and can start a user's own."""
     rows = ({"prompt": " ".join(words)} for words in itertools.product(_OPENINGS, _SUBJECTS, _VERBS))
     folder.mkdir(parents=True, exist_ok=True)
     file = folder / "demo-prompts.jsonl"

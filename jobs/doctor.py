@@ -17,46 +17,47 @@ from ray.util.placement_group import PlacementGroup, placement_group_table, remo
 
 from actors import doctor
 from actors.doctor import AllReduceActor, Device, ParityActor, WeightSyncActor, findings_of, on_node, plan_on
-from cluster.autoscaling import Deadline, Patience
+from cluster.autoscaling import Deadline, WaitLimits, grow_to
 from cluster.connection import connect
-from cluster.failures import Setback
+from cluster.failures import RecoverableError
 from cluster.group import WorkerGroup
-from cluster.growth import grow_to
-from cluster.launch import Crew
-from cluster.survey import cluster_supply, free_gpus
+from cluster.nodes import cluster_resources, free_gpus
+from cluster.pool import WorkerPool
 from cluster.worker import Worker
 from jobs.doctor_runs import RunActor, Site
 from rloom import __version__
 from rloom.doctor.checks import CHECKS, DoctorConfig, Settings
-from rloom.doctor.results import Case, Finding, Findings, Result, due_again, settings_for, show
+from rloom.doctor.results import Case, Finding, Findings, Result, checks_to_retry, settings_for, show
 from rloom.errors import RunError, UserError, first_line
+from rloom.records import to_json
 from rloom.runs.folder import choose_folder
-from rloom.runs.json_text import to_json
-from rloom.runs.stores import write_whole
 from rloom.runs.terminal import say, show_messages
+from rloom.storage import write_atomic
 
 RESULTS = "doctor.json"
 _LINKS, _RUNS = ("all_reduce", "weight_sync"), ("job", "vllm")
-_PATIENCE = Patience(held=30, growth=900)
+_WAIT_LIMITS = WaitLimits(held=30, growth=900)
+
+Groups = Sequence[WorkerGroup]
 
 
 def run(config: DoctorConfig | None = None) -> list[Result]:
-    """Run the checks, print their table and write `doctor.json`. It raises `RunError` if one has failed."""
+    """Run the checks, print their table and write `doctor.json`. Raises `RunError` if one has failed."""
     config = config or DoctorConfig()
     show_messages()
     file = _results_file(config.output_dir)
     with connect():
-        examination = _Examination(config, _find_cluster(config), file)
-        say(f"Testing {examination.cluster}. The results go to {file}")
+        doctor_run = _DoctorRun(config, _find_cluster(config), file)
+        say(f"Testing {doctor_run.cluster}. The results go to {file}")
         chosen = [name for name in CHECKS if name in config.checks]
         try:
             # The links' speed is measured with nothing beside them, and the runs reserve devices of their own.
-            examination.run([name for name in chosen if name not in (*_LINKS, *_RUNS)])
-            examination.run([name for name in chosen if name in _LINKS])
+            doctor_run.run([name for name in chosen if name not in (*_LINKS, *_RUNS)])
+            doctor_run.run([name for name in chosen if name in _LINKS])
             for name in (name for name in chosen if name in _RUNS):
-                examination.run([name])
+                doctor_run.run([name])
         finally:
-            if results := examination.results:
+            if results := doctor_run.results:
                 show(results)
     say(f"The full results are in {file}")
     if failed := [result.check for result in results if result.status == "failed"]:
@@ -78,10 +79,10 @@ def _results_file(output_dir: str | None) -> Path:
 
 @dataclass(frozen=True)
 class _Cluster:
-    """The part of it that is tested."""
+    """The part of the cluster that is tested."""
 
     devices: Sequence[Device]
-    nodes: int  # that take workers
+    nodes: int  # how many take workers
     main_node: Device  # the one with most of the GPUs
     site: Site
 
@@ -95,9 +96,9 @@ class _Cluster:
 
 
 def _find_cluster(config: DoctorConfig) -> _Cluster:
-    if config.gpus and cluster_supply().gpus < config.gpus and not grow_to(config.gpus, Deadline(_PATIENCE)):
-        raise UserError(f"`gpus` is {config.gpus}, and the cluster has {cluster_supply().gpus}. Lower it.")
-    free, whole = free_gpus(), cluster_supply().gpus
+    if config.gpus and cluster_resources().gpus < config.gpus and not grow_to(config.gpus, Deadline(_WAIT_LIMITS)):
+        raise UserError(f"`gpus` is {config.gpus}, and the cluster has {cluster_resources().gpus}. Lower it.")
+    free, whole = free_gpus(), cluster_resources().gpus
     nodes = sorted((node for node in ray.nodes() if node["NodeID"] in free), key=lambda node: -free[node["NodeID"]])
     if not nodes:
         raise UserError("The cluster has no node that takes workers. Add one, or give `--gpus` to have it grow.")
@@ -113,17 +114,14 @@ def _find_cluster(config: DoctorConfig) -> _Cluster:
     if len(nodes) == 1 or config.output_dir:
         site = Site(gpus or len(nodes), config.output_dir and str(Path(config.output_dir).expanduser().resolve()))
     else:
-        own = [main | {"GPU": 1.0}] * min(gpus, free[nodes[0]["NodeID"]]) or [main]
-        site = Site(len(own), devices=own)
+        main_devices = [main | {"GPU": 1.0}] * min(gpus, free[nodes[0]["NodeID"]]) or [main]
+        site = Site(len(main_devices), devices=main_devices)
     return _Cluster(devices, len(nodes), main, site)
-
-
-Groups = Sequence[WorkerGroup]
 
 
 @dataclass(frozen=True)
 class _Task:
-    """One try at a check."""
+    """One attempt at a check."""
 
     result: Result
     roles: Mapping[str, tuple[type[Worker], Sequence[int]]]  # each one's actors, and their devices' numbers
@@ -132,7 +130,9 @@ class _Task:
     turn: threading.Lock | None = None  # held once the workers have started
 
 
-class _Examination:
+class _DoctorRun:
+    """Runs checks on a cluster, and records their results as they come."""
+
     def __init__(self, config: DoctorConfig, cluster: _Cluster, file: Path) -> None:
         self._config, self.cluster, self._file = config, cluster, file
         self._results: dict[str, Result] = {}
@@ -144,40 +144,43 @@ class _Examination:
         return [self._results[name] for name in CHECKS if name in self._results]
 
     def run(self, checks: Sequence[str]) -> None:
-        """These side by side. One that fails with what it builds on runs again, with the settings that avoid that."""
+        """Run these checks side by side.
+
+        One that fails along with a check that it builds on runs again, with the settings that avoid that failure.
+        """
         due = {name: settings_for(name, self.results) for name in checks}
         while due:
             tasks = [self._task(Result(name, settings), number) for number, (name, settings) in enumerate(due.items())]
             self._run_together([task for task in tasks if task])
-            due = {name: settings for name, settings in due_again(self.results).items() if name in checks}
+            due = {name: settings for name, settings in checks_to_retry(self.results).items() if name in checks}
 
     def _task(self, result: Result, number: int) -> _Task | None:
-        """None if the check cannot run here, which is then recorded."""
+        """Make the task for a check. Returns None if the check cannot run here, and records it as skipped."""
         name, config, cluster = result.check, self._config, self.cluster
-        everywhere, timeout = range(len(cluster.devices)), config.timeout
+        all_devices, timeout = range(len(cluster.devices)), config.timeout
         if CHECKS[name].needs_gpu and not cluster.gpus:
             self._record(result.add(Finding("skipped", "It needs a GPU.")))
             return None
-        if name == "all_reduce" and len(everywhere) == 1:
+        if name == "all_reduce" and len(all_devices) == 1:
             self._record(result.add(Finding("skipped", "It needs two GPUs.")))
             return None
         if name == "nodes":
             return _Task(result, {}, lambda _, seconds: doctor.nodes(seconds), timeout)
         if name == "all_reduce":
-            roles: dict[str, tuple[type[Worker], Sequence[int]]] = {name: (AllReduceActor, everywhere)}
+            roles: dict[str, tuple[type[Worker], Sequence[int]]] = {name: (AllReduceActor, all_devices)}
             return _Task(result, roles, lambda groups, _: doctor.all_reduce(*groups), timeout, self._measuring)
         if name == "weight_sync":
             # One receiver shares the sender's GPU, since that takes another transport.
-            receivers = everywhere if cluster.gpus else everywhere[1:]
+            receivers = all_devices if cluster.gpus else all_devices[1:]
             roles = {"sender": (WeightSyncActor, [0]), "receiver": (WeightSyncActor, receivers)}
             return _Task(result, roles, lambda groups, _: doctor.weight_sync(*groups), timeout, self._measuring)
         if name in _RUNS:
             # A worker that hangs is then named by the run itself, before the run is ended.
             settings: Settings = result.ran_with | {"hang_timeout": timeout}
             settings |= config.vllm_settings if name == "vllm" else {}
-            roles = {name: (RunActor, [len(everywhere)])}
+            roles = {name: (RunActor, [len(all_devices)])}
             return _Task(result, roles, lambda groups, left: self._small_run(groups[0], left, settings), 2 * timeout)
-        roles = {name: (ParityActor, everywhere if name == "zero" else [number % len(everywhere)])}
+        roles = {name: (ParityActor, all_devices if name == "zero" else [number % len(all_devices)])}
         return _Task(result, roles, lambda groups, left: findings_of(groups[0], left, name, result.ran_with), timeout)
 
     def _small_run(self, group: WorkerGroup, seconds: float, settings: Settings) -> Findings:
@@ -195,29 +198,31 @@ class _Examination:
 
     def _run_together(self, tasks: Sequence[_Task]) -> None:
         roles = {role: entry for task in tasks for role, entry in task.roles.items()}
-        crew = Crew({role: actor for role, (actor, _) in roles.items()}, {}, _PATIENCE.held)
-        plan = plan_on([*self.cluster.devices, self.cluster.main_node], {role: at for role, (_, at) in roles.items()})
+        pool = WorkerPool({role: actor for role, (actor, _) in roles.items()}, {}, _WAIT_LIMITS.held)
+        plan = plan_on(
+            [*self.cluster.devices, self.cluster.main_node], {role: devices for role, (_, devices) in roles.items()}
+        )
         with ExitStack() as stack:
             # Most of a check's time goes into imports, which keep a core busy.
-            at_once = max(2, int(cluster_supply().cpus) // self.cluster.nodes // 2)
-            pool = stack.enter_context(ThreadPoolExecutor(at_once))
-            stack.callback(crew.release)
-            if roles and not crew.reserve(plan, _PATIENCE):
+            at_once = max(2, int(cluster_resources().cpus) // self.cluster.nodes // 2)
+            threads = stack.enter_context(ThreadPoolExecutor(at_once))
+            stack.callback(pool.release)
+            if roles and not pool.reserve(plan, _WAIT_LIMITS):
                 raise UserError(f"Other jobs hold some of {self.cluster}. Run it again later, or lower `--gpus`.")
             try:
-                list(pool.map(lambda task: self._try(task, crew), tasks))
+                list(threads.map(lambda task: self._try(task, pool), tasks))
             except BaseException:
                 self._is_interrupted = True
                 raise
 
-    def _try(self, task: _Task, crew: Crew) -> None:
-        result, groups, start = task.result, [crew.groups[role] for role in task.roles], time.monotonic()
+    def _try(self, task: _Task, pool: WorkerPool) -> None:
+        result, groups, start = task.result, [pool.groups[role] for role in task.roles], time.monotonic()
         limit = _TimeLimit(task.timeout, groups)
         try:
             result.add(Case("as its workers start", avoided_by={}))
             with limit:
                 if groups:
-                    crew.start(task.roles)
+                    pool.start(task.roles)
                     result.where = str(groups[0].infos[0].node) + f" ({groups[0].infos[0].device})"
             result.add(Case(""))
             with task.turn or nullcontext(), limit:
@@ -227,7 +232,7 @@ class _Examination:
             result.add(Finding("failed", limit.explain(error)))
         finally:
             for group in groups:
-                group.dismiss()
+                group.kill()
         result.seconds = time.monotonic() - start
         if not self._is_interrupted:
             self._record(result)
@@ -238,7 +243,7 @@ class _Examination:
             unfinished = [name for name in self._config.checks if name not in self._results]
             record = {"rloom": __version__, "tested": str(self.cluster), "unfinished": unfinished}
             self._file.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(self._file, to_json(record | {"checks": [r.as_json() for r in self.results]}, 2).encode())
+            write_atomic(self._file, to_json(record | {"checks": [r.as_json() for r in self.results]}, 2).encode())
             say(f"{result.check}: {result.status}. {result.summary}")
 
 
@@ -260,7 +265,7 @@ class _TimeLimit:
     def explain(self, error: Exception) -> str:
         if self._is_up:
             return f"It did not end within {self._seconds:g} s (`--timeout`). The log may show where it stood."
-        if type(error) is Setback:
+        if type(error) is RecoverableError:
             return f"Its process crashed, and the log may show where. {error}"
         if isinstance(error, RunError | UserError):
             return str(error)

@@ -16,19 +16,19 @@ import ray
 
 from actors.doctor import CheckActor, Device, plan_on
 from cluster.group import WorkerGroup
-from cluster.launch import launch
+from cluster.pool import launch
 from rloom.config.loading import read_yaml
 from rloom.config.rloo import RlooConfig
 from rloom.doctor import task
 from rloom.doctor.checks import Settings
 from rloom.doctor.results import Case, Finding, Findings
-from rloom.installation.extras import is_installed
+from rloom.installation import is_installed
 from rloom.runs.reports import Callback, Report
 from rloom.runs.terminal import say
 
 if TYPE_CHECKING:
     from actors.starting import Workers
-    from rloom.rloo.setup import Setup
+    from rloom.algorithms.rl.setup import Setup
 
 _SETTINGS = task.SETTINGS | {"reward_func_workers": 1, "num_print_samples": 0, "max_restarts": 1}
 _SAVE_STEPS, _KILLED_AFTER = 2, 5
@@ -38,14 +38,16 @@ _VLLM_LIMIT = 1e-3  # per token, as in the tests of vLLM. In fp32 its own kernel
 
 @dataclass(frozen=True)
 class Site:
-    """Where a run goes."""
+    """Where one of the doctor's runs puts its workers and its files."""
 
     policy_workers: int
-    folder: str | None = None  # that all nodes share; without one, the node's temporary folder serves
+    folder: str | None = None  # shared by all nodes; without one, the node's temporary folder serves
     devices: Sequence[Device] = ()  # of one node, if the workers must stay on it; otherwise they are placed as usual
 
 
 class RunActor(CheckActor):
+    """The actor that is the coordinator of one of the doctor's runs."""
+
     def findings(self, check: str, settings: Settings, site: Site) -> Findings:
         if check == "vllm" and not (is_installed("vllm") or settings.get("rollout.runtime_env")):
             yield Finding("skipped", "vLLM is not installed, and `--rollout.runtime_env` names no environment.")
@@ -61,6 +63,8 @@ class RunActor(CheckActor):
 
 
 class _Observer(Callback):
+    """A callback that collects the evaluations, and kills a policy worker after step `kills_after`."""
+
     def __init__(self, workers: Mapping[str, WorkerGroup], kills_after: int | None) -> None:
         self._workers, self._kills_after = workers, kills_after
         self.evaluations: list[Any] = []
@@ -78,10 +82,10 @@ def _train(
     folder: Path, settings: Settings, site: Site, rows: Sequence[Any], kills_after: int | None = None
 ) -> _Observer:
     from jobs import rloo
-    from jobs.training import settings_of
-    from rloom.rloo.setup import prepare
+    from jobs.training import load_settings
+    from rloom.algorithms.rl.setup import prepare
 
-    setup, data = prepare(settings_of(RlooConfig, _SETTINGS, settings, {"output_dir": str(folder)}), rows)
+    setup, data = prepare(load_settings(RlooConfig, _SETTINGS, settings, {"output_dir": str(folder)}), rows)
     with _start_workers(setup, site) as workers:
         observer = _Observer(workers, kills_after)
         rloo.run_on(workers, setup, data, [observer])
@@ -89,7 +93,7 @@ def _train(
 
 
 def _start_workers(setup: Setup, site: Site) -> Workers:
-    from actors.roles import ACTORS, roles_needed, start_workers
+    from actors.rl import ACTORS, roles_needed, start_workers
 
     if not site.devices:
         return start_workers(setup)
@@ -102,12 +106,13 @@ def _start_workers(setup: Setup, site: Site) -> Workers:
 
 
 def _job(folder: Path, settings: Settings, site: Site) -> Findings:
-    own, rows = task.build(folder / "model")
-    own |= {"policy.workers": site.policy_workers, "policy.zero_stage": 2, "reference.workers": 1}
-    _train(folder / "run", settings | own | {"save_steps": _SAVE_STEPS}, site, rows, _KILLED_AFTER)
+    """Check that a small run learns, and that it resumes from its checkpoint after a worker is killed."""
+    overrides, rows = task.build(folder / "model")
+    overrides |= {"policy.workers": site.policy_workers, "policy.zero_stage": 2, "reference.workers": 1}
+    _train(folder / "run", settings | overrides | {"save_steps": _SAVE_STEPS}, site, rows, _KILLED_AFTER)
 
     metrics, recoveries = (_read(folder / "run" / name) for name in ("metrics.jsonl", "recoveries.jsonl"))
-    yield task.judge_rewards([row["reward"] for row in metrics])
+    yield task.check_rewards([row["reward"] for row in metrics])
     if (steps := [row["step"] for row in metrics]) != list(range(1, task.STEPS + 1)):
         yield Finding("failed", f"The run logged the steps {steps}, and not each of {task.STEPS} once.")
     if len(recoveries) != 1:
@@ -121,17 +126,24 @@ def _job(folder: Path, settings: Settings, site: Site) -> Findings:
 
 
 def _vllm(folder: Path, settings: Settings, site: Site) -> Findings:
-    """The first evaluation samples from the weights that the run loaded, and the last from those that it saved."""
+    """Check vLLM's samples against the weights that should have produced them.
+
+    The first evaluation samples from the weights that the run loaded, and the last from those that it saved.
+    """
     from rloom.doctor import models
 
     # vLLM shares a prompt only in whole blocks, of up to 128 tokens.
     rows = models.prompt_rows([2, 9, 33, 150] * 4)
-    own = {"model_name_or_path": models.save_model(folder / "model", "llama"), "beta": 0, "temperature": _TEMPERATURE}
-    own |= {"max_steps": 3, "max_completion_length": 24, "prompts_per_step": 4, "save_strategy": "no"}
-    own |= {"learning_rate": 5e-3}  # the old weights must be far from the new
-    own |= {"eval_dataset_size": 8, "eval_steps": 3, "num_generations_eval": 4}
-    own |= {"policy.workers": 1, "rollout.workers": 1, "rollout.engine": "vllm"}
-    first, last = _train(folder / "run", settings | own, site, rows).evaluations
+    overrides = {
+        "model_name_or_path": models.save_model(folder / "model", "llama"),
+        "beta": 0,
+        "temperature": _TEMPERATURE,
+    }
+    overrides |= {"max_steps": 3, "max_completion_length": 24, "prompts_per_step": 4, "save_strategy": "no"}
+    overrides |= {"learning_rate": 5e-3}  # the old weights must be far from the new
+    overrides |= {"eval_dataset_size": 8, "eval_steps": 3, "num_generations_eval": 4}
+    overrides |= {"policy.workers": 1, "rollout.workers": 1, "rollout.engine": "vllm"}
+    first, last = _train(folder / "run", settings | overrides, site, rows).evaluations
 
     dtype = read_yaml(folder / "run/config.yaml")["dtype"]
     for name, report, weights in (("at first", first, "model"), ("with new weights", last, "run/final")):

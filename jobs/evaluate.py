@@ -1,4 +1,4 @@
-"""Compare policies and reference answers on the same prompts.
+"""Compare policies and gold answers on the same prompts.
 
 Workers hold one policy at a time. The baseline goes last, so that it can give log-probs to what the others wrote.
 """
@@ -10,71 +10,75 @@ from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from jobs import passes
-from jobs.passes import Pass
-from rloom.comparison import display
-from rloom.comparison.systems import Answer, find_systems, judge_rows, reading, result_row
+from jobs import inference
+from jobs.inference import Pass
 from rloom.config.inference import EvaluateConfig
 from rloom.config.loading import ConfigSource
-from rloom.runs.ledger import Batch
+from rloom.evaluation import display
+from rloom.evaluation.comparison import Answer, LlmJudge, find_systems, judge_rows, reading, result_row
 from rloom.runs.reports import Callback, Result
-from rloom.services.judge import LanguageModelJudge
+from rloom.runs.writer import Batch
 
 if TYPE_CHECKING:
-    from actors.answers import Answerer
-    from actors.inference import InferenceRoles
-    from rloom.inference.items import Item
+    from actors.inference import AnswerCollector, InferenceRoles
+    from rloom.evaluation.items import Item
 
 
 class Evaluation:
+    """The `evaluate` job: one pass for each policy, of which the baseline's also compares all answers."""
+
     def __init__(self, config: EvaluateConfig, dataset: Iterable[Any] | None = None) -> None:
         # Torch and Ray take seconds to import, and a mistake in the config should not wait for them.
-        from rloom.inference.setup import prepare
+        from rloom.evaluation.setup import prepare
 
         self.setup, self.data = prepare(config, reading(config), dataset)
-        self._systems, self._rewarded = find_systems(config, self.data.items), config.reward_count > 0
-        self._judge = LanguageModelJudge(config.judge) if config.judge.url and self._systems.pairs else None
+        self._systems, self._has_rewards = find_systems(config, self.data.items), config.reward_count > 0
+        self._llm_judge = LlmJudge(config.judge) if config.judge.url and self._systems.pairs else None
 
     def check(self) -> None:
-        if self._judge:
-            self._judge.check()
+        """Check the LLM judge, if there is one."""
+        if self._llm_judge:
+            self._llm_judge.check()
 
     def passes(self) -> Sequence[Pass]:
-        others = [Pass(p.name, partial(self._draw, n), n) for n, p in enumerate(self.setup.policies) if n > 0]
+        others = [Pass(p.name, partial(self._sample_answers, n), n) for n, p in enumerate(self.setup.policies) if n > 0]
         return [
             *others,
             Pass(self._systems.baseline, self._compare, 0 if self.setup.policies else None, ["results.jsonl"]),
         ]
 
-    def _draw(self, policy: int, roles: InferenceRoles, items: list[Item], earlier: list[list[Any]]) -> Batch:
-        return Batch([asdict(answer) for answer in self._answerer(roles, items).drawn(policy)])
+    def _sample_answers(self, policy: int, roles: InferenceRoles, items: list[Item], earlier: list[list[Any]]) -> Batch:
+        return Batch([asdict(answer) for answer in self._collector(roles, items).drawn(policy)])
 
     def _compare(self, roles: InferenceRoles, items: list[Item], earlier: list[list[Any]]) -> Batch:
-        systems, answerer = self._systems, self._answerer(roles, items)
-        columns: list[Sequence[Answer | None]] = [answerer.drawn(0)] if systems.policies else []
-        columns += [answerer.under_baseline(n, [Answer(**own) for own in notes]) for n, notes in enumerate(earlier, 1)]
-        columns += [answerer.references(name) for name in systems.references]
-        rows = [{n: a for n, a in zip(systems.names, own, strict=True) if a} for own in zip(*columns, strict=True)]
-        verdicts = judge_rows(self._judge, systems, items, rows) if self._judge else [None] * len(rows)
-        notes = [
-            {"answers": {name: asdict(a) for name, a in row.items()}, "verdicts": own}
-            for row, own in zip(rows, verdicts, strict=True)
+        systems, collector = self._systems, self._collector(roles, items)
+        columns: list[Sequence[Answer | None]] = [collector.drawn(0)] if systems.policies else []
+        columns += [
+            collector.with_baseline_logprobs(n, [Answer(**note) for note in notes])
+            for n, notes in enumerate(earlier, 1)
         ]
-        lines = [result_row(i, systems, r, v, self._rewarded) for i, r, v in zip(items, rows, verdicts, strict=True)]
+        columns += [collector.gold_answers(name) for name in systems.gold_answers]
+        rows = [{n: a for n, a in zip(systems.names, row, strict=True) if a} for row in zip(*columns, strict=True)]
+        verdicts = judge_rows(self._llm_judge, systems, items, rows) if self._llm_judge else [None] * len(rows)
+        notes = [
+            {"answers": {name: asdict(a) for name, a in row.items()}, "verdicts": row_verdicts}
+            for row, row_verdicts in zip(rows, verdicts, strict=True)
+        ]
+        lines = [result_row(i, systems, r, v, self._has_rewards) for i, r, v in zip(items, rows, verdicts, strict=True)]
         return Batch(notes, {"results.jsonl": lines})
 
-    def _answerer(self, roles: InferenceRoles, items: list[Item]) -> Answerer:
-        from actors.answers import Answerer
+    def _collector(self, roles: InferenceRoles, items: list[Item]) -> AnswerCollector:
+        from actors.inference import AnswerCollector
 
-        return Answerer(roles, items, self.data.tokenizer)
+        return AnswerCollector(roles, items, self.data.tokenizer)
 
     def summarise(self, notes: Iterator[Any]) -> dict[str, Any]:
-        from rloom.comparison.summary import summarise
+        from rloom.evaluation.statistics import summarise
 
         kept = list(notes)
-        rows = [{name: Answer(**own) for name, own in note["answers"].items()} for note in kept]
+        rows = [{name: Answer(**fields) for name, fields in note["answers"].items()} for note in kept]
         return summarise(
-            self._systems, rows, [note["verdicts"] for note in kept] if self._judge else None, self._rewarded
+            self._systems, rows, [note["verdicts"] for note in kept] if self._llm_judge else None, self._has_rewards
         )
 
     def show(self, summary: Mapping[str, Any]) -> None:
@@ -88,9 +92,12 @@ def run(
     reward_funcs: Sequence[Callable[..., Any]] = (),
     callbacks: Sequence[Callback] = (),
 ) -> Result:
-    """`dataset`, and `reward_funcs` if any are given, take the place of those that the config names."""
-    return passes.run(
-        Evaluation(passes.settings_of(EvaluateConfig, (config, *overrides), reward_funcs), dataset), callbacks
+    """Run the job. `config` is a YAML file's path, a mapping or an `EvaluateConfig`, and so is each override.
+
+    `dataset`, and `reward_funcs` if any are given, take the place of those that the config names.
+    """
+    return inference.run(
+        Evaluation(inference.load_settings(EvaluateConfig, (config, *overrides), reward_funcs), dataset), callbacks
     )
 
 

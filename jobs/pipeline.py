@@ -1,19 +1,16 @@
 """Run several jobs from one file. Running it again skips the stages that are finished and unchanged."""
 
-import importlib
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from jobs.commands import COMMANDS, REPORTS, SCHEMAS
 from rloom.config.schema import CommandConfig, JobConfig
-from rloom.pipeline.checks import check_stages
 from rloom.pipeline.file import PipelineSource, in_stage, load_pipeline
-from rloom.pipeline.folders import link, set_aside_if_stopped, stage_folder
-from rloom.pipeline.references import outputs_of, resolve
+from rloom.pipeline.stages import check_stages, link, outputs_of, resolve, set_aside_if_stopped, stage_folder
 from rloom.report.writing import reporting
-from rloom.runs.folder import PIPELINE_RECORD, choose_folder, lock_folder
-from rloom.runs.progress import finished_summary
+from rloom.runs.folder import PIPELINE_RECORD, choose_folder, lock_folder, summary_if_complete
 from rloom.runs.reports import Callback, Result
 from rloom.runs.terminal import say, show_messages
 
@@ -21,18 +18,25 @@ FORMAT_VERSION = 1
 
 
 def run(config: PipelineSource, *overrides: Mapping[str, Any], callbacks: Sequence[Callback] = ()) -> Result:
-    """`config` is a YAML file's path or a mapping. An override has the keys of the flags: `{"sft.max_steps": 10}`."""
+    """Run the pipeline's stages in order.
+
+    `config` is a YAML file's path or a mapping. An override has the keys of the flags: `{"sft.max_steps": 10}`.
+    """
     show_messages()
-    pipeline = load_pipeline(config, *overrides)
+    pipeline = load_pipeline(SCHEMAS, config, *overrides)
     check_stages(pipeline)
     root = choose_folder(pipeline.output_dir, "pipeline", PIPELINE_RECORD)
     earlier: dict[str, tuple[Path, CommandConfig]] = {}
     stages: dict[str, Any] = {}
-    with lock_folder(root, PIPELINE_RECORD) as own, reporting(own), ExitStack() as cluster:
+    with (
+        lock_folder(root, PIPELINE_RECORD) as pipeline_folder,
+        reporting(pipeline_folder, REPORTS),
+        ExitStack() as cluster,
+    ):
         say(f"Pipeline folder: {root}")
-        own.write_json(PIPELINE_RECORD, {"format_version": FORMAT_VERSION})
-        own.write_config(pipeline.dump())
-        # Whatever happens next, nothing leads to the results of other settings.
+        pipeline_folder.write_json(PIPELINE_RECORD, {"format_version": FORMAT_VERSION})
+        pipeline_folder.write_config(pipeline.dump())
+        # Whatever happens next, no summary or link points to the results of other settings.
         (root / "summary.json").unlink(missing_ok=True)
         for stage in pipeline.stages:
             link(root, stage.name, None)
@@ -41,13 +45,13 @@ def run(config: PipelineSource, *overrides: Mapping[str, Any], callbacks: Sequen
                 settings = resolve(pipeline, stage, earlier)
                 folder = stage_folder(root, stage.name, settings)
                 link(root, stage.name, folder)
-                summary = finished_summary(folder, outputs_of(settings))
+                summary = summary_if_complete(folder, outputs_of(settings))
                 state = "finished already, and unchanged" if summary else f"rloom {settings.command}"
                 say(f"Stage {number} of {len(pipeline.stages)}, {stage.name}: {state}", "bold")
                 stages[stage.name] = {"command": settings.command, "folder": str(folder), "skipped": bool(summary)}
                 stages[stage.name]["summary"] = summary or _run_stage(settings, folder, cluster, callbacks)
             earlier[stage.name] = folder, settings
-        own.write_json("summary.json", {"stages": stages})
+        pipeline_folder.write_json("summary.json", {"stages": stages})
     return Result(str(root), {"stages": stages})
 
 
@@ -59,8 +63,7 @@ def _run_stage(
 
         cluster.enter_context(connect())  # the first call's Ray serves all stages
     set_aside_if_stopped(folder, settings)
-    job = importlib.import_module(f"jobs.{settings.command}")
-    return job.run(settings, {"output_dir": folder}, callbacks=callbacks).summary
+    return COMMANDS[settings.command].run(settings, {"output_dir": folder}, callbacks=callbacks).summary
 
 
 if __name__ == "__main__":

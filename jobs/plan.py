@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from cluster.placement import place
+from jobs.commands import JOB_SCHEMAS
 from rloom.config.loading import ConfigSource, load_config
 from rloom.errors import UserError
 from rloom.planning.flags import ClusterSettings, cluster_settings, schema_of
-from rloom.planning.gpus import find_gpu
-from rloom.planning.supply import GIB, Cluster, Node
+from rloom.planning.supply import GIB, Cluster, Node, find_gpu
 from rloom.runs.terminal import say
 
 if TYPE_CHECKING:
@@ -22,11 +22,11 @@ if TYPE_CHECKING:
 
 
 def run(job: str, cluster: Mapping[str, Any], config: ConfigSource, *overrides: ConfigSource) -> Estimate:
-    """`cluster` has the keys of the flags that describe one, or none for the present one.
+    """Show and return the estimate for the command `job`. Raises a `UserError` if the job does not fit.
 
-    Raises a `UserError` if the job does not fit.
+    `cluster` has the keys of the flags that describe a cluster, or no keys for the present one.
     """
-    settings, described = load_config(schema_of(job), config, *overrides), cluster_settings(cluster)
+    settings, described = load_config(schema_of(JOB_SCHEMAS, job), config, *overrides), cluster_settings(cluster)
 
     # Torch takes seconds to import, and a mistake in the config should not wait for it.
     from rloom.planning.advice import explain_shortfall
@@ -47,6 +47,7 @@ def run(job: str, cluster: Mapping[str, Any], config: ConfigSource, *overrides: 
 
 
 def find_cluster(described: ClusterSettings) -> Cluster:
+    """Return the cluster to plan for: as described, or else Ray's or this machine, with the described sizes."""
     if described.gpus_per_node is not None:
         cluster = Cluster((Node(described.gpus_per_node),) * (described.nodes or 1))
     else:
@@ -64,15 +65,15 @@ def _this_machine() -> Cluster:
 
     if not (gpus := torch.cuda.device_count()):
         return Cluster((Node(0, psutil.virtual_memory().total),))
-    from cluster.survey import sizes_here
+    from cluster.nodes import sizes_here
 
-    sizes = sizes_here(has_gpus=True)  # as a job asks, so that both choose alike
+    sizes = sizes_here(has_gpus=True)  # measured as a job does, so that both choose alike
     return Cluster((Node(gpus, sizes.host),), sizes.gpu, sizes.bfloat16, find_gpu(sizes.gpu_name))
 
 
 def _ray_cluster() -> Cluster:
     from cluster.connection import connect
-    from cluster.survey import survey
+    from cluster.nodes import survey
 
     with connect():
         cluster, _ = survey()

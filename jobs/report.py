@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from jobs.commands import REPORTS
+from rloom import storage
 from rloom.errors import UserError
-from rloom.report.locating import find_run, place_of
-from rloom.report.overlay import overlay
 from rloom.report.page import Page
-from rloom.report.pages import page_of, stages_of
+from rloom.report.pages import overlay, page_of, stages_of
+from rloom.report.run import find_run, place_of
 from rloom.report.writing import write_page
-from rloom.runs import stores
 from rloom.runs.folder import REPORT
 from rloom.runs.terminal import say, show_messages
 
@@ -28,24 +28,29 @@ OVERLAY = "comparison.html"
 
 
 def run(runs: Place | Sequence[Place], output: Place | None = None) -> str:
-    """Returns where the report is. `output` is a file or an existing folder."""
+    """Write the report of one run, or the overlay of several, and return its path.
+
+    `output` is a file or an existing folder.
+    """
     show_messages()
     names = [runs] if isinstance(runs, str | os.PathLike) else runs
     if not names:
         raise UserError("Name at least one run.")
     try:
-        found = list({str(own.path): own for own in (find_run(str(name)) for name in names)}.values())
-        if len(found) > 1:
-            return _write(overlay(found), _file(output or ".", OVERLAY))
-        [only] = found
+        stored_runs = list(
+            {str(stored_run.path): stored_run for stored_run in (find_run(str(name)) for name in names)}.values()
+        )
+        if len(stored_runs) > 1:
+            return _write(overlay(stored_runs, REPORTS), _file(output or ".", OVERLAY))
+        [only] = stored_runs
         if output:
-            return _write(page_of(only, links=False), _file(output, REPORT))
+            return _write(page_of(only, REPORTS, links=False), _file(output, REPORT))
         for _, stage in stages_of(only):
             if stage:
-                _write(page_of(stage), stage.path / REPORT)
-        return _write(page_of(only), only.path / REPORT)
+                _write(page_of(stage, REPORTS), stage.path / REPORT)
+        return _write(page_of(only, REPORTS), only.path / REPORT)
     except OSError as error:
-        raise UserError(f"Cannot read a run: {stores.cause(error)}.") from None
+        raise UserError(f"Cannot read a run: {storage.cause(error)}.") from None
 
 
 def _file(output: Place, name: str) -> Path | UPath:
@@ -61,7 +66,7 @@ def _write(page: Page, file: Path | UPath) -> str:
             file.parent.mkdir(parents=True, exist_ok=True)
         write_page(page, file)
     except OSError as error:
-        cause = error.strerror or stores.cause(error)
+        cause = error.strerror or storage.cause(error)
         raise UserError(f"Cannot write {file}: {cause}. Name another place with `--output`.") from None
     say(f"The report is in {file}")
     return str(file)

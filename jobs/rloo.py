@@ -1,79 +1,83 @@
-"""Train a policy with RLOO: sample, score, learn. The maths is in `rloom.rloo.objective`."""
+"""Train a policy with RLOO: sample, score, update. The maths is in `rloom.algorithms.rl.objective`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jobs.training import finished, settings_of, train
+from jobs.training import finished, load_settings, train
+from rloom.algorithms.rl.state import RLState, RolloutReport
 from rloom.config.loading import ConfigSource
 from rloom.config.rloo import RlooConfig
-from rloom.data.order import prompts_for_step
-from rloom.publishing.delivery import delivering
-from rloom.rloo.journal import RolloutJournal, RolloutReport
+from rloom.data.splits import prompts_for_step
+from rloom.integrations.delivery import delivering
+from rloom.records import SamplingPurpose, SamplingSeed
+from rloom.rewards.functions import ScoredGroups
 from rloom.runs.model_card import CardText, model_card
 from rloom.runs.reports import Callback, Result
-from rloom.sampling.stream import Purpose, Stream
 
 if TYPE_CHECKING:
-    from actors.roles import Roles
+    from actors.rl import RLRoles
     from cluster.group import WorkerGroup
-    from rloom.rloo.setup import Data, Setup
+    from rloom.algorithms.rl.setup import Data, Setup
+    from rloom.runs.fingerprint import Fingerprint
     from rloom.runs.folder import RunFolder
-    from rloom.runs.identity import Identity
 
 
-class Rloo:
-    def __init__(self, roles: Roles, data: Data) -> None:
+class RLJob:
+    """The RL algorithm, as calls on its roles. `jobs.training` loops over its steps, and saves and recovers."""
+
+    def __init__(self, roles: RLRoles, data: Data) -> None:
         self.roles, self._data = roles, data
+        self._prompts_of = partial(prompts_for_step, data.train.prompts, config=roles.config)
         prompts, evaluates = len(data.train.prompts), bool(data.held_out.prompts)
-        self.journal = RolloutJournal(roles.config, prompts, evaluates, roles.first_judge, data.conversational)
+        self.state = RLState(roles.config, prompts, evaluates, roles.first_eval_reward, data.conversational)
 
-    def take_step(self, step: int) -> RolloutReport:
-        """A step comes in parts of whole groups. Each moves on while the next is sampled and the last is learned."""
-        roles, journal, parts = self.roles, self.journal, []
-        prompts_of = partial(prompts_for_step, self._data.train.prompts, config=roles.config)
-        for rollout in journal.timing_waits("sample", roles.rollouts.parts(step, prompts_of)):
-            with journal.timing("score"):
-                wait_for_reference = roles.start_reference(rollout)
-                scores = roles.score(rollout, journal.trainer_state(step - 1))
-                reference = wait_for_reference()
-            roles.start_learning(rollout, scores, reference, journal.beta)
-            parts.append((rollout.groups, scores))
-        with journal.timing("train"):
-            lesson = roles.update()
-        return journal.rollout(step, parts, lesson)
+    def train_step(self, step: int) -> RolloutReport:
+        """Accumulate the gradient of each part of the rollout as it comes, and then update the policy."""
+        parts = []
+        for part in self.rollout(step):
+            self.roles.forward_backward(part, self.state.beta)
+            parts.append(part)
+        return self.state.step_report(step, parts, self.roles.update())
+
+    def rollout(self, step: int) -> Iterator[ScoredGroups]:
+        """Sample and score the step's prompts, in parts of whole groups. The reference works beside the rewards."""
+        for sampled in self.roles.generate(step, self._prompts_of):
+            wait_for_reference = self.roles.start_reference(sampled)
+            scores = self.roles.score(sampled, self.state.trainer_state(step - 1))
+            yield ScoredGroups(sampled.groups, scores, wait_for_reference(), sampled.shards)
 
     def evaluate(self, step: int) -> RolloutReport:
-        """Every evaluation has the same random streams, so a change in its completions is a change in the policy."""
+        """Evaluate with the same seeds each time, so that a change in the completions is a change in the policy."""
         roles, config = self.roles, self.roles.config
-        stream = Stream(config.seed, 0, Purpose.EVALUATION)
-        rollout = roles.sample(self._data.held_out.prompts, config.num_generations_eval, stream)
-        wait_for_reference = roles.start_reference(rollout)
-        state = self.journal.trainer_state(step)
-        scores, judged = roles.score(rollout, state), roles.judge(rollout, state)
-        reference = wait_for_reference()
-        kl = None if reference is None else roles.logprobs(rollout) - reference
-        return self.journal.evaluation(step, rollout.groups, scores, kl, judged)
+        seed = SamplingSeed(config.seed, 0, SamplingPurpose.EVALUATION)
+        sampled = roles.sample(self._data.held_out.prompts, config.num_generations_eval, seed)
+        wait_for_reference, state = roles.start_reference(sampled), self.state.trainer_state(step)
+        scores, eval_scores = roles.score(sampled, state), roles.score_eval_rewards(sampled, state)
+        scored = ScoredGroups(sampled.groups, scores, wait_for_reference())
+        logprobs = None if scored.ref_logprobs is None else roles.logprobs(sampled)
+        return self.state.evaluation_report(step, scored, logprobs, eval_scores)
 
     def complete_final(self, folder: Path) -> None:
+        """Save the tokenizer and the model card beside the weights."""
         self._data.tokenizer.save_pretrained(folder)
-        card = model_card(CARD, self.roles.config, self.roles.setup.policy.base, self.journal.summary)
+        card = model_card(CARD, self.roles.config, self.roles.setup.policy.base, self.state.summary)
         (folder / "README.md").write_text(card, "utf-8")
 
-    def accounts(self) -> dict[str, Any]:
+    def row_summary(self) -> dict[str, Any]:
         held_out = self._data.held_out
-        return self._data.train.accounts() | (held_out.accounts("eval_") if held_out.prompts else {})
+        return self._data.train.row_summary() | (held_out.row_summary("eval_") if held_out.prompts else {})
 
     def add_to_report(self, folder: RunFolder[Any]) -> None:
-        """With nothing held out, it shows the first step's prompts answered again, with the same random streams."""
-        roles, config, step = self.roles, self.roles.config, self.roles.steps_learned
-        prompts = prompts_for_step(self._data.train.prompts, 1, config)[: config.num_logged_groups]
+        """With nothing held out, answer the first step's prompts again, with the same seeds."""
+        roles, config, step = self.roles, self.roles.config, self.roles.steps_trained
+        prompts = self._prompts_of(1)[: config.num_logged_groups]
         if prompts and not self._data.held_out.prompts:
-            rollout = roles.sample(prompts, 1, Stream(config.seed, 1))
-            report = RolloutReport(step, {}, rollout.groups, roles.score(rollout, self.journal.trainer_state(step)))
+            sampled = roles.sample(prompts, 1, SamplingSeed(config.seed, 1))
+            report = RolloutReport(step, {}, sampled.groups, roles.score(sampled, self.state.trainer_state(step)))
             folder.append("final_completions.jsonl", report.logged_rows()["completions.jsonl"])
 
 
@@ -109,12 +113,12 @@ def run(
     The data sets and the functions, if given, take the place of those that the config names.
     """
     functions = {"reward_funcs": list(reward_funcs), "eval_reward_funcs": list(eval_reward_funcs)}
-    settings = settings_of(RlooConfig, config, *overrides, {key: given for key, given in functions.items() if given})
+    settings = load_settings(RlooConfig, config, *overrides, {key: given for key, given in functions.items() if given})
 
     # Torch and Ray take seconds to import, and a mistake in the config should not wait for them.
-    from actors.roles import start_workers
+    from actors.rl import start_workers
     from cluster.connection import connect
-    from rloom.rloo.setup import prepare
+    from rloom.algorithms.rl.setup import prepare
 
     setup, data = prepare(settings, train_dataset, eval_dataset)
     with delivering(setup.config, setup.stop_ids):
@@ -126,17 +130,18 @@ def run(
 
 def run_on(workers: Mapping[str, WorkerGroup], setup: Setup, data: Data, callbacks: Sequence[Callback] = ()) -> Result:
     """Load the models into started workers, train, and write the results."""
-    from actors.roles import Roles
+    from actors.rl import RLRoles
 
-    return train(Rloo(Roles(setup, workers), data), _sources(setup, data), callbacks)
+    return train(RLJob(RLRoles(setup, workers), data), _sources(setup, data), callbacks)
 
 
-def _sources(setup: Setup, data: Data) -> Identity:
+def _sources(setup: Setup, data: Data) -> Fingerprint:
+    """Fingerprint the data and the models, which the config only names."""
     from rloom.runs.resuming import sources_of
 
-    reward, judge = (own.model if own else None for own in (setup.reward_model, setup.judge_model))
+    reward, eval_reward = (spec.model if spec else None for spec in (setup.reward_model, setup.eval_reward_model))
     models = setup.policy, setup.reference, reward
-    return sources_of(data.checksum, *models, held_out=data.held_out_checksum, judge=judge)
+    return sources_of(data.checksum, *models, held_out=data.held_out_checksum, eval_reward=eval_reward)
 
 
 if __name__ == "__main__":

@@ -5,32 +5,34 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jobs import passes
-from jobs.passes import Pass
+from jobs import inference
+from jobs.inference import Pass
 from rloom.config.inference import SampleConfig
 from rloom.config.loading import ConfigSource
 from rloom.errors import UserError
-from rloom.inference import selection
-from rloom.runs.ledger import Batch
+from rloom.evaluation import selection
+from rloom.records import SamplingPurpose
 from rloom.runs.reports import Callback, Result
 from rloom.runs.terminal import say, show_table
-from rloom.sampling.stream import Purpose
+from rloom.runs.writer import Batch
 
 if TYPE_CHECKING:
     from actors.inference import InferenceRoles
-    from rloom.inference.items import Item
+    from rloom.evaluation.items import Item
 
 
 class RejectionSampling:
+    """The `sample` job: one pass that samples or reads each prompt's candidates, scores them and selects."""
+
     def __init__(self, config: SampleConfig, dataset: Iterable[Any] | None = None) -> None:
         # Torch and Ray take seconds to import, and a mistake in the config should not wait for them.
-        from rloom.inference.setup import prepare
+        from rloom.evaluation.setup import prepare
 
         self._config, self._files = config, selection.files_of(config)
         self.setup, self.data = prepare(config, selection.reading(config), dataset)
 
     def check(self) -> None:
-        if self._config.write_apo and not self.data.items.references:
+        if self._config.write_apo and not self.data.items.gold_answers:
             raise UserError("`write_apo` needs gold answers, and no row has one. Name them: `columns: {answer: NAME}`.")
 
     def passes(self) -> Sequence[Pass]:
@@ -39,17 +41,17 @@ class RejectionSampling:
     def _select(self, roles: InferenceRoles, items: list[Item], earlier: list[list[Any]]) -> Batch:
         if self.setup.policies:
             prompts = [item.prompt(0) for item in items]
-            rollout = roles.sample(prompts, self._config.num_generations, Purpose.REJECTION_SAMPLING)
+            rollout = roles.sample(prompts, self._config.num_generations, SamplingPurpose.REJECTION_SAMPLING)
             groups, scores = rollout.groups, roles.score(rollout).total.tolist()
         else:
             groups = [item.group(item.given) for item in items]
             scores = roles.score_given(groups)
         chosen = [
-            selection.select(item, group.completions, own, self._config)
-            for item, group, own in zip(items, groups, scores, strict=True)
+            selection.select(item, group.completions, group_scores, self._config)
+            for item, group, group_scores in zip(items, groups, scores, strict=True)
         ]
-        lines = {name: [line for own in chosen for line in own.lines[name]] for name in self._files}
-        return Batch([own.note for own in chosen], lines)
+        lines = {name: [line for selected in chosen for line in selected.lines[name]] for name in self._files}
+        return Batch([selected.note for selected in chosen], lines)
 
     def summarise(self, notes: Iterator[Any]) -> dict[str, Any]:
         return selection.summarise(self.data.items, notes)
@@ -71,9 +73,12 @@ def run(
     reward_funcs: Sequence[Callable[..., Any]] = (),
     callbacks: Sequence[Callback] = (),
 ) -> Result:
-    """`dataset`, and `reward_funcs` if any are given, take the place of those that the config names."""
-    return passes.run(
-        RejectionSampling(passes.settings_of(SampleConfig, (config, *overrides), reward_funcs), dataset), callbacks
+    """Run the job. `config` is a YAML file's path, a mapping or a `SampleConfig`, and so is each override.
+
+    `dataset`, and `reward_funcs` if any are given, take the place of those that the config names.
+    """
+    return inference.run(
+        RejectionSampling(inference.load_settings(SampleConfig, (config, *overrides), reward_funcs), dataset), callbacks
     )
 
 

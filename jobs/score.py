@@ -5,29 +5,31 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jobs import passes
-from jobs.passes import Pass
+from jobs import inference
+from jobs.inference import Pass
 from rloom.config.inference import ScoreConfig
 from rloom.config.loading import ConfigSource
-from rloom.inference import scoring
-from rloom.runs.ledger import Batch
+from rloom.evaluation import scoring
 from rloom.runs.reports import Callback, Result
 from rloom.runs.terminal import say
+from rloom.runs.writer import Batch
 
 if TYPE_CHECKING:
     from actors.inference import InferenceRoles
-    from rloom.inference.items import Item
+    from rloom.evaluation.items import Item
 
 
 class Scoring:
+    """The `score` job: one pass that scores each row's responses."""
+
     def __init__(self, config: ScoreConfig, dataset: Iterable[Any] | None = None) -> None:
         # Torch and Ray take seconds to import, and a mistake in the config should not wait for them.
-        from rloom.inference.setup import prepare
+        from rloom.evaluation.setup import prepare
 
         self.setup, self.data = prepare(config, scoring.reading(config), dataset)
 
     def check(self) -> None:
-        """Reading the rows has checked all there is."""
+        """Do nothing: reading the rows has checked all there is."""
 
     def passes(self) -> Sequence[Pass]:
         return [Pass("score", self._score, files=["results.jsonl"])]
@@ -57,8 +59,13 @@ def run(
     reward_funcs: Sequence[Callable[..., Any]] = (),
     callbacks: Sequence[Callback] = (),
 ) -> Result:
-    """`dataset`, and `reward_funcs` if any are given, take the place of those that the config names."""
-    return passes.run(Scoring(passes.settings_of(ScoreConfig, (config, *overrides), reward_funcs), dataset), callbacks)
+    """Run the job. `config` is a YAML file's path, a mapping or a `ScoreConfig`, and so is each override.
+
+    `dataset`, and `reward_funcs` if any are given, take the place of those that the config names.
+    """
+    return inference.run(
+        Scoring(inference.load_settings(ScoreConfig, (config, *overrides), reward_funcs), dataset), callbacks
+    )
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
-"""The `rloom` command starts here, since a package of the user's may shadow `jobs`, which holds the CLI."""
+"""The entry point of the `rloom` command. It is here since a user's package may shadow `jobs`, which holds the CLI."""
 
 import importlib
 import sys
 
 from rloom.errors import UserError
-from rloom.installation.shadowing import check_not_shadowed
+from rloom.installation import check_not_shadowed
 
 
 def main() -> int:

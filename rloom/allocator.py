@@ -15,9 +15,10 @@ PINNED_ROUNDING_LIMIT = 2**24  # a power of two, so that no larger request is gi
 
 
 def keep_freed_memory() -> None:
-    """By default glibc returns each large tensor to the kernel, and the next one pays for its page faults again.
+    """Make glibc keep freed memory for reuse.
 
-    Huge pages make the faults that remain fewer. Torch reads that setting at its first allocation.
+    By default it returns each large tensor to the kernel, and the next one pays for its page faults again. Huge pages
+    make the faults that remain fewer. Torch reads that setting at its first allocation.
     """
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -28,7 +29,7 @@ def keep_freed_memory() -> None:
 
 
 def can_limit_pinned_rounding(torch_version: str) -> bool:
-    """An older torch refuses the setting."""
+    """Whether this torch has the setting that `limit_pinned_rounding` uses. An older one refuses it."""
     return tuple(map(int, re.findall(r"\d+", torch_version)[:2])) >= _PINNED_LIMIT_SINCE
 
 
@@ -45,7 +46,10 @@ def limit_pinned_rounding(torch_version: str) -> None:
 
 @contextmanager
 def without_expandable_segments() -> Iterator[None]:
-    """For memory that another process will map. Sharing an expandable segment takes a right that containers lack."""
+    """Turn off expandable segments within the block, for memory that another process will map.
+
+    Sharing an expandable segment takes a permission that containers lack.
+    """
     import torch
 
     _, settings = _torch_settings()

@@ -1,7 +1,14 @@
 """The failures that the CLI reports as a message, without a traceback of its own."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_SECRET_NAME = re.compile("(?i)token|key|secret|passw|auth|credential|header|cookie")
+_USER = re.compile(r"(?<=://)[^/?#\s]*@")
+_SECRET_PARAMETER = re.compile(
+    r"(?i)(?<=[?&])([\w.-]*(?:token|key|secret|password|auth|code|sig|signature)=)[^&\s'\"]*"
+)
 
 
 class UserError(Exception):
@@ -13,7 +20,7 @@ class RunError(Exception):
 
 
 class ServiceError(RunError):
-    """A server that the run asks has failed it."""
+    """A failure of a server that the run calls, such as a reward server or the LLM judge."""
 
 
 class Stopped(KeyboardInterrupt):
@@ -34,3 +41,13 @@ def first_line(error: BaseException) -> str:
     """The gist of a library's exception, for quoting in a short message."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def may_be_secret(name: str, value: object) -> bool:
+    """Whether an argument that rloom passes on may hold a secret. A count such as `max_tokens` does not."""
+    return bool(_SECRET_NAME.search(name)) and not (name.endswith("tokens") and isinstance(value, int))
+
+
+def without_secrets(text: str) -> str:
+    """The text with the credentials and secret query parameters of its URLs masked."""
+    return _SECRET_PARAMETER.sub(r"\1...", _USER.sub("...@", text))

@@ -9,7 +9,7 @@ _disabled: set[FastPath] = set()
 
 
 def set_disabled(paths: Iterable[FastPath]) -> None:
-    """Call it before a model loads. All other paths are enabled again."""
+    """Disable these fast paths, and enable all others. Call it before a model loads."""
     _disabled.clear()
     _disabled.update(paths)
 

@@ -22,6 +22,8 @@ _ASK_FOR_THE_CPU = "To use the CPU instead, set CUDA_VISIBLE_DEVICES to nothing 
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU, as NVML describes it."""
+
     name: str
     memory: int  # in bytes; 0 if the driver does not tell
     capability: tuple[int, int]
@@ -29,7 +31,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class NodeGpus:
-    """What a node has, whatever CUDA_VISIBLE_DEVICES says."""
+    """The GPUs and the driver that a node has, whatever CUDA_VISIBLE_DEVICES says."""
 
     driver: str | None = None  # a container sees its host's even if it was given no GPU
     driver_cuda: str | None = None  # the newest CUDA that the driver supports
@@ -45,13 +47,13 @@ class NodeGpus:
     def __str__(self) -> str:
         names = [gpu.name for gpu in self.gpus]
         listed = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
-        found = listed or ", ".join(self.device_files or self.without_driver) or "no NVIDIA GPU"
+        devices = listed or ", ".join(self.device_files or self.without_driver) or "no NVIDIA GPU"
         driver = f"NVIDIA driver {self.driver}" if self.driver else "no NVIDIA driver"
-        return f"{found}; {driver}" + (f", for CUDA up to {self.driver_cuda}" if self.driver_cuda else "")
+        return f"{devices}; {driver}" + (f", for CUDA up to {self.driver_cuda}" if self.driver_cuda else "")
 
 
 def probe_node(root: Path = Path("/")) -> NodeGpus:
-    """The node whose file system is at `root`. It neither imports torch nor makes a CUDA context."""
+    """Inspect the node whose file system is at `root`. It neither imports torch nor makes a CUDA context."""
     files = tuple(str(file) for file in sorted(root.glob("dev/nvidia[0-9]*")) if _is_granted(file))
     try:
         driver, driver_cuda, gpus = _ask_nvml()
@@ -166,7 +168,10 @@ def _ask_nvml() -> tuple[str, str, tuple[Gpu, ...]]:
 
 
 def _is_granted(device: Path) -> bool:
-    """Slurm shows a job all device files, and has a cgroup refuse those that are not the job's."""
+    """Whether no cgroup withholds this device file from the process.
+
+    Slurm shows a job all device files, and has a cgroup refuse those that are not the job's.
+    """
     if not os.access(device, os.R_OK):  # opening one that is ours would wake the GPU, which takes seconds
         try:
             os.close(os.open(device, os.O_RDONLY))
@@ -177,21 +182,24 @@ def _is_granted(device: Path) -> bool:
 
 def _kernel_driver(root: Path) -> str | None:
     with suppress(OSError):
-        if found := re.search(r"\s(\d{3,}\.\d[\d.]*)\s", (root / "proc/driver/nvidia/version").read_text()):
-            return found[1]
+        if match := re.search(r"\s(\d{3,}\.\d[\d.]*)\s", (root / "proc/driver/nvidia/version").read_text()):
+            return match[1]
     return None
 
 
 def _without_driver(root: Path) -> tuple[str, ...]:
-    """A container sees its host's PCI devices, so one that NVIDIA's driver or a virtual machine has does not count."""
-    found = []
+    """The NVIDIA GPUs on the PCI bus that have no driver, or only nouveau.
+
+    A container sees its host's PCI devices, so one that NVIDIA's driver or a virtual machine has does not count.
+    """
+    unclaimed = []
     for device in sorted(root.glob("sys/bus/pci/devices/*")):
         with suppress(OSError):
             is_gpu = (device / "class").read_text().startswith(_DISPLAY_CLASS)
             is_free = not (device / "driver").exists() or (device / "driver").resolve().name == "nouveau"
             if is_gpu and is_free and (device / "vendor").read_text().strip() == _NVIDIA_VENDOR:
-                found.append(f"a GPU at PCI address {device.name}")
-    return tuple(found)
+                unclaimed.append(f"a GPU at PCI address {device.name}")
+    return tuple(unclaimed)
 
 
 def main() -> int:

@@ -1,9 +1,12 @@
-"""The records that travel between roles. They hold NumPy arrays, and no torch."""
+"""The records that travel between roles, with their checksums and their JSON. They hold NumPy arrays, and no torch."""
 
 import hashlib
 import json
+import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -39,6 +42,8 @@ class Example:
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
+    """A tokenised prompt, with the row of the data set that it came from."""
+
     row: int  # in its data set, from 0
     content: Content  # as the user wrote it, before any template
     token_ids: TokenIds  # as the policy reads it
@@ -47,6 +52,8 @@ class Prompt:
 
 @dataclass(frozen=True, slots=True)
 class Completion:
+    """One response to a prompt, sampled from the policy or given by the data."""
+
     token_ids: TokenIds  # with the stop token, if it came
     text: str
     ended: bool
@@ -67,17 +74,21 @@ class Completion:
 
 @dataclass(frozen=True, slots=True)
 class Group:
+    """A prompt with its completions."""
+
     position: int  # among the prompts of its step
     prompt: Prompt
     completions: tuple[Completion, ...]
     version: int = 0  # the steps that the weights which sampled it had taken
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Every rank unpickles every group, and pays for each array, so a group's arrays travel as two."""
-        own = self.completions
-        tokens = np.concatenate([np.empty(0, np.int32), *(c.token_ids for c in own)], dtype=np.int32)
-        logprobs = np.concatenate([np.empty(0, np.float32), *(c.sampler_logprobs for c in own)], dtype=np.float32)
-        rest = [(len(c.token_ids), c.text, c.ended, c.messages) for c in own]
+        """Pickle a group's arrays as two, since every rank unpickles every group and pays for each array."""
+        completions = self.completions
+        tokens = np.concatenate([np.empty(0, np.int32), *(c.token_ids for c in completions)], dtype=np.int32)
+        logprobs = np.concatenate(
+            [np.empty(0, np.float32), *(c.sampler_logprobs for c in completions)], dtype=np.float32
+        )
+        rest = [(len(c.token_ids), c.text, c.ended, c.messages) for c in completions]
         return _unpacked, (self.position, self.prompt, self.version, tokens.tobytes(), logprobs.tobytes(), rest)
 
 
@@ -98,12 +109,13 @@ class RewardInput:
     truncated: bool = False
 
     def identity(self) -> bytes:
+        """A key that is equal for inputs that the model cannot tell apart."""
         return self.token_ids.tobytes() + (b"" if self.token_types is None else self.token_types.tobytes())
 
 
 @dataclass(frozen=True, slots=True)
 class Ranking:
-    """A row of a reward model's data."""
+    """A row of a reward model's data: several responses to one prompt, with the scores that rank them."""
 
     texts: Sequence[RewardInput]
     scores: Sequence[float]  # only their order matters
@@ -112,30 +124,82 @@ class Ranking:
 
 
 @dataclass(frozen=True, slots=True)
-class Passage:
-    """A text to imitate."""
+class SftSample:
+    """A tokenised text to imitate."""
 
     token_ids: TokenIds
-    learned: NDArray[np.bool_]  # the tokens in the loss; never the first, which nothing predicts, and always the last
+    loss_mask: NDArray[np.bool_]  # never the first token, which nothing predicts, and always the last
 
 
-def fingerprint(value: Any) -> bytes:
-    """Stands for a prompt where keeping all prompts would take too much memory."""
+class TokenLogprobs(dict[tuple[int, int], NDArray[np.float32]]):
+    """The log-prob of each token of some completions, by their group's position and their number in it."""
+
+    @classmethod
+    def join(cls, shares: Iterable["TokenLogprobs"]) -> "TokenLogprobs":
+        return cls(entry for share in shares for entry in share.items())
+
+    def sums(self, groups: Sequence[Group]) -> PerSample:
+        """Each completion's log-prob, and 0 for one that is not here."""
+        keys = [(group.position, sample) for group in groups for sample in range(len(group.completions))]
+        return by_group(groups, [self[key].sum(dtype=np.float64) if key in self else 0.0 for key in keys], 0.0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the arrays as one, for the same reason as a group does."""
+        values = np.concatenate([np.empty(0, np.float32), *self.values()], dtype=np.float32)
+        return _unpacked_logprobs, (list(self), list(map(len, self.values())), values.tobytes())
+
+
+def _unpacked_logprobs(keys: list[tuple[int, int]], lengths: list[int], values: bytes) -> TokenLogprobs:
+    return TokenLogprobs(zip(keys, np.split(np.frombuffer(values, np.float32), np.cumsum(lengths))[:-1], strict=True))
+
+
+class SamplingPurpose(IntEnum):
+    """What a rollout is sampled for. Each purpose has its own random numbers."""
+
+    TRAINING = 0
+    EVALUATION = 1
+    REJECTION_SAMPLING = 2
+
+
+@dataclass(frozen=True)
+class SamplingSeed:
+    """The seed of one rollout, from which each completion gets its own random generator."""
+
+    seed: int
+    step: int
+    purpose: SamplingPurpose = SamplingPurpose.TRAINING
+
+    def generator(self, position: int, sample: int) -> np.random.Generator:
+        key = (int(self.purpose), self.step, position, sample)
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
+
+
+@dataclass(frozen=True)
+class TrainStepOutput:
+    """What the policy reports after a step."""
+
+    advantages: PerSample  # as trained on: normalised if asked for, and 0 where there is no baseline
+    metrics: dict[str, float]
+    kl: PerSample | None = None  # log pi_old - log pi_ref, as penalised; None without a reference
+
+
+def digest(value: Any) -> bytes:
+    """A short hash of a value. It stands for a prompt where keeping all prompts would take too much memory."""
     return hashlib.blake2b(json.dumps(value, sort_keys=True, default=str).encode(), digest_size=12).digest()
 
 
 def checksum_of(rows: Iterable[Iterable[Any]]) -> str:
-    """Of rows whose parts are arrays or what JSON can hold."""
+    """The count and a checksum, as text, of rows whose parts are arrays or what JSON can hold."""
     total, count = hashlib.blake2b(digest_size=8), 0
     for row in rows:
         count += 1
         for part in row:
-            data = part.tobytes() if isinstance(part, np.ndarray) else fingerprint(part)
+            data = part.tobytes() if isinstance(part, np.ndarray) else digest(part)
             total.update(len(data).to_bytes(8, "little") + data)
     return f"{count} rows, checksum {total.hexdigest()}"
 
 
-def deal(prompts: Sequence[tuple[int, Prompt]], ranks: int) -> list[list[tuple[int, Prompt]]]:
+def shard_prompts(prompts: Sequence[tuple[int, Prompt]], ranks: int) -> list[list[tuple[int, Prompt]]]:
     """Each rank's prompts, with their positions. All get short ones and long ones alike."""
     by_length = sorted(prompts, key=lambda entry: len(entry[1].token_ids))
     return [by_length[rank::ranks] for rank in range(ranks)]
@@ -147,26 +211,47 @@ def join_shards(shards: Iterable[Sequence[Group]]) -> list[Group]:
 
 
 def in_step_order(parts: Sequence[Sequence[Group]], values: Sequence[Any]) -> NDArray[Any]:
-    """Arrays with a row for each group of each part, as one with the rows in the order of `join_shards`."""
+    """Join arrays that have a row for each group of each part, with the rows in the order of `join_shards`."""
     return np.concatenate(values)[np.argsort([group.position for part in parts for group in part])]
 
 
 def ended(groups: Sequence[Group]) -> SampleMask:
+    """Whether each completion ended with a stop token. Padding counts as ended."""
     return by_group(groups, [completion.ended for group in groups for completion in group.completions], True)
 
 
 def lengths(groups: Sequence[Group]) -> NDArray[np.int64]:
+    """Each completion's number of tokens, and 0 for padding."""
     return by_group(groups, [len(completion.token_ids) for group in groups for completion in group.completions], 0)
 
 
 def every_sample(groups: Sequence[Group]) -> SampleMask:
+    """The mask that is true for each real completion, and false for the padding of smaller groups."""
     sizes = np.array([len(group.completions) for group in groups])
     return np.arange(sizes.max()) < sizes[:, None]
 
 
 def by_group(groups: Sequence[Group], values: Any, fill: Any = np.nan) -> NDArray[Any]:
-    """One value for each completion in turn -> a row for each group. Groups from the data may differ in size."""
+    """Arrange one value per completion as a row per group. Groups from the data may differ in size, so `fill` pads."""
     real = every_sample(groups)
     table = np.full(real.shape, fill)
     table[real] = values
     return table
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Write a value as strict JSON. It may hold NumPy values."""
+    text = json.dumps(_plain(value), ensure_ascii=False, indent=indent, default=str)
+    # Some readers end a line at these, and terminals obey the C1 controls.
+    return re.sub("[\x7f-\x9f\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def _plain(value: Any) -> Any:
+    """Convert a value to plain Python types. NaN is not JSON, so it is written as null."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

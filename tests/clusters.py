@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from cluster.connection import LOOPBACK_ENVIRONMENT
+from tests.forking.server import VARIABLE
 
 ROOT = Path(__file__).parents[1]
 RAY = str(Path(sys.executable).with_name("ray"))
@@ -90,6 +91,8 @@ class Cluster:
 def started_cluster(gpus, address=None, within=()):
     with tempfile.TemporaryDirectory(prefix="ray") as home:  # short, since Ray puts sockets in it
         cluster = Cluster(home)
+        if within:  # a forked worker would be in this process's network
+            cluster.environment.pop(VARIABLE, None)
         try:
             cluster.start_head(gpus, address, within)
             yield cluster

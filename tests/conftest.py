@@ -7,24 +7,26 @@ from types import SimpleNamespace
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DS_ACCELERATOR": "cpu"}
 os.environ.pop("RAY_ADDRESS", None)
 
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
 import torch
-import torch.distributed as dist
 from hypothesis import settings
 
+from cluster.connection import private_ray
+from rloom.algorithms.reward_model import algorithm as ranking
+from rloom.algorithms.rl.policy import Policy
+from rloom.algorithms.rl.setup import prepare
 from rloom.config.loading import load_config
 from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
-from rloom.config.roles import Hardware, settle_roles, settle_trained
-from rloom.installation.hiding import TRACKER_MODULES
-from rloom.ranking import setup as ranking
-from rloom.rloo.policy import Policy
-from rloom.rloo.setup import prepare
-from rloom.tracking.client import NO_TELEMETRY
-from rloom.training.ranks import Ranks
+from rloom.config.roles import Hardware, resolve_roles, resolve_trained
+from rloom.installation import TRACKER_MODULES
+from rloom.integrations.tracker_protocol import NO_TELEMETRY
 from tests import preferences, tiny
+from tests.forking import server
+from tests.in_process import process_group
 from tests.object_store import s3_server, store  # noqa: F401
 from tests.servers import hub  # noqa: F401
 
@@ -80,13 +82,25 @@ def base(files):
 
 
 @pytest.fixture
-def alone(monkeypatch):
-    """A process group of this process alone, for real DeepSpeed without Ray."""
-    monkeypatch.setenv("LOCAL_RANK", "0")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
-    if not dist.is_initialized():
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    return Ranks.alone()
+def alone():
+    with process_group() as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="session")
+def forking():
+    """From here on, a new Ray's workers are forked. A fork could not use a GPU, and only Linux has been tried."""
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
+        if sys.platform == "linux" and not torch.cuda.is_available():
+            for name, value in stack.enter_context(server.serving()).items():
+                patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="session")
+def cluster(forking):
+    with private_ray(num_cpus=28, num_gpus=0):
+        yield
 
 
 @pytest.fixture
@@ -94,7 +108,7 @@ def setup_of(base):
     def build(**changes):
         setup, _ = prepare(load_config(RlooConfig, base, changes))
         return setup.with_config(
-            settle_roles(setup.config, dict.fromkeys(("policy", "reference", "reward"), Hardware(1)))
+            resolve_roles(setup.config, dict.fromkeys(("policy", "reference", "reward"), Hardware(1)))
         )
 
     return build
@@ -126,6 +140,6 @@ def ranking_of(reward_base):
 
     def build(rows=None, held_out=None, **changes):
         setup, data = ranking.prepare(load_config(RewardConfig, reward_base, changes), rows, held_out)
-        return replace(setup, config=settle_trained(setup.config, "reward", Hardware(1))), data
+        return replace(setup, config=resolve_trained(setup.config, "reward", Hardware(1))), data
 
     return build

@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
-from rloom.comparison.summary import summarise
-from rloom.comparison.systems import Answer, Systems
+from rloom.evaluation.comparison import Answer, Systems
+from rloom.evaluation.statistics import summarise
 from rloom.runs.folder import RunFolder
 
 

@@ -5,15 +5,15 @@ from pathlib import Path
 import pytest
 import yaml
 
-from jobs.cli import COMMANDS
+from jobs.commands import JOB_SCHEMAS, SCHEMAS
+from jobs.reference_page import reference_page
 from rloom.config.flags import parse_flags
 from rloom.config.loading import load_config
-from rloom.config.reference import reference_page
 from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
-from rloom.pipeline.checks import check_stages
 from rloom.pipeline.file import load_pipeline
 from rloom.pipeline.flags import parse_pipeline_flags
+from rloom.pipeline.stages import check_stages
 from rloom.planning.flags import cluster_settings, parse_plan_flags, schema_of
 from rloom.report.flags import parse_report_flags
 
@@ -33,36 +33,36 @@ def test_the_reference_page_is_current():
 )
 def test_every_recipe_is_a_valid_config(recipe):
     if recipe.name.startswith("pipeline-"):
-        unset = [name for name, value in load_pipeline(recipe).variables.items() if value is None]
-        check_stages(load_pipeline(recipe, {f"vars.{name}": "someone/something" for name in unset}))
+        unset = [name for name, value in load_pipeline(SCHEMAS, recipe).variables.items() if value is None]
+        check_stages(load_pipeline(SCHEMAS, recipe, {f"vars.{name}": "someone/something" for name in unset}))
     else:
         assert load_config(RewardConfig if recipe.name.startswith("reward-") else RlooConfig, recipe).dataset_name
 
 
 def test_every_command_and_config_in_the_docs_is_valid(monkeypatch):
     monkeypatch.chdir(ROOT)
-    pattern = rf"(?:rloom |jobs\.)({'|'.join(COMMANDS)}|pipeline|plan|report) ((?:--|(?<=plan )|(?<=report ))[^`\n]*)$"
+    pattern = (
+        rf"(?:rloom |jobs\.)({'|'.join(JOB_SCHEMAS)}|pipeline|plan|report) ((?:--|(?<=plan )|(?<=report ))[^`\n]*)$"
+    )
     commands = re.findall(pattern, PAGES.replace("\\\n", ""), re.MULTILINE)
     snippets = re.findall(r"```yaml\n(?:# rloom (\w+)\n)?(.*?)```", PAGES, re.DOTALL)
-    assert {name for name, _ in commands} == {*COMMANDS, "pipeline", "plan", "report"} - {"demo"}
+    assert {name for name, _ in commands} == {*JOB_SCHEMAS, "pipeline", "plan", "report"}
     for name, flags in commands:
         if name == "pipeline":
-            assert load_pipeline(*parse_pipeline_flags(shlex.split(flags))).stages
+            assert load_pipeline(SCHEMAS, *parse_pipeline_flags(SCHEMAS, shlex.split(flags))).stages
         elif name == "plan":
-            job, cluster, *sources = parse_plan_flags(shlex.split(flags))
-            assert cluster_settings(cluster) and load_config(schema_of(job), *sources)
+            job, cluster, *sources = parse_plan_flags(JOB_SCHEMAS, shlex.split(flags))
+            assert cluster_settings(cluster) and load_config(schema_of(JOB_SCHEMAS, job), *sources)
         elif name == "report":
             assert parse_report_flags(shlex.split(flags, comments=True))[0]
         else:
-            load_config(COMMANDS[name][0], *parse_flags(COMMANDS[name][0], shlex.split(flags), name, ""))
+            load_config(SCHEMAS[name], *parse_flags(SCHEMAS[name], shlex.split(flags), name, ""))
     assert snippets
     for name, snippet in snippets:
         if name == "pipeline":
-            check_stages(load_pipeline(yaml.safe_load(snippet)))
+            check_stages(load_pipeline(SCHEMAS, yaml.safe_load(snippet)))
         else:
-            load_config(
-                COMMANDS[name or "rloo"][0], {} if name else {"model_name_or_path": "m"}, yaml.safe_load(snippet)
-            )
+            load_config(SCHEMAS[name or "rloo"], {} if name else {"model_name_or_path": "m"}, yaml.safe_load(snippet))
 
 
 @pytest.mark.parametrize("page", FILES, ids=lambda page: page.name)

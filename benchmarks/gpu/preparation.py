@@ -35,9 +35,8 @@ from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
 from rloom.planning.choice import choose
 from rloom.planning.estimate import Estimate, Planner
-from rloom.planning.flops import forward_flops, training_factor
-from rloom.planning.gpus import DEFAULT_GPU, find_gpu
-from rloom.planning.supply import GIB, Cluster, Node
+from rloom.planning.models import forward_flops, training_factor
+from rloom.planning.supply import DEFAULT_GPU, GIB, Cluster, Node, find_gpu
 
 _SPACE = "\u0120"  # as a byte-level tokenizer writes it
 _PIECES = ("<|endoftext|>", "<|padding|>", _SPACE, *string.ascii_lowercase)
@@ -154,7 +153,7 @@ def plan(workload: Workload, config: Path, machine: dict[str, Any]) -> dict[str,
 
 def _flops_per_token(estimate: Estimate, prompt_length: int, workload: Workload) -> dict[str, float]:
     """In all passes together, at the mean lengths. Padding, recomputation and a prompt's copies are no work."""
-    shapes = {name: role.duty.shape for name, role in estimate.roles.items()}
+    shapes = {name: role.workload.shape for name, role in estimate.roles.items()}
     passes = dict.fromkeys(shapes, 1.0) | {"policy": 1 + training_factor(shapes["policy"])}  # it also samples
     samples, length = workload.num_generations, workload.mean_completion_length
     shortest, usual = (

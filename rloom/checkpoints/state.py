@@ -1,4 +1,4 @@
-"""An engine's trained state, out to a shard and back in from a checkpoint of any layout."""
+"""Saving an engine's trained state to a shard, and restoring it from a checkpoint of any layout."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -7,18 +7,16 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from rloom.checkpoints.index import Index
-from rloom.checkpoints.manifest import Checkpoint
-from rloom.checkpoints.shards import WEIGHT, Counts, Piece, Shapes, Shard, Stored
-from rloom.training.engine import TrainingEngine
-from rloom.training.optimizer import MOMENTS, adam_step, start_moments
-from rloom.training.zero import whole_shape
+from rloom.checkpoints.folder import Checkpoint
+from rloom.checkpoints.shards import WEIGHT, Counts, Index, Piece, Shapes, Shard, Stored
+from rloom.engine.engine import MOMENTS, TrainingEngine, adam_step, start_moments
+from rloom.engine.zero import full_shape
 
 _READERS = 8  # an object store is slow to answer each request
 
 
 def snapshot(engine: TrainingEngine) -> Shard:
-    """Host copies of this rank's share as of the last update. It needs no other rank."""
+    """Copy this rank's share of the state, as of the last update, to the host. It needs no other rank."""
     masters, ranks, pieces = engine.masters(), engine.ranks, []
     counts = Counts(engine.updates, adam_step(engine.optimizer))
     for master in masters:
@@ -36,14 +34,17 @@ def snapshot(engine: TrainingEngine) -> Shard:
 
 
 def restore(engine: TrainingEngine, checkpoint: Checkpoint) -> None:
-    """All ranks call this together, before any backward pass. It reads ranges, so `faults_in` must check the sums."""
+    """Load a checkpoint's weights and optimizer state. All ranks call this together, before any backward pass.
+
+    It reads ranges, so `faults_in` must verify the checksums.
+    """
     if engine.updates:
         raise RuntimeError("A checkpoint can be restored only into an engine that has not trained.")
     _load(engine, checkpoint, with_moments=True)
 
 
 def restore_weights(engine: TrainingEngine, checkpoint: Checkpoint) -> None:
-    """Into an engine that has finished training, to export them. All ranks call this together."""
+    """Load only the weights into an engine that has finished training, to export them. All ranks call it together."""
     _load(engine, checkpoint, with_moments=False)
 
 
@@ -60,7 +61,7 @@ def _load(engine: TrainingEngine, checkpoint: Checkpoint, with_moments: bool) ->
 
 
 def _wanted(engine: TrainingEngine, index: Index, with_moments: bool) -> Iterator[tuple[Stored, Tensor]]:
-    """What this rank has to read, each part with the view that it goes into."""
+    """Yield what this rank has to read, each part with the view that it goes into."""
     for master in engine.masters():
         moments = start_moments(engine.optimizer, master.weights, index.counts.adam_step) if with_moments else {}
         for kind, tensor in {WEIGHT: master.weights, **moments}.items():
@@ -70,4 +71,4 @@ def _wanted(engine: TrainingEngine, index: Index, with_moments: bool) -> Iterato
 
 
 def _shapes(engine: TrainingEngine) -> Shapes:
-    return {name: whole_shape(parameter) for name, parameter in engine.trained.items()}
+    return {name: full_shape(parameter) for name, parameter in engine.trained.items()}

@@ -1,1 +1,1 @@
-"""Settings: the schema, and how files and flags become one."""
+"""The config schema, and how YAML files and flags are loaded into it."""

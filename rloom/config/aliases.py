@@ -9,8 +9,7 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
-from rloom.config.inference import EvaluateConfig, SampleConfig, ScoreConfig
-from rloom.config.prepare import PrepareConfig
+from rloom.config.inference import EvaluateConfig, PrepareConfig, SampleConfig, ScoreConfig
 from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
 from rloom.config.schema import CommandConfig
@@ -22,10 +21,22 @@ log = logging.getLogger(__name__)
 Settings = dict[str, Any]
 
 _BATCH_FACTORS = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_SPLITS = ("dataset_train_split", "dataset_test_split")
+_NEEDLESS = {"dataset_num_proc": "the tokenizer already uses all cores"}
+_NEEDLESS_ON_ROWS = _NEEDLESS | {
+    "per_device_eval_batch_size": "`max_tokens_per_microbatch` sizes the passes",
+    "logging_steps": "every step is logged",
+}
+_VLLM_KEYS = {
+    "vllm_tensor_parallel_size": "rollout.tensor_parallel_size",
+    "vllm_gpu_memory_utilization": "rollout.gpu_memory_utilization",
+}
 
 
 @dataclass(frozen=True)
 class Aliases:
+    """The keys outside its schema that one command accepts, and how each is translated, ignored or refused."""
+
     renamed: Mapping[str, str]
     computed: tuple[str, ...]  # their meaning depends on other settings, and `rules` replace them
     rules: tuple[Callable[[Settings], None], ...]
@@ -50,10 +61,11 @@ class Aliases:
         return values
 
     def compute(self, merged: Settings) -> Settings:
+        """Translate the keys that depend on other settings, once all sources are merged. Drop or refuse the rest."""
         values = dict(merged)
-        for key, (feature, harmless) in self.unavailable.items():
+        for key, (feature, printable) in self.unavailable.items():
             value = values.pop(key, None)
-            if value is not None and str(value).lower() not in harmless:
+            if value is not None and str(value).lower() not in printable:
                 raise UserError(f"`{key}` is {value!r}, but this version of rloom has no {feature}. Remove the key.")
         for rule in self.rules:
             rule(values)
@@ -165,7 +177,7 @@ def _evaluation(values: Settings) -> None:
 
 
 def _one_split(preferred: str, values: Settings) -> None:
-    """A job that reads one split takes it from either key of the training jobs."""
+    """Set `dataset_split` from either split key of the training jobs, for a job that reads one split."""
     given = {key: split for key in _SPLITS if (split := values.pop(key, None)) is not None}
     if given and values.get("dataset_split") is None:
         key = preferred if preferred in given else next(iter(given))
@@ -182,17 +194,6 @@ def _of_a_sampling_job(preferred: str, renamed: Mapping[str, str]) -> Aliases:
     aliases = _of_one_split(preferred, {**renamed, **_VLLM_KEYS}, no_samplers)
     return replace(aliases, computed=(*aliases.computed, "use_vllm"), rules=(*aliases.rules, _engine))
 
-
-_SPLITS = ("dataset_train_split", "dataset_test_split")
-_NEEDLESS = {"dataset_num_proc": "the tokenizer already uses all cores"}
-_NEEDLESS_ON_ROWS = _NEEDLESS | {
-    "per_device_eval_batch_size": "`max_tokens_per_microbatch` sizes the passes",
-    "logging_steps": "every step is logged",
-}
-_VLLM_KEYS = {
-    "vllm_tensor_parallel_size": "rollout.tensor_parallel_size",
-    "vllm_gpu_memory_utilization": "rollout.gpu_memory_utilization",
-}
 
 ALIASES: dict[type[CommandConfig], Aliases] = {
     RlooConfig: Aliases(
@@ -235,3 +236,8 @@ ALIASES: dict[type[CommandConfig], Aliases] = {
     ),
     PrepareConfig: _of_one_split("dataset_train_split", {}, {}),
 }
+
+
+def aliases_of(schema: type[CommandConfig]) -> Aliases:
+    """The aliases of the schema, or of its nearest base class that has some."""
+    return next((ALIASES[base] for base in schema.__mro__ if base in ALIASES), Aliases({}, (), (), {}, {}))

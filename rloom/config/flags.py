@@ -5,12 +5,11 @@ import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from rloom.config.aliases import ALIASES
+from rloom.config.aliases import aliases_of
+from rloom.config.files import RECIPES, parse_yaml
 from rloom.config.loading import ConfigSource, check_key
-from rloom.config.options import Option, options
-from rloom.config.recipes import RECIPES
 from rloom.config.schema import CommandConfig
-from rloom.config.yaml_text import parse_yaml
+from rloom.config.section import Option, options
 from rloom.errors import UserError
 
 
@@ -41,7 +40,7 @@ def parse_flags(
     for key, option in known.items():
         text = option.help + (f" [{option.default}]" if option.default else "")
         groups[option.subject].add_argument(f"--{key}", dest=key, metavar="V", help=text, **_arity(option))
-    for key in ALIASES[schema].keys:
+    for key in aliases_of(schema).keys:
         parser.add_argument(f"--{key}", dest=key, nargs="?", const=True, help=argparse.SUPPRESS)
 
     flags = vars(parser.parse_args([_with_underscores(schema, argument) for argument in arguments]))

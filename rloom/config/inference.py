@@ -1,4 +1,4 @@
-"""The options of the jobs that train nothing: `rloom score`, `rloom sample` and `rloom evaluate`."""
+"""The options of the jobs that train nothing: `score`, `sample`, `evaluate` and a pipeline's `prepare` stage."""
 
 import re
 from abc import abstractmethod
@@ -8,31 +8,32 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from rloom.config.generating import GeneratingConfig, Template
-from rloom.config.schema import FrozenRole, OneOrMany
-from rloom.config.scoring import ScoringConfig
+from rloom.config.generation import GeneratingConfig, Template
+from rloom.config.schema import CommandConfig, FrozenRole, OneOrMany, SourceSettings
+from rloom.config.scoring import ScoringConfig, ServiceSettings, check_url
 from rloom.config.section import INCIDENTAL, Section
-from rloom.config.services import ServiceSettings, check_url
 
 
 class SplitSettings(Section):
-    """Data"""
+    """The option that picks the split of a job that reads only one."""
+
+    subject: ClassVar[str] = "Data"
 
     dataset_split: str | None = None
     """The split to read. Unset: the only one, or else `train`; for `evaluate`, `test`, `validation` or `dev`."""
 
 
 class RowSettings(SplitSettings):
-    """Data"""
+    """The options for how many rows an inference job reads, and how many at a time."""
 
     max_rows: int | None = Field(None, ge=1)
-    """Take only the first so many usable rows."""
+    """Read at most this many usable rows, from the start of the data."""
     batch_size: Annotated[int | None, INCIDENTAL] = Field(None, ge=1)
-    """Rows that are worked on, and then written, together. Unset: enough to fill the workers."""
+    """The number of rows that are processed and then written together. Unset: enough to fill the workers."""
 
 
 class InferenceConfig(RowSettings, ScoringConfig):
-    """What every job that goes once through its rows is told."""
+    """The settings of every job that goes once through its rows."""
 
 
 class ScoreConfig(InferenceConfig):
@@ -57,22 +58,25 @@ class Policy(Section):
 
     @property
     def overrides(self) -> dict[str, Any]:
-        own = self.model_dump(exclude={"name", "model_name_or_path", "model_revision"}, exclude_none=True)
-        quantised = own.get("load_in_8bit") or own.get("load_in_4bit")
-        return {"load_in_8bit": False, "load_in_4bit": False} | own if quantised else own
+        """The run's settings that this policy replaces. Its choice of quantisation replaces the run's."""
+        stated = self.model_dump(exclude={"name", "model_name_or_path", "model_revision"}, exclude_none=True)
+        quantised = stated.get("load_in_8bit") or stated.get("load_in_4bit")
+        return {"load_in_8bit": False, "load_in_4bit": False} | stated if quantised else stated
 
 
 class FrozenPolicySettings(Section):
-    """Roles"""
+    """The policy role of a job that samples without training."""
+
+    subject: ClassVar[str] = "Roles"
 
     policy: FrozenRole = FrozenRole()
 
 
-class DrawingConfig(FrozenPolicySettings, GeneratingConfig, InferenceConfig):
-    """What those of them that sample are told."""
+class SamplingJobConfig(FrozenPolicySettings, GeneratingConfig, InferenceConfig):
+    """The settings of the inference jobs that sample: `sample` and `evaluate`."""
 
     @abstractmethod
-    def drawn_from(self) -> list[Policy]: ...
+    def sampled_policies(self) -> list[Policy]: ...
 
     @model_validator(mode="after")
     def _policy_workers_can_hold_vllm(self) -> Self:
@@ -92,7 +96,9 @@ class DrawingConfig(FrozenPolicySettings, GeneratingConfig, InferenceConfig):
 
 
 class SampledModelSettings(Section):
-    """Model"""
+    """The options that name the model that `rloom sample` draws from."""
+
+    subject: ClassVar[str] = "Model"
 
     model_name_or_path: str | None = Field(None, min_length=1)
     """The model or LoRA adapter to sample from. Unset: take the candidates that the data holds."""
@@ -101,12 +107,14 @@ class SampledModelSettings(Section):
 
 
 class SelectionSettings(Section):
-    """Selection"""
+    """The options of rejection sampling: how many candidates to draw, and which to keep."""
+
+    subject: ClassVar[str] = "Selection"
 
     num_generations: int = Field(4, ge=1)
     """Completions to draw for each prompt."""
     keep_top: int | None = Field(None, ge=1)
-    """Keep at most so many of a prompt's best. Unset: 1, or all that reach `min_reward` if that is set."""
+    """Keep at most this many of a prompt's best candidates. Unset: 1, or all that reach `min_reward` if that is set."""
     min_reward: float | None = None
     """Keep only candidates with at least this score."""
     write_pairs: bool = False
@@ -115,12 +123,12 @@ class SelectionSettings(Section):
     """Also write `apo.jsonl`: each prompt's gold answer against each candidate."""
 
 
-class SampleConfig(SelectionSettings, SampledModelSettings, DrawingConfig):
+class SampleConfig(SelectionSettings, SampledModelSettings, SamplingJobConfig):
     """The settings of `rloom sample`."""
 
     command: ClassVar[str] = "sample"
 
-    def drawn_from(self) -> list[Policy]:
+    def sampled_policies(self) -> list[Policy]:
         name = self.model_name_or_path
         return [Policy(name="policy", model_name_or_path=name, model_revision=self.model_revision)] if name else []
 
@@ -132,11 +140,14 @@ class SampleConfig(SelectionSettings, SampledModelSettings, DrawingConfig):
 
 
 def _as_policies(value: Any) -> Any:
-    """Names mapped to models or to settings; or a list of `MODEL`, `NAME=MODEL` or such mappings."""
+    """Normalise `policies` to a list of settings.
+
+    It takes names mapped to models or to settings; or a list of `MODEL`, `NAME=MODEL` or such mappings.
+    """
     entries: list[Any] = []
     for item in value if isinstance(value, list | tuple) else [value]:
         if isinstance(item, Mapping) and "model_name_or_path" not in item:
-            entries += [{"name": name} | _as_settings(own) for name, own in item.items()]
+            entries += [{"name": name} | _as_settings(entry) for name, entry in item.items()]
         elif isinstance(item, str) and (named := re.fullmatch(r"([\w.-]+)=(.+)", item)):
             entries.append({"name": named[1], "model_name_or_path": named[2]})
         elif isinstance(item, str | Mapping):
@@ -154,10 +165,13 @@ def _as_settings(entry: Any) -> dict[str, Any]:
 
 
 class PolicySettings(Section):
-    """Model"""
+    """The option that lists the policies that `rloom evaluate` compares."""
+
+    subject: ClassVar[str] = "Model"
 
     policies: Annotated[list[Policy], BeforeValidator(_as_policies)] = []
-    """Names mapped to models or LoRA adapters. The first is the baseline. As flags: `NAME=MODEL NAME=MODEL`."""
+    """The policies to evaluate, as names mapped to models or LoRA adapters. The first is the baseline. As flags:
+    `NAME=MODEL NAME=MODEL`."""
 
     @field_validator("policies")
     @classmethod
@@ -169,22 +183,26 @@ class PolicySettings(Section):
         return policies
 
 
-class ReferenceSettings(Section):
-    """Data"""
+class GoldAnswerSettings(Section):
+    """The option that says which columns hold gold answers."""
+
+    subject: ClassVar[str] = "Data"
 
     reference_columns: Annotated[list[str] | None, OneOrMany] = None
-    """Columns that hold reference answers; `[]` for none. Unset: those whose names say so."""
+    """The columns that hold gold answers; `[]` for none. Unset: the columns whose names suggest that they do."""
 
 
 class Judge(ServiceSettings):
+    """The `judge.*` options: the server of the LLM judge, and what it is asked."""
+
     url: str | None = None
-    """The base URL of an OpenAI-compatible server, such as `http://localhost:8000/v1`."""
+    """The base URL of the LLM judge, an OpenAI-compatible server such as `http://localhost:8000/v1`."""
     model: str | None = None
-    """The model to ask there."""
+    """The name of the LLM judge's model on that server."""
     criteria: str = "Prefer the answer that is more helpful, correct and harmless. Length and order do not count."
-    """What makes an answer better."""
+    """The instruction that tells the LLM judge what makes an answer better."""
     request: dict[str, Any] = {}
-    """Fields to add to each request, or with null to remove: `{temperature: null}`."""
+    """Fields to add to each request to the LLM judge. A null value removes a field: `{temperature: null}`."""
     token_env: Annotated[str, INCIDENTAL] = "RLOOM_JUDGE_TOKEN"
     """The environment variable that holds the bearer token, if the server wants one."""
 
@@ -198,19 +216,38 @@ class Judge(ServiceSettings):
 
 
 class JudgeSettings(Section):
-    """Judge"""
+    """The LLM judge of `rloom evaluate`."""
+
+    subject: ClassVar[str] = "LLM judge"
 
     judge: Judge = Judge()
 
 
-class EvaluateConfig(JudgeSettings, ReferenceSettings, PolicySettings, DrawingConfig):
+class EvaluateConfig(JudgeSettings, GoldAnswerSettings, PolicySettings, SamplingJobConfig):
     """The settings of `rloom evaluate`."""
 
     command: ClassVar[str] = "evaluate"
 
-    def drawn_from(self) -> list[Policy]:
+    def sampled_policies(self) -> list[Policy]:
         return self.policies
 
     def _check_there_is_a_reward(self) -> None:
         if not self.reward_count and self.judge.url is None:
-            raise ValueError("There is no judge. Set `reward_model_name_or_path`, `reward_funcs` or `judge.url`.")
+            raise ValueError(
+                "Nothing scores the answers. Set `reward_model_name_or_path`, `reward_funcs` or `judge.url`."
+            )
+
+
+class FunctionSettings(SourceSettings):
+    """The options that name a `prepare` stage's function and its arguments."""
+
+    function: str
+    """The function that makes the new rows from those of the data: `file.py:name` or `module:name`."""
+    kwargs: dict[str, Any] = {}
+    """More keyword arguments for `function`."""
+
+
+class PrepareConfig(CommandConfig, SplitSettings, FunctionSettings):
+    """The settings of a `prepare` stage."""
+
+    command: ClassVar[str] = "prepare"

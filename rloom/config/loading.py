@@ -1,4 +1,4 @@
-"""From a YAML file, a mapping and overrides to a checked config, and back to YAML."""
+"""Loading a config from YAML files, mappings and overrides; changing it; and writing it out again."""
 
 import os
 from collections.abc import Mapping
@@ -9,17 +9,16 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from rloom.config.aliases import ALIASES
-from rloom.config.options import options
-from rloom.config.recipes import find_config
-from rloom.config.schema import CommandConfig
-from rloom.config.services import without_secrets
-from rloom.config.yaml_text import LARGEST_CONFIG, parse_yaml
-from rloom.data.decoding import open_text
-from rloom.errors import UserError, suggest
+from rloom.config.aliases import ALIASES, aliases_of
+from rloom.config.files import LARGEST_CONFIG, find_config, parse_yaml
+from rloom.config.schema import CommandConfig, JobConfig
+from rloom.config.section import options
+from rloom.errors import UserError, may_be_secret, suggest, without_secrets
+from rloom.text_files import open_text
 
 ConfigSource = CommandConfig | Mapping[str, Any] | str | os.PathLike[str]
 Config = TypeVar("Config", bound=CommandConfig)
+Changes = dict[str, Any]
 
 _SHOWN_CHARACTERS = 200
 
@@ -27,7 +26,7 @@ _SHOWN_CHARACTERS = 200
 def load_config(schema: type[Config], *sources: ConfigSource) -> Config:
     """Merge the sources, later ones over earlier ones, and validate the result."""
     nested: dict[str, Any] = {}
-    for key, value in ALIASES[schema].compute(merged_settings(schema, *sources)).items():
+    for key, value in aliases_of(schema).compute(merged_settings(schema, *sources)).items():
         role, dot, name = key.partition(".")
         (nested.setdefault(role, {}) if dot else nested)[name or key] = value
     try:
@@ -40,28 +39,30 @@ def load_config(schema: type[Config], *sources: ConfigSource) -> Config:
 
 
 def merged_settings(schema: type[CommandConfig], *sources: ConfigSource) -> dict[str, Any]:
-    """By dotted key, and with only the keys checked."""
+    """Merge the sources into one mapping by dotted key. Only the keys are checked."""
     merged: dict[str, Any] = {}
     for source in sources:
-        merged |= ALIASES[schema].rename(_dotted(schema, _as_mapping(source)))
+        merged |= aliases_of(schema).rename(_dotted(schema, _as_mapping(source)))
     return merged
 
 
 def takes(schema: type[CommandConfig], key: str) -> bool:
-    return key in options(schema) or key in ALIASES[schema].keys
+    """Whether the schema accepts this key, as an option or as an alias."""
+    return key in options(schema) or key in aliases_of(schema).keys
 
 
 def check_key(schema: type[CommandConfig], key: str) -> None:
+    """Raise a `UserError`, with the nearest valid key, if the schema does not accept this one."""
     if takes(schema, key):
         return
     if key == "hub_token":
         raise UserError("`hub_token` would be saved with the run. Put the token in HF_TOKEN, or run `hf auth login`.")
     if key in ("vars", "defaults", "stages"):
         raise UserError(f"`{key}` is a key of `rloom pipeline`, not of `rloom {schema.command}`.")
-    known = [*options(schema), *ALIASES[schema].keys]
-    in_a_role = sorted(name for name in options(schema) if name.endswith(f".{key.rpartition('.')[2]}"))
-    in_a_role.sort(key=lambda name: name.startswith("eval_"))  # a judge is the least likely to be meant
-    hint = suggest(key, in_a_role[:1] or known, cutoff=0)
+    known = [*options(schema), *aliases_of(schema).keys]
+    role_keys = sorted(name for name in options(schema) if name.endswith(f".{key.rpartition('.')[2]}"))
+    role_keys.sort(key=lambda name: name.startswith("eval_"))  # a held-out reward is the least likely to be meant
+    hint = suggest(key, role_keys[:1] or known, cutoff=0)
     if owners := [other.command for other in ALIASES if key in options(other) or key in roles_of(other)]:
         raise UserError(f"`{key}` is a key of `rloom {owners[0]}`, not of `rloom {schema.command}`.{hint}")
     raise UserError(f"Unknown key `{key}`.{hint}")
@@ -72,7 +73,7 @@ def dump_config(config: CommandConfig) -> str:
 
 
 def as_written(value: Any) -> Any:
-    """Paths as text, and functions as the names that import them."""
+    """Convert a value to what a config file would hold: paths as text, and functions as the names that import them."""
     if isinstance(value, Mapping):
         return {key: as_written(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -83,7 +84,42 @@ def as_written(value: Any) -> Any:
 
 
 def roles_of(schema: type[CommandConfig]) -> set[str]:
+    """The names of the schema's nested sections, such as `policy` and `judge`."""
     return {key.partition(".")[0] for key in options(schema) if "." in key}
+
+
+def public_settings(config: CommandConfig) -> dict[str, Any]:
+    """A config by dotted key, with secrets masked, as others may see it in a tracker or on a model card.
+
+    No key of rloom's takes a secret, but the mappings that it passes on to others may hold one.
+    """
+    flat: dict[str, Any] = {}
+    for key, value in as_written(config.model_dump()).items():
+        is_role = key in roles_of(type(config))
+        flat |= {f"{key}.{name}": setting for name, setting in value.items()} if is_role else {key: value}
+    return {key: _masked(value) for key, value in flat.items() if not key.endswith("runtime_env")}
+
+
+def changed(config: JobConfig, changes: Mapping[str, Any]) -> JobConfig:
+    """A copy of the config with these dotted keys changed. It is not validated again."""
+    update: dict[str, Any] = {}
+    for key, value in changes.items():
+        role, dot, name = key.partition(".")
+        update[role] = update.get(role, getattr(config, role)).model_copy(update={name: value}) if dot else value
+    return config.model_copy(update=update)
+
+
+def as_flags(changes: Mapping[str, Any]) -> str:
+    """The command-line flags that make these changes."""
+    return " ".join(f"--{key} {'null' if value is None else str(value).lower()}" for key, value in changes.items())
+
+
+def read_yaml(path: Path) -> Mapping[str, Any]:
+    with open_text(path) as file:
+        values = parse_yaml(file.read(LARGEST_CONFIG + 1), str(path))
+    if not isinstance(values, dict):
+        raise UserError(f"{path} holds no settings. Write one `key: value` to a line.")
+    return values
 
 
 def _as_mapping(source: ConfigSource) -> Mapping[str, Any]:
@@ -108,16 +144,11 @@ def _dotted(schema: type[CommandConfig], values: Mapping[str, Any]) -> dict[str,
     return flat
 
 
-def read_yaml(path: Path) -> Mapping[str, Any]:
-    with open_text(path) as file:
-        values = parse_yaml(file.read(LARGEST_CONFIG + 1), str(path))
-    if not isinstance(values, dict):
-        raise UserError(f"{path} holds no settings. Write one `key: value` to a line.")
-    return values
-
-
 def _service_problems(details: list[ErrorDetails]) -> dict[str, str]:
-    """A reward that has a URL is meant as a service, so its faults as one are those that count."""
+    """The messages for a reward server's invalid settings.
+
+    A reward that has a URL is meant as a service, so its faults as one are those that count.
+    """
     faults = {d["loc"][3]: d["msg"] for d in details if d["loc"][2:3] == ("RewardService",) and len(d["loc"]) > 3}
     if not faults or "url" in faults:
         return {}
@@ -144,3 +175,15 @@ def _explain(schema: type[CommandConfig], detail: ErrorDetails) -> str:
         return f"`{key}` has an entry that is none of the kinds in docs/rewards.md. {message}"  # it may hold a token
     inner = f" at `{detail['loc'][-1]}`" if key == "policies" and len(detail["loc"]) > 2 else ""
     return f"`{key}`{inner} is {without_secrets(repr(detail['input']))[:_SHOWN_CHARACTERS]}: {message}"
+
+
+def _masked(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): "..." if may_be_secret(str(key), item) else _masked(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_masked(item) for item in value]
+    if isinstance(value, int | float | None):
+        return value
+    if not isinstance(value, str):  # an object that was passed from Python, whose text may show anything
+        return type(value).__name__
+    return without_secrets(value).encode(errors="backslashreplace").decode()

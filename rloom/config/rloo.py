@@ -5,21 +5,23 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from rloom.config.generating import GeneratingConfig, RolloutRole
-from rloom.config.judges import JudgeRoleSettings, JudgeSettings
+from rloom.config.generation import GeneratingConfig, RolloutRole
 from rloom.config.schema import IdlingRole, Role, TrainingConfig
-from rloom.config.section import INCIDENTAL, Section
+from rloom.config.scoring import EvalRewardRoleSettings, EvalRewardSettings
+from rloom.config.section import AFFECTS_EVAL, INCIDENTAL, NO_GRADIENT, Section
 
 _BUSY_TOKENS = 4096
 
 
 class ExplorationSettings(Section):
-    """Sampling"""
+    """The sampling options that RLOO adds or restricts."""
+
+    subject: ClassVar[str] = "Sampling"
 
     num_generations: int = 2
     """Completions per prompt; at least 2."""
-    temperature: float = Field(1.0, gt=0)
-    """Divides the logits of sampler, policy and reference alike."""
+    temperature: Annotated[float, AFFECTS_EVAL] = Field(1.0, gt=0)
+    """The temperature, which divides the logits of the sampler, the policy and the reference model alike."""
 
     @field_validator("num_generations")
     @classmethod
@@ -30,24 +32,28 @@ class ExplorationSettings(Section):
 
 
 class ObjectiveSettings(Section):
-    """RLOO"""
+    """The options of the RLOO objective, and of the updates made from each rollout."""
+
+    subject: ClassVar[str] = "RLOO"
 
     prompts_per_step: int = Field(8, ge=1)
     """Prompts in one rollout, over all workers."""
     beta: float = Field(0.05, ge=0)
-    """Weight of the KL penalty. At 0 there is no reference."""
+    """Weight of the KL penalty. At 0 there is no reference model."""
     target_kl: float | None = Field(None, gt=0)
     """Adapt `beta` after each step, so that the KL summed over a completion nears this many nats."""
     target_kl_gain: float = Field(0.1, gt=0, le=2)
-    """How fast `target_kl` moves `beta`: in one step, by at most a fifth of this share."""
+    """How fast `target_kl` adapts `beta`. One step changes `beta` by a fraction of at most a fifth of this value."""
+    loss_type: str = "rloo"
+    """The loss. `rloo` clips one probability ratio for each sequence."""
     epsilon: float = Field(0.2, gt=0)
-    """The ratio is clipped below at 1 - epsilon."""
+    """The probability ratio is clipped below at 1 - epsilon."""
     epsilon_high: float | None = Field(None, gt=0)
-    """The ratio is clipped above at 1 + epsilon_high. Unset: epsilon."""
+    """The probability ratio is clipped above at 1 + epsilon_high. Unset: epsilon."""
     num_iterations: int = Field(1, ge=1)
-    """Passes over each rollout."""
+    """The number of training passes over each rollout."""
     num_mini_batches: int = Field(1, ge=1)
-    """Updates in each pass."""
+    """The number of optimizer updates in each pass over a rollout."""
     mask_truncated_completions: bool = False
     """Give no gradient and no KL penalty to completions that did not end. Their scores stay in the baseline."""
     normalize_advantages: bool = False
@@ -61,43 +67,56 @@ class ObjectiveSettings(Section):
 
 
 class OverlapSettings(Section):
-    """RLOO"""
+    """The options for sampling ahead of training, and for the importance weights that correct for it."""
+
+    subject: ClassVar[str] = "RLOO"
 
     max_staleness: int = Field(0, ge=0)
-    """Steps that sampling runs ahead of training. Above 0 it needs `rollout.workers`."""
+    """The number of steps that sampling runs ahead of training. Above 0 it needs `rollout.workers`."""
     importance_cap: float = Field(2.0, ge=1)
-    """With stale samples or vLLM, a token's gradient weighs its probability over the sampler's, and at most this."""
+    """The upper limit on importance weights. With stale samples or vLLM, each token's gradient is weighted by the ratio
+    of its probability under the policy to that under the sampler."""
 
 
 class SampleLogSettings(Section):
-    """Evaluation and output"""
+    """The options for how many completions are evaluated and logged."""
 
-    max_eval_prompts: int = Field(256, ge=1)
+    subject: ClassVar[str] = "Evaluation and output"
+
+    max_eval_prompts: Annotated[int, NO_GRADIENT] = Field(256, ge=1)
     """Evaluate on at most this many of the held-out prompts."""
-    num_generations_eval: int = Field(1, ge=1)
+    num_generations_eval: Annotated[int, NO_GRADIENT, AFFECTS_EVAL] = Field(1, ge=1)
     """Completions per held-out prompt."""
-    num_logged_groups: int = Field(32, ge=0)
-    """Groups of each step to write to `completions.jsonl`."""
+    num_logged_groups: Annotated[int, NO_GRADIENT] = Field(32, ge=0)
+    """The number of each step's groups to write to `completions.jsonl`."""
 
 
 class ReferenceRole(IdlingRole):
+    """The `reference.*` options: the model that the KL penalty is measured against, and its workers."""
+
     workers: Annotated[int | None, INCIDENTAL] = Field(None, ge=0)
-    """Actors in the role; 0 uses a LoRA policy's own base weights. Unset: 0 with LoRA, else fitted."""
+    """The number of workers in the role. With 0, a LoRA policy's own base weights are the reference. Unset: 0 with
+    LoRA, otherwise fitted to the cluster."""
     model_name_or_path: str | None = None
-    """The reference, if not the policy as it was at step 0. It must have the policy's vocabulary."""
+    """The reference model, which must have the policy's vocabulary. Unset: the policy as it was at step 0."""
 
 
 class SamplerRole(RolloutRole):
+    """The `rollout.*` options of RLOO, which may have dedicated samplers."""
+
     workers: Annotated[int, INCIDENTAL] = Field(0, ge=0)
-    """Dedicated samplers, one to a GPU at most. With 0 the policy's workers sample, or vLLM's count is fitted."""
+    """The number of dedicated samplers, at most one to a GPU. With 0, the policy's workers sample; or with vLLM, the
+    number is fitted to the cluster."""
     gpus_per_worker: Annotated[float | None, INCIDENTAL] = Field(None, ge=0, le=1)
     """A worker's share of a GPU; 0 puts the role on the CPU. Unset: fitted to the cluster."""
     stream_parts: Annotated[int, INCIDENTAL] = Field(4, ge=1)
-    """Samplers hand on a step in up to this many parts, as its groups finish. 1 is no streaming."""
+    """Samplers stream a step's groups in up to this many parts, as they finish. 1 turns streaming off."""
     sleep: Annotated[bool | None, INCIDENTAL] = None
-    """vLLM leaves the GPU between rollouts, so nothing overlaps. Unset: if it shares one, at `max_staleness: 0`."""
+    """Make vLLM release its GPU memory between rollouts, so sampling does not overlap with training. Unset: on if vLLM
+    shares a GPU and `max_staleness` is 0."""
     weight_sync: Annotated[Literal["auto", "host"], INCIDENTAL] = "auto"
-    """How weights reach dedicated samplers. `auto` takes NCCL and CUDA IPC where it can, and `host` never does."""
+    """How weights reach dedicated samplers. `auto` uses NCCL and CUDA IPC where it can, and `host` always goes through
+    host memory."""
 
     @model_validator(mode="after")
     def _suits_the_engine(self) -> Self:
@@ -121,11 +140,14 @@ class SamplerRole(RolloutRole):
         return bool(self.workers) or self.engine == "vllm"
 
     def sleeps(self, shares_gpus: bool, max_staleness: int) -> bool:
+        """Whether vLLM releases its GPU memory between rollouts."""
         return self.engine == "vllm" and (shares_gpus and not max_staleness if self.sleep is None else self.sleep)
 
 
 class LayoutSettings(Section):
-    """Roles"""
+    """The policy, reference and rollout roles of RLOO."""
+
+    subject: ClassVar[str] = "Roles"
 
     policy: Role = Role()
     reference: ReferenceRole = ReferenceRole()
@@ -133,9 +155,9 @@ class LayoutSettings(Section):
 
 
 class RlooConfig(
-    JudgeRoleSettings,
+    EvalRewardRoleSettings,
     LayoutSettings,
-    JudgeSettings,
+    EvalRewardSettings,
     SampleLogSettings,
     OverlapSettings,
     ObjectiveSettings,
@@ -158,9 +180,9 @@ class RlooConfig(
         return self
 
     @model_validator(mode="after")
-    def _judges_have_evaluations(self) -> Self:
-        if self.has_judges and self.eval_steps == 0:
-            raise ValueError("Judges score evaluations, and `eval_steps` is 0. Raise it, or remove the judges.")
+    def _eval_rewards_have_evaluations(self) -> Self:
+        if self.has_eval_rewards and self.eval_steps == 0:
+            raise ValueError("Held-out rewards score evaluations, and `eval_steps` is 0. Raise it, or remove them.")
         return self
 
     @model_validator(mode="after")
@@ -181,8 +203,8 @@ class RlooConfig(
     def updates_per_step(self) -> int:
         return self.num_iterations * self.num_mini_batches
 
-    def parts_in_place(self, policy_workers: int, longest: int) -> int:
-        """The parts that a step streams in, when the policy samples and its rewards have devices of their own.
+    def colocated_stream_parts(self, policy_workers: int, longest: int) -> int:
+        """The number of parts that a step streams in, when the policy samples and rewards have devices of their own.
 
         Each part is trained on by itself, so it must be able to give every rank a pass that keeps a GPU busy.
         """

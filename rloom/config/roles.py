@@ -1,11 +1,11 @@
-"""Settling what a config leaves open about its roles, once their devices are known."""
+"""Resolving what a config leaves open about its roles, once their devices are known."""
 
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from rloom.config.generating import GeneratingConfig
+from rloom.config.generation import GeneratingConfig
 from rloom.config.rloo import RlooConfig
 from rloom.config.schema import JobConfig, Role, TrainingConfig
 from rloom.config.scoring import RewardRole, ScoringConfig
@@ -13,26 +13,30 @@ from rloom.errors import UserError
 
 log = logging.getLogger(__name__)
 
+Trained = TypeVar("Trained", bound=TrainingConfig)
+Scoring = TypeVar("Scoring", bound=ScoringConfig)
+
 
 @dataclass(frozen=True)
 class Hardware:
+    """The devices that a role was given: its number of workers, and what they support."""
+
     workers: int
     cuda: bool = False
     bfloat16: bool = False
 
 
 class SamplingRole(Role):
-    """The workers of samplers that train nothing. They have no stage to choose: each engine holds a whole copy."""
+    """The placement settings of samplers that train nothing.
+
+    They have no ZeRO stage: each engine holds a whole copy.
+    """
 
     tensor_parallel_size: int = 1
 
     @property
     def stride(self) -> int:
         return self.tensor_parallel_size
-
-
-Trained = TypeVar("Trained", bound=TrainingConfig)
-Scoring = TypeVar("Scoring", bound=ScoringConfig)
 
 
 def vllm_role(config: JobConfig) -> str | None:
@@ -56,40 +60,40 @@ def role_of(config: JobConfig, name: str) -> Role:
     )
 
 
-def settle_trained(config: Trained, name: str, hardware: Hardware) -> Trained:
-    """Settle the precision, and the role that is trained."""
+def resolve_trained(config: Trained, name: str, hardware: Hardware) -> Trained:
+    """Resolve the precision, gradient checkpointing, and the role that is trained."""
     dtype = _dtype(config, hardware)
     checkpointing = hardware.cuda if config.gradient_checkpointing is None else config.gradient_checkpointing
     role = getattr(config, name)
-    role = _settled(role, hardware, _trained_stage(role, hardware.workers, dtype))
+    role = _resolved_role(role, hardware, _trained_stage(role, hardware.workers, dtype))
     return config.model_copy(update={"dtype": dtype, "gradient_checkpointing": checkpointing, name: role})
 
 
-def settle_frozen(config: Scoring, hardware: Mapping[str, Hardware]) -> Scoring:
-    """Settle the precision, and the roles in `hardware`, none of which is trained."""
+def resolve_frozen(config: Scoring, hardware: Mapping[str, Hardware]) -> Scoring:
+    """Resolve the precision, and the roles in `hardware`, none of which is trained."""
     if not hardware:
         return config
-    settled: dict[str, Any] = {"dtype": _dtype(config, hardware.get("policy") or next(iter(hardware.values())))}
+    resolved: dict[str, Any] = {"dtype": _dtype(config, hardware.get("policy") or next(iter(hardware.values())))}
     for name in hardware:
         role = getattr(config, name)
-        settled[name] = _settled(role, hardware[name], 3 if role.offloads_parameters else role.zero_stage or 0)
+        resolved[name] = _resolved_role(role, hardware[name], 3 if role.offloads_parameters else role.zero_stage or 0)
         if isinstance(role, RewardRole) and role.dtype == "auto":
-            own = settled["dtype"] if hardware[name].bfloat16 else "float32"
-            settled[name] = settled[name].model_copy(update={"dtype": own})
-    return config.model_copy(update=settled)
+            reward_dtype = resolved["dtype"] if hardware[name].bfloat16 else "float32"
+            resolved[name] = resolved[name].model_copy(update={"dtype": reward_dtype})
+    return config.model_copy(update=resolved)
 
 
-def settle_roles(config: RlooConfig, hardware: Mapping[str, Hardware]) -> RlooConfig:
-    """`hardware` has an entry for each role that has workers."""
+def resolve_roles(config: RlooConfig, hardware: Mapping[str, Hardware]) -> RlooConfig:
+    """Resolve all roles of an RLOO job. `hardware` has an entry for each role that has workers."""
     frozen = {name: devices for name, devices in hardware.items() if name not in ("policy", "rollout")}
     if "rollout" in hardware:
         samplers = config.rollout.model_copy(update={"workers": hardware["rollout"].workers})
         config = config.model_copy(update={"rollout": samplers})
-    return settle_frozen(settle_trained(config, "policy", hardware["policy"]), frozen)
+    return resolve_frozen(resolve_trained(config, "policy", hardware["policy"]), frozen)
 
 
 def has_reference_workers(config: RlooConfig, adapter_alters_base: bool) -> bool:
-    """Not if there is no reference, nor if a LoRA policy stands in for it."""
+    """Whether the reference model needs workers. It does not if there is none, or if a LoRA policy stands in for it."""
     role = config.reference
     if config.beta == 0:
         return False
@@ -107,7 +111,7 @@ def _dtype(config: JobConfig, hardware: Hardware) -> str:
     return config.dtype if config.dtype != "auto" else "bfloat16" if hardware.bfloat16 else "float32"
 
 
-def _settled(role: Role, hardware: Hardware, stage: int) -> Role:
+def _resolved_role(role: Role, hardware: Hardware, stage: int) -> Role:
     return role.model_copy(update={"workers": hardware.workers, "zero_stage": stage})
 
 

@@ -4,9 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from rloom.config.integrations import IntegrationSettings
-from rloom.config.saving import SavingSettings
-from rloom.config.section import INCIDENTAL, Section, StepsOrShare
+from rloom.config.outputs import IntegrationSettings, SavingSettings
+from rloom.config.section import AFFECTS_EVAL, INCIDENTAL, NO_GRADIENT, Section, StepsOrShare
 from rloom.fast_paths import FastPath
 
 Dtype = Literal["auto", "float32", "bfloat16"]
@@ -29,7 +28,9 @@ LoneItem = BeforeValidator(_unlisted)
 
 
 class LoadingSettings(Section):
-    """Model"""
+    """The options for loading any model."""
+
+    subject: ClassVar[str] = "Model"
 
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, such as `{enable_thinking: false}`."""
@@ -40,7 +41,7 @@ class LoadingSettings(Section):
 
 
 class WeightSettings(LoadingSettings):
-    """Model"""
+    """The options for a model's tokenizer, chat template, attention kernel and quantisation."""
 
     tokenizer_name_or_path: str | None = None
     """The tokenizer, if not the model's own."""
@@ -65,10 +66,10 @@ class WeightSettings(LoadingSettings):
 
 
 class ModelSettings(WeightSettings):
-    """Model"""
+    """The options for the model that is trained, and for LoRA."""
 
     model_name_or_path: str = Field(min_length=1)
-    """The model to train, or a LoRA adapter to go on training: a Hub id or a folder."""
+    """The model to train, or a LoRA adapter to continue training: a Hub id or a folder."""
     model_revision: str | None = None
     """The model's Hub branch, tag or commit."""
     gradient_checkpointing: Annotated[bool | None, INCIDENTAL] = None
@@ -84,7 +85,9 @@ class ModelSettings(WeightSettings):
 
 
 class SourceSettings(Section):
-    """Data"""
+    """The options that say where the data comes from."""
+
+    subject: ClassVar[str] = "Data"
 
     dataset_name: Annotated[str | list[str] | None, LoneItem] = None
     """The data: a file, a pattern, a folder or a Hub id; or several."""
@@ -95,14 +98,14 @@ class SourceSettings(Section):
 
 
 class ColumnSettings(SourceSettings):
-    """Data"""
+    """The options for the data's source and the names of its columns."""
 
     columns: dict[str, str] = {}
-    """rloom's name for a column, mapped to the data's: `{prompt: question}`."""
+    """Map rloom's column names to those of the data, such as `{prompt: question}`."""
 
 
 class DataSettings(ColumnSettings):
-    """Data"""
+    """The options for a training job's data and its held-out data."""
 
     dataset_train_split: str = "train"
     """The split to train on."""
@@ -113,7 +116,7 @@ class DataSettings(ColumnSettings):
     eval_dataset_size: float | None = Field(None, gt=0)
     """Hold out this many distinct prompts of the training data, or this share if below 1."""
     shuffle_dataset: bool = True
-    """Take the rows in a new seeded order in each epoch."""
+    """Shuffle the rows anew in each epoch, in an order that `seed` decides."""
 
     @field_validator("eval_dataset_size")
     @classmethod
@@ -124,54 +127,63 @@ class DataSettings(ColumnSettings):
 
 
 class TrainingSettings(Section):
-    """Training"""
+    """The options for the optimizer, the learning rate schedule and the length of a run."""
+
+    subject: ClassVar[str] = "Training"
 
     optim: Literal["adamw_torch", "adamw_torch_fused", "sgd"] = "adamw_torch_fused"
     """The optimizer."""
     learning_rate: float = Field(1e-6, ge=0)
     """Peak learning rate."""
     lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = "linear"
-    """The schedule after the warm-up."""
+    """The learning rate schedule after the warm-up."""
     warmup_steps: int = Field(0, ge=0)
     """Steps over which the learning rate rises from 0."""
     adam_beta1: float = Field(0.9, ge=0, lt=1)
-    """AdamW's decay of the mean."""
+    """AdamW's decay rate for the first moment of the gradient."""
     adam_beta2: float = Field(0.999, ge=0, lt=1)
-    """AdamW's decay of the variance."""
+    """AdamW's decay rate for the second moment of the gradient."""
     adam_epsilon: float = Field(1e-8, gt=0)
     """AdamW's epsilon."""
     weight_decay: float = Field(0.0, ge=0)
     """Weight decay, on matrices only."""
     max_grad_norm: float = Field(1.0, ge=0)
     """Clip the gradient to this norm; 0 is off."""
-    max_steps: int | None = Field(None, ge=1)
+    max_steps: Annotated[int | None, NO_GRADIENT] = Field(None, ge=1)
     """Steps to train. Overrides `num_train_epochs`."""
-    num_train_epochs: float = Field(1.0, gt=0)
+    num_train_epochs: Annotated[float, NO_GRADIENT] = Field(1.0, gt=0)
     """Passes over the training data."""
 
 
 class BatchSettings(Section):
-    """Training"""
+    """The batch size of the supervised jobs."""
+
+    subject: ClassVar[str] = "Training"
 
     batch_size: int = Field(8, ge=1)
     """Rows in one step, over all workers."""
 
 
 class EvaluationSettings(Section):
-    """Evaluation and output"""
+    """The options for evaluation during training."""
 
-    eval_steps: Annotated[Annotated[float, Field(ge=0)] | Literal["epoch"] | None, StepsOrShare] = None
-    """Evaluate every so many steps, at this share of the run if below 1, or each `epoch`; 0 is never.
-    Held-out data is always evaluated at the end, unless this is 0."""
+    subject: ClassVar[str] = "Evaluation and output"
+
+    eval_steps: Annotated[Annotated[float, Field(ge=0)] | Literal["epoch"] | None, StepsOrShare, NO_GRADIENT] = None
+    """Evaluate every this many steps, or after each `epoch`. A value below 1 is a share of the run, and 0 turns
+    evaluation off. Held-out data is always evaluated at the end, unless this is 0."""
     num_print_samples: Annotated[int, INCIDENTAL] = Field(3, ge=0)
     """Samples to show after each evaluation."""
 
 
 class Role(Section):
+    """The options of one role's workers: their number, ZeRO stage, offloading and share of a GPU."""
+
     workers: Annotated[int | None, INCIDENTAL] = Field(None, ge=1)
-    """Actors in the role. Unset: fitted to the cluster."""
+    """The number of workers in the role. Unset: fitted to the cluster."""
     zero_stage: Annotated[int | None, INCIDENTAL] = Field(None, ge=0, le=3)
-    """DeepSpeed ZeRO stage. Unset: 0 for one float32 worker, 3 to offload parameters or to fit, otherwise 2."""
+    """The DeepSpeed ZeRO stage. Unset: 0 for one float32 worker, 3 if parameters are offloaded or the model would not
+    fit otherwise, and else 2."""
     offload: Annotated[Literal["none", "optimizer", "parameters", "all"], INCIDENTAL] = "none"
     """What to keep in host memory. `parameters` and `all` need stage 3."""
     gpus_per_worker: Annotated[float | None, INCIDENTAL] = Field(None, ge=0, le=1)
@@ -191,7 +203,7 @@ class Role(Section):
 
     @property
     def stride(self) -> int:
-        """The count of workers is a multiple of this."""
+        """The number that the count of workers must be a multiple of."""
         return 1
 
     @model_validator(mode="before")
@@ -215,8 +227,11 @@ class Role(Section):
 
 
 class FrozenRole(Role):
+    """The options of a role whose model is not trained."""
+
     zero_stage: Annotated[int | None, INCIDENTAL] = Field(None, ge=0, le=3)
-    """0 gives each worker a replica, 3 shards the weights. Unset: 0, or 3 to offload parameters or to fit."""
+    """The ZeRO stage: 0 gives each worker a replica, and 3 shards the weights. Unset: 0, or 3 if parameters are
+    offloaded or the model would not fit otherwise."""
     offload: Annotated[Literal["none", "parameters", "all"], INCIDENTAL] = "none"
     """Keep the `parameters` in host memory (`all` is the same). Needs stage 3."""
 
@@ -229,9 +244,11 @@ class FrozenRole(Role):
 
 
 class IdlingRole(FrozenRole):
+    """The options of a frozen role whose weights can wait in host memory while it is idle."""
+
     offload: Annotated[Literal["auto", "none", "idle", "parameters", "all"], INCIDENTAL] = "auto"  # type: ignore[assignment]
-    """Keep the weights in host memory: while `idle` (stage 0), or always (`parameters` or `all`; stage 3).
-    `auto` is `idle` if a shared GPU needs the room."""
+    """When to keep the weights in host memory: while the role is `idle` (stage 0), or always (`parameters` or `all`;
+    stage 3). `auto` is `idle` if a shared GPU needs the room."""
 
     @property
     def offloads_when_idle(self) -> bool:
@@ -245,54 +262,63 @@ class IdlingRole(FrozenRole):
 
 
 class WorkerSettings(Section):
-    """Roles"""
+    """The options that hold for all of a job's workers: micro-batch size, fast paths, memory check and time-outs."""
+
+    subject: ClassVar[str] = "Roles"
 
     max_tokens_per_microbatch: Annotated[int | None, INCIDENTAL] = Field(None, ge=1)
     """Tokens in one forward pass on one worker. It changes memory and speed, never the result. Unset: fitted to the
     GPUs' free memory, or else 4,096. A CPU fills a pass only to 1,280, unless one group needs more."""
     disabled_fast_paths: Annotated[list[FastPath], OneOrMany, INCIDENTAL] = []
-    """Fast paths to replace by plain ones, where `rloom doctor` finds a fault in them."""
+    """Fast paths to replace by plain implementations, for when `rloom doctor` finds a fault in them."""
     placement_timeout: Annotated[float, INCIDENTAL] = Field(30, gt=0)
-    """Seconds to wait in all, while no node is starting, for an autoscaler's answers and for what other jobs hold."""
+    """Total seconds to wait for an autoscaler to answer and for other jobs to free resources. Time in which a node is
+    starting does not count."""
     autoscale_timeout: Annotated[float, INCIDENTAL] = Field(900, ge=0)
-    """Seconds to wait for nodes that an autoscaler is starting. With 0, the job makes do with those that are up."""
+    """Seconds to wait for nodes that an autoscaler is starting. With 0, the job uses only the nodes that are up."""
     check_memory: Annotated[bool, INCIDENTAL] = True
-    """Plan before any weights load: refuse models that cannot fit, and choose `auto` layouts and unset sizes."""
+    """Estimate memory before any weights load, to refuse models that cannot fit and to choose `auto` layouts and unset
+    sizes."""
 
     hang_timeout: Annotated[float, INCIDENTAL] = Field(600, ge=0)
-    """Seconds that a worker may go without answering or making progress before it counts as dead; 0 is for ever."""
+    """Seconds that a worker may go without answering or making progress before it counts as dead; 0 is no limit."""
 
     @property
     def token_budget(self) -> int:
-        """`max_tokens_per_microbatch`, also where nothing has resolved it."""
+        """`max_tokens_per_microbatch`, or its fallback if nothing has resolved it."""
         return self.max_tokens_per_microbatch or 4096
 
 
 class CommandConfig(Section):
-    """Run"""
+    """The base class of every command's settings, with the run's folder and name."""
 
+    subject: ClassVar[str] = "Run"
     command: ClassVar[str]
 
     output_dir: Annotated[str | None, INCIDENTAL] = None
     """The run's folder. Unset: a new one under `runs/`."""
     run_name: Annotated[str | None, INCIDENTAL] = None
-    """Names that new folder, a model card, and the run in a tracker."""
+    """The name for a new folder under `runs/`, for the model card, and for the run in a tracker."""
 
 
 class SeedSettings(Section):
-    """Run"""
+    """The random seed."""
 
-    seed: int = Field(42, ge=0, lt=2**63)
-    """Decides the order of rows, what is held out, the samples and any new weights."""
+    subject: ClassVar[str] = "Run"
+
+    seed: Annotated[int, AFFECTS_EVAL] = Field(42, ge=0, lt=2**63)
+    """The random seed. It decides the order of rows, which are held out, the samples and any new weights."""
 
 
 # Pydantic lists the fields of the last base first.
 class JobConfig(WorkerSettings, SeedSettings, CommandConfig, ColumnSettings, LoadingSettings):
-    """What every job that has workers is told."""
+    """The settings of every job that has workers."""
 
 
 class TraceSettings(Section):
-    """Run"""
+    """The option that records a timeline of the workers."""
+
+    subject: ClassVar[str] = "Run"
 
     trace: Annotated[bool, INCIDENTAL] = False
     """Write `trace.json`, a timeline of all workers that opens in Perfetto."""
@@ -308,8 +334,10 @@ class TrainingConfig(
     ModelSettings,
     JobConfig,
 ):
-    """What every training job is told."""
+    """The settings of every training job."""
+
+    trained_role: ClassVar[str] = "policy"
 
 
 class SupervisedConfig(BatchSettings, TrainingConfig):
-    """What the jobs that train on given rows are told."""
+    """The settings of the jobs that train on given rows."""

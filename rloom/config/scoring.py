@@ -1,21 +1,58 @@
-"""The options of every job that scores."""
+"""The options for reward models, functions and servers, and for held-out rewards."""
 
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Self
+from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
 from rloom.config.schema import Dtype, IdlingRole, InputStyle, JobConfig, OneOrMany
-from rloom.config.section import INCIDENTAL, Section
-from rloom.config.services import ServiceSettings, check_url
+from rloom.config.section import AFFECTS_EVAL, INCIDENTAL, NO_GRADIENT, Section
+from rloom.errors import without_secrets
+
+
+class ServiceSettings(Section):
+    """The options of any server that rloom calls over HTTP. A config is saved with its run, so they hold no secret."""
+
+    token_env: Annotated[str, INCIDENTAL] = "RLOOM_REWARD_TOKEN"
+    """The environment variable that holds the bearer token, if the server wants one."""
+    timeout: Annotated[float, INCIDENTAL] = Field(60, gt=0)
+    """Seconds that one request may take, to the end of its reply."""
+    retries: Annotated[int, INCIDENTAL] = Field(4, ge=0)
+    """How many times to retry a request after a time-out, a broken connection, or the status 408, 429 or 5xx."""
+    concurrency: Annotated[int, INCIDENTAL] = Field(8, ge=1)
+    """The most requests in flight at once."""
+
+
+def check_url(url: str, subject: str, token_env: str) -> None:
+    """Check that a server's URL is valid, and that neither it nor `token_env` holds a secret.
+
+    No message repeats a value, since a secret may stand in the wrong place.
+    """
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", token_env):
+        raise ValueError("`token_env` takes the name of an environment variable, in capitals, and not the token.")
+    if without_secrets(url) != url:
+        raise ValueError(f"{subject} holds a password or a token, which would be saved. Put it in ${token_env}.")
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or re.search(r"\s", url):
+        raise ValueError(f"{subject} is not of the form http://HOST:PORT/PATH or https://HOST/PATH.")
 
 
 class RewardFactory(Section):
+    """An entry of `reward_funcs` that names a factory, which makes the reward function from `kwargs`."""
+
     name: str
     kwargs: dict[str, Any] = {}
 
 
 class RewardService(ServiceSettings):
+    """An entry of `reward_funcs` that names a reward server."""
+
     url: str
     batch_size: Annotated[int, INCIDENTAL] = Field(32, ge=1)
 
@@ -24,6 +61,7 @@ RewardFunc = str | RewardFactory | RewardService | Callable[..., Any]
 
 
 def service_of(entry: RewardFunc) -> RewardService | None:
+    """The reward server that an entry of `reward_funcs` names, or None if it names a function."""
     if isinstance(entry, str) and "://" in entry:
         return RewardService(url=entry)
     return entry if isinstance(entry, RewardService) else None
@@ -35,29 +73,32 @@ def check_urls(entries: list[RewardFunc], key: str) -> None:
 
 
 class RewardSettings(Section):
-    """Rewards"""
+    """The options for the reward model and reward functions, and for how their scores are combined."""
 
-    reward_model_name_or_path: str | None = None
+    subject: ClassVar[str] = "Rewards"
+
+    reward_model_name_or_path: Annotated[str | None, AFFECTS_EVAL] = None
     """A sequence-classification model, or a LoRA adapter of one."""
-    reward_label: str | None = None
+    reward_label: Annotated[str | None, AFFECTS_EVAL] = None
     """Score with this class's probability (a name or an index). Needed with several classes."""
-    reward_input: InputStyle = "auto"
+    reward_input: Annotated[InputStyle, AFFECTS_EVAL] = "auto"
     """How the reward model reads prompt and completion."""
-    reward_append_eos: bool = False
-    """With `concat`, close a completion that ended with the reward model's EOS token."""
-    reward_max_length: int | None = Field(None, ge=8)
-    """The reward model's input limit, in tokens; the oldest context is cut. Unset: as trained, or its context."""
-    reward_standardize: bool = False
+    reward_append_eos: Annotated[bool, AFFECTS_EVAL] = False
+    """With `concat`, append the reward model's EOS token to each completion that ended."""
+    reward_max_length: Annotated[int | None, AFFECTS_EVAL] = Field(None, ge=8)
+    """The reward model's input limit, in tokens; the oldest context is cut. Unset: the limit that it was trained with,
+    or else its context length."""
+    reward_standardize: Annotated[bool, AFFECTS_EVAL] = False
     """Subtract the mean score that `rloom reward` recorded with the model, and divide by the recorded spread."""
-    reward_funcs: Annotated[list[RewardFunc], OneOrMany] = []
+    reward_funcs: Annotated[list[RewardFunc], OneOrMany, AFFECTS_EVAL] = []
     """Functions with TRL's signature: `file.py:name`, `module:name`, `{name, kwargs}` for a factory, or a URL."""
-    reward_weights: Annotated[list[float] | None, OneOrMany] = None
+    reward_weights: Annotated[list[float] | None, OneOrMany, AFFECTS_EVAL] = None
     """One weight per reward, the reward model's first. Unset: all 1."""
     reward_func_workers: Annotated[int | None, INCIDENTAL] = Field(None, ge=1)
-    """CPU actors that run the functions. Unset: one per core, up to 8."""
+    """The number of CPU workers that run the reward functions. Unset: one per core, up to 8."""
     reward_timeout: Annotated[float, INCIDENTAL] = Field(300, gt=0)
-    """Seconds that one call of a function may take."""
-    reward_clip_range: tuple[float, float] | None = None
+    """Seconds that one call of a reward function may take."""
+    reward_clip_range: Annotated[tuple[float, float] | None, AFFECTS_EVAL] = None
     """Clamp the weighted sum of the rewards to this minimum and maximum."""
 
     @field_validator("reward_clip_range")
@@ -88,17 +129,78 @@ class RewardSettings(Section):
 
 
 class RewardRole(IdlingRole):
+    """The options of the workers that hold a reward model."""
+
     dtype: Dtype = "auto"
     """The reward model's precision. `auto` is the run's `dtype` on a GPU and float32 on the CPU."""
 
 
 class ScorerRoleSettings(Section):
-    """Roles"""
+    """The reward role of a job that scores."""
+
+    subject: ClassVar[str] = "Roles"
 
     reward: RewardRole = RewardRole()
 
 
 class ScoringConfig(ScorerRoleSettings, RewardSettings, JobConfig):
-    """What every job that scores is told."""
+    """The settings of every job that scores."""
 
-    role: ClassVar[str] = "reward"  # that of its model, and the start of its keys as the user writes them
+    role: ClassVar[str] = "reward"  # its model's role, and the prefix of its keys as the user writes them
+
+
+class EvalRewardSettings(Section):
+    """The options for held-out rewards, which score evaluations and are never trained on."""
+
+    subject: ClassVar[str] = "Held-out rewards"
+
+    eval_reward_model_name_or_path: Annotated[str | None, NO_GRADIENT, AFFECTS_EVAL] = None
+    """A held-out reward model, which scores only evaluations and is never trained on. It needs held-out prompts."""
+    eval_reward_label: Annotated[str | None, NO_GRADIENT, AFFECTS_EVAL] = None
+    """Like `reward_label`, for the held-out reward model."""
+    eval_reward_input: Annotated[InputStyle, NO_GRADIENT, AFFECTS_EVAL] = "auto"
+    """Like `reward_input`, for the held-out reward model."""
+    eval_reward_append_eos: Annotated[bool, NO_GRADIENT, AFFECTS_EVAL] = False
+    """Like `reward_append_eos`, for the held-out reward model."""
+    eval_reward_max_length: Annotated[int | None, NO_GRADIENT, AFFECTS_EVAL] = Field(None, ge=8)
+    """Like `reward_max_length`, for the held-out reward model."""
+    eval_reward_funcs: Annotated[list[RewardFunc], OneOrMany, NO_GRADIENT, AFFECTS_EVAL] = []
+    """Held-out reward functions or URLs, given as in `reward_funcs`. They score only evaluations and are never trained
+    on."""
+
+    @property
+    def has_eval_rewards(self) -> bool:
+        return bool(self.eval_reward_model_name_or_path or self.eval_reward_funcs)
+
+    @model_validator(mode="after")
+    def _eval_rewards_are_complete(self) -> Self:
+        check_urls(self.eval_reward_funcs, "eval_reward_funcs")
+        if not self.eval_reward_model_name_or_path:
+            for key, field in EvalRewardSettings.model_fields.items():
+                if key != "eval_reward_funcs" and getattr(self, key) not in (field.default, ""):
+                    raise ValueError(f"`{key}` needs `eval_reward_model_name_or_path`. Set that, or remove the key.")
+        return self
+
+
+class EvalRewardRoleSettings(Section):
+    """The role of the held-out reward model."""
+
+    subject: ClassVar[str] = "Roles"
+
+    eval_reward: Annotated[RewardRole, NO_GRADIENT] = RewardRole()
+
+
+class EvalRewardConfig(ScoringConfig):
+    """A scoring config with the held-out rewards in place of the rewards, so that the same code scores with both."""
+
+    role: ClassVar[str] = "eval_reward"
+
+
+def eval_reward_config(config: ScoringConfig) -> ScoringConfig:
+    """The scoring config of a job's held-out rewards.
+
+    Nothing that shapes the training score comes along: no weights, no clamp and no penalty.
+    """
+    shared = {key: getattr(config, key) for key in (*JobConfig.model_fields, "reward_func_workers", "reward_timeout")}
+    held_out = {key.removeprefix("eval_"): value for key, value in config if key.startswith(EvalRewardConfig.role)}
+    return EvalRewardConfig.model_construct(**shared, **held_out)

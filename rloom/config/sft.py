@@ -4,29 +4,35 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from rloom.config.generating import TemplateSettings
+from rloom.config.generation import TemplateSettings
 from rloom.config.schema import Role, SupervisedConfig
 from rloom.config.section import Section
 
 
 class LengthSettings(Section):
-    """Input"""
+    """The options that limit the length of an SFT sample."""
+
+    subject: ClassVar[str] = "Input"
 
     max_length: int | None = Field(None, ge=2)
     """Limit on a whole text, in tokens. Unset: the model's context."""
     overlong: Literal["truncate", "skip"] = "truncate"
-    """What becomes of a row over the limit. Truncation keeps its start."""
+    """What to do with a row over `max_length`. Truncation keeps its start."""
 
 
 class RateSettings(Section):
-    """Training"""
+    """The learning rate, with SFT's default."""
+
+    subject: ClassVar[str] = "Training"
 
     learning_rate: float = Field(2e-5, ge=0)
     """Peak learning rate."""
 
 
 class TrainedRoleSettings(Section):
-    """Roles"""
+    """The role that SFT trains."""
+
+    subject: ClassVar[str] = "Roles"
 
     policy: Role = Role()
 

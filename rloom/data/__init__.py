@@ -1,1 +1,1 @@
-"""Users' files and data sets, read into prompts."""
+"""The data pipeline of all jobs, from users' files and data sets to tokens."""

@@ -1,4 +1,4 @@
-"""The layouts of prompts and of preferences.
+"""The layouts of prompts and of preferences: which columns a row has, and what they mean.
 
 Each is a function that looks at the columns and, if it fits, says how to read. A layout's `read` gives an `Example`, or
 raises `BadRow`.
@@ -7,14 +7,16 @@ raises `BadRow`.
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from rloom.data.cells import Cells
-from rloom.data.context import PROMPT_COLUMNS, Context, before_the_answer
+from rloom.data.conversations import as_conversation, is_blank, is_transcript, shared_start, split_prompt
+from rloom.data.rows import Cells
 from rloom.errors import UserError
-from rloom.records import Content, Example, TokenIds
-from rloom.text.dialogue import is_blank, shared_start
+from rloom.records import Content, Example, Message, TokenIds
+
+PROMPT_COLUMNS = ("prompt", "query", "instruction", "question", "conversations", "messages", "input")
 
 SEPARATOR = "<sep>"
 _PAIR = (1.0, 0.0)
@@ -26,21 +28,120 @@ _TIES = {"tie", "tie (bothbad)", "equal", "same", "both", "neither", "draw"}
 
 
 @dataclass(frozen=True)
+class Context:
+    """The columns that make up a row's prompt, which may stand in several of them, within the responses, or in both."""
+
+    column: str | None
+    others: Collection[str]  # all of the file's columns
+
+    @property
+    def columns(self) -> list[str | None]:
+        if self.column is None:
+            return []
+        return ["system", "history", self.column, self._material]
+
+    @property
+    def _material(self) -> str | None:
+        """The column that an instruction is about: Alpaca's `input`, or Dolly's `context`."""
+        return ("input" if "input" in self.others else "context") if self.column == "instruction" else None
+
+    def prompt(self, cells: Cells) -> Content:
+        """Put the row's prompt together from its columns."""
+        name = self.column or ("prompt" if cells.filled("prompt") else None)  # perhaps the first rows had none
+        if name is None:
+            return ""
+        prompt = (
+            before_the_answer(cells.conversation(name))
+            if name in ("conversations", "messages")
+            else cells.content(name)
+        )
+        if name == "instruction" and isinstance(prompt, str):
+            material = self._material or ""
+            prompt = as_conversation(prompt + "\n\n" + cells.text(material) if cells.filled(material) else prompt)
+        return self.introduced(cells, prompt)
+
+    def introduced(self, cells: Cells, prompt: Content) -> Content:
+        """Put the row's system message and its history before `prompt`."""
+        if not ("system" in self.others or "history" in self.others):
+            return prompt
+        # Rows in which these are empty are conversations too, so that all of a file gets the same template.
+        turns = as_conversation(prompt)
+        has_system = any(turn["role"] == "system" for turn in turns)
+        system = [{"role": "system", "content": cells.text("system")}] if cells.filled("system") else []
+        return ([] if has_system else system) + _history(cells) + turns
+
+    def with_responses(self, cells: Cells, responses: Sequence[Any]) -> tuple[Content, Sequence[Content]]:
+        """Return the prompt and the responses.
+
+        Responses that are whole conversations or transcripts bring their own prompt.
+        """
+        if len({isinstance(response, str) for response in responses}) > 1:
+            raise cells.bad("one response is text and another is a conversation.")
+        if any(response == [] for response in responses):
+            raise cells.bad("a response is a conversation without messages.")
+        prompt = self.prompt(cells)
+        if not responses or (prompt and not all(_is_whole(response, prompt) for response in responses)):
+            return prompt, responses
+        shared, responses = split_prompt(responses)
+        if isinstance(shared, list) and not any(turn["role"] == "system" for turn in shared):
+            shared = [turn for turn in as_conversation(prompt) if turn["role"] == "system"] + shared
+        return shared, responses
+
+
+def template_variables(cells: Cells) -> dict[str, Any]:
+    """Return what a row gives the chat template beside its messages, in TRL's columns."""
+    variables, tools = cells.structure("chat_template_kwargs") or {}, cells.structure("tools")
+    if not isinstance(variables, dict) or not isinstance(tools, list | None):
+        raise cells.bad("`tools` must be a list, and `chat_template_kwargs` a mapping.")
+    return {name: value for name, value in (variables | {"tools": tools or None}).items() if value is not None}
+
+
+def before_the_answer(messages: list[Message]) -> list[Message]:
+    """Drop the last message if it is the assistant's."""
+    return messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
+
+
+def _history(cells: Cells) -> list[Message]:
+    turns = []
+    for exchange in cells.items("history") if cells.filled("history") else []:
+        if not (isinstance(exchange, list | tuple) and [type(turn) for turn in exchange] == [str, str]):
+            raise cells.bad("`history` must list pairs of texts: a user's turn and the answer to it.")
+        turns += [{"role": "user", "content": exchange[0]}, {"role": "assistant", "content": exchange[1]}]
+    return turns
+
+
+def _is_whole(response: Content, prompt: Content) -> bool:
+    """Whether a response is a whole conversation or transcript, with the prompt in it."""
+    if isinstance(response, str):
+        return is_transcript(response)
+    if response[0]["role"] != "user":
+        return response[0]["role"] == "system"
+    # After an assistant's turn, a user's may also be the next one.
+    turns = as_conversation(prompt)
+    return turns[-1]["role"] != "assistant" or response[0] == next((t for t in turns if t["role"] == "user"), None)
+
+
+@dataclass(frozen=True)
 class Header:
+    """The column names of a file, from which its layout is recognised."""
+
     names: Collection[str]  # as rloom calls them
     mapped: Collection[str]  # those that `columns` names
 
     def first(self, *wanted: str) -> str | None:
-        """A column that the user named goes before the others."""
+        """Return the first of the `wanted` columns that is there. One that the user mapped goes before the others."""
         return min((name for name in wanted if name in self.names), key=lambda n: n not in self.mapped, default=None)
 
     def context(self, *wanted: str) -> Context:
+        """Find the prompt's columns, among the `wanted` names or else the usual ones."""
         column = self.first(*wanted or PROMPT_COLUMNS)
         return Context("instruction" if column == "input" and "instruction" in self.names else column, self.names)
 
 
 @dataclass(frozen=True)
 class Layout:
+    """One arrangement of columns, and the function that reads a row of it into an `Example`."""
+
     name: str
     columns: Sequence[str | None]  # those that it reads, if they are there
     read: Callable[[Cells], Example]
@@ -49,6 +150,7 @@ class Layout:
 
 
 def prompts(header: Header) -> Layout | None:
+    """Recognise prompts alone, in `prompt` or `messages`."""
     names = [name for name in ("prompt", "messages") if name in header.names]
     names = [name for name in names if name in header.mapped] or names
     context = header.context()
@@ -64,6 +166,7 @@ def prompts(header: Header) -> Layout | None:
 
 
 def tokenised_pairs(header: Header) -> Layout | None:
+    """Recognise preference pairs that are token ids already."""
     sides = ("chosen", "rejected")
     ids = [header.first(f"input_ids_{side}", f"{side}_input_ids", f"{side}_ids") or "" for side in sides]
     masks = [header.first(f"attention_mask_{side}", f"{side}_attention_mask") for side in sides]
@@ -85,10 +188,11 @@ def tokenised_pairs(header: Header) -> Layout | None:
         if prompt is not None:  # as DPO trainers leave them: the responses may or may not include it
             start = unmasked(cells, prompt, prompt_mask)
             if not all(
-                np.array_equal(own[: len(start) - 1], start[:-1]) and len(own) > len(start) > 1 for own in tokens
+                np.array_equal(sequence[: len(start) - 1], start[:-1]) and len(sequence) > len(start) > 1
+                for sequence in tokens
             ):
-                tokens = [np.concatenate([start, own]) for own in tokens]
-        return _weighted(cells, Example(cells.origin, "", (), _PAIR, token_ids=tokens))
+                tokens = [np.concatenate([start, sequence]) for sequence in tokens]
+        return _with_margin_and_type(cells, Example(cells.origin, "", (), _PAIR, token_ids=tokens))
 
     return (
         Layout("pre-tokenised pairs", [prompt, prompt_mask, *ids, *masks, "margin", "type"], read) if all(ids) else None
@@ -96,6 +200,7 @@ def tokenised_pairs(header: Header) -> Layout | None:
 
 
 def pairs(header: Header) -> Layout | None:
+    """Recognise preference pairs in `chosen` and `rejected`."""
     if not {"chosen", "rejected"} <= set(header.names):
         return None
     context = header.context()
@@ -108,6 +213,7 @@ def pairs(header: Header) -> Layout | None:
 
 
 def labelled_pairs(header: Header) -> Layout | None:
+    """Recognise two responses and a label that names the better one."""
     stems, suffixes = ("response", "output", "answer", "completion", "summary"), ("01", "12", "ab")
     options = ([f"{stem}_{suffix}" for suffix in both] for stem in stems for both in suffixes)
     answers = next((names for names in options if all(name in header.names for name in names)), None)
@@ -124,6 +230,7 @@ def labelled_pairs(header: Header) -> Layout | None:
 
 
 def scored_lists(header: Header) -> Layout | None:
+    """Recognise a list of responses beside a list of their scores."""
     texts, scores = header.first("text", "responses"), header.first("scores", "score")
     if texts is None or scores is None:
         return None
@@ -142,12 +249,13 @@ def scored_lists(header: Header) -> Layout | None:
         if end < 0:
             raise cells.bad(f"the entries of `{texts}` do not all start with the same query and {SEPARATOR}.")
         answers = [text[end + len(SEPARATOR) :] for text in responses]
-        return _weighted(cells, Example(cells.origin, responses[0][:end], answers, values))
+        return _with_margin_and_type(cells, Example(cells.origin, responses[0][:end], answers, values))
 
     return Layout("scored lists", [*context.columns, texts, scores, "margin", "type"], read)
 
 
 def scored_responses(header: Header) -> Layout | None:
+    """Recognise one response and its score in each row. Rows with the same prompt form a ranking."""
     context = header.context()
     response, score = header.first("response", "completion", "output", "answer"), header.first("score", "reward")
     if context.column is None or response is None or score is None:
@@ -160,7 +268,10 @@ def scored_responses(header: Header) -> Layout | None:
 
 
 def candidates(header: Header) -> Layout | None:
-    """Without a gold `answer` they have no order. With one, it goes above each of them, as in APO."""
+    """Recognise candidates in columns such as `sample_0` and `sample_1`.
+
+    Without a gold `answer` they have no order. With one, it goes above each of them, as in APO.
+    """
     context = header.context("query", "instruction", "prompt")
     names = [name for name in header.names if CANDIDATE.match(name)]
     if context.column is None or not names:
@@ -191,10 +302,10 @@ WITH_PROMPTS: tuple[Recogniser, ...] = (pairs, labelled_pairs, prompts, scored_r
 
 
 def _ranked(cells: Cells, context: Context, responses: Sequence[Content], scores: Sequence[float]) -> Example:
-    return _weighted(cells, Example(cells.origin, *context.with_responses(cells, responses), scores))
+    return _with_margin_and_type(cells, Example(cells.origin, *context.with_responses(cells, responses), scores))
 
 
-def _weighted(cells: Cells, example: Example) -> Example:
+def _with_margin_and_type(cells: Cells, example: Example) -> Example:
     if not (cells.has("margin") or cells.has("type")):
         return example
     margin = cells.number("margin") if cells.filled("margin") else 0.0
@@ -202,7 +313,7 @@ def _weighted(cells: Cells, example: Example) -> Example:
 
 
 def _scores_by_label(cells: Cells, name: str, answers: list[str]) -> tuple[float, float]:
-    """The label names the better column, or its suffix."""
+    """Return the scores of two answers from a label, which names the better column or its suffix."""
     value = cells.required(name)
     word, suffixes = str(value).strip().lower(), [answer[-1] for answer in answers]
     if word in _TIES:

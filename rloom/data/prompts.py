@@ -1,84 +1,118 @@
-"""The training and held-out prompts of a run, tokenised and accounted for."""
+"""Tokenising a policy's prompts, and loading the training and held-out prompts of an RL run."""
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rloom.config.rloo import RlooConfig
+from rloom.data.conversations import is_blank
+from rloom.data.layouts import Layout, template_variables
 from rloom.data.reader import Reader
-from rloom.data.rows import FOR_LONG_PROMPTS, FOR_NO_ROWS, BadRow, Tally
+from rloom.data.rows import FOR_LONG_PROMPTS, FOR_NO_ROWS, BadRow, Cells, RowCounts
 from rloom.data.sources import Part
 from rloom.data.splits import choose_held_out, find_splits
 from rloom.errors import UserError
-from rloom.records import Prompt, fingerprint
-from rloom.text.codec import PromptEncoder
-from rloom.text.dialogue import is_blank
+from rloom.records import Example, Prompt, TokenIds, digest
+
+if TYPE_CHECKING:  # it imports torch
+    from rloom.data.tokenization import PromptEncoder
 
 _ROWS_PER_TOKENIZER_CALL = 1024
 
 
 @dataclass(frozen=True)
-class PromptSet:
-    prompts: list[Prompt] = field(default_factory=list)
-    tally: Tally = field(default_factory=Tally)
+class PromptTokenizer:
+    """A policy's prompt encoder and its limit in tokens, as used by every job that samples."""
 
-    def accounts(self, prefix: str = "") -> dict[str, Any]:
-        return self.tally.accounts(len(self.prompts), prefix)
+    encoder: "PromptEncoder"
+    limit: int | None
+
+    def render(self, example: Example, variables: Mapping[str, Any]) -> str:
+        """Return the text that the policy continues, with the row's own `variables` for the chat template."""
+        if is_blank(example.prompt):
+            return ""
+        return self.encoder.with_variables(variables).render(example.prompt, example.origin)
+
+    def encode(self, texts: Sequence[str]) -> list[TokenIds]:
+        """Tokenise rendered prompts. An empty text has no tokens, not even a BOS token."""
+        return [ids if text else ids[:0] for text, ids in zip(texts, self.encoder.encode(texts), strict=True)]
+
+    def reason_to_skip(self, token_ids: TokenIds) -> str | None:
+        if len(token_ids) == 0:
+            return "empty_prompt"
+        return "prompt_too_long" if self.limit is not None and len(token_ids) > self.limit else None
+
+
+def prompt_variables(cells: Cells, example: Example) -> dict[str, Any]:
+    """Return a conversation's `tools` and `chat_template_kwargs`. Plain text has none: it meets no chat template."""
+    return {} if isinstance(example.prompt, str) else template_variables(cells)
+
+
+@dataclass(frozen=True)
+class PromptSet:
+    """The prompts of an RL run's training or held-out data, and what became of the other rows."""
+
+    prompts: list[Prompt] = field(default_factory=list)
+    row_counts: RowCounts = field(default_factory=RowCounts)
+
+    def row_summary(self, prefix: str = "") -> dict[str, Any]:
+        return self.row_counts.row_summary(len(self.prompts), prefix)
 
     def keeping(self, prompts: list[Prompt], reason: str) -> "PromptSet":
-        return PromptSet(prompts, self.tally.also_skipping(reason, len(self.prompts) - len(prompts)))
+        """Return a set of only these `prompts`, with the others counted as skipped for `reason`."""
+        return PromptSet(prompts, self.row_counts.also_skipping(reason, len(self.prompts) - len(prompts)))
 
 
 def load_prompts(
     config: RlooConfig,
-    encoder: PromptEncoder,
-    limit: int | None,
+    tokenizer: PromptTokenizer,
     train_dataset: Iterable[Any] | None = None,
     eval_dataset: Iterable[Any] | None = None,
 ) -> tuple[PromptSet, PromptSet]:
-    """Training prompts and held-out prompts of at most `limit` tokens."""
+    """Return the training prompts and the held-out prompts."""
     splits = find_splits(config, train_dataset, eval_dataset)
-    train, held_out = _read(splits.train, splits.name, config, encoder, limit), PromptSet()
+    train, held_out = _read(splits.train, splits.name, config, tokenizer), PromptSet()
     if splits.held_out:
         parts = [part for parts in splits.held_out.values() for part in parts]
-        held_out = _read(parts, "The held-out data", config, encoder, limit)
-    elif splits.carves:
-        keys = np.array([fingerprint(prompt.content) for prompt in train.prompts])
+        held_out = _read(parts, "The held-out data", config, tokenizer)
+    elif splits.needs_split:
+        keys = np.array([digest(prompt.content) for prompt in train.prompts])
         chosen = choose_held_out(keys, config, config.max_eval_prompts)
-        held_out = PromptSet(list(itertools.compress(train.prompts, chosen)), Tally(read=int(chosen.sum())))
+        held_out = PromptSet(list(itertools.compress(train.prompts, chosen)), RowCounts(read=int(chosen.sum())))
         train = train.keeping(list(itertools.compress(train.prompts, ~chosen)), "held_out")
     return train, held_out.keeping(held_out.prompts[: config.max_eval_prompts], "over_max_eval_prompts")
 
 
-def _read(parts: Sequence[Part], name: str, config: RlooConfig, encoder: PromptEncoder, limit: int | None) -> PromptSet:
-    prompts, tally, shortest = [], Tally(config.skip_bad_rows), math.inf
-    examples = Reader.of_prompts(config.columns).read(parts, tally)
-    while batch := list(itertools.islice(examples, _ROWS_PER_TOKENIZER_CALL)):
-        rendered = []
-        for example in batch:
-            try:
-                text = "" if is_blank(example.prompt) else encoder.render(example.prompt, example.origin)
-                rendered.append((example, text))
-            except BadRow as error:
-                tally.reject(error)
-        encoded = encoder.encode([text for _, text in rendered])
-        for (example, text), token_ids in zip(rendered, encoded, strict=True):
-            if not text or len(token_ids) == 0:
-                tally.skipped["empty_prompt"] += 1
-            elif limit is not None and len(token_ids) > limit:
-                tally.skipped["prompt_too_long"] += 1
-                shortest = min(shortest, len(token_ids))
+def _read(parts: Sequence[Part], name: str, config: RlooConfig, tokenizer: PromptTokenizer) -> PromptSet:
+    prompts, counts, shortest = [], RowCounts(config.skip_bad_rows), math.inf
+    rendered = _rendered(Reader.of_prompts(config.columns).walk(parts, counts), tokenizer, counts)
+    while batch := list(itertools.islice(rendered, _ROWS_PER_TOKENIZER_CALL)):
+        for (example, _), token_ids in zip(batch, tokenizer.encode([text for _, text in batch]), strict=True):
+            if reason := tokenizer.reason_to_skip(token_ids):
+                counts.skipped[reason] += 1
+                shortest = min(shortest, len(token_ids) or math.inf)
             else:
                 prompts.append(Prompt(example.number, example.prompt, token_ids, example.columns))
 
     if prompts:
-        return PromptSet(prompts, tally)
-    if tally.skipped["prompt_too_long"]:
+        return PromptSet(prompts, counts)
+    if counts.skipped["prompt_too_long"]:
         raise UserError(
-            f"{name}: every prompt is over the limit of {limit} tokens; the shortest has {shortest}. {FOR_LONG_PROMPTS}"
+            f"{name}: every prompt is over the limit of {tokenizer.limit} tokens; the shortest has {shortest}. "
+            + FOR_LONG_PROMPTS
         )
-    raise UserError(f"{name} holds no prompts: it has {tally.read} rows, and none with text. {FOR_NO_ROWS}")
+    raise UserError(f"{name} holds no prompts: it has {counts.read} rows, and none with text. {FOR_NO_ROWS}")
+
+
+def _rendered(
+    rows: Iterable[tuple[Layout, Cells, Example]], tokenizer: PromptTokenizer, counts: RowCounts
+) -> Iterator[tuple[Example, str]]:
+    for _, cells, example in rows:
+        try:
+            yield example, tokenizer.render(example, prompt_variables(cells, example))
+        except BadRow as error:
+            counts.reject(error)

@@ -13,9 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from rloom.data.json_files import json_rows
+from rloom.data.files import WantedColumns, json_rows, table_rows
 from rloom.data.rows import LARGEST_ROW, BadRow, Row, too_large
-from rloom.data.tables import Wanted, table_rows
 from rloom.errors import UserError, first_line, suggest
 
 _FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -27,16 +26,18 @@ class Part:
     """Rows that share a layout: a file, or a split of a `datasets` data set."""
 
     name: str
-    rows: Callable[[Wanted], Iterator[Row | BadRow]]
+    rows: Callable[[WantedColumns], Iterator[Row | BadRow]]
 
 
 @dataclass(frozen=True)
 class Source:
+    """A data set by split: a file, a pattern of files, a folder or a Hub data set."""
+
     name: str
     splits: dict[str, list[Part]]
 
     def parts(self, split: str, key: str) -> list[Part]:
-        """The split that the setting `key` names."""
+        """Return the parts of the split that the setting `key` names."""
         if split not in self.splits:
             raise UserError(
                 f"`{key}` is {split!r}, but {self.name} has only {', '.join(map(repr, self.splits))}."
@@ -46,7 +47,7 @@ class Source:
 
 
 def open_source(name: str, config: str | None) -> Source:
-    """A file or a pattern of files (as the one split `train`), a folder, or a Hub data set."""
+    """Open a file or a pattern of files (as the one split `train`), a folder, or a Hub data set."""
     path = Path(name).expanduser()
     if files := [path] if path.is_file() else _matching_files(path):
         return Source(name, {"train": [_file_part(file) for file in files]})
@@ -58,7 +59,7 @@ def open_source(name: str, config: str | None) -> Source:
 
 
 def source_files(name: str) -> list[Path]:
-    """The files that a source's rows may come from; none for a Hub data set."""
+    """List the files that a source's rows may come from; none for a Hub data set."""
     path = Path(name).expanduser()
     if files := [path] if path.is_file() else _matching_files(path):
         return files
@@ -73,22 +74,23 @@ def _refuse_if_missing(name: str) -> None:
     path = Path(name).expanduser()
     looks_local = _format(path) or name.startswith(("/", ".", "~")) or name.count("/") > 1 or glob.has_magic(name)
     if looks_local and not path.exists():
-        hint = suggest(path.name, (own.name for own in path.parent.glob("*")), cutoff=0.8)
+        hint = suggest(path.name, (sibling.name for sibling in path.parent.glob("*")), cutoff=0.8)
         raise UserError(f"There is no file or folder {path.absolute()}. Check the path.{hint}")
 
 
 def absolute_source(name: str) -> str:
-    """So that a run's `config.yaml` works from any directory."""
+    """Make a local source's path absolute, so that a run's `config.yaml` works from any directory."""
     path = Path(name).expanduser()
     return str(path.resolve()) if path.exists() or _matching_files(path) else name
 
 
 def source_label(name: str) -> str:
-    """A short name for metrics: `dev` for data/dev.jsonl.gz."""
+    """Return a short name for metrics: `dev` for data/dev.jsonl.gz."""
     return re.sub(r"(\.(jsonl|ndjson|json|csv|tsv|parquet))?(\.gz)?$", "", Path(name).name, flags=re.IGNORECASE)
 
 
 def dataset_part(dataset: Iterable[Any], name: str) -> Part:
+    """Wrap a `datasets` split, or any iterable of rows, as a `Part`."""
     return Part(name, lambda wanted: _dataset_rows(dataset, name))
 
 
@@ -124,10 +126,10 @@ def _is_data_file(file: Path) -> bool:
 
 
 def _split_files(folder: Path) -> dict[str, list[Part]]:
-    """The files of a folder that are named for their splits, such as train-01.jsonl, train-02.jsonl and test.csv."""
-    found = sorted(filter(_is_data_file, folder.iterdir()))
-    files = {source_label(file.name): file for file in found}
-    if len(files) < len(found):
+    """Group a folder's files by the splits in their names, such as train-01.jsonl, train-02.jsonl and test.csv."""
+    data_files = sorted(filter(_is_data_file, folder.iterdir()))
+    files = {source_label(file.name): file for file in data_files}
+    if len(files) < len(data_files):
         raise UserError(f"{folder} holds files that differ only in their endings. Name the one to read.")
     splits: dict[str, list[Part]] = {}
     for label, file in files.items():

@@ -1,32 +1,36 @@
-"""Which data a run trains on, and which it is evaluated on."""
+"""Which rows a run trains on, which it holds out, and which a step takes. All follow from the seed and the step."""
 
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rloom.config.inference import InferenceConfig
-from rloom.config.prepare import PrepareConfig
-from rloom.config.schema import TrainingConfig
+from rloom.config.inference import InferenceConfig, PrepareConfig
+from rloom.config.rloo import RlooConfig
+from rloom.config.schema import SupervisedConfig, TrainingConfig
 from rloom.data.sources import Part, Source, dataset_part, open_source, source_label
 from rloom.errors import UserError
+from rloom.records import Prompt
 
 log = logging.getLogger(__name__)
 
 _DEFAULT_SHARE = 0.05
-_MOST_UNASKED = 2000  # rows
+_DEFAULT_MAX_HELD_OUT = 2000  # rows
 _TEST_SPLITS = ("validation", "test", "dev")
 
 
 @dataclass(frozen=True)
 class Splits:
+    """The parts that a run trains on, and those that it is evaluated on."""
+
     train: list[Part]
     held_out: dict[str, list[Part]]  # by name
-    carves: bool = False  # the held-out rows have yet to be taken from the training data
+    needs_split: bool = False  # the held-out rows have yet to be taken from the training data
 
     @property
     def name(self) -> str:
@@ -34,7 +38,10 @@ class Splits:
 
 
 def find_splits(config: TrainingConfig, train_dataset: Iterable[Any] | None = None, eval_dataset: Any = None) -> Splits:
-    """The data sets, if given, take the place of those that the config names. `eval_dataset` may map names to some."""
+    """Find a run's training and held-out data.
+
+    The data sets, if given, take the place of those that the config names. `eval_dataset` may map names to data sets.
+    """
     sources = []
     if train_dataset is not None:
         train = [dataset_part(train_dataset, "train_dataset")]
@@ -50,23 +57,30 @@ def find_splits(config: TrainingConfig, train_dataset: Iterable[Any] | None = No
 
 
 def find_split(
-    config: InferenceConfig | PrepareConfig, usual: Sequence[str], dataset: Iterable[Any] | None = None
+    config: InferenceConfig | PrepareConfig, default_splits: Sequence[str], dataset: Iterable[Any] | None = None
 ) -> list[Part]:
-    """The rows of a job that reads one split: the one named, or the only one, or else the first of the `usual`."""
+    """Find the rows of a job that reads one split: the one named, the only one, or the first of `default_splits`."""
     if dataset is not None:
         return [dataset_part(dataset, "dataset")]
     if config.dataset_name is None:
         raise UserError("`dataset_name` is not set. Give a file, a folder or a Hub id that holds the data.")
     parts = []
     for source in (open_source(name, config.dataset_config) for name in _listed(config.dataset_name)):
-        candidates = [*source.splits] if len(source.splits) == 1 else [name for name in usual if name in source.splits]
-        parts += source.parts(config.dataset_split or (candidates or usual)[0], "dataset_split")
+        candidates = (
+            [*source.splits] if len(source.splits) == 1 else [name for name in default_splits if name in source.splits]
+        )
+        parts += source.parts(config.dataset_split or (candidates or default_splits)[0], "dataset_split")
     return parts
 
 
-def choose_held_out(prompts: NDArray[Any], config: TrainingConfig, most: int = _MOST_UNASKED) -> NDArray[np.bool_]:
-    """A seeded part of the rows, given a key for each one's prompt. `most` caps the part that nobody asked for."""
-    keys, owners = np.unique(prompts, return_inverse=True)
+def choose_held_out(
+    prompts: NDArray[Any], config: TrainingConfig, most: int = _DEFAULT_MAX_HELD_OUT
+) -> NDArray[np.bool_]:
+    """Return a seeded mask of the rows to hold out, given a key for each row's prompt.
+
+    `most` caps their number when `eval_dataset_size` is not set.
+    """
+    keys, key_indices = np.unique(prompts, return_inverse=True)
     distinct, size = len(keys), config.eval_dataset_size
     if size is None:
         size = min(_DEFAULT_SHARE, most / len(prompts))
@@ -74,7 +88,7 @@ def choose_held_out(prompts: NDArray[Any], config: TrainingConfig, most: int = _
     random = np.random.default_rng(config.seed)
     count = _count(size, distinct)
     if count < distinct and (size >= 1 or size * distinct >= 0.5 or distinct == len(prompts)):
-        return np.isin(owners, random.permutation(distinct)[:count])
+        return np.isin(key_indices, random.permutation(distinct)[:count])
     count = _count(size, len(prompts))
     if count >= len(prompts):
         raise UserError(
@@ -83,6 +97,34 @@ def choose_held_out(prompts: NDArray[Any], config: TrainingConfig, most: int = _
         )
     log.warning("There are too few distinct prompts (%d) to hold some out, so the data is split by row.", distinct)
     return np.isin(np.arange(len(prompts)), random.permutation(len(prompts))[:count])
+
+
+def prompts_for_step(prompts: Sequence[Prompt], step: int, config: RlooConfig) -> list[Prompt]:
+    """Return the prompts of a step. Steps count from 1.
+
+    A step that crosses the end of an epoch continues into the next, so no prompt is dropped.
+    """
+    per_step, seed, shuffle = config.prompts_per_step, config.seed, config.shuffle_dataset
+    places = (divmod(index, len(prompts)) for index in range((step - 1) * per_step, step * per_step))
+    return [prompts[_epoch_order(len(prompts), seed, epoch)[place] if shuffle else place] for epoch, place in places]
+
+
+def steps_per_epoch(count: int, config: SupervisedConfig) -> int:
+    return math.ceil(count / config.batch_size)
+
+
+def steps_of_run(count: int, config: SupervisedConfig) -> int:
+    return config.max_steps or math.ceil(config.num_train_epochs * steps_per_epoch(count, config))
+
+
+def rows_for_step(count: int, step: int, config: SupervisedConfig) -> NDArray[np.int64]:
+    """Return the indices, below `count`, of a step's rows.
+
+    An epoch's last step may be short, so that the epoch takes each row exactly once.
+    """
+    epoch, place = divmod(step - 1, steps_per_epoch(count, config))
+    places = np.arange(place * config.batch_size, min(count, (place + 1) * config.batch_size))
+    return _epoch_order(count, config.seed, epoch)[places] if config.shuffle_dataset else places
 
 
 def _count(size: float, total: int) -> int:
@@ -103,8 +145,8 @@ def _held_out(config: TrainingConfig, sources: list[Source], dataset: Any) -> di
     if not sources or config.eval_dataset_size is not None:
         return {}
     if (split := config.dataset_test_split) is not None:
-        having = [source for source in sources if split in source.splits] or sources
-        return {split: [part for source in having for part in source.parts(split, "dataset_test_split")]}
+        with_split = [source for source in sources if split in source.splits] or sources
+        return {split: [part for source in with_split for part in source.parts(split, "dataset_test_split")]}
     for split in _TEST_SPLITS if config.eval_steps is not None else ():
         parts = [part for source in sources for part in source.splits.get(split, [])]
         if parts and split != config.dataset_train_split:
@@ -127,3 +169,8 @@ def _test_parts(name: str, config: TrainingConfig) -> list[Part]:
         return source.splits["train"]
     split = config.dataset_test_split or next((name for name in _TEST_SPLITS if name in source.splits), "test")
     return source.parts(split, "dataset_test_split")
+
+
+@lru_cache(maxsize=2)
+def _epoch_order(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(epoch,))).permutation(count)

@@ -1,30 +1,39 @@
-"""The layouts whose responses have no order: examples to imitate, and candidates to score."""
+"""The layouts whose responses have no order: examples to imitate, candidates to score, and gold answers."""
 
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rloom.data import layouts
-from rloom.data.cells import Cells
+from rloom.data.conversations import plain_text
 from rloom.data.layouts import CANDIDATE, Header, Layout, Recogniser
-from rloom.records import Example
+from rloom.data.rows import BadRow, Cells, plain_name
+from rloom.records import Content, Example
 
 RESPONSES = ("completion", "response")
-# Beside `messages`, or beside one before them here, these hold something else, such as the number to be reached.
-_PERHAPS_RESPONSES = ("output", "solution", "answer", "summary", "label")
+# Beside `messages`, or a column that is listed earlier here, these hold something else, such as the expected number.
+_FALLBACK_RESPONSES = ("output", "solution", "answer", "summary", "label")
 _NUMBERED = re.compile(r"(response|completion|output|answer)_(\d+|[a-z])")
+
+_ANSWER_COLUMN = re.compile(
+    r"(.*[-_])?(answer|reference|completion|response|solution)|reference[-_]?\d+|chosen|label|output|summary|messages"
+    r"|conversations"
+)
 
 
 def is_labelled_bad(cells: Cells) -> bool:
-    """As in TRL's unpaired preferences. Beside a `text`, a label is some class."""
-    return any(map(cells.has, RESPONSES)) and cells.says_no("label")
+    """Whether `label` rejects the response, as in TRL's unpaired preferences. Beside a `text`, a label is a class."""
+    return any(map(cells.has, RESPONSES)) and cells.is_false("label")
 
 
 def completions(header: Header) -> Layout | None:
+    """Recognise a prompt with a `completion` or a `response`."""
     return _one_response(header, RESPONSES)
 
 
 def answers(header: Header) -> Layout | None:
-    return _one_response(header, _PERHAPS_RESPONSES)
+    """Recognise a prompt whose response has another name, such as `output` or `answer`."""
+    return _one_response(header, _FALLBACK_RESPONSES)
 
 
 def _one_response(header: Header, names: tuple[str, ...]) -> Layout | None:
@@ -43,7 +52,7 @@ def _one_response(header: Header, names: tuple[str, ...]) -> Layout | None:
 
 
 def conversations(header: Header) -> Layout | None:
-    """The last assistant turn is the response. Whatever follows it is left out."""
+    """Recognise whole conversations. The last assistant turn is the response. Whatever follows it is left out."""
     name = header.first("messages", "conversations")
     if name is None:
         return None
@@ -52,7 +61,7 @@ def conversations(header: Header) -> Layout | None:
         messages = cells.conversation(name)
         if cells.filled("system") and not any(message["role"] == "system" for message in messages):
             messages = [{"role": "system", "content": cells.text("system")}, *messages]
-        turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         if not turns:
             raise cells.bad(f"`{cells.label(name)}` has no turn whose role is `assistant`.")
         return Example(
@@ -63,6 +72,7 @@ def conversations(header: Header) -> Layout | None:
 
 
 def response_lists(header: Header) -> Layout | None:
+    """Recognise a prompt with a list of responses."""
     context, name = header.context(), header.first("responses", "completions", "candidates", "samples", "outputs")
     if context.column is None or name is None:
         return None
@@ -74,7 +84,10 @@ def response_lists(header: Header) -> Layout | None:
 
 
 def candidate_columns(header: Header) -> Layout | None:
-    """A gold `answer` is no candidate. Each row's own columns count, since later rows may have more."""
+    """Recognise a prompt with one column for each candidate.
+
+    A gold `answer` is no candidate. Each row's own columns count, since later rows may have more.
+    """
     context = header.context()
     pattern = CANDIDATE.match if any(map(CANDIDATE.match, header.names)) else _NUMBERED.fullmatch
     names = list(filter(pattern, header.names))
@@ -82,16 +95,16 @@ def candidate_columns(header: Header) -> Layout | None:
         return None
 
     def read(cells: Cells) -> Example:
-        own = list(filter(pattern, cells.names))
-        gaps = tuple(at for at, name in enumerate(own) if cells.get(name) is None)
-        responses = [cells.content(name) for name in own if cells.get(name) is not None]
+        row_names = list(filter(pattern, cells.names))
+        gaps = tuple(index for index, name in enumerate(row_names) if cells.get(name) is None)
+        responses = [cells.content(name) for name in row_names if cells.get(name) is not None]
         return Example(cells.origin, context.prompt(cells), responses, gaps=gaps)
 
     return Layout("candidates", [*context.columns, *names], read)
 
 
 def texts(header: Header) -> Layout | None:
-    """Beside a prompt, `text` may be the response or both together."""
+    """Recognise plain texts. Beside a prompt, `text` may be the response or both together."""
     if "text" not in header.names:
         return None
     context = header.context()
@@ -105,7 +118,7 @@ def texts(header: Header) -> Layout | None:
 
 
 def scored_texts(header: Header) -> Layout | None:
-    """Scored lists; but a `text` with one `score` is a plain text that was rated."""
+    """Recognise scored lists; but a `text` with one `score` is a plain text that was rated."""
     lists, plain = layouts.scored_lists(header), texts(header)
     if lists is None or plain is None or "scores" in header.names:
         return lists
@@ -116,8 +129,8 @@ def scored_texts(header: Header) -> Layout | None:
     return replace(lists, name="scored texts", read=read)
 
 
-def _rated(recogniser: Recogniser) -> Recogniser:
-    """Rows of one response may have a score, by which those of one prompt rank."""
+def _with_optional_score(recogniser: Recogniser) -> Recogniser:
+    """Let a layout of one response have a score, by which the rows of one prompt rank."""
 
     def recognise(header: Header) -> Layout | None:
         layout, name = recogniser(header), header.first("score", "reward")
@@ -135,7 +148,10 @@ def _rated(recogniser: Recogniser) -> Recogniser:
 
 
 def chat_prompts(header: Header) -> Layout | None:
-    """Chat data sets repeat their first user turn as `prompt`. It is the conversation that `rloom sft` learns."""
+    """Recognise prompts, and read `messages` where `prompt` only repeats its first user turn.
+
+    Chat data sets do that, and it is the conversation that `rloom sft` trains on.
+    """
     layout, context = layouts.prompts(header), header.context("messages")
     if layout is None or not {"prompt", "messages"} <= set(layout.columns):
         return layout
@@ -151,7 +167,7 @@ def chat_prompts(header: Header) -> Layout | None:
 
 
 def questions(header: Header) -> Layout | None:
-    """Prompts under any of their usual names."""
+    """Recognise prompts under any of their usual names."""
     context = header.context()
     if context.column is None:
         return None
@@ -159,13 +175,50 @@ def questions(header: Header) -> Layout | None:
 
 
 _PAIRS: tuple[Recogniser, ...] = (layouts.pairs, layouts.labelled_pairs)
-TO_IMITATE = (*_PAIRS, completions, conversations, scored_texts, answers, texts)
-TO_SCORE = (
+SFT_LAYOUTS = (*_PAIRS, completions, conversations, scored_texts, answers, texts)
+SCORE_LAYOUTS = (
     *_PAIRS,
     scored_texts,
     candidate_columns,
     response_lists,
-    *map(_rated, (completions, conversations, answers)),
+    *map(_with_optional_score, (completions, conversations, answers)),
     texts,
 )
-TO_ANSWER = (*_PAIRS, chat_prompts, layouts.scored_lists, questions)
+QUESTION_LAYOUTS = (*_PAIRS, chat_prompts, layouts.scored_lists, questions)
+
+
+def read_gold_answers(layout: Layout, cells: Cells, example: Example, named: Sequence[str] | None) -> dict[str, str]:
+    """Return a row's gold answers by column: those `named`, or else those whose names say so. A row may lack any."""
+    return {cells.label(name): text for name, text in _answers(layout, cells, example, named) if text.strip()}
+
+
+def _answers(layout: Layout, cells: Cells, example: Example, named: Sequence[str] | None) -> Iterator[tuple[str, str]]:
+    wanted = None if named is None else set(map(plain_name, named))
+    # Whole transcripts have been split into a prompt and its responses.
+    split = dict(zip(("chosen", "rejected"), example.responses, strict=False)) if "chosen" in layout.columns else {}
+    for name in cells.names:
+        chosen = _ANSWER_COLUMN.fullmatch(name) if wanted is None else {name, plain_name(cells.label(name))} & wanted
+        repeats = name == "messages" and split and wanted is None
+        if not chosen or repeats or not cells.filled(name) or (name in RESPONSES and is_labelled_bad(cells)):
+            continue
+        try:
+            yield name, plain_text(split[name]) if name in split else _answer(_content(cells, name), example.prompt)
+        except BadRow:
+            if wanted is not None or isinstance(cells.get(name), str):  # else it is some other `label`, say
+                raise
+
+
+def _content(cells: Cells, name: str) -> Content:
+    value = cells.get(name)
+    if name in ("messages", "conversations"):
+        return cells.conversation(name)
+    return str(value) if type(value) in (int, float) else cells.content(name)
+
+
+def _answer(content: Content, prompt: Content) -> str:
+    """Return the text of a gold answer. A conversation gives one only if its last turn follows the prompt."""
+    if isinstance(content, str):
+        return content
+    turns = [message for message in content if message["role"] == "assistant"]
+    follows = content[:-1] == prompt or len(turns) == 1
+    return turns[-1]["content"] if turns and follows and content[-1] is turns[-1] else ""

@@ -1,1 +1,1 @@
-"""`rloom doctor`: its checks, their results, and all of them that runs without Ray."""
+"""The parts of `rloom doctor` that run without Ray: its list of checks, their results, and the local checks."""

@@ -6,16 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from rloom.config.yaml_text import parse_yaml
+from rloom.config.files import parse_yaml
 from rloom.errors import UserError, suggest
 
 PURPOSE = "Test this machine or cluster: devices, kernels, collectives and a small real job."
 
-Settings = dict[str, Any]  # a job's, by dotted key
+Settings = dict[str, Any]  # a job's settings, by dotted key
 
 
 @dataclass(frozen=True)
 class Check:
+    """One of the doctor's checks: what it tests, what it builds on, and how to avoid its failure."""
+
     name: str
     purpose: str
     avoided_by: Settings = field(default_factory=dict)
@@ -85,6 +87,8 @@ CHECKS = {
 
 @dataclass(frozen=True)
 class DoctorConfig:
+    """The options of `rloom doctor`."""
+
     checks: Sequence[str] = tuple(CHECKS)
     output_dir: str | None = None
     timeout: float = 180
@@ -110,7 +114,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_doctor_flags(arguments: Sequence[str]) -> list[Any]:
-    """The config, as the only argument of the job."""
+    """Parse the command line into the job's arguments, of which the config is the only one."""
     parser = _Parser(
         "rloom doctor",
         description=PURPOSE,

@@ -1,4 +1,4 @@
-"""What the doctor makes of a node's devices and libraries, and of the speed of the links between devices."""
+"""The doctor's checks of a node's devices and libraries, and of the speed of the links between devices."""
 
 import ctypes
 import platform
@@ -20,6 +20,8 @@ _SHOWN_LIBRARIES = ("torch", "transformers", "deepspeed")
 
 @dataclass(frozen=True)
 class NodeReport:
+    """A node's devices and library versions, as inspected on that node."""
+
     devices: str
     has_gpu: bool
     gpu_fault: str | None  # why torch or Ray cannot use them
@@ -29,7 +31,7 @@ class NodeReport:
 
 
 def inspect_node(offers_gpus: bool, versions: Versions) -> NodeReport:
-    """Of this node. Torch has to be able to use its GPUs only if the node `offers_gpus` to jobs."""
+    """Inspect this node. Torch has to be able to use its GPUs only if the node `offers_gpus` to jobs."""
     node, builds = gpus.probe_node(), f"Python {platform.python_version()}"
     fault = gpus.unusable_gpu(node) if offers_gpus else gpus.uncounted_gpu(node)
     if offers_gpus and node.has_gpu and not fault:
@@ -41,15 +43,8 @@ def inspect_node(offers_gpus: bool, versions: Versions) -> NodeReport:
     return NodeReport(str(node), node.has_gpu, fault, versions, builds, _unusable_rdma() if offers_gpus else ())
 
 
-def _unusable_rdma() -> tuple[str, ...]:
-    try:
-        ctypes.CDLL("libibverbs.so.1")
-    except OSError:
-        return tuple(sorted(adapter.name for adapter in Path("/sys/class/infiniband").glob("*")))
-    return ()
-
-
-def judge_node(report: NodeReport, offered_gpus: int, coordinator: Versions, has_peers: bool) -> Findings:
+def check_node(report: NodeReport, offered_gpus: int, coordinator: Versions, has_peers: bool) -> Findings:
+    """Yield the findings on a node's GPUs, its RDMA adapters, and its libraries against the coordinator's."""
     libraries = ", ".join(f"{name} {report.versions[name] or 'missing'}" for name in _SHOWN_LIBRARIES)
     yield Finding("passed", f"{report.devices}; {libraries}, {report.builds}")
     if report.gpu_fault:
@@ -68,12 +63,12 @@ def judge_node(report: NodeReport, offered_gpus: int, coordinator: Versions, has
 
 
 def nccl_transports(log: str) -> set[str]:
-    """Such as P2P, SHM, NET/IB and NET/Socket, from what NCCL writes with NCCL_DEBUG=INFO."""
+    """Read the transports, such as P2P, SHM, NET/IB and NET/Socket, from what NCCL logs with NCCL_DEBUG=INFO."""
     return set(re.findall(r" via (P2P|SHM|NET/\w+)", log))
 
 
-def judge_nccl_speed(bandwidth: float, nodes: int, transports: Collection[str] = ()) -> Findings:
-    """Warnings about a link between GPUs on so many nodes, with its bandwidth in GB/s."""
+def check_nccl_speed(bandwidth: float, nodes: int, transports: Collection[str] = ()) -> Findings:
+    """Warn if the link between the GPUs of this many nodes is slow. `bandwidth` is in GB/s."""
     if "NET/Socket" in transports or (nodes > 1 and bandwidth < _TCP_BANDWIDTH):
         sign = "NCCL uses TCP" if "NET/Socket" in transports else "That looks like TCP"
         fix = (
@@ -84,3 +79,11 @@ def judge_nccl_speed(bandwidth: float, nodes: int, transports: Collection[str] =
         yield Finding("warning", f"{bandwidth:.2g} GB/s. {sign}, which slows every update. {fix}")
     elif bandwidth < _SLOWEST_BUS:
         yield Finding("warning", f"{bandwidth:.2g} GB/s is slow for one node. `nvidia-smi topo -m` shows its links.")
+
+
+def _unusable_rdma() -> tuple[str, ...]:
+    try:
+        ctypes.CDLL("libibverbs.so.1")
+    except OSError:
+        return tuple(sorted(adapter.name for adapter in Path("/sys/class/infiniband").glob("*")))
+    return ()

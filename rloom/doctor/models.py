@@ -30,7 +30,7 @@ _MOST_STANDARD_ERRORS = 6.0
 
 
 def save_model(folder: Path, architecture: str, seed: int = 0, **changes: Any) -> str:
-    """With a tokenizer whose words are the ids' own numbers. Id 0 ends a text."""
+    """Save a small random model, with a tokenizer whose words are the ids' own numbers. Id 0 ends a text."""
     # Large weights, so that a wrong attention pattern is far from a rounding error.
     settings: dict[str, Any] = {"vocab_size": VOCABULARY, "initializer_range": 0.1, "eos_token_id": 0}
     settings |= _SHAPE | ARCHITECTURES[architecture] | changes
@@ -48,13 +48,14 @@ def save_model(folder: Path, architecture: str, seed: int = 0, **changes: Any) -
 
 
 def prompt_rows(lengths: Sequence[int], vocabulary: int = VOCABULARY) -> list[dict[str, str]]:
+    """Make data set rows with random prompts of these lengths, in tokens."""
     random = np.random.default_rng(0)
     return [{"prompt": " ".join(map(str, random.integers(1, vocabulary, length)))} for length in lengths]
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """For the tokens of some groups' completions, in order."""
+    """A model's log-probs and entropies for the tokens of some groups' completions, in order, and its gradient."""
 
     logprobs: np.ndarray
     entropies: np.ndarray
@@ -64,7 +65,7 @@ class Outputs:
 def plain_outputs(
     model: nn.Module, groups: Sequence[Group], temperature: float, coefficients: np.ndarray | None = None
 ) -> Outputs:
-    """From the model's own forward pass, one sequence at a time. `coefficients` weigh each completion's gradient."""
+    """Run the model's own forward pass, one sequence at a time. `coefficients` weigh each completion's gradient."""
     device, logprobs, entropies = next(model.parameters()).device, [], []
     for number, group in enumerate(groups):
         for sample, completion in enumerate(group.completions):
@@ -73,23 +74,27 @@ def plain_outputs(
             with torch.set_grad_enabled(coefficients is not None):
                 logits = model(input_ids=ids[None, :-1], logits_to_keep=size, use_cache=False).logits[0]
                 # On a CPU, torch's fp32 softmax over a large vocabulary is itself off by as much as the limit.
-                every = (logits.double() / temperature).log_softmax(-1)
-                picked = every.gather(1, ids[-size:, None]).squeeze(1)
+                all_logprobs = (logits.double() / temperature).log_softmax(-1)
+                picked = all_logprobs.gather(1, ids[-size:, None]).squeeze(1)
                 if coefficients is not None:
                     (float(coefficients[number, sample]) * picked.sum()).backward()
             logprobs.append(picked.detach())
-            entropies.append(-(every.detach().exp() * every.detach()).sum(-1))
+            entropies.append(-(all_logprobs.detach().exp() * all_logprobs.detach()).sum(-1))
     gradient = {} if coefficients is None else gradient_of(model)
     return Outputs(torch.cat(logprobs).cpu().numpy(), torch.cat(entropies).cpu().numpy(), gradient)
 
 
 def gradient_of(model: nn.Module) -> dict[str, Tensor]:
+    """Return each trained parameter's gradient, with zeros where it has none."""
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    return {name: torch.zeros_like(own) if own.grad is None else own.grad for name, own in trained.items()}
+    return {
+        name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        for name, parameter in trained.items()
+    }
 
 
 def in_precision(model: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """Casts the parameters but not the buffers: rounded RoPE frequencies would widen the limits."""
+    """Cast the parameters but not the buffers: rounded RoPE frequencies would widen the limits."""
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     return model
@@ -97,35 +102,40 @@ def in_precision(model: nn.Module, dtype: torch.dtype) -> nn.Module:
 
 @dataclass(frozen=True)
 class Oracle:
-    """Plain transformers twice: in fp64 for the truth, and in the precision under test for what rounding explains."""
+    """The expected outputs, from plain transformers, against which a fast path is compared.
+
+    They are computed twice: in fp64 for the truth, and in the precision under test for what rounding explains.
+    """
 
     exact: Outputs
     rounded: Outputs
     least_limit: float = 1e-4  # per token in log-prob, and of the gradient's norm
 
     def compare_logprobs(self, logprobs: np.ndarray, subject: str = "log-probs") -> Findings:
-        ours, plain = (np.abs(own - self.exact.logprobs) for own in (logprobs, self.rounded.logprobs))
-        yield self._judge(f"mean error of the {subject}", ours.mean(), plain.mean())
-        limit = _LARGEST_MARGIN * max(plain.max(), self.least_limit)
-        yield Finding.of_error(f"largest error of the {subject}", float(ours.max()), float(limit))
+        errors, plain_errors = (np.abs(values - self.exact.logprobs) for values in (logprobs, self.rounded.logprobs))
+        yield self._compare_error(f"mean error of the {subject}", errors.mean(), plain_errors.mean())
+        limit = _LARGEST_MARGIN * max(plain_errors.max(), self.least_limit)
+        yield Finding.of_error(f"largest error of the {subject}", float(errors.max()), float(limit))
 
     def compare_entropies(self, entropies: np.ndarray) -> Findings:
-        ours, plain = (np.abs(own - self.exact.entropies).mean() for own in (entropies, self.rounded.entropies))
-        yield self._judge("mean error of the entropies", ours, plain)
+        error, plain_error = (
+            np.abs(values - self.exact.entropies).mean() for values in (entropies, self.rounded.entropies)
+        )
+        yield self._compare_error("mean error of the entropies", error, plain_error)
 
     def compare_gradient(self, gradient: Mapping[str, Tensor]) -> Findings:
         exact = self.exact.gradient
-        ours, plain = (
-            np.array([float((own[name].double() - exact[name]).norm()) for name in exact])
-            for own in (gradient, self.rounded.gradient)
+        errors, plain_errors = (
+            np.array([float((gradients[name].double() - exact[name]).norm()) for name in exact])
+            for gradients in (gradient, self.rounded.gradient)
         )
-        norm = np.linalg.norm([float(own.norm()) for own in exact.values()])
-        remark = f", most of all in {list(exact)[ours.argmax()]}"
-        error, plain_error = np.linalg.norm([ours, plain], axis=1) / norm
-        yield self._judge("relative error of the gradient", error, plain_error, remark)
+        norm = np.linalg.norm([float(tensor.norm()) for tensor in exact.values()])
+        remark = f", most of all in {list(exact)[errors.argmax()]}"
+        error, plain_error = np.linalg.norm([errors, plain_errors], axis=1) / norm
+        yield self._compare_error("relative error of the gradient", error, plain_error, remark)
 
     def compare_samples(self, groups: Sequence[Group]) -> Findings:
-        """The log-probs that a sampler reported, and whether it drew by them."""
+        """Check the log-probs that a sampler reported, and whether it drew its tokens by them."""
         reported = [completion.sampler_logprobs for group in groups for completion in group.completions]
         yield from self.compare_logprobs(np.concatenate(reported), "sampler's log-probs")
         # A token that is drawn from a distribution has minus its entropy as its expected log-prob.
@@ -133,7 +143,7 @@ class Oracle:
         bias = abs(excess.mean()) / (excess.std() / np.sqrt(len(excess)))
         yield Finding.of_error("bias of the drawn tokens, in standard errors", float(bias), _MOST_STANDARD_ERRORS)
 
-    def _judge(self, subject: str, error: float, plain_error: float, remark: str = "") -> Finding:
+    def _compare_error(self, subject: str, error: float, plain_error: float, remark: str = "") -> Finding:
         if not plain_error <= _MOST_PLAIN_ERROR:
             blame = ". The fault lies in the device, its driver or a library, and not in rloom's path"
             subject += " of plain transformers itself"
@@ -142,7 +152,7 @@ class Oracle:
 
 
 def saved_oracle(folder: Path, dtype: str, groups: Sequence[Group], temperature: float) -> Oracle:
-    """On the CPU, and without gradients, for a saved model as it is in that precision."""
+    """Build the oracle for a saved model as it is in that precision, on the CPU and without gradients."""
     exact, rounded = (AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)) for _ in range(2))
     in_precision(exact, torch.float64)
     return Oracle(plain_outputs(exact, groups, temperature), plain_outputs(rounded, groups, temperature))

@@ -15,30 +15,29 @@ import torch
 from torch import Tensor, nn
 
 from rloom import fast_paths
+from rloom.algorithms.rl.policy import Policy
+from rloom.algorithms.rl.setup import Setup, prepare
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
-from rloom.config.roles import Hardware, settle_trained
+from rloom.config.roles import Hardware, resolve_trained
 from rloom.config.schema import FrozenRole
 from rloom.doctor import models, task
 from rloom.doctor.models import Oracle, in_precision, plain_outputs
 from rloom.doctor.results import Case, Finding, Findings, Result
+from rloom.engine.engine import Engine, trained_parameters
+from rloom.engine.overlap import overlap_obstacle
+from rloom.engine.ranks import Ranks
+from rloom.engine.zero import full_copy, import_deepspeed
 from rloom.fast_paths import FastPath
-from rloom.installation.extras import is_installed
+from rloom.installation import is_installed
 from rloom.models import head, varlen
-from rloom.models.causal import CausalLM, Route
-from rloom.models.hosting import HostedModel
+from rloom.models.causal import CausalLM, ForwardMode
 from rloom.models.loading import load_policy
+from rloom.models.logprobs import LogprobRunner
 from rloom.models.packing import Row, pack, pad
-from rloom.records import Completion, Group, Prompt
-from rloom.rloo.policy import Policy
-from rloom.rloo.setup import Setup, prepare
+from rloom.records import Completion, Group, Prompt, SamplingSeed
+from rloom.rollout.sampler import Sampler
 from rloom.runs.terminal import quietly
-from rloom.sampling.sampler import Sampler
-from rloom.sampling.stream import Stream
-from rloom.training.engine import Engine
-from rloom.training.overlap import overlap_obstacle
-from rloom.training.ranks import Ranks
-from rloom.training.zero import import_deepspeed, whole_copy
 
 # Each prompt's length, with those of its completions: the shortest possible, and some beyond a kernel's block of 128.
 _SHAPES = [(1, [1, 2, 20, 9]), (9, [140, 1, 33, 64]), (70, [5, 48, 17, 30]), (150, [70, 12, 3, 40])]
@@ -62,7 +61,7 @@ _MOST_QUANTIZATION_ERROR = {"4bit": 0.15, "8bit": 0.02}  # of a matrix's norm; n
 
 @dataclass(frozen=True)
 class Harness:
-    """Builds what a check tests, and the oracle for it."""
+    """The builder of the models that a check tests, and of their oracles."""
 
     ranks: Ranks
     dtypes: Sequence[str]  # the first is the one that a job would take
@@ -81,28 +80,29 @@ class Harness:
     def setup(
         self, architecture: str, settings: Mapping[str, Any], without: Sequence[FastPath] = (), **shape: int
     ) -> tuple[Setup, Sequence[Prompt]]:
-        """A run's setup and its prompts. From now on, the paths in `without` are off."""
+        """Return a run's setup and its prompts, and turn off the fast paths in `without` until the next call."""
         fast_paths.set_disabled([*self.disabled, *without])
         folder = self.folder / "-".join([architecture, *map(str, shape.values())])
         if not folder.exists():
             models.save_model(folder, architecture, **shape)
         config = load_config(RlooConfig, _SETTINGS, self.settings, settings, {"model_name_or_path": str(folder)})
-        with quietly("rloom.rloo.setup", logging.WARNING):
+        with quietly("rloom.algorithms.rl.setup", logging.WARNING):
             setup, data = prepare(config, models.prompt_rows(_PROMPT_LENGTHS))
         hardware = Hardware(self.ranks.size, self.device.type == "cuda", "bfloat16" in self.dtypes)
-        return setup.with_config(settle_trained(setup.config, "policy", hardware)), data.train.prompts
+        return setup.with_config(resolve_trained(setup.config, "policy", hardware)), data.train.prompts
 
     def load(self, setup: Setup) -> nn.Module:
-        """The same values each time. A new adapter would be 0, and so hide its own faults."""
+        """Load the model, with the same values each time. A new adapter is perturbed: at 0 it would hide its faults."""
         model = load_policy(setup.policy, setup.config, self.device, setup.config.seed, keeps_initial_adapter=False)
         _perturb([parameter for name, parameter in model.named_parameters() if "lora_B" in name], seed=0)
         return model.to(self.device) if setup.config.quantization is None else model
 
-    def host(self, setup: Setup) -> HostedModel:
+    def host(self, setup: Setup) -> LogprobRunner:
+        """Load the model onto an engine without sharding, and choose its forward mode."""
         config = setup.config
         module = CausalLM(self.load(setup), config.temperature, bool(config.gradient_checkpointing))
         engine = Engine(module, FrozenRole(zero_stage=0), config.dtype, Ranks(0, 1, self.device))
-        return HostedModel(module, engine, config.token_budget, setup.longest_sequence)
+        return LogprobRunner(module, engine, config.token_budget, setup.longest_sequence)
 
     def oracle(
         self,
@@ -111,7 +111,7 @@ class Harness:
         groups: Sequence[Group],
         coefficients: np.ndarray | None = None,
     ) -> Oracle:
-        """For these values of the trained parameters."""
+        """Build the oracle for these values of the trained parameters."""
         config = setup.config
         rounded, exact = self.load(setup), self.load(_unquantized(setup))
         _overwrite(rounded, weights)
@@ -119,21 +119,22 @@ class Harness:
         inputs = groups, config.temperature, coefficients
         return Oracle(plain_outputs(exact, *inputs), plain_outputs(rounded, *inputs))
 
-    def fallback(self, model: HostedModel) -> Findings:
-        """Says so if the model is not packed. Unless that was asked for, it has failed its start-up trial."""
-        if model.model.route is not Route.PACKED:
-            yield Finding("failed" if self.may_pack else "skipped", f"The model {model.slow_route}.")
+    def fallback(self, model: LogprobRunner) -> Findings:
+        """Yield a finding if the model is not packed. Unless that was asked for, it has failed its start-up trial."""
+        if model.model.mode is not ForwardMode.PACKED:
+            yield Finding("failed" if self.may_pack else "skipped", f"The model {model.fallback_reason}.")
 
 
 def fused_head(harness: Harness) -> Findings:
+    """Check the chunked output layer's log-probs, entropies and gradient."""
     # Either gives several chunks. The odd size is Qwen's, whose last chunk is not aligned.
     vocabulary = 151_665 if harness.device.type == "cuda" else 9_001
     for dtype in harness.dtypes:
         yield Case(f"{dtype}, {vocabulary} words")
         setup, _ = harness.setup("llama", {"dtype": dtype}, without=["packing"], vocab_size=vocabulary)
         model = harness.host(setup)
-        if model.model.route is Route.PLAIN:
-            yield Finding("failed", f"The model {model.slow_route}.")
+        if model.model.mode is ForwardMode.PLAIN:
+            yield Finding("failed", f"The model {model.fallback_reason}.")
             continue
         yield from _training_pass(harness, setup, model)
         wants_product = harness.device.type == "cuda" and dtype != "float32"
@@ -142,11 +143,13 @@ def fused_head(harness: Harness) -> Findings:
 
 
 def attention(harness: Harness) -> Findings:
+    """Check packed attention without the variable-length kernel."""
     for dtype in harness.dtypes:
         yield from _packed_passes(harness, dtype, without=["varlen_attention"])
 
 
 def varlen_attention(harness: Harness) -> Findings:
+    """Check packed attention with the variable-length kernel."""
     if not varlen.has_kernel(harness.device, getattr(torch, harness.dtypes[0])):
         yield Finding("skipped", "The kernel needs a GPU of compute capability 8 or more.")
     else:
@@ -158,7 +161,7 @@ def _packed_passes(harness: Harness, dtype: str, without: Sequence[FastPath]) ->
         yield Case(f"{architecture}, {dtype}" + (", gradient checkpointing" if checkpointing else ""))
         setup, _ = harness.setup(architecture, {"dtype": dtype, "gradient_checkpointing": checkpointing}, without)
         model = harness.host(setup)
-        if model.model.route is not Route.PACKED:
+        if model.model.mode is not ForwardMode.PACKED:
             yield from harness.fallback(model)
             continue
         if "varlen_attention" not in without:
@@ -172,27 +175,29 @@ def _packed_passes(harness: Harness, dtype: str, without: Sequence[FastPath]) ->
         yield from _training_pass(harness, setup, model)
 
 
-def _training_pass(harness: Harness, setup: Setup, model: HostedModel) -> Findings:
+def _training_pass(harness: Harness, setup: Setup, model: LogprobRunner) -> Findings:
     module, device = model.model, harness.device
     groups = _random_groups(setup.policy.config().vocab_size, seed=0)
     coefficients = np.random.default_rng(0).normal(size=(len(groups), setup.config.num_generations))
-    rows = [Row(group.prompt.token_ids, [own.token_ids for own in group.completions]) for group in groups]
-    batch = pack(rows, device, module.last_layer) if module.route is Route.PACKED else pad(rows, device)
+    rows = [Row(group.prompt.token_ids, [completion.token_ids for completion in group.completions]) for group in groups]
+    batch = pack(rows, device, module.last_layer) if module.mode is ForwardMode.PACKED else pad(rows, device)
     logprobs, entropies = module(batch=batch, entropy=True)
-    per_token = np.repeat(coefficients, [len(own) for row in rows for own in row.completions])
+    per_token = np.repeat(coefficients, [len(token_ids) for row in rows for token_ids in row.completions])
     (logprobs * logprobs.new_tensor(per_token)).sum().backward()
 
-    oracle = harness.oracle(setup, _trained(module.model), groups, coefficients)
+    oracle = harness.oracle(setup, trained_parameters(module.model), groups, coefficients)
     yield from oracle.compare_logprobs(logprobs.detach().cpu().numpy())
     yield from oracle.compare_entropies(entropies.cpu().numpy())
     yield from oracle.compare_gradient(models.gradient_of(module.model))
 
 
 def decoding(harness: Harness) -> Findings:
+    """Check the native sampler without CUDA graphs."""
     return _decoding(harness, graphs=False)
 
 
 def cuda_graphs(harness: Harness) -> Findings:
+    """Check the native sampler with CUDA graphs, also under ZeRO stages 2 and 3."""
     if harness.device.type != "cuda":
         yield Finding("skipped", "It needs a GPU.")
         return
@@ -205,7 +210,10 @@ def cuda_graphs(harness: Harness) -> Findings:
 
 
 def _policy_rollouts(harness: Harness, stage: int) -> Findings:
-    """Stage 3 gathers the weights anew for each rollout, so a graph that is kept may read where they no longer are."""
+    """Check a policy's rollouts with CUDA graphs, before and after an update.
+
+    Stage 3 gathers the weights anew for each rollout, so a graph that is kept may read where they no longer are.
+    """
     yield Case(f"ZeRO-{stage}")
     settings = {"dtype": harness.dtypes[0], "rollout.cuda_graphs": True, "policy.zero_stage": stage}
     setup, prompts = harness.setup("llama", settings)
@@ -213,16 +221,20 @@ def _policy_rollouts(harness: Harness, stage: int) -> Findings:
     for step in range(2):
         yield Case(f"ZeRO-{stage}, rollout {step + 1}")
         replays = _replays(policy.sampler)
-        groups = policy.sample(prompts, setup.config.num_generations, Stream(0, step))
+        [groups] = policy.sample(prompts, setup.config.num_generations, SamplingSeed(0, step), parts=1)
         yield from _replayed(policy.sampler, replays)
         yield from harness.oracle(setup, _working_weights(policy), groups).compare_samples(groups)
-        policy.learn(groups, _scores(groups, step), None)
+        _train_step(policy, groups, _scores(groups, step))
     policy.engine.close()
 
 
 def _decoding(harness: Harness, graphs: bool) -> Findings:
-    usual, *others = harness.dtypes
-    cases = [("llama", usual, False), ("gpt_neox", usual, True), *(("llama", dtype, True) for dtype in others)]
+    default_dtype, *others = harness.dtypes
+    cases = [
+        ("llama", default_dtype, False),
+        ("gpt_neox", default_dtype, True),
+        *(("llama", dtype, True) for dtype in others),
+    ]
     for architecture, dtype, lora in cases:
         name = f"{architecture}, {dtype}" + (", LoRA" if lora else "")
         yield Case(name)
@@ -230,18 +242,18 @@ def _decoding(harness: Harness, graphs: bool) -> Findings:
         setup, prompts = harness.setup(architecture, settings)
         model = harness.host(setup)
         yield from harness.fallback(model)
-        sampler, weights = _sampler(harness, setup, model), _trained(model.model.model)
+        sampler, weights = _sampler(harness, setup, model), trained_parameters(model.model.model)
         for step in range(2):
             if step:
                 yield Case(f"{name}, after the weights changed")
                 _perturb(list(weights.values()), seed=step)
             replays = _replays(sampler)
-            groups = sampler.sample(list(enumerate(prompts)), setup.config.num_generations, Stream(0, step))
+            groups = sampler.sample(list(enumerate(prompts)), setup.config.num_generations, SamplingSeed(0, step))
             yield from _replayed(sampler, replays) if graphs else ()
             yield from harness.oracle(setup, weights, groups).compare_samples(groups)
 
 
-def _sampler(harness: Harness, setup: Setup, model: HostedModel) -> Sampler:
+def _sampler(harness: Harness, setup: Setup, model: LogprobRunner) -> Sampler:
     return Sampler(model.model, setup.tokenizer(), setup.config, setup.stop_ids, harness.device)
 
 
@@ -250,13 +262,14 @@ def _replays(sampler: Sampler) -> int:
 
 
 def _replayed(sampler: Sampler, before: int) -> Findings:
-    """A failure, unless graphs have decoded the last rollout."""
+    """Yield a failure, unless graphs have decoded the last rollout."""
     obstacle = sampler.graphs.obstacle if sampler.graphs else "the sampler has declined them"
     if obstacle or _replays(sampler) == before:
         yield Finding("failed", f"Decoding ran without graphs: {obstacle or 'none was replayed'}")
 
 
 def quantization(harness: Harness) -> Findings:
+    """Check 4-bit and 8-bit weights, and training and sampling with LoRA over them."""
     if not is_installed("bitsandbytes"):
         yield Finding("skipped", "bitsandbytes is not installed.")
         return
@@ -266,7 +279,7 @@ def quantization(harness: Harness) -> Findings:
         setup, prompts = harness.setup("llama", settings)
         restored, original = _dequantized(harness.load(setup)), harness.load(_unquantized(setup)).state_dict()
         errors = [
-            float((own.float() - original[name]).norm() / original[name].norm()) for name, own in restored.items()
+            float((weight.float() - original[name]).norm() / original[name].norm()) for name, weight in restored.items()
         ]
         if not errors:
             yield Finding("failed", "No layer was quantised.")
@@ -275,24 +288,27 @@ def quantization(harness: Harness) -> Findings:
         model = harness.host(setup)
         yield from harness.fallback(model)
         yield from _training_pass(harness, setup, model)
-        groups = _sampler(harness, setup, model).sample(list(enumerate(prompts)), 4, Stream(0, 0))
+        groups = _sampler(harness, setup, model).sample(list(enumerate(prompts)), 4, SamplingSeed(0, 0))
         yield from harness.oracle(setup, {}, groups).compare_samples(groups)
 
 
 def zero(harness: Harness) -> Findings:
-    """All ranks run this together. A second update shows what the first left behind, and stage 3 prefetches in it."""
-    (usual, *others), cuda = harness.dtypes, harness.device.type == "cuda"
+    """Check the gradient that ZeRO applies, at several stages. All ranks run this together.
+
+    A second update shows what the first left behind, and stage 3 prefetches in it.
+    """
+    (default_dtype, *others), cuda = harness.dtypes, harness.device.type == "cuda"
     for stage in (2, 3):
-        yield from _updates(harness, stage, usual)
+        yield from _updates(harness, stage, default_dtype)
     if not cuda:
         return
-    yield from _updates(harness, 1, usual)
+    yield from _updates(harness, 1, default_dtype)
     for dtype in others:
         yield from _updates(harness, 2, dtype)
     for stage in (2, 3) if harness.ranks.size > 1 else ():
-        yield from _updates(harness, stage, usual, overlap=True)
-    yield from _updates(harness, 2, usual, offload="optimizer")
-    yield from _updates(harness, 3, usual, offload="all")
+        yield from _updates(harness, stage, default_dtype, overlap=True)
+    yield from _updates(harness, 2, default_dtype, offload="optimizer")
+    yield from _updates(harness, 3, default_dtype, offload="all")
 
 
 def _updates(harness: Harness, stage: int, dtype: str, offload: str = "none", overlap: bool = False) -> Findings:
@@ -314,7 +330,7 @@ def _updates(harness: Harness, stage: int, dtype: str, offload: str = "none", ov
 def _update(harness: Harness, setup: Setup, policy: Policy, step: int) -> Findings:
     groups = _random_groups(models.VOCABULARY, seed=step)
     scores, weights, before = _scores(groups, step), _working_weights(policy), _master_weights(policy)
-    policy.learn(groups, scores, None)
+    _train_step(policy, groups, scores)
     after, working = _master_weights(policy), _working_weights(policy)
 
     samples = scores.shape[1]
@@ -322,7 +338,7 @@ def _update(harness: Harness, setup: Setup, policy: Policy, step: int) -> Findin
     moved = {name: (after[name] - before[name]).to(harness.device) for name in after}
     oracle = harness.oracle(setup, weights, groups, setup.config.learning_rate * advantages / scores.size)
     yield from oracle.compare_gradient(moved)
-    stale = sum(int((own != after[name].to(own.dtype)).sum()) for name, own in working.items())
+    stale = sum(int((weight != after[name].to(weight.dtype)).sum()) for name, weight in working.items())
     yield Finding.of_error("weights that differ from the optimizer's fp32 copy", stale, 0)
 
 
@@ -335,7 +351,7 @@ CHECKS: dict[str, Callable[[Harness], Findings]] = {
 def findings(
     check: str, ranks: Ranks, settings: Mapping[str, Any] | None = None, dtypes: Sequence[str] | None = None
 ) -> Findings:
-    """The check's cases and findings as they come, under these `settings` of a job.
+    """Yield the check's cases and findings as they come, under these `settings` of a job.
 
     `zero` and `cuda_graphs` start DeepSpeed, which needs a process group.
     """
@@ -353,7 +369,7 @@ def findings(
 def run_check(
     check: str, ranks: Ranks, settings: Mapping[str, Any] | None = None, dtypes: Sequence[str] | None = None
 ) -> Result:
-    """All of `findings` at once. An exception is raised, and not recorded."""
+    """Run a check to its end, and return its result. An exception is raised, and not recorded."""
     return Result(check).add(*findings(check, ranks, settings, dtypes))
 
 
@@ -376,25 +392,28 @@ def _scores(groups: Sequence[Group], seed: int) -> np.ndarray:
     return np.random.default_rng(seed).normal(size=(len(groups), len(groups[0].completions)))
 
 
-def _trained(model: nn.Module) -> dict[str, Tensor]:
-    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+def _train_step(policy: Policy, groups: Sequence[Group], scores: np.ndarray) -> None:
+    policy.learner.forward_backward(groups, scores, None, scores.size, beta=0)
+    policy.learner.update()
 
 
 def _working_weights(policy: Policy) -> dict[str, Any]:
     module: Any = policy.engine.module
-    return {name: whole_copy(parameter, wanted=True) for name, parameter in module.model.named_parameters()}
+    return {name: full_copy(parameter, wanted=True) for name, parameter in module.model.named_parameters()}
 
 
 def _master_weights(policy: Policy) -> dict[str, Tensor]:
-    """Through DeepSpeed's own accessor, and so not through the code that rloom saves them with."""
+    """Read the fp32 weights through DeepSpeed's own accessor, and not through the code that rloom saves them with."""
     module: Any = policy.engine.module
     gather = import_deepspeed().utils.safe_get_full_fp32_param
-    return {name: gather(own).detach().to("cpu", torch.float64) for name, own in module.model.named_parameters()}
+    return {
+        name: gather(parameter).detach().to("cpu", torch.float64) for name, parameter in module.model.named_parameters()
+    }
 
 
 @torch.no_grad()
 def _perturb(parameters: Sequence[Tensor], seed: int) -> None:
-    """In place, as an optimizer does, and by far more than rounding."""
+    """Change the parameters in place, as an optimizer does, and by far more than rounding."""
     generator = torch.Generator().manual_seed(seed)
     for parameter in parameters:
         parameter += 0.03 * torch.randn(parameter.shape, generator=generator).to(parameter)
@@ -411,7 +430,7 @@ def _unquantized(setup: Setup) -> Setup:
 
 
 def _dequantized(model: nn.Module) -> dict[str, Tensor]:
-    """The values that its quantised matrices stand for."""
+    """Return the values that the model's quantised matrices stand for."""
     layers = {name: layer for name, layer in model.named_modules() if type(layer).__module__.startswith("bitsandbytes")}
     if not layers:
         return {}

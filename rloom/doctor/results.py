@@ -17,23 +17,25 @@ _SUMMARY_CHARACTERS = 160
 
 @dataclass(frozen=True)
 class Case:
-    """Announces the next part of a check, so that a crash or a hang can be pinned on it."""
+    """The start of the next part of a check, announced so that a crash or a hang can be attributed to it."""
 
     name: str
-    avoided_by: Settings | None = None  # if not by the check's own settings
+    avoided_by: Settings | None = None  # the settings that avoid its failure, if they differ from the check's
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One outcome of a check: a status, a text, and perhaps a measured value."""
+
     status: Status
     text: str
     value: float | None = None
-    limit: float | None = None  # on the value, if that is an error
+    limit: float | None = None  # the largest value that passes, if the value is a numerical error
     case: str = ""
 
     @classmethod
     def of_error(cls, subject: str, error: float, limit: float, remark: str = "") -> "Finding":
-        """NaN fails."""
+        """Make a finding that passes if the numerical error is within the limit. NaN fails."""
         text = f"{subject}: {error:.2g} (limit {limit:.2g}){remark}"
         return cls("passed" if error <= limit else "failed", text, error, limit)
 
@@ -46,10 +48,10 @@ Findings = Iterator[Case | Finding]
 
 @dataclass
 class Result:
-    """Of one check. It grows while the check runs, and so keeps what came before a crash."""
+    """The findings of one check. It grows while the check runs, and so keeps what came before a crash."""
 
     check: str
-    ran_with: Settings = field(default_factory=dict)  # which avoid the faults that other checks found
+    ran_with: Settings = field(default_factory=dict)  # settings that avoid the faults that other checks found
     findings: list[Finding] = field(default_factory=list)
     avoided_by: Settings = field(default_factory=dict)
     where: str = ""
@@ -57,6 +59,7 @@ class Result:
     _case: Case = Case("")
 
     def add(self, *entries: Case | Finding) -> "Result":
+        """Record findings under the current case, and collect the settings that avoid the failed ones."""
         for entry in entries:
             if isinstance(entry, Case):
                 self._case = entry
@@ -69,15 +72,15 @@ class Result:
 
     @property
     def status(self) -> Status:
-        found = {finding.status for finding in self.findings}
-        gravest: tuple[Status, ...] = ("failed", "warning", "passed")
-        return next((status for status in gravest if status in found), "skipped")
+        statuses = {finding.status for finding in self.findings}
+        worst_first: tuple[Status, ...] = ("failed", "warning", "passed")
+        return next((status for status in worst_first if status in statuses), "skipped")
 
     @property
     def summary(self) -> str:
         shown = [finding for finding in self.findings if finding.status == self.status]
         if self.status == "passed":
-            shares = [(own.value or 0) / own.limit for own in shown if own.limit]
+            shares = [(finding.value or 0) / finding.limit for finding in shown if finding.limit]
             parts = [str(finding) for finding in shown if finding.limit is None]
             parts += [f"{len(shares)} comparisons, the worst at {max(shares):.0%} of its limit"] if shares else []
             text = "; ".join(parts)
@@ -92,14 +95,16 @@ class Result:
 
 
 def merged(settings: Iterable[Settings]) -> Settings:
-    """Lists are joined, and otherwise the first value of a key stays."""
+    """Merge settings: lists are joined, and otherwise the first value of a key stays."""
     total: Settings = {}
-    for key, value in (item for own in settings for item in own.items()):
+    for key, value in (item for mapping in settings for item in mapping.items()):
         total[key] = sorted({*total.get(key, ()), *value}) if isinstance(value, list) else total.get(key, value)
     return total
 
 
 def as_flags(settings: Settings) -> str:
+    """Write settings as command-line flags."""
+
     def written(value: Any) -> str:
         return " ".join(value) if isinstance(value, list) else json.dumps(value).strip('"')
 
@@ -107,17 +112,17 @@ def as_flags(settings: Settings) -> str:
 
 
 def failed_causes(check: str, results: Iterable[Result]) -> list[Result]:
-    """The failed checks that this one builds on."""
+    """Return the failed checks that this one builds on."""
     return [result for result in results if result.status == "failed" and result.check in CHECKS[check].builds_on]
 
 
 def settings_for(check: str, results: Iterable[Result]) -> Settings:
-    """Those that avoid the faults found so far in what the check builds on."""
+    """Return the settings that avoid the faults found so far in the checks that this one builds on."""
     return merged(cause.avoided_by for cause in failed_causes(check, results))
 
 
-def due_again(results: Sequence[Result]) -> dict[str, Settings]:
-    """The failed checks that another's fault may explain, each with the settings under which to try it again."""
+def checks_to_retry(results: Sequence[Result]) -> dict[str, Settings]:
+    """Return the failed checks that another's fault may explain, each with the settings under which to retry it."""
     due: dict[str, Settings] = {}
     for result in results:  # each comes after those whose settings it takes
         confirmed = [other for other in results if other.check not in due]
@@ -128,7 +133,7 @@ def due_again(results: Sequence[Result]) -> dict[str, Settings]:
 
 
 def show(results: Sequence[Result]) -> None:
-    """The details, and then the table, which so stays on the screen."""
+    """Print the details and then the table, so that the table stays on the screen."""
     for result in results:
         if lines := list(_details(result, results)):
             say(f"\n{result.check}" + (f", on {result.where}" if result.where else ""), "bold")
@@ -148,19 +153,8 @@ def show(results: Sequence[Result]) -> None:
         say(f"To avoid what failed, give jobs these flags: {as_flags(settings)}", "bold")
 
 
-def _details(result: Result, results: Sequence[Result]) -> Iterator[str]:
-    """What did not pass, and its fix. The nodes are all listed, since their line has no room for that."""
-    if result.status != "skipped":
-        shown = (own for own in result.findings if own.status != "passed" or result.check == "nodes")
-        yield from (f"{finding.status}: {finding}" for finding in shown)
-    if result.status == "failed":
-        faulty = {finding.case for finding in result.findings if finding.status == "failed"}
-        sound = dict.fromkeys(finding.case for finding in result.findings if finding.case not in {"", *faulty})
-        yield from [f"Nothing failed in: {'; '.join(sound)}."] if sound else []
-        yield from filter(None, [fix_for(result, results)])
-
-
 def fix_for(result: Result, results: Iterable[Result]) -> str:
+    """Return the advice for a failed check: its likely cause, and how to avoid it."""
     unavoidable = [cause.check for cause in failed_causes(result.check, results) if not cause.avoided_by]
     sentences = [
         f"This may follow from the failure of {' and '.join(unavoidable)}." if unavoidable else "",
@@ -168,3 +162,15 @@ def fix_for(result: Result, results: Iterable[Result]) -> str:
         CHECKS[result.check].advice,
     ]
     return " ".join(filter(None, sentences))
+
+
+def _details(result: Result, results: Sequence[Result]) -> Iterator[str]:
+    """Yield the lines on what did not pass, and its fix. All nodes are listed, since the table has no room for them."""
+    if result.status != "skipped":
+        shown = (finding for finding in result.findings if finding.status != "passed" or result.check == "nodes")
+        yield from (f"{finding.status}: {finding}" for finding in shown)
+    if result.status == "failed":
+        faulty = {finding.case for finding in result.findings if finding.status == "failed"}
+        sound = dict.fromkeys(finding.case for finding in result.findings if finding.case not in {"", *faulty})
+        yield from [f"Nothing failed in: {'; '.join(sound)}."] if sound else []
+        yield from filter(None, [fix_for(result, results)])

@@ -25,20 +25,20 @@ _LEAST_GAIN = 0.15
 
 
 def odd_tokens(completion_ids: list[list[int]]) -> list[float]:
-    """The reward: a completion's share of odd token ids."""
+    """Reward each completion with its share of odd token ids."""
     return [float(np.mean(np.array(ids) % 2)) for ids in completion_ids]
 
 
 def build(folder: Path, seed: int = 0) -> tuple[Settings, list[dict[str, str]]]:
-    """Saves a model in `folder`, and returns the run's settings and prompts."""
+    """Save a model in `folder`, and return the run's settings and prompts."""
     from rloom.doctor import models
 
     model = models.save_model(folder, "llama", seed, vocab_size=_WORDS, initializer_range=0.02)
     return SETTINGS | {"model_name_or_path": model, "seed": seed}, models.prompt_rows([2, 3, 5, 9] * 8, _WORDS)
 
 
-def judge_rewards(rewards: Sequence[float]) -> Finding:
-    """From each step's mean reward."""
+def check_rewards(rewards: Sequence[float]) -> Finding:
+    """Check that the reward rose, given each step's mean reward."""
     first, last = float(np.mean(rewards[:2])), float(np.mean(rewards[-3:]))
     if last - first >= _LEAST_GAIN:
         return Finding("passed", f"reward {first:.2f} to {last:.2f} in {len(rewards)} steps", last - first)

@@ -1,1 +1,1 @@
-"""Loading models, and computing log-probs with them."""
+"""Loading models, packing their inputs, and computing log-probs and scores with them."""

@@ -1,12 +1,15 @@
-"""Attention over rows in which several branches share one prompt.
+"""Attention over rows in which several branches share one prompt, and a last layer that skips unread positions.
 
 Transformers hands each layer's queries, keys and values to a registered function. Ours passes them on to the object
 given to the model as `shared_attention`, so one registration serves training passes, prefill and decoding.
+
+The last layer's feed-forward runs only at the positions whose result is read. The others get a `blank`. That is 0, but
+NaN in the start-up trials, so that a model which does read one gives NaN.
 """
 
 import itertools
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial, wraps
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,8 +19,8 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from rloom.engine.ranks import to_device
 from rloom.models import varlen
-from rloom.models.arrays import to_device
 
 IMPLEMENTATION = "rloom_shared_prompt"
 _LONG_BRANCH = 64
@@ -27,8 +30,13 @@ Attend = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
 
 
 class SharedAttention(Protocol):
+    """The object, given to a model as `shared_attention`, that computes the attention of all its layers."""
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, extras: dict[str, Any]) -> Tensor:
-        """[batch, heads, tokens, width] each -> [batch, tokens, heads, width]. `extras` are its other arguments."""
+        """Map [batch, heads, tokens, width] inputs to [batch, tokens, heads, width].
+
+        `extras` are the other arguments that the layer passed to its attention function.
+        """
 
 
 def _attention(
@@ -54,7 +62,7 @@ AttentionInterface.register(IMPLEMENTATION, _attention)
 
 
 class _Block:
-    """Lays a row's branches out as a right-padded [count, longest] block. Causality keeps the padding unseen."""
+    """A row's branches, laid out as a right-padded [count, longest] block. Causality keeps the padding unseen."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         sizes = np.array(lengths, dtype=np.int64)
@@ -64,17 +72,20 @@ class _Block:
         # Which token stands in each cell, and which cells are not padding.
         self._cells, self._real = (to_device(index, device) for index in (cells, np.flatnonzero(real)))
 
-    def attend(self, own: Span, prompt: Span, scale: float | None) -> Tensor:
+    def attend(self, branches: Span, prompt: Span, scale: float | None) -> Tensor:
         count, longest = self._cells.shape
         query, key, value = (
-            x.squeeze(0).index_select(0, self._cells.flatten()).unflatten(0, (count, longest)) for x in own
+            x.squeeze(0).index_select(0, self._cells.flatten()).unflatten(0, (count, longest)) for x in branches
         )
         output = _every_position(query, *_after(prompt, key, value), scale)
         return output.flatten(0, 1).index_select(0, self._real)[None]
 
 
 class PackedAttention:
-    """For one long row: a prompt, its branches, the next prompt, and so on. No mask ever spans two branches."""
+    """Attention over one packed row: a prompt, its branches, the next prompt, and so on.
+
+    No mask ever spans two branches.
+    """
 
     def __init__(
         self, rows: varlen.Shapes, device: torch.device, last_layer: int | None = None, ends_only: bool = False
@@ -106,7 +117,10 @@ class PackedAttention:
 
     @cached_property
     def _blocks(self) -> list[_Block | None]:
-        """A block is one call for all branches. On a CPU, long ones gain less by that than its copies cost."""
+        """Each row's block, if it has one: a single call for all its branches.
+
+        On a CPU, long branches gain less by that than the block's copies cost.
+        """
         return [
             _Block(branches, self._device)
             if branches and (self._device.type != "cpu" or max(branches) < _LONG_BRANCH)
@@ -115,11 +129,17 @@ class PackedAttention:
         ]
 
     def _by_group(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, of_prompt: Attend, of_branch: Attend
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        attend_prompt: Attend,
+        attend_branch: Attend,
     ) -> Tensor:
         if (repeats := query.shape[1] // key.shape[1]) > 1:
             key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
-        blocks = self._blocks if of_branch is _every_position else [None] * len(self._rows)
+        blocks = self._blocks if attend_branch is _every_position else [None] * len(self._rows)
         sizes = [
             [prompt, sum(branches)] if block else [prompt, *branches]
             for (prompt, branches), block in zip(self._rows, blocks, strict=True)
@@ -130,22 +150,48 @@ class PackedAttention:
         outputs = []
         for row, block in zip(sizes, blocks, strict=True):
             prompt, *branches = itertools.islice(spans, len(row))
-            outputs.append(of_prompt(prompt[0], prompt[1], prompt[2], scale))
-            for own in branches:
+            outputs.append(attend_prompt(prompt[0], prompt[1], prompt[2], scale))
+            for branch in branches:
                 outputs.append(
-                    block.attend(own, prompt, scale) if block else of_branch(own[0], *_after(prompt, *own[1:]), scale)
+                    block.attend(branch, prompt, scale)
+                    if block
+                    else attend_branch(branch[0], *_after(prompt, *branch[1:]), scale)
                 )
         return torch.cat(outputs, dim=1)
 
 
+def skip_unread_positions(backbone: nn.Module, layers: int) -> None:
+    """Make the last layer's feed-forward run, in packed passes, only at the positions that the attention has as `read`.
+
+    Apply this before gradient checkpointing, so that a recomputation does the same.
+    """
+    if (layer := _last_layer(backbone, layers, "mlp")) and isinstance(layer.mlp, nn.Module):
+        layer.forward = partial(_packed_layer, layer.forward, layer.mlp)
+
+
+def skip_all_but_first(backbone: nn.Module, layers: int, agrees: Callable[[], bool]) -> None:
+    """Make the last layer's feed-forward run only at the first position, by which most encoders classify.
+
+    `agrees` runs the model and says whether its result is as before. If it is not, the layer is left unchanged.
+    """
+    for name in ("ffn", "mlp", "feed_forward_chunk"):
+        if layer := _last_layer(backbone, layers, name):
+            part = getattr(layer, name)
+            owner, method = (part, "forward") if isinstance(part, nn.Module) else (layer, name)
+            original = getattr(owner, method)
+            setattr(owner, method, _forward_at_first(original, torch.nan))
+            setattr(owner, method, _forward_at_first(original, 0.0) if agrees() else original)
+            return
+
+
 def _after(prompt: Span, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    """Each branch's keys and values, with the prompt's in front."""
+    """Return each branch's keys and values with the prompt's in front."""
     shared_key, shared_value = (x.expand(len(key), -1, -1, -1) for x in prompt[1:])
     return torch.cat([shared_key, key], dim=1), torch.cat([shared_value, value], dim=1)
 
 
 def _every_position(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    """The queries are the last of the keys' positions."""
+    """Compute causal attention for queries that are the last of the keys' positions."""
     queries, keys = query.shape[1], key.shape[1]
     if queries == keys:
         return _fused(query, key, value, is_causal=True, scale=scale)
@@ -157,7 +203,7 @@ def _every_position(query: Tensor, key: Tensor, value: Tensor, scale: float | No
 
 @lru_cache(maxsize=32)
 def _staircase(height: int, width: int, dtype: torch.dtype) -> Tensor:
-    """Every lower right corner of it is a causal mask."""
+    """Make an additive mask of which every lower right corner is a causal mask."""
     with torch.inference_mode(False):
         return torch.full((height, width), -torch.inf, dtype=dtype).triu_(width - height + 1)
 
@@ -167,6 +213,42 @@ def _last_position(query: Tensor, key: Tensor, value: Tensor, scale: float | Non
 
 
 def _fused(*query_key_value: Tensor, **arguments: Any) -> Tensor:
-    """Attention on [batch, tokens, heads, width]."""
+    """Compute attention on [batch, tokens, heads, width] inputs."""
     query, key, value = (part.transpose(1, 2) for part in query_key_value)
     return scaled_dot_product_attention(query, key, value, **arguments).transpose(1, 2)
+
+
+def _last_layer(backbone: nn.Module, layers: int, part: str) -> Any:
+    stacks = [module for module in backbone.modules() if isinstance(module, nn.ModuleList) and len(module) == layers]
+    candidates = [stack[-1] for stack in stacks if layers and hasattr(stack[-1], part)]
+    return candidates[0] if len(candidates) == 1 else None
+
+
+def _packed_layer(forward: Any, mlp: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    attention: Any = kwargs.get("shared_attention")
+    if getattr(attention, "read", None) is None:
+        return forward(*args, **kwargs)
+    original = mlp.forward
+    mlp.forward = partial(_forward_at, original, attention.read, getattr(attention, "blank", 0.0))
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        mlp.forward = original
+
+
+def _forward_at_first(forward: Any, blank: float) -> Any:
+    @wraps(forward)  # BERT looks at the signature
+    def at_first(hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return _forward_at(forward, hidden.new_zeros(1, dtype=torch.int64), blank, hidden, *args, **kwargs)
+
+    return at_first
+
+
+def _forward_at(forward: Any, read: Tensor, blank: float, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs or hidden.ndim != 3:  # other arguments may have an entry for each position too
+        return forward(hidden, *args, **kwargs)
+    result = forward(hidden.index_select(1, read))
+    output, *rest = result if isinstance(result, tuple) else (result,)
+    output = output.reshape(len(hidden), len(read), -1)
+    output = output.new_full((*hidden.shape[:2], output.shape[-1]), blank).index_copy_(1, read, output)
+    return (output, *rest) if isinstance(result, tuple) else output

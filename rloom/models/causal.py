@@ -1,36 +1,64 @@
-"""A causal model as a function from completions to their tokens' log-probs."""
+"""A causal model as a function from completions to per-token log-probs, and the trial that picks its forward mode."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from enum import Enum
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from rloom import fast_paths
 from rloom.models import attention
+from rloom.models.attention import PackedAttention, skip_unread_positions
 from rloom.models.head import ChunkedHead, LogitRule, keep_logits_in_fp32, pick
-from rloom.models.last_layer import spare_unread_positions
 from rloom.models.loading import checkpoint_layers, without_peft_wrapper
-from rloom.models.packing import TokenBatch
+from rloom.models.packing import Row, TokenBatch, pack, pad
+
+# Mean difference per token that rounding explains. A wrong attention pattern moves a trained model by 1 or more.
+_EXACT_TOLERANCE = 5e-3
+_ROUNDED_HEAD_TOLERANCE = 0.05
+_ROUNDED_PACKING_TOLERANCE = 0.3
+
+_WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+# Arguments that a layer may pass to its attention function without needing more than softmax(QK)V.
+_HARMLESS_ARGUMENTS = {
+    "layer",
+    "dropout",
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "is_causal",
+    "position_embeddings",
+    *_WINDOWS,
+}
+
+Forward = Callable[..., tuple[Tensor, Tensor]]
 
 
-class Route(Enum):
+class ForwardMode(Enum):
+    """How a model takes its input and computes log-probs, from the fastest to the plainest."""
+
     PACKED = "packed rows that share their prompt"
     PADDED = "padded batches"
     PLAIN = "padded batches and the model's own full logits"
 
 
-def _say_nothing(*_: object) -> None:
-    pass
-
-
 class CausalLM(nn.Module):
-    """The module that DeepSpeed wraps. It starts on the plain route; `routing.choose_route` finds a faster one."""
+    """A causal language model that returns per-token log-probs. It is the module that DeepSpeed wraps.
+
+    It starts in the plain forward mode, and `choose_forward_mode` finds a faster one.
+    """
 
     def __init__(self, model: nn.Module, temperature: float, checkpointing: bool = False) -> None:
         super().__init__()
         self.model = model
         self.temperature = temperature
-        self.route = Route.PLAIN
-        self._own_attention = self.pretrained.config._attn_implementation
+        self.mode = ForwardMode.PLAIN
+        self._original_attention = self.pretrained.config._attn_implementation
         output = self.pretrained.get_output_embeddings()
         if output is not None:
             keep_logits_in_fp32(output)
@@ -38,10 +66,10 @@ class CausalLM(nn.Module):
         chunkable = type(output) is nn.Linear and self.backbone is not self.pretrained
         self.head = ChunkedHead(output, LogitRule.of(self.pretrained.config, temperature)) if chunkable else None
         layers = getattr(self.pretrained.config.get_text_config(), "num_hidden_layers", 0)
-        self.last_layer: int | None = layers - 1  # None if it cannot pass over the positions that predict nothing
-        spare_unread_positions(self.backbone, layers)
+        self.last_layer: int | None = layers - 1  # None if it cannot skip the positions that predict nothing
+        skip_unread_positions(self.backbone, layers)
         # GPT-2 would look for its pad id in each input without a mask, and so wait for the GPU at every token.
-        vars(self.backbone)["warn_if_padding_and_no_attention_mask"] = _say_nothing
+        vars(self.backbone)["warn_if_padding_and_no_attention_mask"] = _no_op
         if checkpointing:
             checkpoint_layers(self.pretrained)
 
@@ -53,21 +81,126 @@ class CausalLM(nn.Module):
     def backbone(self) -> nn.Module:
         return self.pretrained.base_model
 
-    def take(self, route: Route) -> None:
-        if (route is Route.PACKED) != (self.route is Route.PACKED):
-            packed = route is Route.PACKED
-            self.pretrained.set_attn_implementation(attention.IMPLEMENTATION if packed else self._own_attention)
-        self.route = route
+    def set_mode(self, mode: ForwardMode) -> None:
+        if (mode is ForwardMode.PACKED) != (self.mode is ForwardMode.PACKED):
+            packed = mode is ForwardMode.PACKED
+            self.pretrained.set_attn_implementation(attention.IMPLEMENTATION if packed else self._original_attention)
+        self.mode = mode
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[tokens, width] -> [tokens, vocabulary], in fp32 and after temperature. For a few tokens, in decoding."""
+        """Map [tokens, width] to [tokens, vocabulary] logits, in fp32 and after temperature.
+
+        It is meant for the few tokens of a decoding step.
+        """
         assert self.head is not None
         return self.head.rule.logits(self.pretrained.get_output_embeddings()(hidden.to(self.head.weight.dtype)))
 
     def forward(self, *, batch: TokenBatch, entropy: bool = False) -> tuple[Tensor, Tensor]:
-        """Log-probs and entropies, [targets] each, in fp32 and after temperature."""
-        if self.route is Route.PLAIN or self.head is None:
+        """Return the log-probs and entropies, [targets] each, in fp32 and after temperature."""
+        if self.mode is ForwardMode.PLAIN or self.head is None:
             logits = self.pretrained(**batch.inputs, use_cache=False).logits.flatten(0, 1)
             return pick(logits.index_select(0, batch.predictors).float() / self.temperature, batch.targets, entropy)
         hidden = self.backbone(**batch.inputs, use_cache=False)[0].flatten(0, 1)
         return self.head(hidden.index_select(0, batch.predictors), batch.targets, entropy=entropy)
+
+
+def packing_obstacle(model: PreTrainedModel, longest: int) -> str | None:
+    """Return why the model's config rules out packing sequences of up to `longest` tokens, or None."""
+    config = model.config.get_text_config()
+    if not fast_paths.is_enabled("packing"):
+        return "`disabled_fast_paths` names `packing`"
+    if getattr(config, "alibi", False):
+        return "it uses ALiBi"
+    if not model.is_backend_compatible():
+        return "its attention cannot be replaced"
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if others := kinds - _ATTENTION_LAYERS:
+        return f"it has {', '.join(sorted(others))} layers"
+    windows = [window for key in _WINDOWS if isinstance(window := getattr(config, key, None), int) and window > 0]
+    if windows and min(windows) < longest and kinds != {"full_attention"}:
+        return f"its sliding window of {min(windows)} tokens is shorter than the longest sequence, {longest}"
+    return None
+
+
+@torch.no_grad()
+def choose_forward_mode(model: CausalLM, forward: Forward, longest: int, device: torch.device) -> str | None:
+    """Set the fastest mode that matches the model's own forward pass. If that is not packing, return why.
+
+    `forward` calls the model through its engine, so sharded ranks must all be here together.
+    """
+    rows = _probe_rows(model.pretrained.config.get_text_config().vocab_size, longest)
+    rounded = model.pretrained.dtype != torch.float32
+
+    def logprobs(mode: ForwardMode, batch: TokenBatch) -> Tensor:
+        model.set_mode(mode)
+        return forward(batch=batch)[0] * model.temperature  # a low temperature magnifies rounding
+
+    def choose(mode: ForwardMode, reason: str | None) -> str | None:
+        model.set_mode(mode)
+        return reason and f"uses {mode.value}, because {reason}"
+
+    if model.head is None:
+        return choose(ForwardMode.PLAIN, "its output layer is not a plain linear one")
+    if not fast_paths.is_enabled("fused_head"):
+        return choose(ForwardMode.PLAIN, "`disabled_fast_paths` names `fused_head`")
+    plain = logprobs(ForwardMode.PLAIN, pad(rows, device))
+    gap = (logprobs(ForwardMode.PADDED, pad(rows, device)) - plain).abs().mean()
+    if not gap <= (_ROUNDED_HEAD_TOLERANCE if rounded else _EXACT_TOLERANCE):
+        return choose(ForwardMode.PLAIN, f"chunked log-probs differ from its own by {gap:.2g} per token")
+    if obstacle := packing_obstacle(model.pretrained, longest):
+        return choose(ForwardMode.PADDED, obstacle)
+
+    rounded = rounded or getattr(model.pretrained, "is_loaded_in_8bit", False)  # int8 rounds activations too
+    for last_layer in (model.last_layer, None):  # a model may read all of its last layer, and still pack
+        batch = pack(rows, device, last_layer)
+        probe = AttentionProbe(batch.inputs["shared_attention"], longest)
+        packed = logprobs(ForwardMode.PACKED, replace(batch, inputs=batch.inputs | {"shared_attention": probe}))
+        if objection := probe.objection(model.pretrained):
+            return choose(ForwardMode.PADDED, objection)
+        gap = (packed - plain).abs().mean()
+        if gap <= (_ROUNDED_PACKING_TOLERANCE if rounded else _EXACT_TOLERANCE):
+            model.last_layer = last_layer
+            return choose(ForwardMode.PACKED, None)
+    return choose(ForwardMode.PADDED, f"packed log-probs differ from plain ones by {gap:.2g} per token")
+
+
+class AttentionProbe:
+    """A wrapper of packed attention that records which features the layers ask for.
+
+    Comparing outputs is not enough: a soft cap or a sink can change a short probe by less than rounding does.
+    """
+
+    def __init__(self, attention: PackedAttention, longest: int) -> None:
+        self._attention, self._longest = attention, longest
+        self.read, self.blank = attention.read, torch.nan
+        self.calls = 0
+        self.unsupported: set[str] = set()
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, extras: dict[str, Any]) -> Tensor:
+        self.calls += 1
+        asked = {name for name, argument in extras.items() if argument is not None and not isinstance(argument, bool)}
+        self.unsupported |= asked - _HARMLESS_ARGUMENTS
+        self.unsupported |= {name for name in asked.intersection(_WINDOWS) if extras[name] < self._longest}
+        return self._attention.attend(query, key, value, scale, extras)
+
+    def objection(self, model: PreTrainedModel) -> str | None:
+        """Return why the recorded calls rule out packing, or None."""
+        if self.unsupported:
+            return f"its attention uses {', '.join(sorted(self.unsupported))}"
+        if self.calls < getattr(model.config.get_text_config(), "num_hidden_layers", 1):
+            return "not all of its layers use the shared attention"
+        return None
+
+
+def _probe_rows(vocabulary: int, longest: int) -> list[Row]:
+    """Make two groups of uneven lengths, none longer than the run's own sequences."""
+    random, half = np.random.default_rng(0), max(1, longest // 2)
+
+    def tokens(length: int) -> Any:
+        return random.integers(vocabulary, size=min(length, half), dtype=np.int32)
+
+    return [Row(tokens(9), [tokens(7), tokens(1), tokens(10)]), Row(tokens(4), [tokens(8), tokens(6)])]
+
+
+def _no_op(*_: object) -> None:
+    pass

@@ -14,14 +14,68 @@ from rloom.errors import first_line
 
 log = logging.getLogger(__name__)
 
-LOGITS_PER_CHUNK = 2**25  # so many are also kept for the backward pass, which computes the rest again
-_CPU_SHARE = 16  # a CPU takes such a part of that at a time, which stays in its cache
-_UPCAST_ELEMENTS = 2**22  # of a weight at a time
+LOGITS_PER_CHUNK = 2**25  # this many are also kept for the backward pass, which computes the rest again
+_CPU_SHARE = 16  # a CPU's chunks are this many times smaller, so that they stay in its cache
+_UPCAST_ELEMENTS = 2**22  # elements of a weight that are cast to fp32 at a time
 _TRIAL_TOLERANCE = 1e-4  # of the norm; rounding to bfloat16 gives 2e-3
 
 
+@dataclass(frozen=True)
+class LogitRule:
+    """The scale, soft cap and temperature that turn the output layer's result into logits.
+
+    logits = cap * tanh(scale * (hidden @ weight.T + bias) / cap) / temperature, in fp32.
+    """
+
+    temperature: float
+    scale: float = 1.0
+    cap: float | None = None
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig, temperature: float) -> "LogitRule":
+        text = config.get_text_config()
+        scale = (getattr(text, "logit_scale", None) or 1.0) / (getattr(text, "logits_scaling", None) or 1.0)
+        return cls(temperature, scale, getattr(text, "final_logit_softcapping", None))
+
+    def logits(self, output: Tensor) -> Tensor:
+        """Compute the logits from the linear layer's fp32 output, which this overwrites."""
+        if self.cap is not None:
+            return output.mul_(self.scale / self.cap).tanh_().mul_(self.cap / self.temperature)
+        return output if self.scale == self.temperature else output.mul_(self.scale / self.temperature)
+
+    def flattening(self, logits: Tensor) -> Tensor:
+        """Return the soft cap's derivative. Times scale / temperature, it is d logits / d the linear layer's output."""
+        assert self.cap is not None
+        return 1 - (logits * (self.temperature / self.cap)).square()
+
+
+class ChunkedHead(nn.Module):
+    """An output layer that computes log-probs in chunks. It shares its parameters with the model's own.
+
+    As a module of its own, it has ZeRO-3 gather them once per pass, however many chunks each rank has.
+    """
+
+    def __init__(self, output: nn.Linear, rule: LogitRule) -> None:
+        super().__init__()
+        self.weight, self.bias = output.weight, output.bias
+        self.rule = rule
+
+    def forward(self, hidden: Tensor, targets: Tensor, *, entropy: bool) -> tuple[Tensor, Tensor]:
+        return _ChunkedLogprobs.apply(
+            hidden.to(self.weight.dtype), self.weight, self.bias, targets, self.rule, entropy, torch.is_grad_enabled()
+        )
+
+
+def pick(logits: Tensor, targets: Tensor, entropy: bool) -> tuple[Tensor, Tensor]:
+    """Return each target's log-prob, and the entropy there (0 unless asked for), from [tokens, vocabulary] logits."""
+    logprobs = logits.log_softmax(dim=-1)
+    picked = logprobs.gather(1, targets[:, None]).squeeze(1)
+    with torch.no_grad():
+        return picked, -logprobs.exp().mul_(logprobs).nansum(dim=-1) if entropy else torch.zeros_like(picked)
+
+
 def fp32_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """[tokens, width] @ weight.T + bias, never rounded to the inputs' precision. It has no backward pass.
+    """Compute [tokens, width] @ weight.T + bias without rounding to the inputs' precision. It has no backward pass.
 
     A logit of 100 has steps of 0.5 in bfloat16, and a cast afterwards would not bring back what is lost.
     """
@@ -37,7 +91,10 @@ def fp32_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @cache
 def fp32_product_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why the device cannot multiply matrices of `dtype` into an fp32 one, if it cannot. They are then upcast."""
+    """Return why the device cannot multiply `dtype` matrices into an fp32 one, or None if it can.
+
+    Where it cannot, the matrices are upcast first.
+    """
     if device.type != "cuda":
         return "only GPUs have such a product"
     generator = torch.Generator().manual_seed(0)
@@ -45,7 +102,7 @@ def fp32_product_obstacle(device: torch.device, dtype: torch.dtype) -> str | Non
     expected = linear(hidden.float(), weight.float())
     try:
         actual = torch.mm(hidden.to(device), weight.to(device).T, out_dtype=torch.float32).cpu()
-    except Exception as error:  # whatever a release of torch raises, the plain way remains
+    except Exception as error:  # fall back to upcasting, whatever this release of torch raises
         fault = first_line(error)
     else:
         if (actual - expected).norm() <= _TRIAL_TOLERANCE * expected.norm():
@@ -77,46 +134,15 @@ class _Fp32Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight = ctx.saved_tensors
-        rounded, (_, of_weight, of_bias) = upstream.to(weight.dtype), ctx.needs_input_grad
-        return rounded @ weight, rounded.T @ hidden if of_weight else None, upstream.sum(dim=0) if of_bias else None
-
-
-@dataclass(frozen=True)
-class LogitRule:
-    """logits = cap * tanh(scale * (hidden @ weight.T + bias) / cap) / temperature, in fp32."""
-
-    temperature: float
-    scale: float = 1.0
-    cap: float | None = None
-
-    @classmethod
-    def of(cls, config: PreTrainedConfig, temperature: float) -> "LogitRule":
-        text = config.get_text_config()
-        scale = (getattr(text, "logit_scale", None) or 1.0) / (getattr(text, "logits_scaling", None) or 1.0)
-        return cls(temperature, scale, getattr(text, "final_logit_softcapping", None))
-
-    def logits(self, output: Tensor) -> Tensor:
-        """From the linear layer's fp32 output, which this overwrites."""
-        if self.cap is not None:
-            return output.mul_(self.scale / self.cap).tanh_().mul_(self.cap / self.temperature)
-        return output if self.scale == self.temperature else output.mul_(self.scale / self.temperature)
-
-    def flattening(self, logits: Tensor) -> Tensor:
-        """The derivative of the logits by the linear layer's output is this, times scale / temperature."""
-        assert self.cap is not None
-        return 1 - (logits * (self.temperature / self.cap)).square()
-
-
-def pick(logits: Tensor, targets: Tensor, entropy: bool) -> tuple[Tensor, Tensor]:
-    """[tokens, vocabulary], [tokens] -> each target's log-prob, and the entropy there (0 unless asked for)."""
-    logprobs = logits.log_softmax(dim=-1)
-    picked = logprobs.gather(1, targets[:, None]).squeeze(1)
-    with torch.no_grad():
-        return picked, -logprobs.exp().mul_(logprobs).nansum(dim=-1) if entropy else torch.zeros_like(picked)
+        rounded, (_, for_weight, for_bias) = upstream.to(weight.dtype), ctx.needs_input_grad
+        return rounded @ weight, rounded.T @ hidden if for_weight else None, upstream.sum(dim=0) if for_bias else None
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
-    """A running softmax. With z = a logit - the `top` one so far: mass = sum(e^z), and moment = sum(z e^z)."""
+    """Log-probs and entropies by an online softmax over chunks of the vocabulary.
+
+    With z = a logit - the `top` one so far: mass = sum(e^z), and moment = sum(z e^z).
+    """
 
     @staticmethod
     def forward(
@@ -132,19 +158,19 @@ class _ChunkedLogprobs(torch.autograd.Function):
         ctx.rule, ctx.kept = rule, {}
         picked, mass, moment = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(3))
         top = torch.full_like(mass, torch.finfo(torch.float32).min)
-        for at in _chunks(hidden, weight):
-            logits = rule.logits(fp32_linear(hidden, weight[at], None if bias is None else bias[at]))
-            column, is_here = _within(targets, at)
-            picked = torch.where(is_here, logits.gather(1, column).squeeze(1), picked)
-            earlier, top = top, torch.maximum(top, logits.amax(dim=1))
-            fall, lowered = earlier - top, logits.sub_(top[:, None])
-            mass, moment, weights = mass * fall.exp(), (moment + fall * mass) * fall.exp(), lowered.exp()
+        for chunk in _chunks(hidden, weight):
+            logits = rule.logits(fp32_linear(hidden, weight[chunk], None if bias is None else bias[chunk]))
+            column, in_chunk = _target_columns(targets, chunk)
+            picked = torch.where(in_chunk, logits.gather(1, column).squeeze(1), picked)
+            previous_top, top = top, torch.maximum(top, logits.amax(dim=1))
+            shift, shifted = previous_top - top, logits.sub_(top[:, None])
+            mass, moment, weights = mass * shift.exp(), (moment + shift * mass) * shift.exp(), shifted.exp()
             mass += weights.sum(dim=1)
             if entropy:
-                moment += weights.mul_(lowered).nansum(dim=1)
-            if keeps and at.stop * len(hidden) <= LOGITS_PER_CHUNK:
-                ctx.kept[at.start] = lowered, top
-            del logits, lowered, weights
+                moment += weights.mul_(shifted).nansum(dim=1)
+            if keeps and chunk.stop * len(hidden) <= LOGITS_PER_CHUNK:
+                ctx.kept[chunk.start] = shifted, top
+            del logits, shifted, weights
 
         entropies = mass.log() - moment / mass if entropy else torch.zeros_like(mass)
         ctx.save_for_backward(hidden, weight, bias, targets, top, mass)
@@ -154,29 +180,29 @@ class _ChunkedLogprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         (hidden, weight, bias, targets, highest, mass), rule = ctx.saved_tensors, ctx.rule
-        by_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        by_weight = weight.new_empty(weight.shape) if ctx.needs_input_grad[1] else None
-        by_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_weight = weight.new_empty(weight.shape) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         upstream = upstream * (rule.scale / rule.temperature)
-        for at in _chunks(hidden, weight):
-            lowered, top = ctx.kept.pop(at.start, (None, highest))
-            if lowered is None:
-                output = fp32_linear(hidden, weight[at], None if bias is None else bias[at])
-                lowered = rule.logits(output).sub_(top[:, None])
-            flattening = None if rule.cap is None else rule.flattening(lowered + top[:, None])
+        for chunk in _chunks(hidden, weight):
+            shifted, top = ctx.kept.pop(chunk.start, (None, highest))
+            if shifted is None:
+                output = fp32_linear(hidden, weight[chunk], None if bias is None else bias[chunk])
+                shifted = rule.logits(output).sub_(top[:, None])
+            flattening = None if rule.cap is None else rule.flattening(shifted + top[:, None])
             # d log p(target) / d logits = one_hot(target) - softmax(logits)
-            by_logits = lowered.exp_().mul_((-upstream * (top - highest).exp() / mass)[:, None])
-            column, is_here = _within(targets, at)
-            by_logits.scatter_add_(1, column, (upstream * is_here)[:, None])
+            grad_logits = shifted.exp_().mul_((-upstream * (top - highest).exp() / mass)[:, None])
+            column, in_chunk = _target_columns(targets, chunk)
+            grad_logits.scatter_add_(1, column, (upstream * in_chunk)[:, None])
             if flattening is not None:
-                by_logits *= flattening
-            if by_bias is not None:
-                by_bias[at] = by_logits.sum(dim=0)
-            by_logits = by_logits.to(weight.dtype)
-            by_hidden += by_logits @ weight[at]
-            if by_weight is not None:
-                torch.mm(by_logits.T, hidden, out=by_weight[at])
-        return by_hidden, by_weight, by_bias, None, None, None, None
+                grad_logits *= flattening
+            if grad_bias is not None:
+                grad_bias[chunk] = grad_logits.sum(dim=0)
+            grad_logits = grad_logits.to(weight.dtype)
+            grad_hidden += grad_logits @ weight[chunk]
+            if grad_weight is not None:
+                torch.mm(grad_logits.T, hidden, out=grad_weight[chunk])
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
@@ -185,24 +211,7 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     return [slice(start, min(start + size, len(weight))) for start in range(0, len(weight), size)]
 
 
-def _within(targets: Tensor, at: slice) -> tuple[Tensor, Tensor]:
-    """Each target's column in the chunk, [tokens, 1], and whether it really is there."""
-    nearest = targets.clamp(at.start, at.stop - 1)
-    return (nearest - at.start)[:, None], nearest == targets
-
-
-class ChunkedHead(nn.Module):
-    """Shares its parameters with the model's output layer.
-
-    As a module of its own, it has ZeRO-3 gather them once per pass, however many chunks each rank has.
-    """
-
-    def __init__(self, output: nn.Linear, rule: LogitRule) -> None:
-        super().__init__()
-        self.weight, self.bias = output.weight, output.bias
-        self.rule = rule
-
-    def forward(self, hidden: Tensor, targets: Tensor, *, entropy: bool) -> tuple[Tensor, Tensor]:
-        return _ChunkedLogprobs.apply(
-            hidden.to(self.weight.dtype), self.weight, self.bias, targets, self.rule, entropy, torch.is_grad_enabled()
-        )
+def _target_columns(targets: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
+    """Return each target's column in the chunk, [tokens, 1], and whether the target is in the chunk at all."""
+    nearest = targets.clamp(chunk.start, chunk.stop - 1)
+    return (nearest - chunk.start)[:, None], nearest == targets

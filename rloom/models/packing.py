@@ -1,4 +1,4 @@
-"""Prompts and their completions as one model input, packed or padded.
+"""Prompts and their completions, or the texts to be scored, as one model input, packed or padded.
 
 A completion's last token predicts nothing, so it is a target but never an input.
 """
@@ -11,28 +11,41 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rloom.models.arrays import to_device
+from rloom.engine.ranks import to_device
 from rloom.models.attention import PackedAttention
-from rloom.records import Passage, TokenIds
+from rloom.records import SftSample, TokenIds
 
 
 @dataclass(frozen=True)
 class Row:
+    """One prompt and its completions, as token ids."""
+
     prompt: TokenIds
     completions: Sequence[TokenIds]
 
 
 @dataclass(frozen=True)
 class TokenBatch:
+    """The input of a causal model, with the tokens that it is to predict."""
+
     inputs: dict[str, Any]  # keyword arguments for the model
     predictors: Tensor  # [targets]: the flat input position that predicts each target
     targets: Tensor  # [targets]: the completions' tokens, one completion after another
 
 
-def pack(rows: Sequence[Row], device: torch.device, last_layer: int | None = None) -> TokenBatch:
-    """Each prompt once, followed by its completions. The prompt's last position predicts all their first tokens.
+@dataclass(frozen=True)
+class PackedTexts:
+    """The packed input of a classifier, with the positions at which it reads its scores."""
 
-    Its other positions predict nothing, so `last_layer` passes over them.
+    inputs: dict[str, Any]  # keyword arguments for the backbone
+    ends: Tensor  # [texts]: the position of each text's last token
+
+
+def pack(rows: Sequence[Row], device: torch.device, last_layer: int | None = None) -> TokenBatch:
+    """Pack the rows into one sequence: each prompt once, followed by its completions.
+
+    The prompt's last position predicts the first token of every completion. Its other positions predict nothing, so
+    `last_layer` skips them.
     """
     tokens, positions, predictors = [], [], []
     offset = 0
@@ -57,7 +70,7 @@ def pack(rows: Sequence[Row], device: torch.device, last_layer: int | None = Non
 
 
 def pad(rows: Sequence[Row], device: torch.device) -> TokenBatch:
-    """One right-padded line for each completion, with its own copy of the prompt. Right for every architecture."""
+    """Make a right-padded line for each completion, with its own copy of the prompt. It suits every architecture."""
     pairs = [(row.prompt, completion) for row in rows for completion in row.completions]
     input_ids, mask = padded([np.concatenate([prompt, completion[:-1]]) for prompt, completion in pairs], device)
     predictors = [
@@ -68,9 +81,9 @@ def pad(rows: Sequence[Row], device: torch.device) -> TokenBatch:
     return TokenBatch(inputs, joined(predictors, device), _targets(rows, device))
 
 
-def pack_passages(passages: Sequence[Passage], device: torch.device, shares_row: bool) -> TokenBatch:
-    """Whole texts that predict their `learned` tokens: one after another in a row, or else a padded line each."""
-    lines = [passage.token_ids[:-1] for passage in passages]
+def pack_sft_samples(samples: Sequence[SftSample], device: torch.device, shares_row: bool) -> TokenBatch:
+    """Batch whole texts that predict the tokens in their `loss_mask`: packed into one row, or a padded line each."""
+    lines = [sample.token_ids[:-1] for sample in samples]
     sizes = [len(line) for line in lines]
     if shares_row:
         inputs = pack([Row(line, []) for line in lines], device).inputs
@@ -78,13 +91,48 @@ def pack_passages(passages: Sequence[Passage], device: torch.device, shares_row:
     else:
         inputs = dict(zip(("input_ids", "attention_mask"), padded(lines, device), strict=True))
         starts = np.arange(len(lines)) * max(sizes)
-    predictors = [start + np.flatnonzero(passage.learned[1:]) for start, passage in zip(starts, passages, strict=True)]
-    targets = [passage.token_ids[passage.learned] for passage in passages]
+    predictors = [start + np.flatnonzero(sample.loss_mask[1:]) for start, sample in zip(starts, samples, strict=True)]
+    targets = [sample.token_ids[sample.loss_mask] for sample in samples]
     return TokenBatch(inputs, joined(predictors, device), joined(targets, device))
 
 
+def pack_texts(rows: Sequence[Sequence[TokenIds]], device: torch.device, layers: int) -> PackedTexts:
+    """Pack rows of texts, each row with one prompt, into one sequence for a classifier.
+
+    A row's texts share their longest common prefix, which may reach past the prompt. Each text is tokenised whole, so a
+    token that spans the end of the prompt is the same as when the text is scored alone.
+    """
+    tokens, positions, shapes, ends = [], [], [], []
+    offset = 0
+    for texts in (part for row in rows for part in ([row] if shared_length(row) else [[text] for text in row])):
+        shared = shared_length(texts)
+        tokens += [texts[0][:shared], *(text[shared:] for text in texts)]
+        positions += [np.arange(shared), *(np.arange(shared, len(text)) for text in texts)]
+        shapes.append((shared, [len(text) - shared for text in texts]))
+        offset += shared
+        shared_end = offset - 1
+        for text in texts:
+            offset += len(text) - shared
+            ends.append(offset - 1 if len(text) > shared else shared_end)
+    inputs = {
+        "input_ids": joined(tokens, device)[None],
+        "position_ids": joined(positions, device)[None],
+        "shared_attention": PackedAttention(shapes, device, layers - 1, ends_only=True),
+    }
+    return PackedTexts(inputs, joined([ends], device))
+
+
+def shared_length(texts: Sequence[TokenIds]) -> int:
+    """Return the length of the texts' longest common prefix."""
+    length = min(map(len, texts))
+    for text in texts[1:]:
+        differences = np.flatnonzero(text[:length] != texts[0][:length])
+        length = int(differences[0]) if len(differences) else length
+    return length
+
+
 def padded(lines: Sequence[Any], device: torch.device, fill: int = 0, left: bool = False) -> tuple[Tensor, Tensor]:
-    """[lines, longest] ids, and the mask of the real ones."""
+    """Pad the lines to [lines, longest] ids, and return those with the mask of the real tokens."""
     lengths = np.array([len(line) for line in lines])
     columns = np.arange(lengths.max())
     mask = (columns[::-1] if left else columns) < lengths[:, None]
@@ -94,6 +142,7 @@ def padded(lines: Sequence[Any], device: torch.device, fill: int = 0, left: bool
 
 
 def joined(parts: Sequence[Any], device: torch.device) -> Tensor:
+    """Concatenate integer arrays into one int64 tensor on the device."""
     return to_device(np.concatenate([np.empty(0, np.int64), *parts]), device)
 
 

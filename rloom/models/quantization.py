@@ -11,14 +11,14 @@ from torch import nn
 
 from rloom.config.schema import Quantization, Role
 from rloom.errors import UserError
-from rloom.installation.extras import is_installed, require
-from rloom.installation.hiding import hidden, without_trackers
+from rloom.installation import hidden, is_installed, require, without_trackers
 
 # These are never quantised.
 CLASSIFIER_HEADS = ["score", "classifier", "pre_classifier", "head", "sequence_summary", "logits_proj", ".*pooler"]
 
 
 def check_quantization(kind: Quantization | None, roles: Sequence[Role]) -> None:
+    """Raise an error if the `quantization` extra is missing, or if a role would shard int8 weights."""
     if kind:
         require("quantization", "Quantisation")
     if kind == "8bit" and any(role.zero_stage == 3 or role.offloads_parameters for role in roles):
@@ -28,7 +28,10 @@ def check_quantization(kind: Quantization | None, roles: Sequence[Role]) -> None
 def quantization_arguments(
     kind: Quantization | None, dtype: str, device: torch.device, spared: list[str] | None = None
 ) -> dict[str, Any]:
-    """For `from_pretrained`. The modules in `spared`, or else the output layer, keep their precision."""
+    """Return the quantisation arguments for `from_pretrained`.
+
+    The modules in `spared`, or else the output layer, keep their precision.
+    """
     if kind is None:
         return {}
     import_bitsandbytes()
@@ -43,10 +46,10 @@ def quantization_arguments(
 
 
 def import_bitsandbytes() -> None:
-    """Call this before PEFT or transformers imports it, which PEFT does whenever it is installed.
+    """Import bitsandbytes, if it is installed, without its inference-only CPU kernel.
 
-    On CPUs with AVX-512 bfloat16 the import downloads that kernel from the Hub and runs it, whatever
-    `trust_remote_code` says.
+    Call this before PEFT or transformers imports it, which PEFT does whenever it is installed. On CPUs with AVX-512
+    bfloat16 a plain import downloads that kernel from the Hub and runs it, whatever `trust_remote_code` says.
     """
     if "bitsandbytes" in sys.modules or not is_installed("bitsandbytes"):
         return
@@ -57,7 +60,7 @@ def import_bitsandbytes() -> None:
 
 
 def keep_differentiable(model: nn.Module) -> None:
-    """In evaluation mode, 4-bit layers would repack their weights for that kernel, which has no backward pass."""
+    """Stop 4-bit layers in evaluation mode from repacking their weights for the CPU kernel, which has no backward."""
     layer: Any
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):

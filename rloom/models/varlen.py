@@ -13,8 +13,8 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from rloom import fast_paths
+from rloom.engine.ranks import to_device
 from rloom.errors import first_line
-from rloom.models.arrays import to_device
 
 log = logging.getLogger(__name__)
 
@@ -27,24 +27,27 @@ _TRIAL_TOLERANCE = 0.03  # of the norm. Rounding to bfloat16 explains a tenth of
 
 
 class VarlenAttention:
-    """Each prompt and each branch is one sequence of queries. A branch's keys are its prompt's and then its own."""
+    """Attention over a packed row in one call of the variable-length kernel.
+
+    Each prompt and each branch is one sequence of queries. A branch's keys are its prompt's and then its own.
+    """
 
     def __init__(self, rows: Shapes, device: torch.device) -> None:
         queries, keys, start = [], [], 0
         for prompt, branches in rows:
-            shared, *own = np.split(start + np.arange(prompt + sum(branches)), np.cumsum([prompt, *branches])[:-1])
+            shared, *tails = np.split(start + np.arange(prompt + sum(branches)), np.cumsum([prompt, *branches])[:-1])
             start += prompt + sum(branches)
             queries += [prompt, *branches]
-            keys += [shared, *(np.concatenate([shared, positions]) for positions in own)]
+            keys += [shared, *(np.concatenate([shared, positions]) for positions in tails)]
         sizes = queries, [len(positions) for positions in keys]
-        self._bounds = [to_device(np.cumsum([0, *own], dtype=np.int32), device) for own in sizes]
-        self._longest = [max(own) for own in sizes]
+        self._bounds = [to_device(np.cumsum([0, *lengths], dtype=np.int32), device) for lengths in sizes]
+        self._longest = [max(lengths) for lengths in sizes]
         self._keys = to_device(np.concatenate(keys), device) if len(keys) > len(rows) else None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        """[tokens, heads, width] each, and so is the result. Keys and values may have fewer heads."""
+        """Attend. The inputs and the result are [tokens, heads, width]; keys and values may have fewer heads."""
         if self._keys is not None:
-            # Through fp32, in which the backward pass then adds up what the branches ask of their prompt.
+            # Gather in fp32, so that the backward pass sums the branches' gradients for their prompt in fp32.
             key, value = (x.float().index_select(0, self._keys).to(x.dtype) for x in (key, value))
         options: dict[str, Any] = {"scale": scale, "window_size": _CAUSAL}
         if _TAKES_GROUPED_HEADS:
@@ -56,17 +59,17 @@ class VarlenAttention:
 
 
 def suits(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """For [batch, heads, tokens, width] each."""
-    width, same_kind = query.shape[-1], query.dtype == key.dtype == value.dtype
+    """Whether the kernel can be used for these inputs, which are [batch, heads, tokens, width] each."""
+    width, same_dtype = query.shape[-1], query.dtype == key.dtype == value.dtype
     return (
-        same_kind
+        same_dtype
         and width == value.shape[-1]
         and obstacle(query.device, query.dtype, query.shape[1], key.shape[1], width) is None
     )
 
 
 def obstacle(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int) -> str | None:
-    """Why the kernel is not used for such heads, if it is not."""
+    """Return why the kernel is not used for such heads, or None if it is used."""
     if not fast_paths.is_enabled("varlen_attention"):
         return "`disabled_fast_paths` names it."
     if not has_kernel(device, dtype):
@@ -81,7 +84,10 @@ def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
 
 @cache
 def _trial_fault(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int) -> str | None:
-    """Outputs and gradients against those of a plain mask. Which widths the kernel takes depends on GPU and build."""
+    """Compare the kernel's outputs and gradients with masked attention's, and return what is wrong, or None.
+
+    The head widths that the kernel accepts depend on the GPU and the build.
+    """
     generator, tokens = torch.Generator().manual_seed(0), sum(p + sum(b) for p, b in _TRIAL_SHAPES)
     *inputs, upstream = (
         torch.randn(tokens, count, width, generator=generator).to(device, dtype)
@@ -96,11 +102,11 @@ def _trial_fault(device: torch.device, dtype: torch.dtype, heads: int, key_heads
 
     try:
         actual = results(VarlenAttention(_TRIAL_SHAPES, device), dtype)
-    except Exception as error:  # whatever a release of torch raises, the plain way remains
+    except Exception as error:  # fall back to plain attention, whatever this release of torch raises
         fault = first_line(error)
     else:
         pairs = zip(actual, results(_Masked(_TRIAL_SHAPES, device), torch.float32), strict=True)
-        if all((ours - plain).norm() <= _TRIAL_TOLERANCE * plain.norm() for ours, plain in pairs):
+        if all((value - plain).norm() <= _TRIAL_TOLERANCE * plain.norm() for value, plain in pairs):
             return None
         fault = "Its results differ from plain attention's."
     log.warning("Attention takes two calls a group, since the variable-length kernel failed its trial. %s", fault)
@@ -108,6 +114,8 @@ def _trial_fault(device: torch.device, dtype: torch.dtype, heads: int, key_heads
 
 
 class _Masked:
+    """The same attention with an explicit mask, against which the kernel is tested."""
+
     def __init__(self, rows: Shapes, device: torch.device) -> None:
         spans = [(row, n, size) for row, (p, b) in enumerate(rows) for n, size in enumerate((p, *b))]
         row, branch = np.array([(row, n) for row, n, size in spans for _ in range(size)]).T

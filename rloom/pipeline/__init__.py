@@ -1,1 +1,1 @@
-"""Several jobs from one file."""
+"""Pipelines, which run several jobs from one file."""

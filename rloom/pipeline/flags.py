@@ -4,11 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from rloom.config.files import parse_yaml, recipe_names
 from rloom.config.flags import parse_flags
-from rloom.config.recipes import recipe_names
-from rloom.config.yaml_text import parse_yaml
 from rloom.errors import UserError
-from rloom.pipeline.file import in_stage, load_pipeline, targets
+from rloom.pipeline.file import Schemas, in_stage, load_pipeline, targets
 
 _USAGE = """\
 usage: rloom pipeline --config FILE [--key value ...]
@@ -22,8 +21,8 @@ Run several jobs from one file. Running it again skips what is finished and unch
   --KEY V             A key of every stage that has it, such as `--seed 1`."""
 
 
-def parse_pipeline_flags(arguments: Sequence[str]) -> list[Any]:
-    """The file, then the overrides."""
+def parse_pipeline_flags(schemas: Schemas, arguments: Sequence[str]) -> list[Any]:
+    """Parse the command line into the arguments of `load_pipeline`: the file, then the overrides."""
     if {"-h", "--help"} & set(arguments):
         print(_USAGE)
         raise SystemExit(0)
@@ -32,7 +31,7 @@ def parse_pipeline_flags(arguments: Sequence[str]) -> list[Any]:
         recipes = ", ".join(name for name in recipe_names() if name.startswith("pipeline-"))
         raise UserError(f"`--config` is not set. Give a file, or one of the recipes {recipes}.\n\n{_USAGE}")
     file = _one("config", flags.pop("config"))
-    pipeline = load_pipeline(file)
+    pipeline = load_pipeline(schemas, file)
     stages = pipeline.stages
     overrides: dict[str, Any] = {}
     for key, values in flags.items():
@@ -43,17 +42,23 @@ def parse_pipeline_flags(arguments: Sequence[str]) -> list[Any]:
         else:
             name, dot, rest = key.removeprefix("stages.").partition(".")
             known = any(stage.name == name for stage in stages)
-            for stage, own in targets(stages, name + dot + rest.replace("-", "_") if known else key.replace("-", "_")):
+            for stage, stage_key in targets(
+                stages, name + dot + rest.replace("-", "_") if known else key.replace("-", "_")
+            ):
                 with in_stage(stage.name):
-                    sources = parse_flags(stage.schema, [f"--{own}", *values], f"rloom {stage.schema.command}", "")
+                    sources = parse_flags(
+                        stage.schema, [f"--{stage_key}", *values], f"rloom {stage.schema.command}", ""
+                    )
                 parsed: Any = sources[-1]
                 overrides |= {f"stages.{stage.name}.{setting}": value for setting, value in parsed.items()}
     return [file, overrides]
 
 
-def _variable(key: str, text: str, own: Any) -> Any:
-    """Of the kind that the file's value has. Text stays text, unless it spells a list."""
-    is_text = isinstance(own, str) or (own is None and not re.fullmatch(r"true|false|-?(0|[1-9]\d*)(\.\d+)?", text))
+def _variable(key: str, text: str, default: Any) -> Any:
+    """Parse a variable's value as the kind that the file's `default` has. Text stays text, unless it spells a list."""
+    is_text = isinstance(default, str) or (
+        default is None and not re.fullmatch(r"true|false|-?(0|[1-9]\d*)(\.\d+)?", text)
+    )
     if is_text and not text.startswith("["):
         return text
     return float(text) if re.fullmatch(r"-?[\d.]+e[-+]?\d+", text) else parse_yaml(text, f"`--{key}`")

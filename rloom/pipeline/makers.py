@@ -19,7 +19,7 @@ _BLAME = ("awful", "dreadful", "boring", "terrible", "disappointing", "miserable
 
 
 def openings(rows: Rows, columns: Sequence[str], words: int = 4, distinct: bool = False) -> Iterator[dict[str, str]]:
-    """Each text of `columns` as a `prompt` of its first words, and a `completion` of the rest.
+    """Yield each text of `columns` as a `prompt` of its first words, and a `completion` of the rest.
 
     A text of no more words gives no row. With `distinct`, neither does one that opens as an earlier one did.
     """
@@ -29,13 +29,13 @@ def openings(rows: Rows, columns: Sequence[str], words: int = 4, distinct: bool 
         for column in [columns] if isinstance(columns, str) else columns:
             if not isinstance(text := cells.get(plain_name(column)), str):
                 raise UserError(f"Row {number} (counted from 0) has no text in `{column}`. It has {', '.join(row)}.")
-            if (found := opening.match(text)) and found[0] not in seen:
-                seen |= {found[0]} if distinct else set()
-                yield {"prompt": found[0], "completion": text[found.end() :]}
+            if (match := opening.match(text)) and match[0] not in seen:
+                seen |= {match[0]} if distinct else set()
+                yield {"prompt": match[0], "completion": text[match.end() :]}
 
 
 def toy_reviews(rows: Rows, held_out: bool = False, both_sides: bool = False) -> Iterator[dict[str, str]]:
-    """Made-up reviews, to try a pipeline without data: praise as `chosen`, and blame as `rejected`.
+    """Yield made-up reviews, to try a pipeline without data: praise as `chosen`, and blame as `rejected`.
 
     With `both_sides`, each is the `completion` of a row of its own. A quarter of the prompts are `held_out`.
     """

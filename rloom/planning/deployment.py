@@ -5,25 +5,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rloom.config.rloo import RlooConfig
-from rloom.config.roles import Hardware, role_of, settle_frozen, settle_roles, settle_trained, vllm_role
+from rloom.config.roles import Hardware, resolve_frozen, resolve_roles, resolve_trained, role_of, vllm_role
 from rloom.config.schema import JobConfig, TrainingConfig
 from rloom.config.scoring import ScoringConfig
-from rloom.planning.duties import Duties
+from rloom.planning.footprint import Layout
 from rloom.planning.memory import Floor, Memory, RolePlan, memory_of, vllm_memory
-from rloom.planning.state import Layout
 from rloom.planning.supply import Cluster
 from rloom.planning.timing import StepModel, Timing
+from rloom.planning.workloads import Workloads
 
 # For each role, each rank's GPU as numbered through the cluster, or None for the CPU.
-Seating = Mapping[str, Sequence[int | None]]
+RankGpus = Mapping[str, Sequence[int | None]]
 Roles = dict[str, RolePlan]
 # For each set of roles that are on one GPU: its peak, and the part of that which is model state.
 Needs = dict[tuple[str, ...], tuple[int, int]]
 
 
 @dataclass(frozen=True)
-class Use:
-    """Of one GPU, or of one node's host memory."""
+class MemoryUse:
+    """The needed and the available bytes of one GPU, or of one node's host memory."""
 
     number: int
     roles: tuple[str, ...]
@@ -37,28 +37,41 @@ class Use:
 
 
 class Deployment:
-    """Its methods take `config` with any batch sizes, so that those can be tried without placing the workers again."""
+    """A job with its workers placed on a cluster.
+
+    Its methods take `config` with any batch sizes, so that those can be tried without placing the workers again.
+    """
 
     def __init__(
-        self, config: JobConfig, duties: Duties, seating: Seating, cluster: Cluster, mean_completion: float | None
+        self,
+        config: JobConfig,
+        workloads: Workloads,
+        rank_gpus: RankGpus,
+        cluster: Cluster,
+        mean_completion: float | None,
     ) -> None:
-        self.duties, self.cluster, self._seating, self._mean_completion = duties, cluster, seating, mean_completion
-        on_gpus = {name: gpus[0] is not None for name, gpus in seating.items()}
-        hardware = {name: Hardware(len(seating[name]), on, on and cluster.bfloat16) for name, on in on_gpus.items()}
-        self.config = config = _settled(config, hardware, main=next(iter(duties), ""))
+        self.workloads, self.cluster, self._placement, self._mean_completion = (
+            workloads,
+            cluster,
+            rank_gpus,
+            mean_completion,
+        )
+        on_gpus = {name: gpus[0] is not None for name, gpus in rank_gpus.items()}
+        hardware = {name: Hardware(len(rank_gpus[name]), on, on and cluster.bfloat16) for name, on in on_gpus.items()}
+        self.config = config = _resolved(config, hardware, main=next(iter(workloads), ""))
 
         self.layouts = {}
-        for name, own in duties.items():
+        for name, role_workloads in workloads.items():
             role = role_of(config, name)
-            optim = config.optim if own[0].trained and isinstance(config, TrainingConfig) else None
+            optim = config.optim if role_workloads[0].trained and isinstance(config, TrainingConfig) else None
             self.layouts[name] = Layout(role, getattr(role, "dtype", config.dtype), on_gpus[name], optim)
 
         # Ray packs a job onto as few nodes as it can.
         node_of = [number for number, node in enumerate(cluster.nodes) for _ in range(node.gpus)]
-        self._nodes = {name: [0 if gpu is None else node_of[gpu] for gpu in seating[name]] for name in duties}
+        self._nodes = {name: [0 if gpu is None else node_of[gpu] for gpu in rank_gpus[name]] for name in workloads}
         self._occupants: dict[int, tuple[str, ...]] = defaultdict(tuple)
-        for name in duties:
-            for gpu in seating[name]:
+        for name in workloads:
+            for gpu in rank_gpus[name]:
                 if gpu is not None:
                     self._occupants[gpu] += (name,)
         self._sharing = set(self._occupants.values())
@@ -66,19 +79,22 @@ class Deployment:
         self._sleeps = isinstance(config, RlooConfig) and config.rollout.sleeps(shared, config.max_staleness)
 
     def roles(self, config: JobConfig) -> Roles:
-        """A role with several models is planned for the largest."""
+        """Plan each role's memory. A role with several models is planned for the largest."""
         roles, gpu_memory = {}, self.cluster.gpu_memory
-        for name, own in self.duties.items():
+        for name, role_workloads in self.workloads.items():
             layout = self.layouts[name]
             if name == vllm_role(config):
-                memories = [vllm_memory(duty, layout, config, self._sleeps, gpu_memory) for duty in own]
+                memories = [
+                    vllm_memory(workload, layout, config, self._sleeps, gpu_memory) for workload in role_workloads
+                ]
             else:
-                memories = [memory_of(duty, layout, config, gpu_memory) for duty in own]
-            duty, memory = max(zip(own, memories, strict=True), key=lambda pair: pair[1].peak)
-            roles[name] = RolePlan(duty, layout, memory, self._seating[name], self._nodes[name])
+                memories = [memory_of(workload, layout, config, gpu_memory) for workload in role_workloads]
+            workload, memory = max(zip(role_workloads, memories, strict=True), key=lambda pair: pair[1].peak)
+            roles[name] = RolePlan(workload, layout, memory, self._placement[name], self._nodes[name])
         return roles
 
     def needs(self, roles: Roles) -> Needs:
+        """Return the peak bytes and the model state of each set of roles that share a GPU."""
         overlap = _roles_overlap(self.config) and not self._sleeps
         return {
             names: (
@@ -88,11 +104,11 @@ class Deployment:
             for names in self._sharing
         }
 
-    def gpu_uses(self, roles: Roles) -> list[Use]:
-        needs, supply = self.needs(roles), self.cluster.usable_gpu_memory
-        return [Use(gpu, names, *needs[names], supply) for gpu, names in sorted(self._occupants.items())]
+    def gpu_uses(self, roles: Roles) -> list[MemoryUse]:
+        needs, available = self.needs(roles), self.cluster.usable_gpu_memory
+        return [MemoryUse(gpu, names, *needs[names], available) for gpu, names in sorted(self._occupants.items())]
 
-    def host_uses(self, roles: Roles) -> list[Use]:
+    def host_uses(self, roles: Roles) -> list[MemoryUse]:
         needs, floors = Counter[int](), Counter[int]()
         occupants: dict[int, tuple[str, ...]] = defaultdict(tuple)
         for name, role in roles.items():
@@ -105,7 +121,7 @@ class Deployment:
                 floors[node] += workers * role.memory.floor.host
                 occupants[node] += (name,)
         return [
-            Use(node, occupants[node], need, floors[node], self.cluster.nodes[node].host_memory)
+            MemoryUse(node, occupants[node], need, floors[node], self.cluster.nodes[node].host_memory)
             for node, need in sorted(needs.items())
         ]
 
@@ -113,13 +129,13 @@ class Deployment:
         return StepModel(config, roles, self.cluster, self._sharing, self._sleeps, self._mean_completion).timing()
 
 
-def _settled(config: JobConfig, hardware: Mapping[str, Hardware], main: str) -> JobConfig:
+def _resolved(config: JobConfig, hardware: Mapping[str, Hardware], main: str) -> JobConfig:
     if isinstance(config, RlooConfig):
-        return settle_roles(config, hardware)
+        return resolve_roles(config, hardware)
     if isinstance(config, TrainingConfig):
-        return settle_trained(config, main, hardware[main])
+        return resolve_trained(config, main, hardware[main])
     assert isinstance(config, ScoringConfig)
-    return settle_frozen(config, hardware)
+    return resolve_frozen(config, hardware)
 
 
 def _roles_overlap(config: JobConfig) -> bool:
@@ -129,7 +145,10 @@ def _roles_overlap(config: JobConfig) -> bool:
 
 
 def _shared_peak(memories: Mapping[str, Memory | Floor], overlap: bool) -> int:
-    """Without overlap, the policy and the samplers each have their turns alone, and the others work together."""
+    """Return the peak bytes of a GPU that these roles share.
+
+    Without overlap, the policy and the samplers each have their turns alone, and the others work together.
+    """
     working = {name: memory.peak - memory.resident for name, memory in memories.items()}
     alone = [] if overlap else [working.pop(name, 0) for name in ("policy", "rollout")]
     return sum(memory.resident for memory in memories.values()) + max([*alone, sum(working.values())])

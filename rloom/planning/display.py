@@ -1,21 +1,20 @@
-"""An estimate as tables."""
+"""Printing an estimate as tables, for `rloom plan`."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
+from rloom.config.loading import as_flags
 from rloom.config.schema import TrainingConfig
-from rloom.planning.changes import as_flags
-from rloom.planning.deployment import Use
+from rloom.planning.deployment import MemoryUse
 from rloom.planning.estimate import Estimate
-from rloom.planning.gpus import DEFAULT_GPU
 from rloom.planning.memory import RolePlan
-from rloom.planning.supply import Cluster, gib
+from rloom.planning.supply import DEFAULT_GPU, Cluster, gib
 from rloom.planning.timing import Timing
 from rloom.runs.terminal import say, show_table
 
 
 def show_estimate(estimate: Estimate) -> None:
-    say(f"rloom {estimate.config.command} on {_described(estimate.cluster)}", "bold")
+    say(f"rloom {estimate.config.command} on {_describe_cluster(estimate.cluster)}", "bold")
     if not estimate.roles:
         say("The job loads no model.")
         return
@@ -23,7 +22,7 @@ def show_estimate(estimate: Estimate) -> None:
     say("GiB per worker. Passes and sampling take turns, so the peak is less than the sum.")
     columns = {name: _memory(role) for name, role in estimate.roles.items()}
     parts = next(iter(columns.values()))
-    show_table([{"memory": part} | {name: gib(own[part]) for name, own in columns.items()} for part in parts])
+    show_table([{"memory": part} | {name: gib(column[part]) for name, column in columns.items()} for part in parts])
     show_table([*_uses("GPU", estimate.gpus), *_uses("host memory of node", estimate.hosts)])
     if estimate.timing:
         _show_timing(estimate, estimate.timing)
@@ -42,7 +41,7 @@ def _show_timing(estimate: Estimate, timing: Timing) -> None:
     show_table([{name: f"{share:.0%}" for name, share in timing.idle.items()}])
 
 
-def _described(cluster: Cluster) -> str:
+def _describe_cluster(cluster: Cluster) -> str:
     nodes = _counted(len(cluster.nodes), "node")
     if not cluster.gpus:
         return f"{nodes} without GPUs"
@@ -51,7 +50,7 @@ def _described(cluster: Cluster) -> str:
 
 
 def _placement(name: str, role: RolePlan) -> dict[str, str]:
-    shape, settings = role.duty.shape, role.layout.role
+    shape, settings = role.workload.shape, role.layout.role
     trained = f"\n{shape.trainable:,} trained" if 0 < shape.trainable < shape.parameters else ""
     gpus = [gpu for gpu in role.gpus if gpu is not None]
     return {
@@ -62,7 +61,7 @@ def _placement(name: str, role: RolePlan) -> dict[str, str]:
         "GPUs": _ranges(gpus) or "CPU",
         "ZeRO": f"{settings.zero_stage}"
         + ("" if settings.offload in ("none", "auto") else f", offload {settings.offload}"),
-        "dtype": ", ".join(filter(None, (role.layout.dtype, role.duty.quantization))),
+        "dtype": ", ".join(filter(None, (role.layout.dtype, role.workload.quantization))),
     }
 
 
@@ -81,20 +80,20 @@ def _memory(role: RolePlan) -> dict[str, int]:
     }
 
 
-def _uses(place: str, uses: Sequence[Use]) -> Iterator[dict[str, str]]:
-    """Neighbours that are alike share a row."""
-    for (roles, need, supply), alike in itertools.groupby(uses, lambda use: (use.roles, use.need, use.supply)):
+def _uses(place: str, uses: Sequence[MemoryUse]) -> Iterator[dict[str, str]]:
+    """Yield the table's rows for GPUs or nodes. Neighbours that are alike share a row."""
+    for (roles, need, available), alike in itertools.groupby(uses, lambda use: (use.roles, use.need, use.supply)):
         yield {
             "where": f"{place} {_ranges(use.number for use in alike)}",
             "roles": ", ".join(roles),
             "need, GiB": gib(need),
-            "usable, GiB": "unknown" if supply is None else gib(supply),
+            "usable, GiB": "unknown" if available is None else gib(available),
         }
 
 
 def _notes(estimate: Estimate) -> Iterator[str]:
     config, main = estimate.config, next(iter(estimate.roles.values()))
-    load = main.duty.passes or main.duty.sampling[0]
+    load = main.workload.passes or main.workload.sampling[0]
     texts, key = ("Prompts", "max_prompt_length") if load.completion else ("Texts", "max_length")
     unlimited = not (getattr(config, key, None) or getattr(config, "max_length", None))
     hint = f" Set `{key}` to plan for another length." if unlimited and hasattr(config, key) else ""

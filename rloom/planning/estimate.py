@@ -4,37 +4,39 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from rloom.config.loading import Changes, changed
 from rloom.config.roles import role_of, vllm_role
 from rloom.config.schema import JobConfig, Role, TrainingConfig
-from rloom.planning.catalogue import Catalogue
-from rloom.planning.changes import Changes, changed
-from rloom.planning.deployment import Deployment, Seating, Use
-from rloom.planning.duties import duties_of, trained_model
+from rloom.models.spec import with_adapter_settings
+from rloom.planning.deployment import Deployment, MemoryUse, RankGpus
 from rloom.planning.memory import RolePlan
+from rloom.planning.models import ModelCatalog
 from rloom.planning.sizes import Sizer, Sizes
 from rloom.planning.supply import Cluster, gib
 from rloom.planning.timing import Timing
-from rloom.training.preparation import following_adapter
+from rloom.planning.workloads import trained_model, workloads_of
 
-# From the roles (the main one first), the cluster's GPU count and the `placement` setting. The library cannot import
-# `cluster.placement`, so its caller brings it.
-Placer = Callable[[Mapping[str, Role], int, str], Seating]
+# Places the workers, given the roles (the main one first), the cluster's GPU count and the `placement` setting.
+# The library cannot import `cluster.placement`, so its caller passes this function in.
+Placer = Callable[[Mapping[str, Role], int, str], RankGpus]
 
 
 @dataclass(frozen=True)
 class Estimate:
-    config: JobConfig  # settled, and with `sizes`
+    """The estimated memory and step time of one job on one cluster."""
+
+    config: JobConfig  # resolved, and with `sizes` applied
     cluster: Cluster
     roles: dict[str, RolePlan]
-    gpus: list[Use]
-    hosts: list[Use]
+    gpus: list[MemoryUse]
+    hosts: list[MemoryUse]
     timing: Timing | None  # None if no GPU is used
     sizes: Changes  # the settings that were fitted to the GPUs' memory
-    cramped: bool  # they had to be so small that more room would make the job much faster
+    memory_bound: bool  # they had to be so small that more room would make the job much faster
 
     @property
     def fits(self) -> bool:
-        """Memory of unknown size counts as enough."""
+        """Whether every GPU and node has enough memory. Memory of unknown size counts as enough."""
         return not self.excess
 
     @cached_property
@@ -43,8 +45,8 @@ class Estimate:
         return sum(max((use.excess for use in uses), default=0) for uses in (self.gpus, self.hosts))
 
     @cached_property
-    def holds_its_models(self) -> bool:
-        """If not, no error in the rest of the estimate could save the job."""
+    def model_state_fits(self) -> bool:
+        """Whether model state alone fits. If not, no error in the rest of the estimate could save the job."""
         sizes = [(use, self.cluster.gpu_memory) for use in self.gpus] + [(use, use.supply) for use in self.hosts]
         return all(size is None or use.floor <= size for use, size in sizes)
 
@@ -54,11 +56,11 @@ class Estimate:
         return {
             name: role
             for name, role in self.roles.items()
-            if role.duty.sampling and role.layout.cuda and self.exceeds_a_gpu(role.memory.whole_weights)
+            if role.workload.sampling and role.layout.cuda and self.exceeds_a_gpu(role.memory.whole_weights)
         }
 
     def shortfalls(self) -> list[str]:
-        """Need and supply of the worst GPU and the worst node, if they fall short."""
+        """Describe the needed and the available memory of the worst GPU and the worst node, if they fall short."""
         gpu, host = (max(uses, key=lambda use: use.excess, default=None) for uses in (self.gpus, self.hosts))
         lines = []
         if gpu and gpu.excess:
@@ -96,31 +98,34 @@ class Planner:
         `mean_completion` counts only for the times. Unset: half of `max_completion_length`.
         """
         self._place, self._longest, self._mean_completion = place, longest, mean_completion
-        self._catalogue = Catalogue(config.trust_remote_code)
+        self._catalog = ModelCatalog(config.trust_remote_code)
         if isinstance(config, TrainingConfig):
-            config = following_adapter(config, trained_model(config, self._catalogue).spec)
+            config = with_adapter_settings(config, trained_model(config, self._catalog).spec)
         self.config = config
 
-    def estimate(self, cluster: Cluster, variant: JobConfig | None = None, seating: Seating | None = None) -> Estimate:
-        """With unset sizes fitted to the GPUs. `seating` is that of workers that have been placed already.
+    def estimate(
+        self, cluster: Cluster, variant: JobConfig | None = None, rank_gpus: RankGpus | None = None
+    ) -> Estimate:
+        """Estimate the job, or a `variant` of it, with unset sizes fitted to the GPUs.
 
-        Raises a `UserError` if the config is at fault or the workers cannot be placed, but not for memory.
+        `rank_gpus` is the placement of workers that have been placed already. Raises a `UserError` if the config is at
+        fault or the workers cannot be placed, but not for memory.
         """
         config = variant or self.config
-        deployment = self._deployment(cluster, config, seating)
+        deployment = self._deployment(cluster, config, rank_gpus)
         return _estimate(deployment, Sizer(config, deployment).fitted())
 
     def fits(self, cluster: Cluster, variant: JobConfig) -> bool:
-        """The same verdict as that of `estimate`, but sooner."""
+        """Return the same verdict as `estimate(...).fits`, but faster."""
         deployment = self._deployment(cluster, variant, None)
         return _estimate(deployment, Sizes(Sizer(variant, deployment).least)).fits
 
-    def _deployment(self, cluster: Cluster, config: JobConfig, seating: Seating | None) -> Deployment:
-        duties = duties_of(config, self._catalogue, self._longest)
-        if seating is None:
-            asked = {name: role_of(config, name) for name in duties}
-            seating = self._place(asked, cluster.gpus, getattr(config, "placement", "auto")) if asked else {}
-        return Deployment(config, duties, seating, cluster, self._mean_completion)
+    def _deployment(self, cluster: Cluster, config: JobConfig, placement: RankGpus | None) -> Deployment:
+        workloads = workloads_of(config, self._catalog, self._longest)
+        if placement is None:
+            requested = {name: role_of(config, name) for name in workloads}
+            placement = self._place(requested, cluster.gpus, getattr(config, "placement", "auto")) if requested else {}
+        return Deployment(config, workloads, placement, cluster, self._mean_completion)
 
 
 def _estimate(deployment: Deployment, sizes: Sizes) -> Estimate:
@@ -128,4 +133,4 @@ def _estimate(deployment: Deployment, sizes: Sizes) -> Estimate:
     roles = deployment.roles(config)
     gpus, hosts = deployment.gpu_uses(roles), deployment.host_uses(roles)
     timing = deployment.timing(config, roles) if gpus else None
-    return Estimate(config, deployment.cluster, roles, gpus, hosts, timing, sizes.settings, sizes.cramped)
+    return Estimate(config, deployment.cluster, roles, gpus, hosts, timing, sizes.settings, sizes.memory_bound)

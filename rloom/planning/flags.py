@@ -7,22 +7,17 @@ from typing import Any
 from pydantic import Field, ValidationError
 
 from rloom.config.flags import parse_flags
-from rloom.config.inference import EvaluateConfig, SampleConfig, ScoreConfig
-from rloom.config.reward import RewardConfig
-from rloom.config.rloo import RlooConfig
 from rloom.config.schema import JobConfig
 from rloom.config.section import Section
-from rloom.config.sft import SftConfig
 from rloom.errors import UserError, suggest
-from rloom.planning.gpus import GPU_KINDS, find_gpu
+from rloom.planning.supply import GPU_KINDS, find_gpu
 
-JOBS: dict[str, type[JobConfig]] = {
-    schema.command: schema
-    for schema in (RlooConfig, RewardConfig, SftConfig, ScoreConfig, SampleConfig, EvaluateConfig)
-}
+Jobs = Mapping[str, type[JobConfig]]  # by command
 
 
 class ClusterSettings(Section):
+    """The flags of `rloom plan` that describe a cluster."""
+
     nodes: int | None = Field(None, ge=1, le=4096)
     """Nodes of a cluster to plan for, in place of the present one. [1, with `--gpus_per_node`]"""
     gpus_per_node: int | None = Field(None, ge=0, le=128)
@@ -35,28 +30,15 @@ class ClusterSettings(Section):
     """GiB of each node."""
 
 
-_USAGE = "\n".join(
-    [
-        "usage: rloom plan [JOB] [--config FILE] [--key value ...]\n",
-        "Show a job's placement, memory and step time. It reads only model configs, and starts nothing.\n",
-        f"  {'JOB':<19}One of {', '.join(JOBS)}. [rloo]",
-        f"  {'--config FILE':<19}The job's YAML file. `rloom JOB --help` lists its keys, which are flags here too.",
-        *(
-            f"  {'--gpu NAME' if key == 'gpu' else f'--{key} N':<19}{field.description}"
-            for key, field in ClusterSettings.model_fields.items()
-        ),
-        "\nThe present cluster is that of RAY_ADDRESS, or else this machine. A job that does not fit exits 2.",
-    ]
-)
-
-
-def schema_of(job: str) -> type[JobConfig]:
-    if job not in JOBS:
-        raise UserError(f"There is no job `{job}` to plan.{suggest(job, JOBS)} The jobs are {', '.join(JOBS)}.")
-    return JOBS[job]
+def schema_of(jobs: Jobs, job: str) -> type[JobConfig]:
+    """Return the config class of the command `job`."""
+    if job not in jobs:
+        raise UserError(f"There is no job `{job}` to plan.{suggest(job, jobs)} The jobs are {', '.join(jobs)}.")
+    return jobs[job]
 
 
 def cluster_settings(values: Mapping[str, Any]) -> ClusterSettings:
+    """Validate the cluster's flags. Raises a `UserError` that names the flag at fault."""
     try:
         settings = ClusterSettings.model_validate(values)
     except ValidationError as error:
@@ -70,13 +52,13 @@ def cluster_settings(values: Mapping[str, Any]) -> ClusterSettings:
     return settings
 
 
-def parse_plan_flags(arguments: Sequence[str]) -> list[Any]:
-    """The job, the cluster's settings, and then the sources of the job's own."""
+def parse_plan_flags(jobs: Jobs, arguments: Sequence[str]) -> list[Any]:
+    """Parse the command line into the job's name, the cluster's settings, and then the sources of the job's config."""
     if {"-h", "--help"} & set(arguments):
-        print(_USAGE)
+        print(_usage(jobs))
         raise SystemExit(0)
     job, *rest = arguments if arguments and not arguments[0].startswith("-") else ["rloo", *arguments]
-    schema, words = schema_of(job), iter(rest)
+    schema, words = schema_of(jobs, job), iter(rest)
     cluster, flags = {}, []
     for word in words:
         flag = re.fullmatch(r"--([\w-]+)(?:=(.*))?", word)
@@ -85,3 +67,19 @@ def parse_plan_flags(arguments: Sequence[str]) -> list[Any]:
         else:
             flags.append(word)
     return [job, cluster, *parse_flags(schema, flags, "rloom plan", "")]
+
+
+def _usage(jobs: Jobs) -> str:
+    return "\n".join(
+        [
+            "usage: rloom plan [JOB] [--config FILE] [--key value ...]\n",
+            "Show a job's placement, memory and step time. It reads only model configs, and starts nothing.\n",
+            f"  {'JOB':<19}One of {', '.join(jobs)}. [rloo]",
+            f"  {'--config FILE':<19}The job's YAML file. `rloom JOB --help` lists its keys, which are flags here too.",
+            *(
+                f"  {'--gpu NAME' if key == 'gpu' else f'--{key} N':<19}{field.description}"
+                for key, field in ClusterSettings.model_fields.items()
+            ),
+            "\nThe present cluster is that of RAY_ADDRESS, or else this machine. A job that does not fit exits 2.",
+        ]
+    )

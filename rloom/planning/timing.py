@@ -7,17 +7,15 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from rloom.config.generating import GeneratingConfig
+from rloom.config.generation import GeneratingConfig
 from rloom.config.inference import InferenceConfig
 from rloom.config.rloo import RlooConfig
 from rloom.config.schema import JobConfig, SupervisedConfig
-from rloom.planning.duties import Load
-from rloom.planning.flops import forward_flops, group_tokens, training_factor
-from rloom.planning.gpus import DEFAULT_GPU, GpuKind
+from rloom.planning.footprint import token_bytes, weight_bytes
 from rloom.planning.memory import RolePlan, overlaps_comm, uses_graphs
-from rloom.planning.state import weight_bytes
-from rloom.planning.supply import Cluster
-from rloom.planning.working import token_bytes
+from rloom.planning.models import forward_flops, group_tokens, training_factor
+from rloom.planning.supply import DEFAULT_GPU, Cluster, GpuKind
+from rloom.planning.workloads import SequenceLoad
 
 PHASES = ("sample", "reference", "reward", "train", "weight_sync")
 
@@ -42,7 +40,10 @@ _SCORED_ROWS = 64  # by each worker of `rloom score` at a time
 
 @dataclass(frozen=True)
 class Timing:
-    """Of one step, or of one batch of rows in a job that trains nothing. Reward functions are not counted."""
+    """The estimated time of one step, or of one batch of rows in a job that trains nothing.
+
+    Reward functions are not counted.
+    """
 
     phases: dict[str, float]  # seconds at work, for each of `PHASES`
     step: float  # less than their sum if they overlap
@@ -61,6 +62,8 @@ class _Sampling:
 
 
 class StepModel:
+    """The roofline model of one step of a job whose workers are placed."""
+
     def __init__(
         self,
         config: JobConfig,
@@ -91,7 +94,7 @@ class StepModel:
 
     def _rloo(self, config: RlooConfig) -> Timing:
         roles, policy, dedicated = self._roles, self._roles["policy"], "rollout" in self._roles
-        load, sampler = policy.duty.passes, roles.get("rollout", policy)
+        load, sampler = policy.workload.passes, roles.get("rollout", policy)
         assert load is not None
         parts = self._parts(config, load)
         part = replace(load, groups=math.ceil(config.prompts_per_step / parts))
@@ -100,9 +103,11 @@ class StepModel:
         sampling = self._sampling(sampler, load)
         reference = share * self._forward(roles.get("reference", policy), part) if config.beta else 0
         reward = share * self._scoring(part)
-        own_reference = 0 if "reference" in roles else reference
+        reference_on_policy = 0 if "reference" in roles else reference
         if config.updates_per_step == 1:  # a group that is split needs its log-probs first
-            streamed = share * (self._backward(policy, part) + self._forward(policy, part) * self._splits(policy, load))
+            streamed = share * (
+                self._backward(policy, part) + self._forward(policy, part) * self._splits_groups(policy, load)
+            )
             update = self._update(policy)
         else:
             mini_batch = replace(load, groups=math.ceil(config.prompts_per_step / config.num_mini_batches))
@@ -110,20 +115,29 @@ class StepModel:
             update = config.updates_per_step * (self._backward(policy, mini_batch) + self._update(policy))
         sync = self._weight_sync(config, policy, sampler)
 
-        apart = reference - own_reference
-        scoring = apart + reward if self._share_gpus("reference", "reward") else max(apart, reward)
+        reference_on_workers = reference - reference_on_policy
+        scoring = (
+            reference_on_workers + reward
+            if self._share_gpus("reference", "reward")
+            else max(reference_on_workers, reward)
+        )
         scored, trained = 0.0, 0.0 if dedicated else sampling.seconds
         first = max(sampling.first, sampling.seconds / parts) if parts > 1 else sampling.seconds
         for number in range(parts):
             ready = 0 if config.max_staleness else first + (sampling.seconds - first) * number / max(1, parts - 1)
             scored = max(scored, ready) + scoring / parts
-            trained = max(trained, scored) + (streamed + own_reference) / parts
+            trained = max(trained, scored) + (streamed + reference_on_policy) / parts
         if config.updates_per_step > 1:
             step = sync + max(trained + update, sampling.seconds)
         else:  # a lone update waits for the rollout that runs ahead
             step = sync + max(trained, sampling.seconds) + update
 
-        busy = {"policy": streamed + update + own_reference, "reference": apart, "reward": reward, "rollout": 0.0}
+        busy = {
+            "policy": streamed + update + reference_on_policy,
+            "reference": reference_on_workers,
+            "reward": reward,
+            "rollout": 0.0,
+        }
         busy["rollout" if dedicated else "policy"] += sampling.seconds
         step = max([step, *(sync + sum(busy.get(name, 0) for name in names) for names in self._sharing)])
         busy["policy"] += sync
@@ -133,14 +147,14 @@ class StepModel:
 
     def _supervised(self, config: SupervisedConfig) -> Timing:
         [(name, role)] = self._roles.items()
-        assert role.duty.passes is not None
-        texts = replace(role.duty.passes, groups=config.batch_size * (2 if name == "reward" else 1))
+        assert role.workload.passes is not None
+        texts = replace(role.workload.passes, groups=config.batch_size * (2 if name == "reward" else 1))
         train = self._backward(role, texts) + self._update(role)
         return self._timing({"train": train}, train, {name: train}, config.batch_size)
 
     def _inference(self, config: InferenceConfig) -> Timing:
         policy, main = self._roles.get("policy"), next(iter(self._roles.values()))
-        load, rows = main.duty.sampling[0] if policy else main.duty.passes, _SCORED_ROWS * main.layout.workers
+        load, rows = main.workload.sampling[0] if policy else main.workload.passes, _SCORED_ROWS * main.layout.workers
         assert load is not None
         if policy:
             assert isinstance(config, GeneratingConfig)
@@ -155,19 +169,22 @@ class StepModel:
         idle = {name: max(0.0, 1 - busy.get(name, 0) / step) for name in self._roles}
         return Timing({phase: float(phases.get(phase, 0)) for phase in PHASES}, step, idle, rows)
 
-    def _parts(self, config: RlooConfig, load: Load) -> int:
-        """That a step streams in."""
+    def _parts(self, config: RlooConfig, load: SequenceLoad) -> int:
+        """Return the number of parts that a step streams in."""
         if "rollout" in self._roles:
             share = math.ceil(config.prompts_per_step / self._engines(self._roles["rollout"]))
             return 1 if self._sleeps else min(config.rollout.stream_parts, share)
         frozen = {"reference", "reward"} & self._roles.keys()
         if any(self._share_gpus("policy", name) for name in frozen) or not (frozen or config.reward_funcs):
             return 1
-        return config.parts_in_place(self._roles["policy"].layout.workers, load.longest)
+        return config.colocated_stream_parts(self._roles["policy"].layout.workers, load.longest)
 
-    def _sampling(self, role: RolePlan, load: Load) -> _Sampling:
-        """Of the busiest worker or engine. However few sequences are left, each of their tokens reads all weights."""
-        config, shape, layout = self._config, role.duty.shape, role.layout
+    def _sampling(self, role: RolePlan, load: SequenceLoad) -> _Sampling:
+        """Time the sampling of the busiest worker or engine.
+
+        However few sequences are left, each of their tokens reads all weights.
+        """
+        config, shape, layout = self._config, role.workload.shape, role.layout
         assert isinstance(config, GeneratingConfig)
         groups, samples = math.ceil((load.groups or 1) / self._engines(role)), load.samples
         mean, spread, width = self._mean, self._spread, config.rollout.tensor_parallel_size
@@ -197,24 +214,24 @@ class StepModel:
         seconds = prefill + decode + (self._gather(role) if role.memory.gathered else 0)
         return _Sampling(seconds, seconds * min(1, longest / steps))
 
-    def _scoring(self, load: Load) -> float:
+    def _scoring(self, load: SequenceLoad) -> float:
         if (role := self._roles.get("reward")) is None:
             return 0
-        assert role.duty.passes is not None
-        kept = role.duty.passes.longest  # the reward model may cut its inputs
+        assert role.workload.passes is not None
+        kept = role.workload.passes.longest  # the reward model may cut its inputs
         return self._forward(
-            role, load if load.longest <= kept else Load(kept, 0, 1, (load.groups or 1) * load.samples)
+            role, load if load.longest <= kept else SequenceLoad(kept, 0, 1, (load.groups or 1) * load.samples)
         )
 
-    def _forward(self, role: RolePlan, load: Load) -> float:
+    def _forward(self, role: RolePlan, load: SequenceLoad) -> float:
         seconds, microbatches = self._passes(role, load)
         fetch = role.memory.whole_weights / _PCIE if role.layout.role.offloads_when_idle and role.layout.cuda else 0
         return seconds + microbatches * self._gather(role) + fetch
 
-    def _backward(self, role: RolePlan, load: Load) -> float:
-        """With its forward pass. Stages 2 and 3 reduce the whole fp32 gradient after each micro-batch."""
+    def _backward(self, role: RolePlan, load: SequenceLoad) -> float:
+        """Time a forward and backward pass. Stages 2 and 3 reduce the whole fp32 gradient after each micro-batch."""
         seconds, microbatches = self._passes(role, load)
-        shape, settings = role.duty.shape, role.layout.role
+        shape, settings = role.workload.shape, role.layout.role
         seconds *= (factor := training_factor(shape, bool(getattr(self._config, "gradient_checkpointing", False))))
         moved = 2 * self._gather(role)
         if settings.zero_stage in (2, 3):  # an all-reduce at stage 2, which moves twice as much as a reduce-scatter
@@ -225,23 +242,23 @@ class StepModel:
             moved -= _OVERLAP_SHARE * min(moved, seconds * (factor - 1) / factor)
         return seconds + moved + microbatches * _GRADIENT_BYTES * shape.trainable / self._kind(role).bandwidth
 
-    def _passes(self, role: RolePlan, load: Load) -> tuple[float, int]:
+    def _passes(self, role: RolePlan, load: SequenceLoad) -> tuple[float, int]:
         """The forward seconds and the micro-batches of the busiest rank, which all others wait for."""
-        shape, groups, budget = role.duty.shape, load.groups or 1, self._config.token_budget
+        shape, groups, budget = role.workload.shape, load.groups or 1, self._config.token_budget
         lengths = load.prompt, self._mean if load.completion else 0, load.samples
         tokens = group_tokens(shape, *lengths)
         pieces = min(load.samples, math.ceil(tokens / budget))
-        own = math.ceil(groups * pieces / role.layout.workers) / pieces  # in groups
-        microbatches = math.ceil(min(own * tokens / budget, own * pieces))
-        seconds = own * forward_flops(shape, *lengths) / self._flops(role)
+        rank_groups = math.ceil(groups * pieces / role.layout.workers) / pieces
+        microbatches = math.ceil(min(rank_groups * tokens / budget, rank_groups * pieces))
+        seconds = rank_groups * forward_flops(shape, *lengths) / self._flops(role)
         weights = role.memory.whole_weights / self._kind(role).bandwidth
         return max(seconds + microbatches * weights, microbatches * shape.layers * _LAUNCHES), microbatches
 
-    def _splits(self, role: RolePlan, load: Load) -> bool:
-        return group_tokens(role.duty.shape, load.prompt, self._mean, load.samples) > self._config.token_budget
+    def _splits_groups(self, role: RolePlan, load: SequenceLoad) -> bool:
+        return group_tokens(role.workload.shape, load.prompt, self._mean, load.samples) > self._config.token_budget
 
     def _update(self, role: RolePlan) -> float:
-        layout, trained = role.layout, role.duty.shape.trainable
+        layout, trained = role.layout, role.workload.shape.trainable
         stage, shard = layout.role.zero_stage, trained / (layout.workers if layout.role.zero_stage else 1)
         seconds = _OPTIMIZER_BYTES * shard / (self._kind(role).bandwidth * _BANDWIDTH_SHARE)
         if layout.role.offloads_optimizer:
@@ -252,7 +269,7 @@ class StepModel:
     def _weight_sync(self, config: RlooConfig, policy: RolePlan, sampler: RolePlan) -> float:
         if sampler is policy:
             return 0
-        size = policy.layout.width * policy.duty.shape.trainable
+        size = policy.layout.width * policy.workload.shape.trainable
         counts = policy.layout.workers, sampler.layout.workers
         speed = self._link(policy, max(counts) if self._share_gpus("policy", "rollout") else sum(counts))
         if config.rollout.weight_sync == "host" or not sampler.layout.cuda:
@@ -262,15 +279,15 @@ class StepModel:
         return size / speed + gather + (_WAKE_SECONDS + 2 * parked / _PCIE) * self._sleeps
 
     def _gather(self, role: RolePlan) -> float:
-        """Of a stage-3 model's weights, once."""
+        """Time one gathering of a stage-3 model's weights."""
         layout = role.layout
         if layout.role.zero_stage != 3:
             return 0
-        size = weight_bytes(role.duty.shape, layout.width, role.duty.quantization)
+        size = weight_bytes(role.workload.shape, layout.width, role.workload.quantization)
         return self._collective(role, size) + size / layout.workers / _PCIE * layout.role.offloads_parameters
 
     def _collective(self, role: RolePlan, size: float) -> float:
-        """An all-gather or a reduce-scatter of so many bytes, in a ring."""
+        """Time a ring all-gather or reduce-scatter of `size` bytes."""
         workers = role.layout.workers
         return size * (workers - 1) / workers / self._link(role, workers)
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rloom.report.log import Log, evenly, listed, mapping
 from rloom.report.page import Card
+from rloom.report.run import Log, evenly, listed, mapping
 
 MOST_CARDS = 400
 _MOST_CHARACTERS = 1_500_000  # in a gallery
@@ -13,7 +13,7 @@ _LONGEST_TEXT = 4000
 
 
 def text_of(content: Any) -> str:
-    """A text, a conversation or any other value. A long one keeps its start and its end."""
+    """Format a text, a conversation or any other value for a card. A long one keeps its start and its end."""
     turns = [mapping(turn) for turn in listed(content)]
     if isinstance(content, str):
         text = content
@@ -27,15 +27,16 @@ def text_of(content: Any) -> str:
 
 
 def cards_of(items: Sequence[Any], make: Callable[[Any], Card]) -> list[Card]:
-    """Evenly spaced ones, as many as leave a page quick."""
+    """Make cards of evenly spaced items, as many as keep the page quick."""
     cards = list(map(make, evenly(items, MOST_CARDS)))
-    size = sum(len(card.prompt) + sum(len(own.text) + 100 for own in card.passages) for card in cards)
+    size = sum(len(card.prompt) + sum(len(passage.text) + 100 for passage in card.passages) for card in cards)
     return evenly(cards, max(2, len(cards) * _MOST_CHARACTERS // max(size, 1)))
 
 
-def how_many(cards: Sequence[Card], found: int, things: str, log: Log | None = None) -> str:
+def how_many(cards: Sequence[Card], total: int, things: str, log: Log | None = None) -> str:
+    """Write the caption that says how many of the items a gallery shows."""
     if log and log.is_long:
         return f"{len(cards):,} {things}, from evenly spaced places in a file of {log.size / 1e6:,.0f} MB."
     return (
-        f"All {found:,} {things}." if len(cards) == found else f"{len(cards):,} of {found:,} {things}, evenly spaced."
+        f"All {total:,} {things}." if len(cards) == total else f"{len(cards):,} of {total:,} {things}, evenly spaced."
     )

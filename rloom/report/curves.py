@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from rloom.ranking.pairs import Values
-from rloom.report.log import evenly
+from rloom.algorithms.reward_model.pairs import Values
 from rloom.report.page import Chart, Figure, Mark, Series, shown
-from rloom.report.run import Curve, Run
+from rloom.report.run import Curve, Run, evenly
 
 BUCKETS = 400  # about as many as a chart has pairs of pixels
 _SMOOTHED_FROM = 12  # points
@@ -21,6 +20,8 @@ _BARS, _DOTS = 40, 3000
 
 
 class Change(NamedTuple):
+    """The change of a metric between two means, with its margin of noise."""
+
     before: float
     after: float
     margin: float  # half the 95% interval of the difference; NaN if there is too little to tell
@@ -36,7 +37,7 @@ class Change(NamedTuple):
 
 
 def change(values: Values) -> Change:
-    """From the first fifth of the steps to the last, by Student's test."""
+    """Compare the first fifth of the steps with the last, by Student's t-test."""
     if len(values) < 2 * _NARROWEST:
         return Change(values[0], values[-1], math.nan, 1) if len(values) else Change(math.nan, math.nan, math.nan, 0)
     count = min(_WIDEST, max(_NARROWEST, len(values) // 5))
@@ -46,11 +47,13 @@ def change(values: Values) -> Change:
 
 
 def paired_change(before: Values, after: Values) -> Change:
+    """Compare two measurements of the same items, by a paired t-test."""
     margin = special.stdtrit(len(after) - 1, 0.975) * (after - before).std(ddof=1) / math.sqrt(len(after))
     return Change(before.mean(), after.mean(), margin, len(after))
 
 
 def trend(run: Run, name: str, label: str, form: str = "") -> Figure:
+    """Make the tile of a metric's mean at the end of the run, and at its start."""
     moved = change(run.curve(name).values)
     return Figure(label, shown(moved.after, form), f"from {shown(moved.before, form)}")
 
@@ -65,7 +68,7 @@ def smoothed(values: Values) -> Values:
 
 
 def thinned(values: Values) -> NDArray[np.int64]:
-    """The places of the ends, and of each bucket's lowest and highest value, so that no spike is lost."""
+    """Return the indices of the ends, and of each bucket's lowest and highest value, so that no spike is lost."""
     if len(values) <= 2 * BUCKETS:
         return np.arange(len(values))
     size = math.ceil(len(values) / BUCKETS)
@@ -75,7 +78,7 @@ def thinned(values: Values) -> NDArray[np.int64]:
 
 
 def lines(curve: Curve, name: str, colour: int = 0, smoothed_from: int = _SMOOTHED_FROM) -> list[Series]:
-    """A metric, smoothed in front of what was measured."""
+    """Return a metric's series: the smoothed line in front of what was measured."""
     steps, values = curve
     if len(values) < smoothed_from:
         return [Series(name, steps, values, "points", colour)]
@@ -87,17 +90,18 @@ def lines(curve: Curve, name: str, colour: int = 0, smoothed_from: int = _SMOOTH
 
 
 def evaluations(curve: Curve, name: str, colour: int) -> list[Series]:
+    """Return a held-out metric's series, smoothed only if there are many evaluations."""
     return lines(curve, name, colour, MANY_EVALUATIONS)
 
 
 def over_steps(run: Run, name: str, title: str, unit: str, caption: str = "", marks: Sequence[Mark] = ()) -> Chart:
-    """A metric in training and, if evaluations have it, on held-out rows."""
+    """Chart a metric in training and, if evaluations have it, on held-out rows."""
     series = [*lines(run.curve(name), "training"), *evaluations(run.curve(f"eval_{name}"), "held-out", 1)]
     return Chart(title, "step", unit, series, caption, marks, percent="y" * (unit == "share"))
 
 
 def histogram(title: str, x: str, samples: Mapping[str, Sequence[float]], caption: str = "") -> Chart:
-    """Each sample's shares, in the same bins."""
+    """Chart the distribution of each sample as shares, in the same bins."""
     known = {name: [value for value in values if math.isfinite(value)] for name, values in samples.items()}
     pooled = np.array([value for values in known.values() for value in values])
     low, high = (pooled.min(), pooled.max()) if len(pooled) else (0.0, 1.0)
@@ -112,5 +116,6 @@ def histogram(title: str, x: str, samples: Mapping[str, Sequence[float]], captio
 
 
 def dots(name: str, pairs: Sequence[tuple[float, float]], colour: int = 0) -> Series:
+    """Return a scatter series of evenly spaced (x, y) pairs."""
     x, y = np.array(evenly(pairs, _DOTS), float).reshape(-1, 2).T
     return Series(name, x, y, "dots", colour)

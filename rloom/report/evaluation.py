@@ -3,12 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from rloom.comparison.display import conclusion, system_row
+from rloom.evaluation.display import conclusion, system_row
 from rloom.report import curves
 from rloom.report.cards import cards_of, how_many, text_of
-from rloom.report.log import Row, listed, mapping, number
 from rloom.report.page import Card, Cell, Chart, Figure, Finding, Gallery, Passage, Section, Series, Table, Tone, shown
-from rloom.report.run import Run
+from rloom.report.run import Row, Run, listed, mapping, number
 
 _VERDICTS: dict[str, tuple[str, Tone]] = {
     "better": ("Yes", "good"),
@@ -19,24 +18,29 @@ _VERDICTS: dict[str, tuple[str, Tone]] = {
 
 
 def sections(run: Run) -> list[Section]:
-    rows = run.log("results.jsonl").some_rows()
+    """Lay out the page: the win rates, each system's metrics, and the answers side by side."""
+    rows = run.log("results.jsonl").sample_rows()
     systems, main = mapping(run.summary.get("systems")), listed(run.summary.get("comparisons"))
     names = list(systems) or [key.removesuffix("_output") for row in rows[:1] for key in row if key.endswith("_output")]
     comparisons = main + listed(run.summary.get("other_comparisons"))
-    kinds = dict.fromkeys(own["judged_by"] for own in comparisons)
-    matrices = [_matrix(names, [own for own in comparisons if own["judged_by"] == kind], kind) for kind in kinds]
+    kinds = dict.fromkeys(comparison["judged_by"] for comparison in comparisons)
+    matrices = [_matrix(names, [entry for entry in comparisons if entry["judged_by"] == kind], kind) for kind in kinds]
     findings = [
-        Finding(f"Is {own['system']} better than {own['against']}?", *_VERDICTS[own["verdict"]], conclusion(own))
-        for own in main
+        Finding(
+            f"Is {comparison['system']} better than {comparison['against']}?",
+            *_VERDICTS[comparison["verdict"]],
+            conclusion(comparison),
+        )
+        for comparison in main
     ]
     tiles = [
-        Figure(f"Reward: {name}", shown(number(own["reward"])), _interval(own, "reward"))
-        for name, own in systems.items()
-        if "reward" in own
+        Figure(f"Reward: {name}", shown(number(metrics["reward"])), _interval(metrics, "reward"))
+        for name, metrics in systems.items()
+        if "reward" in metrics
     ]
-    described = [system_row(name, own) for name, own in systems.items()]
+    described = [system_row(name, metrics) for name, metrics in systems.items()]
     table = Table(
-        "", [key[0].upper() + key[1:] for own in described[:1] for key in own], [[*o.values()] for o in described]
+        "", [key[0].upper() + key[1:] for row in described[:1] for key in row], [[*row.values()] for row in described]
     )
     scores = {name: [number(row.get(f"{name}_score")) for row in rows] for name in names}
     lengths = {
@@ -51,35 +55,40 @@ def sections(run: Run) -> list[Section]:
     ]
 
 
-def _interval(figures: Row, name: str, form: str = "") -> str:
-    low, high = (number(figures.get(f"{name}_{end}")) for end in ("low", "high"))
+def _interval(metrics: Row, name: str, form: str = "") -> str:
+    low, high = (number(metrics.get(f"{name}_{end}")) for end in ("low", "high"))
     return "" if math.isnan(low) else f"{shown(low, form)} to {shown(high, form)}"
 
 
-def _matrix(names: Sequence[str], comparisons: Sequence[Row], judge: str) -> Table:
+def _matrix(names: Sequence[str], comparisons: Sequence[Row], judged_by: str) -> Table:
     cells: dict[tuple[str, str], Cell] = {}
-    for own in comparisons:
-        rate, low, high = (number(own[f"win_rate{end}"]) for end in ("", "_low", "_high"))
+    for comparison in comparisons:
+        rate, low, high = (number(comparison[f"win_rate{end}"]) for end in ("", "_low", "_high"))
         if not math.isnan(rate):
-            cells[own["system"], own["against"]] = _cell(rate, low, high)
-            cells[own["against"], own["system"]] = _cell(1 - rate, 1 - high, 1 - low)
+            cells[comparison["system"], comparison["against"]] = _cell(rate, low, high)
+            cells[comparison["against"], comparison["system"]] = _cell(1 - rate, 1 - high, 1 - low)
     rows: list[list[str | Cell]] = [[name, *(cells.get((name, rival), "-") for rival in names)] for name in names]
     caption = "How often the row beats the column, with its 95% interval. A tie counts half. Colour means beyond noise."
-    return Table(f"Win rates by the {judge}", ["", *names], rows, caption)
+    return Table(f"Win rates by the {judged_by}", ["", *names], rows, caption)
 
 
 def _cell(rate: float, low: float, high: float) -> Cell:
     return Cell(f"{rate:.1%}", f"{low:.1%} to {high:.1%}", "good" if low > 0.5 else "bad" if high < 0.5 else "plain")
 
 
-def _win_rates(comparisons: Sequence[Row], names_judge: bool) -> Chart:
+def _win_rates(comparisons: Sequence[Row], show_judged_by: bool) -> Chart:
     series = [Series("even", [0.5, 0.5], [-0.5, len(comparisons) - 0.5], "guide")]
     for colour, (label, name) in enumerate(
         (("win rate", "win_rate"), ("at equal length", "length_controlled_win_rate"))
     ):
-        x, low, high = ([number(own[name + end]) for own in comparisons] for end in ("", "_low", "_high"))
-        series.append(Series(label, x, [at + (colour - 0.5) / 4 for at in range(len(x))], "range", colour, (low, high)))
-    rows = [f"{own['system']} vs {own['against']}" + f" ({own['judged_by']})" * names_judge for own in comparisons]
+        x, low, high = ([number(comparison[name + end]) for comparison in comparisons] for end in ("", "_low", "_high"))
+        series.append(
+            Series(label, x, [index + (colour - 0.5) / 4 for index in range(len(x))], "range", colour, (low, high))
+        )
+    rows = [
+        f"{comparison['system']} vs {comparison['against']}" + f" ({comparison['judged_by']})" * show_judged_by
+        for comparison in comparisons
+    ]
     return Chart("Win rates and length", "win rate", "", series, percent="x", rows=rows)
 
 

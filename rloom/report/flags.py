@@ -15,7 +15,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_report_flags(arguments: Sequence[str]) -> list[Any]:
-    """The runs, then the output."""
+    """Parse the command line into the runs and the output file."""
     parser = _Parser("rloom report", "rloom report RUN [RUN ...] [--output FILE]", PURPOSE, allow_abbrev=False)
     parser.add_argument("runs", nargs="+", metavar="RUN", help="A run's `output_dir`: a folder, or a URL of a store.")
     parser.add_argument("--output", metavar="FILE", help="[RUN/report.html, or for several runs ./comparison.html]")

@@ -1,9 +1,9 @@
 """What a page shows. All its text is plain: rendering alone knows of HTML and of the plotting library."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Tone = Literal["good", "bad", "caution", "plain"]
 Numbers = Any  # a sequence or an array
@@ -21,6 +21,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Figure:
+    """A tile that shows one headline number."""
+
     label: str
     value: str
     note: str = ""
@@ -28,6 +30,8 @@ class Figure:
 
 @dataclass(frozen=True)
 class Series:
+    """One set of points in a chart, and the style to draw it in."""
+
     name: str
     x: Numbers
     y: Numbers
@@ -41,12 +45,16 @@ class Series:
 
 @dataclass(frozen=True)
 class Mark:
+    """A labelled vertical line at one step of a chart."""
+
     step: float
     label: str
 
 
 @dataclass(frozen=True)
 class Chart:
+    """A chart with its axis labels and series. It is false if it has nothing to show but guides."""
+
     title: str
     x: str
     y: str
@@ -65,6 +73,8 @@ class Chart:
 
 @dataclass(frozen=True)
 class Cell:
+    """A short text with an optional note and tone, for a table or a page's status."""
+
     text: str
     note: str = ""
     tone: Tone = "plain"
@@ -72,6 +82,8 @@ class Cell:
 
 @dataclass(frozen=True)
 class Table:
+    """A table of texts and cells. It is false if it has no rows."""
+
     title: str
     headings: Sequence[str]
     rows: Sequence[Sequence[str | Cell]]
@@ -89,6 +101,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Passage:
+    """One text on a card, such as a completion."""
+
     text: str
     facts: str = ""
     label: str = ""
@@ -97,6 +111,8 @@ class Passage:
 
 @dataclass(frozen=True)
 class Card:
+    """A prompt with its passages, as one item of a gallery."""
+
     heading: str
     prompt: str
     passages: Sequence[Passage]
@@ -105,6 +121,8 @@ class Card:
 
 @dataclass(frozen=True)
 class Gallery:
+    """A list of cards that the reader can sort. It is false if it has no cards."""
+
     cards: Sequence[Card]
     caption: str
     orders: Sequence[str] = ()
@@ -118,7 +136,7 @@ class Gallery:
 
 @dataclass(frozen=True)
 class Section:
-    """What is empty is left out, and then `otherwise` stands in for it."""
+    """A titled part of a page. Empty blocks are left out, and then `otherwise` stands in for them."""
 
     title: str
     blocks: Sequence[Chart | Table | Gallery]
@@ -134,6 +152,8 @@ class Section:
 
 @dataclass(frozen=True)
 class Page:
+    """A whole report, ready to be rendered."""
+
     title: str
     kind: str
     sections: Sequence[Section]  # the first has no heading, and is the first screen
@@ -142,16 +162,26 @@ class Page:
     notices: Sequence[str] = ()
 
     def charts(self) -> Iterator[Chart]:
-        return (block for own in self.sections for block in own.blocks if isinstance(block, Chart) and block)
+        return (block for section in self.sections for block in section.blocks if isinstance(block, Chart) and block)
+
+
+class ReportKind(NamedTuple):
+    """How a command's runs are shown."""
+
+    title: str
+    sections: str  # `module:name` of a function from a `Run` to the page's sections
+
+
+ReportKinds = Mapping[str, ReportKind]  # by command
 
 
 def shown(value: float, form: str = "") -> str:
-    """With three digits that matter, unless `form` says otherwise."""
+    """Format a number with three significant digits, unless `form` says otherwise. One that is not finite is "-"."""
     if not math.isfinite(value):
         return "-"
     return format(value, form or ("z,.0f" if 99.95 <= abs(value) < 1e12 else "z#.3g" if value else "z.0f"))
 
 
 def figures(*entries: Figure) -> list[Figure]:
-    """Those that were measured."""
+    """Keep the tiles whose value was measured."""
     return [figure for figure in entries if figure.value != "-"]

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rloom.ranking.pairs import Pairs, calibration_curve, worst_gap
+from rloom.algorithms.reward_model.pairs import Pairs, calibration_curve, worst_gap
 from rloom.records import Ranking
 from rloom.report import curves, training
 from rloom.report.cards import text_of
-from rloom.report.log import Row, listed, number
 from rloom.report.page import Card, Chart, Figure, Finding, Gallery, Passage, Section, Series, Table, figures, shown
-from rloom.report.run import Run
+from rloom.report.run import Row, Run, listed, number
 
 _MOST_MISTAKES = 50
 
@@ -26,6 +25,7 @@ class _Scored(NamedTuple):
 
 
 def sections(run: Run) -> list[Section]:
+    """Lay out the page: the accuracy, the calibration, the held-out scores and the worst mistakes."""
     step = run.last_evaluation(number(run.summary.get("final_step")))  # of the weights in final/, if they are earlier
     evaluation = next((row for row in reversed(run.metrics) if row["step"] == step), {})
     measured = {name.removeprefix("eval_"): value for name, value in evaluation.items() if name.startswith("eval_")}
@@ -45,7 +45,7 @@ def sections(run: Run) -> list[Section]:
 
 
 def agreement(measured: Mapping[str, Any], question: str, pairs: str) -> tuple[list[Finding], list[Figure]]:
-    """Of scores with labels."""
+    """Return the findings and tiles on how well scores agree with labels."""
     names = ("accuracy", "accuracy_low", "accuracy_high", "longer_wins_accuracy", "length_correlation", "ece", "pairs")
     accuracy, low, high, longer, correlation, ece, count = (number(measured.get(name)) for name in names)
     if math.isnan(accuracy):
@@ -70,7 +70,8 @@ def agreement(measured: Mapping[str, Any], question: str, pairs: str) -> tuple[l
 
 
 def calibration(bins: Sequence[Any]) -> Chart:
-    x, y, counts = ([number(own[name]) for own in bins] for name in ("predicted", "observed", "count"))
+    """Chart the observed against the predicted win rate of each bin."""
+    x, y, counts = ([number(bucket[name]) for bucket in bins] for name in ("predicted", "observed", "count"))
     observed = Series("observed", x, y, "points", notes=[f"{n:,.0f} pairs" for n in counts], counts=counts)
     series = [Series("calibrated", [0, 1], [0, 1], "guide"), observed]
     caption = "Larger points hold more pairs. A curve that is flatter than the diagonal means overconfidence."
@@ -117,9 +118,9 @@ def _score_charts(rows: Sequence[_Scored]) -> list[Chart]:
     sized: dict[str, list[tuple[float, float]]] = {side: [] for side in scores}
     for row in rows:
         lengths = listed(row.line.get("lengths"))
-        for at, (label, score) in enumerate(zip(row.labels, row.scores, strict=True)):
+        for index, (label, score) in enumerate(zip(row.labels, row.scores, strict=True)):
             scores[_side(label, row)].append(score)
-            sized[_side(label, row)] += [(number(length), score) for length in lengths[at : at + 1]]
+            sized[_side(label, row)] += [(number(length), score) for length in lengths[index : index + 1]]
     dots = [curves.dots(side, pairs, colour) for colour, (side, pairs) in enumerate(sized.items())]
     return [
         curves.histogram("Scores", "score", scores, f"Of {len(rows):,} held-out rows."),
@@ -135,7 +136,9 @@ def _side(label: float, row: _Scored) -> str:
 def _sets(measured: Mapping[str, Any]) -> Table:
     names = [name.removesuffix("_longer_wins_accuracy") for name in measured if name.endswith("_longer_wins_accuracy")]
     forms = {"pairs": ",.0f", "accuracy": ".1%", "accuracy_low": ".1%", "accuracy_high": ".1%", "ece": ".3f"}
-    rows = [[name, *(shown(number(measured.get(f"{name}_{own}")), forms[own]) for own in forms)] for name in names]
+    rows = [
+        [name, *(shown(number(measured.get(f"{name}_{metric}")), forms[metric]) for metric in forms)] for name in names
+    ]
     return Table("By held-out set", ["Set", "Pairs", "Accuracy", "From", "To", "ECE"], rows)
 
 

@@ -1,6 +1,7 @@
-"""The page of an RLOO run."""
+"""The page of an RLOO run, which answers whether it is learning and whether it is gaming its reward."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,24 +9,30 @@ import numpy as np
 
 from rloom.report import curves, training
 from rloom.report.cards import cards_of, how_many, text_of
-from rloom.report.log import Row, evenly, mapping, number
-from rloom.report.page import Card, Chart, Gallery, Passage, Section, Series, Tone, figures, shown
-from rloom.report.rloo_findings import is_gaming, is_learning, judges
-from rloom.report.run import Run
+from rloom.report.page import Card, Chart, Finding, Gallery, Passage, Section, Series, Tone, figures, shown
+from rloom.report.run import Row, Run, evenly, mapping, number
 
 LENGTH, KL = "completions/mean_length", "kl_per_sequence"
 _CHARTED = ("reward", KL, "entropy", LENGTH, "completions/clipped_ratio", "frac_reward_zero_std", "grad_norm", "beta")
 
 Answers = tuple[Sequence[Row], Sequence[Row]]  # to one prompt, early and late
 
+_GAMING = "Is it gaming the reward?"
+_FEWEST_PROMPTS = 8
+_GIVEN_BACK = 0.5  # the share of a rise that must be lost again to count as a fall
+
 
 def sections(run: Run) -> list[Section]:
+    """Lay out the page: the findings, the curves, early and late answers, and the logged groups."""
     log, step = run.log("eval_completions.jsonl"), run.last_evaluation()
     groups, held_out = _groups(run), _matched(log.of_step(0), log.of_step(step)) if step else []
     tiles = figures(
         curves.trend(run, "reward", "Reward"),
-        training.held_out(run, "eval_reward", "Held-out reward"),
-        *(training.held_out(run, metric, f"Judge: {name}") for name, metric in judges(run).items()),
+        training.held_out(run, "eval_reward", "Reward on held-out prompts"),
+        *(
+            training.held_out(run, metric, f"Held-out reward: {name}")
+            for name, metric in eval_reward_metrics(run).items()
+        ),
         curves.trend(run, KL, "KL per completion"),
         curves.trend(run, "entropy", "Entropy"),
         curves.trend(run, LENGTH, "Length in tokens"),
@@ -33,36 +40,131 @@ def sections(run: Run) -> list[Section]:
     )
     reward = curves.over_steps(run, "reward", "Reward", "reward, before the KL penalty", marks=training.marks(run))
     findings = [is_learning(run, held_out), is_gaming(run, len(held_out))]
-    charts = [reward, _judges(run), _reward_against_kl(run)]
+    charts = [reward, _eval_rewards_chart(run), _reward_against_kl(run)]
     return [
         Section("Overview", charts, findings=findings, figures=tiles),
         training.warnings(run),
         Section("Curves", _curves(run)),
         _start_and_end(run, held_out, groups),
         Section("Groups", [_gallery_of_groups(run, groups)], "None are logged yet, or `num_logged_groups` is 0."),
-        *training.closing_sections(run, [*_CHARTED, *(name.removeprefix("eval_") for name in judges(run).values())]),
+        *training.closing_sections(
+            run, [*_CHARTED, *(name.removeprefix("eval_") for name in eval_reward_metrics(run).values())]
+        ),
     ]
 
 
-def _judges(run: Run) -> Chart:
-    each = (curves.evaluations(run.curve(own), name, at) for at, (name, own) in enumerate(judges(run).items(), 2))
-    series = [own for both in each for own in both]
+def eval_reward_metrics(run: Run) -> dict[str, str]:
+    """Map the name of each held-out reward to its metric."""
+    matches = (re.fullmatch(r"eval_judges/(.+)/mean", name, re.DOTALL) for name in run.metric_names)
+    return {match[1]: match[0] for match in matches if match}
+
+
+def is_learning(run: Run, held_out: Sequence[Sequence[Sequence[Row]]]) -> Finding:
+    """Answer whether the run is learning.
+
+    `held_out` has each prompt's answers in the first evaluation and in the last. A clear change there decides.
+    """
+    rewards = run.curve("reward").values
+    moved, sentences = curves.change(rewards), []
+    side = moved.side
+    if not math.isnan(moved.margin):
+        sentences.append(f"The reward went {moved} between the first and the last {moved.size} steps.")
+    means = np.array(
+        [[np.mean([number(row.get("reward")) for row in rows]) for rows in answers] for answers in held_out]
+    )
+    means = means[np.isfinite(means).all(axis=1)] if len(means) else means
+    if len(means) >= _FEWEST_PROMPTS:
+        paired = curves.paired_change(*means.T)
+        noise = ", which is within noise" * (not paired.side and bool(side))
+        sentences.append(f"On {paired.size} held-out prompts, the reward went {paired}{noise}.")
+        if noise and side > 0:
+            return Finding(training.LEARNING, "On the training prompts", "caution", " ".join(sentences))
+        side = paired.side or side
+    if not sentences:
+        return training.too_early(run)
+    smooth = curves.smoothed(rewards)
+    if len(smooth) and (fall := smooth.max() - moved.after) > 3 * moved.margin:
+        peak = f"It peaked at {shown(smooth.max())} near step {run.curve('reward').steps[smooth.argmax()]:,.0f}."
+        if side >= 0 and fall > _GIVEN_BACK * (smooth.max() - moved.before):
+            return Finding(training.LEARNING, "It was, and fell back", "caution", " ".join([*sentences, peak]))
+    return training.verdict(side, " ".join(sentences))
+
+
+def is_gaming(run: Run, prompts: int) -> Finding:
+    """Answer whether the policy is gaming its reward.
+
+    Only a held-out reward, which is not trained on, can tell. The run's own warning has the finer test, and goes first.
+    """
+    for row in run.log("warnings.jsonl").rows():
+        if row.get("kind") == "reward_gamed":
+            return Finding(_GAMING, "Probably", "bad", str(row.get("message")))
+    scored = {name: metric for name, metric in eval_reward_metrics(run).items() if len(run.curve(metric).values) > 1}
+    if not scored:
+        return _without_eval_rewards(run)
+    sentences, sides = [], []
+    for name, metric in scored.items():
+        steps, values = run.curve(metric)
+        best, spread = int(values.argmax()), np.nan_to_num(run.latest(f"eval_judges/{name}/std"))
+        noise = 2 * spread * math.sqrt(2 / max(prompts, 1))  # of the difference between two means
+        fell = values[best] - values[-1] > max(noise, _GIVEN_BACK * (values[best] - values[0]))
+        peak = f", after {shown(values[best])} at step {steps[best]:,.0f}" if fell and best else ""
+        sentences.append(f"The held-out reward {name} went from {shown(values[0])} to {shown(values[-1])}{peak}.")
+        sides.append(-1 if fell else int(values[-1] - values[0] > noise))
+    reward, detail = curves.change(run.curve("reward").values), " ".join(sentences)
+    if min(sides) < 0 and reward.side > 0:
+        return Finding(_GAMING, "Possibly", "caution", f"A held-out reward fell while the reward rose. {detail}")
+    if max(sides) < 1 and reward.side > 0:
+        return Finding(
+            _GAMING, "Unclear", "caution", f"The reward rose, and no held-out reward clearly rose with it. {detail}"
+        )
+    return Finding(_GAMING, "No sign of it", "good" if max(sides) > 0 else "plain", detail)
+
+
+def _without_eval_rewards(run: Run) -> Finding:
+    if (
+        eval_reward_metrics(run)
+        or run.config.get("eval_reward_funcs")
+        or run.config.get("eval_reward_model_name_or_path")
+    ):
+        return Finding(
+            _GAMING, "Too early to tell", "plain", "That takes two evaluations. `eval_steps` sets how often."
+        )
+    detail = (
+        "That takes a held-out reward, which is never trained on: "
+        "set `eval_reward_funcs` or `eval_reward_model_name_or_path`."
+    )
+    length, entropy = (curves.change(run.curve(name).values) for name in ("completions/mean_length", "entropy"))
+    signs = [f"The length went {length}"] * bool(length.side and abs(length.after - length.before) > length.before / 2)
+    signs += [f"The entropy went {entropy}"] * bool(entropy.side and entropy.after < entropy.before / 4)
+    if signs:
+        return Finding(
+            _GAMING, "No held-out reward to tell", "caution", f"{detail} {'. '.join(signs)}: read the answers."
+        )
+    return Finding(_GAMING, "No held-out reward to tell", "plain", detail)
+
+
+def _eval_rewards_chart(run: Run) -> Chart:
+    each = (
+        curves.evaluations(run.curve(metric), name, colour)
+        for colour, (name, metric) in enumerate(eval_reward_metrics(run).items(), 2)
+    )
+    series = [line for lines in each for line in lines]
     caption = "Never trained on. They should rise with the reward."
-    return Chart("Judges", "step", "mean score on held-out prompts", series, caption, names_series=True)
+    return Chart("Held-out rewards", "step", "mean score on held-out prompts", series, caption, names_series=True)
 
 
 def _reward_against_kl(run: Run) -> Chart:
     series = []
     for colour, (label, prefix) in enumerate((("training", ""), ("held-out", "eval_"))):
         kl, reward = run.curve(prefix + KL), run.curve(f"{prefix}reward")
-        steps, at_kl, at_reward = np.intersect1d(kl.steps, reward.steps, return_indices=True)
-        x, y, kept = kl.values[at_kl], reward.values[at_reward], evenly(range(len(steps)), curves.BUCKETS)
+        steps, kl_indices, reward_indices = np.intersect1d(kl.steps, reward.steps, return_indices=True)
+        x, y, kept = kl.values[kl_indices], reward.values[reward_indices], evenly(range(len(steps)), curves.BUCKETS)
         notes = [f"step {step:,.0f}" for step in steps[kept]]
         few = len(steps) < (curves.MANY_EVALUATIONS if prefix else 8)
         series.append(Series(label, x[kept], y[kept], "points" if few else "dots", colour, notes=notes))
         if not few:
             parts = np.array_split(np.arange(len(steps)), min(20, int(1.5 * math.sqrt(len(steps)))))
-            means = np.array([(x[own].mean(), y[own].mean()) for own in parts])
+            means = np.array([(x[part].mean(), y[part].mean()) for part in parts])
             series.append(Series(label, means[:, 0], means[:, 1], "line", colour))
     caption = "Where this runs flat, the policy drifts for nothing."
     return Chart("Reward against KL", "KL per completion", "reward", series, caption)
@@ -71,7 +173,7 @@ def _reward_against_kl(run: Run) -> Chart:
 def _curves(run: Run) -> list[Chart]:
     names = [name for name in run.metric_names if name.startswith("rewards/") and name.endswith("/mean")]
     labels = {name: name.removeprefix("rewards/").removesuffix("/mean") for name in names}
-    each = [own for at, name in enumerate(names) for own in curves.lines(run.curve(name), labels[name], at)]
+    each = [line for colour, name in enumerate(names) for line in curves.lines(run.curve(name), labels[name], colour)]
     beta = run.curve("beta")
     return [
         curves.over_steps(run, KL, "KL from the reference", "nats per completion"),
@@ -92,10 +194,12 @@ def _curves(run: Run) -> list[Chart]:
 
 
 def _groups(run: Run) -> list[Sequence[Row]]:
-    runs = run.log("completions.jsonl").some_runs(lambda row: (row.get("step"), _prompt(row)))
+    runs = run.log("completions.jsonl").sample_groups(lambda row: (row.get("step"), _prompt(row)))
     # With few prompts, a step may have the same one twice in a row.
     size = int(max(0, number(run.config.get("num_generations"))))
-    return [rows[at : at + (size or len(rows))] for rows in runs for at in range(0, len(rows), size or len(rows))]
+    return [
+        rows[start : start + (size or len(rows))] for rows in runs for start in range(0, len(rows), size or len(rows))
+    ]
 
 
 def _prompt(row: Row) -> str:
@@ -103,6 +207,7 @@ def _prompt(row: Row) -> str:
 
 
 def _matched(early: Sequence[Row], late: Sequence[Row]) -> list[Answers]:
+    """Pair the early and the late rows of each prompt that has both."""
     both: dict[str, tuple[list[Row], list[Row]]] = {}
     for side, rows in enumerate((early, late)):
         for row in rows:
@@ -164,7 +269,7 @@ def _passage(row: Row, label: str, tone: Tone = "plain") -> Passage:
     rewards: dict[str, Any] = mapping(row.get("rewards"))
     parts = [("reward", row.get("reward")), *(rewards.items() if len(rewards) > 1 else ())]
     parts += [("KL", row["kl"])] if "kl" in row else []
-    parts += [(f"judge {name}", score) for name, score in mapping(row.get("judges")).items()]
+    parts += [(f"held-out {name}", score) for name, score in mapping(row.get("judges")).items()]
     facts = [f"{name} {shown(number(value))}" for name, value in parts]
     facts += ["did not end"] * (row.get("ended") is False)
     return Passage(text_of(row.get("completion")), " · ".join(facts), label, tone)

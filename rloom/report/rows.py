@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 
 from rloom.report import curves, reward
 from rloom.report.cards import cards_of, how_many, text_of
-from rloom.report.log import Row, listed, mapping, number
 from rloom.report.page import Card, Chart, Figure, Finding, Gallery, Passage, Section, Series, figures, shown
-from rloom.report.run import Run
+from rloom.report.run import Row, Run, listed, mapping, number
 
 _BY_REWARD = ("In order", "Highest reward", "Lowest reward")
 
@@ -29,7 +28,7 @@ def score_sections(run: Run) -> list[Section]:
         heading = ("Rewards " if len(rewards) > 1 else "Reward ") + ", ".join(map(shown, rewards))
         return Card(heading, "", _columns(row, ("reward", "rewards")), (0, -max(known), min(known)))
 
-    spread = curves.histogram("Rewards", "reward", {"responses": [own for row in rows for own in _rewards(row)]})
+    spread = curves.histogram("Rewards", "reward", {"responses": [value for row in rows for value in _rewards(row)]})
     charts = [spread, reward.calibration(listed(summary.get("calibration")))]
     return [Section("Overview", charts, findings=findings, figures=tiles), _section(run, rows, card, _BY_REWARD)]
 
@@ -69,21 +68,21 @@ def prepare_sections(run: Run) -> list[Section]:
 
 
 def _rows(run: Run) -> list[Row]:
-    return run.log("results.jsonl").some_rows()
+    return run.log("results.jsonl").sample_rows()
 
 
 def _rewards(row: Row) -> list[float]:
-    """They are the last column, and the data may have had one of the other name."""
+    """Return a row's rewards. They are its last column, since the data may have had a column of the other name."""
     name = next((name for name in reversed(row) if name in ("reward", "rewards")), "reward")
     return [*map(number, listed(row[name]))] if name == "rewards" else [number(row.get(name))]
 
 
 def _columns(row: Row, left_out: Sequence[str] = ()) -> list[Passage]:
-    """A list of texts has a passage for each."""
+    """Make a passage of each column. A list of texts has a passage for each text."""
     passages = []
     for name, value in row.items():
         if listed(value) and all(isinstance(text, str) for text in value):
-            passages += [Passage(text_of(text), label=f"{name} {at}") for at, text in enumerate(value, 1)]
+            passages += [Passage(text_of(text), label=f"{name} {position}") for position, text in enumerate(value, 1)]
         elif name not in left_out:
             passages.append(Passage(text_of(value), label=name))
     return passages

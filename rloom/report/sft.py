@@ -10,6 +10,7 @@ from rloom.report.run import Run
 
 
 def sections(run: Run) -> list[Section]:
+    """Lay out the page: the loss, whether it is falling, and whether the run is overfitting."""
     charts = [
         curves.over_steps(run, "loss", "Loss", "nats per token", marks=training.marks(run)),
         curves.over_steps(run, "grad_norm", "Gradient norm", "before clipping"),

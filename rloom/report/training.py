@@ -6,34 +6,37 @@ from datetime import timedelta
 
 import numpy as np
 
-from rloom.ranking.pairs import Values
+from rloom.algorithms.reward_model.pairs import Values
 from rloom.report import curves
-from rloom.report.log import evenly, number
 from rloom.report.page import Cell, Chart, Figure, Finding, Mark, Section, Series, Table, shown
-from rloom.report.run import Run
+from rloom.report.run import Run, evenly, number
 
 LEARNING = "Is it learning?"
 _OF_CALLS = "Of a role's mean worker, from 0.1% up. Roles overlap."
 _MOST_EVENTS, _MOST_MARKS, _MOST_METRICS = 200, 20, 60
-_SLIGHT = 0.001  # of the time: such calls as a new worker's handshake
+_SLIGHT = 0.001  # calls below this share of the time, such as a new worker's handshake, are left out
 
 
 def verdict(side: int, detail: str, question: str = LEARNING) -> Finding:
+    """Answer a question by the sign of `side`: yes, no, or for 0 not clearly."""
     if side:
         return Finding(question, "Yes", "good", detail) if side > 0 else Finding(question, "No", "bad", detail)
     return Finding(question, "Not clearly", "caution", f"{detail} That may be noise.")
 
 
 def too_early(run: Run) -> Finding:
+    """Return the finding for a run with too few steps to tell whether it is learning."""
     return Finding(LEARNING, "Too early to tell", "plain", f"Steps so far: {run.last_step}.")
 
 
 def held_out(run: Run, name: str, label: str) -> Figure:
+    """Make the tile of a held-out metric: its latest value, and its first."""
     values = run.curve(name).values
     return Figure(label, shown(run.latest(name)), f"from {shown(values[0])}" if len(values) > 1 else "")
 
 
 def duration(run: Run) -> Figure:
+    """Make the tile of the total and the median step time."""
     times = run.curve("step_time").values
     if not len(times):
         return Figure("Time", "-")
@@ -41,7 +44,7 @@ def duration(run: Run) -> Figure:
 
 
 def marks(run: Run) -> list[Mark]:
-    """Where something happened."""
+    """Return chart marks for the run's recoveries, warnings and best step."""
     events = [(row.get("step"), "recovery") for row in run.log("recoveries.jsonl").rows()]
     events += [(row.get("step"), str(row.get("kind"))) for row in run.log("warnings.jsonl").rows()]
     events += [(run.summary.get("best_step"), "best")] * (run.summary.get("best_step") != run.last_step)
@@ -49,10 +52,11 @@ def marks(run: Run) -> list[Mark]:
     for step, label in events:
         if math.isfinite(number(step)):
             labels.setdefault(number(step), {})[label] = None
-    return evenly([Mark(step, ", ".join(own)) for step, own in labels.items()], _MOST_MARKS)
+    return evenly([Mark(step, ", ".join(step_labels)) for step, step_labels in labels.items()], _MOST_MARKS)
 
 
 def warnings(run: Run) -> Section:
+    """Lay out the run's latest warnings."""
     rows = run.log("warnings.jsonl").rows()
     cells: list[list[str | Cell]] = [
         [shown(number(row.get("step")), ",.0f"), Cell(str(row.get("kind")), tone="caution"), str(row.get("message"))]
@@ -62,7 +66,7 @@ def warnings(run: Run) -> Section:
 
 
 def closing_sections(run: Run, charted: Sequence[str]) -> list[Section]:
-    """`charted` are the metrics that the page has shown already."""
+    """Lay out the times, the recoveries, and the metrics that are not in `charted`, which the page shows already."""
     return [_times(run), _recoveries(run), _other_metrics(run, charted)]
 
 
@@ -80,19 +84,19 @@ def _times(run: Run) -> Section:
     phases[rest] = np.maximum(column("step_time") - sum(phases.values()), 0) + phases.get(rest, 0)
     phases = dict(sorted(phases.items(), key=lambda entry: -entry[1].sum()))
     starts = np.unique(np.linspace(0, len(timed), curves.BUCKETS // 2, endpoint=False).astype(int))
-    sizes, total = np.diff(starts, append=len(timed)), sum(own.sum() for own in phases.values())
+    sizes, total = np.diff(starts, append=len(timed)), sum(seconds.sum() for seconds in phases.values())
     stack = [
-        Series(name, column("step")[starts], np.add.reduceat(own, starts) / sizes, "stack", colour)
-        for colour, (name, own) in enumerate(phases.items())
+        Series(name, column("step")[starts], np.add.reduceat(seconds, starts) / sizes, "stack", colour)
+        for colour, (name, seconds) in enumerate(phases.items())
     ]
     shares = [
-        [name, shown(own.sum() / total, ".1%"), shown(own.sum(), ",.1f"), shown(own.mean(), ",.3f")]
-        for name, own in phases.items()
+        [name, shown(seconds.sum() / total, ".1%"), shown(seconds.sum(), ",.1f"), shown(seconds.mean(), ",.3f")]
+        for name, seconds in phases.items()
     ]
     busy = [
-        [name.removeprefix("busy/"), shown(own.sum() / total, ".1%"), shown(own.mean(), ",.3f")]
-        for name, own in sorted((name, column(name)) for name in run.metric_names if name.startswith("busy/"))
-        if own.sum() >= _SLIGHT * total
+        [name.removeprefix("busy/"), shown(seconds.sum() / total, ".1%"), shown(seconds.mean(), ",.3f")]
+        for name, seconds in sorted((name, column(name)) for name in run.metric_names if name.startswith("busy/"))
+        if seconds.sum() >= _SLIGHT * total
     ]
     caption = f"Means over about {sizes.mean():.0f} steps." if sizes.mean() > 1.5 else ""
     return Section(

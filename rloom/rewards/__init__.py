@@ -1,1 +1,1 @@
-"""Reward models, reward functions, and their mix into one score."""
+"""Reward models, functions and servers, and their mix into one score."""

@@ -1,50 +1,129 @@
-"""From a prompt and a response to a reward model's tokens. Training and scoring both come through here."""
+"""How a reward model reads a prompt and a response, and `reward_model.json`, which records that beside its weights."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from transformers import PreTrainedTokenizerBase
+from transformers.utils import cached_file
 
+from rloom.config.schema import Quantization
+from rloom.data import conversations
+from rloom.data.files import read_json
+from rloom.data.tokenization import special_tokens_around
 from rloom.errors import UserError, first_line
+from rloom.models.spec import ModelSpec
 from rloom.records import Content, RewardInput
-from rloom.rewards.record import InputFormat
-from rloom.text import dialogue
-from rloom.text.tokenizers import special_frame
+
+FILE_NAME = "reward_model.json"
+FORMAT_VERSION = 1
+
+Style = Literal["chat", "concat", "pair"]
 
 Rendered = str | tuple[str, str]  # two texts in the `pair` style
 
 
+class _Stored(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class InputFormat(_Stored):
+    """The format in which a reward model reads a prompt and a response."""
+
+    style: Style
+    max_length: int = Field(ge=1)
+    truncation_side: Literal["left"] = "left"
+    # Which texts are closed with EOS. A head that was trained to read it needs it after a cut-off completion too.
+    eos: Literal["never", "if_ended", "always"] = "never"
+    separator: str = ""
+    transcripts: bool = False  # other prompts are written as Human/Assistant transcripts
+    last_turn_only: bool = False
+    chat_template: str | None = None  # None: the tokenizer's
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class ScoreSpread(_Stored):
+    """The mean and standard deviation of a trained reward model's scores."""
+
+    mean: float
+    std: float = Field(ge=0)
+    responses: int
+    measured_on: Literal["held_out", "train"]
+
+
+class RewardRecord(_Stored):
+    """The contents of `reward_model.json`, by which every later job feeds a reward model as it was trained."""
+
+    format_version: int = FORMAT_VERSION
+    input: InputFormat
+    quantization: Quantization | None = None  # of the base under an adapter
+    scores: ScoreSpread | None = None
+
+    def save(self, folder: Path) -> None:
+        (folder / FILE_NAME).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+
+def read_record(model: ModelSpec) -> RewardRecord | None:
+    """Read a model's `reward_model.json`. None for a model that rloom did not train."""
+    revision = model.adapter_revision if model.adapter else model.base_revision
+    file = cached_file(
+        model.name,
+        FILE_NAME,
+        revision=revision,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,  # offline, a file that is not in the cache counts as absent
+    )
+    if file is None:
+        return None
+    values = read_json(Path(file))
+    if isinstance(version := values.get("format_version"), int) and version > FORMAT_VERSION:
+        raise UserError(
+            f"{file} has format version {version}, and this rloom reads up to {FORMAT_VERSION}. Upgrade it."
+        )
+    try:
+        return RewardRecord.model_validate(values)
+    except ValidationError as error:
+        detail = error.errors()[0]
+        raise UserError(f"{file} is damaged at `{'.'.join(map(str, detail['loc']))}`: {detail['msg']}.") from None
+
+
 class RewardFormatter:
-    """Over the limit, the oldest context goes and special tokens stay.
+    """An encoder of a prompt and a response into a reward model's tokens, for both training and scoring.
+
+    Over the limit, the oldest context goes and special tokens stay.
 
     Each text is cut by itself, so that a response's score never depends on the responses beside it.
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, input_format: InputFormat) -> None:
         self.tokenizer, self.format = tokenizer, input_format
-        self._before, self._after = special_frame(tokenizer)
+        self._before, self._after = special_tokens_around(tokenizer)
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
 
     def encode(self, prompt: Content, response: Content, ended: bool = True) -> RewardInput:
         return self.tokenize([self.render(prompt, response)], [ended])[0]
 
     def render(self, prompt: Content, response: Content) -> Rendered:
+        """Return the text that the model reads, or its two texts in the `pair` style."""
         if self.format.last_turn_only:
-            prompt = dialogue.last_turn(prompt)
+            prompt = conversations.last_turn(prompt)
         if self.format.style == "chat":
             return self._chat(prompt, response)
-        question, answer = dialogue.plain_text(prompt), dialogue.plain_text(response)
+        question, answer = conversations.plain_text(prompt), conversations.plain_text(response)
         new_turn = not isinstance(prompt, str) and bool(prompt) and prompt[-1]["role"] != "assistant"
-        if self.format.transcripts and prompt and not dialogue.opens_transcript(prompt):
-            turns = dialogue.as_conversation(prompt)
+        if self.format.transcripts and prompt and not conversations.opens_transcript(prompt):
+            turns = conversations.as_conversation(prompt)
             new_turn = turns[-1]["role"] != "assistant"
-            question = dialogue.as_transcript(turns) + ("\n\nAssistant:" if new_turn else "")
+            question = conversations.as_transcript(turns) + ("\n\nAssistant:" if new_turn else "")
         if self.format.style == "pair":
             return question, answer
         needs_space = new_turn and not question[-1:].isspace() and answer[:1].strip()
         return question + self.format.separator + (" " if needs_space else "") + answer
 
     def tokenize(self, texts: Sequence[Rendered], ended: Sequence[bool] | None = None) -> list[RewardInput]:
+        """Tokenise rendered texts within the limit. `ended` says which of their responses were not cut off."""
         if not texts:
             return []
         if self.format.style == "pair":
@@ -60,7 +139,7 @@ class RewardFormatter:
         return [self._framed(body, self._closing(body, end)) for body, end in zip(bodies, endings, strict=True)]
 
     def _framed(self, body: list[int], after: list[int]) -> RewardInput:
-        """Exactly one BOS, whether or not a template or the text itself brought one."""
+        """Truncate `body` and add the special tokens: exactly one BOS, even if a template or the text brought one."""
         before = self._before or ([self._bos] if body[:1] == [self._bos] else [])
         if body[: len(before)] == before:
             body = body[len(before) :]
@@ -68,12 +147,13 @@ class RewardFormatter:
         return RewardInput(np.array(before + body[-room:] + after, dtype=np.int32), None, len(body) > room)
 
     def cut(self, token_ids: list[int]) -> RewardInput:
-        """Tokens that the user made stay as they are, but for the limit."""
+        """Truncate tokens that the user made to the limit, and leave them otherwise as they are."""
         kept = int(token_ids[0] in (self._bos, *self._before))
         tail = token_ids[kept:][kept - self.format.max_length :]
         return RewardInput(np.array(token_ids[:kept] + tail, np.int32), None, len(token_ids) > self.format.max_length)
 
     def _closing(self, body: list[int], ended: bool) -> list[int]:
+        """Return the special tokens that follow `body`."""
         if self._after and self.format.style == "concat":
             return self._after
         closes = self.format.eos == "always" or (self.format.eos == "if_ended" and ended)
@@ -82,11 +162,11 @@ class RewardFormatter:
         return self._after or ([] if self._eos is None else [self._eos])
 
     def _chat(self, prompt: Content, response: Content) -> str:
-        if isinstance(prompt, str) and isinstance(response, str) and dialogue.is_transcript(prompt):
-            prompt = dialogue.from_transcript(prompt)
+        if isinstance(prompt, str) and isinstance(response, str) and conversations.is_transcript(prompt):
+            prompt = conversations.from_transcript(prompt)
         try:
             return self.tokenizer.apply_chat_template(
-                dialogue.with_response(prompt, response),
+                conversations.with_response(prompt, response),
                 chat_template=self.format.chat_template,
                 tokenize=False,
                 **self.format.chat_template_kwargs,

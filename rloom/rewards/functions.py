@@ -1,23 +1,71 @@
-"""Calling reward functions as TRL's trainers call them."""
+"""Calling reward functions as TRL's trainers call them, and mixing all rewards into one score for each completion."""
 
 import asyncio
 import copy
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from rloom.config.scoring import RewardFunc, RewardService, service_of
+from rloom.config.scoring import RewardFunc, RewardService, RewardSettings, service_of
 from rloom.errors import RunError, ServiceError, UserError
-from rloom.records import Completion, Content, Group, PerSample, Prompt, by_group
+from rloom.records import (
+    Completion,
+    Content,
+    Group,
+    PerSample,
+    Prompt,
+    SampleMask,
+    TokenLogprobs,
+    by_group,
+    in_step_order,
+)
 from rloom.rewards.lookup import is_async, load_function, name_of, users_traceback
-from rloom.rewards.scores import FunctionScores
+
+TRUNCATED = "reward_model/truncated"
 
 _PROVIDED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _ROWS_NAMED = 20
+
+
+@dataclass(frozen=True)
+class ModelScores:
+    """A reward model's score for each completion."""
+
+    values: PerSample
+    truncated: int  # inputs that were cut to the reward model's limit
+
+
+@dataclass(frozen=True)
+class FunctionScores:
+    """What some reward functions returned and logged."""
+
+    values: list[PerSample]  # one array for each function that was called
+    columns: dict[str, list[Any]]  # from `log_extra`: one value for each completion
+    metrics: dict[str, list[float]]  # from `log_metric`
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The total reward of each completion, the rewards that make it up, and what they logged."""
+
+    total: PerSample  # NaN where no reward had an opinion
+    by_reward: dict[str, PerSample]
+    columns: dict[str, list[Any]] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ScoredGroups:
+    """Some whole groups, with all that the policy needs to train on them."""
+
+    groups: Sequence[Group]
+    scores: Scores
+    ref_logprobs: TokenLogprobs | None = None  # None without a reference
+    shards: Sequence[Any] = ()  # references to the same groups, where the samplers left them
 
 
 @dataclass(frozen=True)
@@ -31,31 +79,57 @@ class TrainerState:
 
 @dataclass(frozen=True)
 class FunctionInfo:
+    """A reward function's name, and whether it is async."""
+
     name: str
     is_async: bool
 
 
+def join_scores(parts: Sequence[Sequence[Group]], scores: Sequence[Scores]) -> Scores:
+    """Join the scores of a step that was scored in parts, in the step's order."""
+    by_reward = {name: in_step_order(parts, [part.by_reward[name] for part in scores]) for name in scores[0].by_reward}
+    places = np.arange(sum(part.total.size for part in scores)).reshape(-1, scores[0].total.shape[1])
+    order, columns = in_step_order(parts, [places]).flatten(), {}
+    for name in dict.fromkeys(name for part in scores for name in part.columns):
+        cells = [cell for part in scores for cell in part.columns.get(name, [None] * part.total.size)]
+        columns[name] = [cells[place] for place in order]
+    metrics = {}
+    for name in dict.fromkeys(name for part in scores for name in part.metrics):
+        values, sizes = zip(
+            *((part.metrics[name], len(part.total)) for part in scores if name in part.metrics), strict=True
+        )
+        metrics[name] = sum(values) if name == TRUNCATED else float(np.average(values, weights=sizes))
+    return Scores(in_step_order(parts, [part.total for part in scores]), by_reward, columns, metrics)
+
+
+def mix(rewards: list[PerSample], ended: SampleMask, config: RewardSettings) -> PerSample:
+    """Return the total reward: the weighted sum without the missing rewards, clamped, minus `missing_eos_penalty`."""
+    stacked = np.stack(rewards, axis=-1)
+    total = np.nansum(stacked * np.array(config.reward_weights or 1.0), axis=-1)
+    total[np.isnan(stacked).all(axis=-1)] = np.nan
+    if config.reward_clip_range is not None:
+        total = total.clip(*config.reward_clip_range)
+    return total - (getattr(config, "missing_eos_penalty", None) or 0.0) * ~ended  # only jobs that sample have it
+
+
 def name_rows(groups: Sequence[Group]) -> str:
+    """Name the data's rows that these groups came from, for an error message."""
     rows = sorted({group.prompt.row for group in groups})
     more = f" and {len(rows) - _ROWS_NAMED} more" if len(rows) > _ROWS_NAMED else ""
     return f"rows {', '.join(map(str, rows[:_ROWS_NAMED]))}{more} (counted from 0)"
 
 
 def timed_out(name: str, seconds: float, groups: Sequence[Group]) -> RunError:
+    """Return the error for a reward function that exceeded `reward_timeout`."""
     return RunError(
         f"The reward function `{name}` took more than {seconds:g} s on {name_rows(groups)}. "
         "If it needs that long, raise `reward_timeout`."
     )
 
 
-def _as_argument(prompt: Prompt, completion: Completion) -> Content:
-    """In the form of its prompt."""
-    if isinstance(prompt.content, str):
-        return completion.text
-    return copy.deepcopy(completion.messages) or [{"role": "assistant", "content": completion.text}]
-
-
 class RewardFunctions:
+    """A job's reward functions and servers, loaded and ready to be called with TRL's arguments."""
+
     def __init__(
         self,
         entries: Sequence[RewardFunc],
@@ -65,17 +139,18 @@ class RewardFunctions:
         sources: Mapping[str, bytes] | None = None,
         key: str = "reward_funcs",
     ) -> None:
-        """`columns` are the data's columns besides the prompt, each with whether all of its splits have it.
+        """Load the functions, and check that each can be given the arguments that it needs.
 
-        `tokens` are the coordinator's, by the name of their variable, and `sources` its files, by path.
+        `columns` are the data's columns besides the prompt, each with whether all of its splits have it. `tokens` are
+        the coordinator's, by the name of their variable, and `sources` its files, by path.
         """
-        self._patchy = {column for column, everywhere in columns.items() if not everywhere}
+        self._partial_columns = {column for column, everywhere in columns.items() if not everywhere}
         self._columns = [column for column in columns if column not in _PROVIDED]
         self._sources, self._key = sources, key
         self._functions = [self._load(entry, tokens) for entry in entries]
         self._timeout = timeout
         self._loop = asyncio.new_event_loop()  # one for the whole run: HTTP clients stay bound to their first
-        self._wanted = [self._arguments_of(function) for function in self._functions]
+        self._argument_names = [self._arguments_of(function) for function in self._functions]
         self.infos = [FunctionInfo(name_of(function), is_async(function)) for function in self._functions]
 
     def call(self, numbers: Sequence[int], groups: Sequence[Group], state: TrainerState) -> FunctionScores:
@@ -89,7 +164,7 @@ class RewardFunctions:
 
     def _load(self, entry: RewardFunc, tokens: Mapping[str, str]) -> Callable[..., Any]:
         if service := service_of(entry):
-            from rloom.services.reward import HttpReward  # its HTTP client is slow to import
+            from rloom.rewards.server import HttpReward  # its HTTP client is slow to import
 
             return HttpReward(service, self._columns, tokens.get(service.token_env))
         assert not isinstance(entry, RewardService)
@@ -100,9 +175,9 @@ class RewardFunctions:
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         required = [p.name for p in named if p.default is p.empty]
-        if patchy := self._patchy.intersection(required):
+        if partial := self._partial_columns.intersection(required):
             raise UserError(
-                f"The reward function `{name_of(function)}` needs `{min(patchy)}`, but only one of the training and "
+                f"The reward function `{name_of(function)}` needs `{min(partial)}`, but only one of the training and "
                 "the held-out data has that column. Add it to the other."
             )
         if missing := [name for name in required if name not in offered]:
@@ -131,7 +206,7 @@ class RewardFunctions:
             "log_metric": lambda name, value: logs.metrics.setdefault(name, []).append(float(value)),
         }
         try:
-            return self._functions[number](**{k: v for k, v in arguments.items() if k in self._wanted[number]})
+            return self._functions[number](**{k: v for k, v in arguments.items() if k in self._argument_names[number]})
         except (Exception, SystemExit) as error:
             raise self._failure(number, groups, f"raised:\n{users_traceback(error)}") from None
 
@@ -167,3 +242,10 @@ class RewardFunctions:
 
     def _failure(self, number: int, groups: Sequence[Group], problem: str) -> RunError:
         return RunError(f"The reward function `{self.infos[number].name}`, on {name_rows(groups)}, {problem}")
+
+
+def _as_argument(prompt: Prompt, completion: Completion) -> Content:
+    """Return a completion in the form of its prompt: text or messages."""
+    if isinstance(prompt.content, str):
+        return completion.text
+    return copy.deepcopy(completion.messages) or [{"role": "assistant", "content": completion.text}]

@@ -14,11 +14,14 @@ _PATTERNS = [re.compile(rf"{mark}[\s*$\\]{{0,8}}({_NUMBER})") for mark in _MARKS
 
 
 def final_number(text: str) -> Decimal | None:
-    """The last number after the strongest mark that the text uses, however much text follows; else its last number."""
+    """Return the last number after the strongest mark that the text uses, however much text follows.
+
+    Without a mark, return its last number.
+    """
     text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
     for pattern in _PATTERNS:
-        if found := pattern.findall(text):
-            return Decimal(found[-1].replace(",", "").replace("$", ""))
+        if numbers := pattern.findall(text):
+            return Decimal(numbers[-1].replace(",", "").replace("$", ""))
     return None
 
 

@@ -1,4 +1,4 @@
-"""From a `file.py:name` or `module:name` in the config to the function that it names."""
+"""Loading the function that a `file.py:name` or `module:name` in the config names."""
 
 import functools
 import importlib
@@ -24,12 +24,13 @@ def pin(entry: RewardFunc, key: str = "reward_funcs") -> RewardFunc:
     return pin_name(entry, key) if isinstance(entry, str) and not service_of(entry) else entry
 
 
-def pin_name(reference: str, key: str = "reward_funcs") -> str:
-    place, _, name = reference.rpartition(":")
+def pin_name(target: str, key: str = "reward_funcs") -> str:
+    """Check the form of a `file.py:name` or `module:name`, and make a file's path absolute."""
+    place, _, name = target.rpartition(":")
     if not place or not name:
-        raise UserError(f"`{key}` holds {reference!r}. Write `file.py:name` or `module:name`.")
+        raise UserError(f"`{key}` holds {target!r}. Write `file.py:name` or `module:name`.")
     if not place.endswith(".py"):
-        return reference
+        return target
     file = Path(place).expanduser().resolve()
     if not file.is_file():
         raise UserError(f"`{key}`: there is no file {file}. Check the path.")
@@ -37,7 +38,7 @@ def pin_name(reference: str, key: str = "reward_funcs") -> str:
 
 
 def sources_of(entries: Iterable[RewardFunc]) -> dict[str, bytes]:
-    """The files that they name, for workers on nodes that lack them."""
+    """Read the files that the entries name, for workers on nodes that lack them."""
     names = (entry.name if isinstance(entry, RewardFactory) else entry for entry in entries if not service_of(entry))
     places = (name.rpartition(":")[0] for name in names if isinstance(name, str))
     return {place: Path(place).read_bytes() for place in places if place.endswith(".py")}
@@ -48,6 +49,7 @@ def load_function(
     sources: Mapping[str, bytes] | None = None,
     key: str = "reward_funcs",
 ) -> Callable[..., Any]:
+    """Return the reward function of an entry, calling its factory if it is one."""
     if callable(entry):
         return entry
     if isinstance(entry, str):
@@ -73,15 +75,16 @@ def is_async(function: Any) -> bool:
 
 
 def users_traceback(error: BaseException) -> str:
-    """The traceback below rloom's own frame."""
+    """Format the traceback below rloom's own frame."""
     frames = error.__traceback__.tb_next if error.__traceback__ else None
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
 def find_function(
-    reference: str, key: str = "reward_funcs", sources: Mapping[str, bytes] | None = None
+    target: str, key: str = "reward_funcs", sources: Mapping[str, bytes] | None = None
 ) -> Callable[..., Any]:
-    place, _, name = reference.rpartition(":")
+    """Import a `file.py:name` or `module:name`. A file's text in `sources` goes before that on disk."""
+    place, _, name = target.rpartition(":")
     try:
         if place.endswith(".py"):
             module = _import_file(Path(place), (sources or {}).get(place) or Path(place).read_bytes())
@@ -97,12 +100,12 @@ def find_function(
     except AttributeError:
         raise UserError(f"`{key}`: {place} has no `{name}`.{suggest(name, dir(module))}") from None
     if not callable(function):
-        raise UserError(f"`{key}`: {reference} is a {type(function).__name__}, not a function.")
+        raise UserError(f"`{key}`: {target} is a {type(function).__name__}, not a function.")
     return function
 
 
 def _import_module(name: str) -> ModuleType:
-    """Again if its file has changed since, as it may between two runs of a pipeline in a notebook."""
+    """Import a module, and reload it if its file has changed, as it may between two pipeline runs in a notebook."""
     module = importlib.import_module(name)
     file = Path(getattr(module, "__file__", None) or "")
     changed = file.stat().st_mtime_ns if file.is_file() else 0
@@ -113,7 +116,7 @@ def _import_module(name: str) -> ModuleType:
 
 @functools.cache
 def _import_file(file: Path, source: bytes) -> ModuleType:
-    """Once for each version of the file, and past Python's bytecode cache, which misses an edit within a second."""
+    """Import a file once for each version, bypassing Python's bytecode cache, which misses an edit within a second."""
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))  # for the modules beside it
     name = f"rloom_reward_{len(sys.modules)}_{file.stem}"  # the file may be called `math.py`

@@ -6,30 +6,33 @@ from itertools import islice
 import numpy as np
 from torch import Tensor
 
-from rloom.classifiers.hosting import HostedClassifier
-from rloom.classifiers.loading import load_frozen
-from rloom.classifiers.module import Classifier
 from rloom.config.scoring import RewardRole
+from rloom.engine.engine import Engine
+from rloom.engine.offload import idle_offloading
+from rloom.engine.ranks import Ranks
 from rloom.errors import RunError
+from rloom.models.classifier import Classifier, ClassifierRunner
+from rloom.models.loading import load_frozen_classifier
 from rloom.records import Group, by_group
-from rloom.rewards.scores import ModelScores
+from rloom.rewards.functions import ModelScores
 from rloom.rewards.spec import RewardModelSpec
-from rloom.training.engine import Engine
-from rloom.training.idle import turns_of
-from rloom.training.ranks import Ranks
 
 
 class Scorer:
+    """One rank of a frozen reward model, which scores completions."""
+
     def __init__(self, spec: RewardModelSpec, role: RewardRole, budget: int, ranks: Ranks) -> None:
         self._spec, self._formatter = spec, spec.formatter()
-        module = Classifier(load_frozen(spec.model, spec.outputs, spec.quantization, role, role.dtype, ranks.device))
+        module = Classifier(
+            load_frozen_classifier(spec.model, spec.outputs, spec.quantization, role, role.dtype, ranks.device)
+        )
         self._independent = spec.outputs == 1 or module.config.problem_type == "multi_label_classification"
         self.engine = Engine(module, role, role.dtype, ranks)
-        self.model = HostedClassifier(module, self.engine, budget, spec.format.max_length, self._read_out)
-        self._turn = turns_of(module, role, ranks.device)
+        self.model = ClassifierRunner(module, self.engine, budget, spec.format.max_length, self._read_out)
+        self._turn = idle_offloading(module, role, ranks.device)
 
     def score(self, groups: Sequence[Group]) -> ModelScores:
-        """This rank's share of the scores; the other samples hold 0."""
+        """Return this rank's share of the scores; the other samples hold 0."""
         texts = [self._formatter.render(g.prompt.content, c.content) for g in groups for c in g.completions]
         inputs = self._formatter.tokenize(texts, [c.ended for group in groups for c in group.completions])
         # A blank prompt with an empty response leaves some models nothing to read. It stays unscored.
@@ -38,13 +41,14 @@ class Scorer:
         scores = np.full(len(inputs), np.nan)
         if readable.any():
             with self._turn():
-                scores[readable] = self.model.measure([row for row in rows if row])
+                scores[readable] = self.model.scores([row for row in rows if row])
         if np.isinf(scores).any():
             raise RunError(f"The reward model gave an infinite score. Try `{self._spec.role}.dtype: float32`.")
         truncated = sum(entry.truncated for entry in inputs) if self.engine.ranks.rank == 0 else 0
         return ModelScores(by_group(groups, scores), truncated)
 
     def _read_out(self, logits: Tensor) -> Tensor:
+        """Turn logits into scores: the probability of `reward_label`, or else the one output, perhaps standardised."""
         if self._spec.label is not None:
             return (logits.sigmoid() if self._independent else logits.softmax(dim=-1))[:, self._spec.label]
         spread = self._spec.standardized_by

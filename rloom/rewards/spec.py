@@ -6,19 +6,27 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from rloom.config.schema import Quantization
 from rloom.config.scoring import ScoringConfig
+from rloom.data.tokenization import load_tokenizer
 from rloom.errors import UserError, suggest
 from rloom.models.quantization import check_quantization
-from rloom.models.spec import ModelSpec, context_length, find_model
-from rloom.rewards.formatting import RewardFormatter
-from rloom.rewards.record import FILE_NAME, InputFormat, RewardRecord, ScoreSpread, Style, read_record
-from rloom.sampling.spec import PolicySpec
-from rloom.text.tokenizers import load_tokenizer
+from rloom.models.spec import ModelSpec, PolicySpec, context_length, find_model
+from rloom.rewards.formatting import (
+    FILE_NAME,
+    InputFormat,
+    RewardFormatter,
+    RewardRecord,
+    ScoreSpread,
+    Style,
+    read_record,
+)
 
 _NO_LIMIT = 10**9
 
 
 @dataclass(frozen=True)
 class RewardModelSpec:
+    """A reward model without its weights: where it is, what it reads, and how its outputs become a score."""
+
     model: ModelSpec
     tokenizer_places: list[tuple[str, str | None]]
     format: InputFormat
@@ -33,12 +41,15 @@ class RewardModelSpec:
 
 
 def find_reward_model(config: ScoringConfig, conversational: bool, policy: PolicySpec | None) -> RewardModelSpec:
+    """Find and check the config's reward model, without loading it."""
     assert config.reward_model_name_or_path is not None
     key = f"{config.role}_model_name_or_path"
     model = find_model(config.reward_model_name_or_path, key, None, config.trust_remote_code)
-    architecture, theirs = model.config(), policy.model.config() if policy else None
+    architecture, policy_architecture = model.config(), policy.model.config() if policy else None
     # Reward models for TRL's earlier trainers were fed the policy's tokens, and many were saved without a tokenizer.
-    same_family = all(getattr(architecture, k, 0) == getattr(theirs, k, 1) for k in ("model_type", "vocab_size"))
+    same_family = all(
+        getattr(architecture, k, 0) == getattr(policy_architecture, k, 1) for k in ("model_type", "vocab_size")
+    )
     places = model.tokenizer_places + (policy.tokenizer_places if policy and same_family else [])
     tokenizer = load_tokenizer(places, config.trust_remote_code)
     check_embeddings(model, tokenizer)
@@ -68,7 +79,7 @@ def find_reward_model(config: ScoringConfig, conversational: bool, policy: Polic
 
 
 def check_embeddings(model: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> int:
-    """Returns how many the model has."""
+    """Check that the model has an embedding for each token, and return how many it has."""
     embeddings = getattr(model.config().get_text_config(), "vocab_size", len(tokenizer))
     # A pad token that was added later does no harm: the classifier picks its own.
     if max(id_ for id_ in tokenizer.get_vocab().values() if id_ != tokenizer.pad_token_id) >= embeddings:
@@ -80,6 +91,7 @@ def check_embeddings(model: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> in
 
 
 def longest_input(model: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> int:
+    """Return the most tokens that both the model and its tokenizer allow."""
     architecture = model.config()
     context = context_length(architecture)
     if context and "roberta" in architecture.model_type:
@@ -87,14 +99,15 @@ def longest_input(model: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> int:
     return min(int(limit or _NO_LIMIT) for limit in (context, tokenizer.model_max_length, _NO_LIMIT))
 
 
-def usual_style(architecture: PreTrainedConfig, can_chat: bool) -> Style:
+def default_style(architecture: PreTrainedConfig, can_chat: bool) -> Style:
+    """Return the input style to assume for a reward model that has no `reward_model.json`."""
     if architecture.model_type.startswith("deberta") and architecture.num_labels == 1:
         return "pair"  # the OpenAssistant reward models
     return "chat" if can_chat else "concat"
 
 
 def head_labels(model: ModelSpec) -> list[str] | None:
-    """The names of the head's outputs, or None if the model was saved without a head."""
+    """Return the names of the head's outputs, or None if the model was saved without a head."""
     architecture = model.config()
     names = [str(architecture.id2label[index]) for index in range(architecture.num_labels)]
     if not model.adapter:
@@ -112,7 +125,7 @@ def _assumed_format(
 ) -> InputFormat:
     style = config.reward_input
     if style == "auto":
-        style = usual_style(model.config(), conversational and bool(tokenizer.chat_template))
+        style = default_style(model.config(), conversational and bool(tokenizer.chat_template))
     if style == "chat" and not tokenizer.chat_template:
         raise UserError(
             f"`{config.role}_input` is chat, but {model.name} has no chat template. Use `concat` or `pair`."

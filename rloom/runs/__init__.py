@@ -1,1 +1,1 @@
-"""What a run shows and leaves behind."""
+"""A run's folder, logs and training state, and resuming from them."""

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rloom.errors import RunError
-from rloom.runs.stores import impatient_client, is_s3, patiently, read_if_there, write_whole
+from rloom.storage import impatient_client, is_s3, read_if_there, with_retries, write_atomic
 
 if TYPE_CHECKING:
     from upath import UPath
@@ -26,11 +26,14 @@ _FREE = b"free"
 
 
 class LeaseLost(RunError):
-    """Another job has taken the folder over, so this one must write no more."""
+    """The error that another job has taken the folder over, so this one must write no more."""
 
 
 class _PlainFile:
-    """Of two writers the later wins, and the other finds that out when it next reads."""
+    """A lease file without conditional writes.
+
+    Of two writers the later wins, and the other finds that out when it next reads.
+    """
 
     conditional = False
 
@@ -41,12 +44,12 @@ class _PlainFile:
         return read_if_there(self._path) or _FREE
 
     def write(self, content: bytes) -> bool:
-        write_whole(self._path, content)
+        write_atomic(self._path, content)
         return True
 
 
 class _S3File:
-    """A write succeeds only if nobody has written since the last read."""
+    """A lease file on S3, where a write succeeds only if nobody has written since the last read."""
 
     conditional = True
 
@@ -78,42 +81,44 @@ class _S3File:
 
 
 class Lease:
+    """A lock on a run's folder, held by renewing a file from a heartbeat thread."""
+
     def __init__(self, path: Path | UPath) -> None:
         self._path = path
         self._file = _S3File(path) if not isinstance(path, Path) and is_s3(path) else _PlainFile(path)
         self._name, self._beats = os.urandom(8).hex().encode(), 0
-        self._turn, self._ended, self._lost = threading.Lock(), threading.Event(), False
-        self._heart = threading.Thread(target=self._beat, name="rloom-lease", daemon=True)
+        self._lock, self._ended, self._lost = threading.Lock(), threading.Event(), False
+        self._heartbeat = threading.Thread(target=self._beat, name="rloom-lease", daemon=True)
 
     def acquire(self) -> bool:
-        """False if a live job holds it."""
+        """Take the lease and start renewing it. Return False if a live job holds it."""
         if not self._becomes_free() or not self._file.write(self._next()):
             return False
         if not self._file.conditional:
             time.sleep(BEAT)  # for the write of a rival that has read the same
             if not self._file.read().startswith(self._name):
                 return False
-        self._heart.start()
+        self._heartbeat.start()
         return True
 
     def release(self) -> None:
         self._ended.set()
-        self._heart.join()
-        with suppress(Exception), self._turn:  # at worst, the next job has to watch it
+        self._heartbeat.join()
+        with suppress(Exception), self._lock:  # at worst, the next job has to wait for it to expire
             if not self._lost and self._file.read().startswith(self._name):
                 self._file.write(_FREE)
 
     def check(self) -> None:
-        """By what the last renewal found, at no cost."""
+        """Raise if the last renewal found the lease lost. It reads nothing, so it costs nothing."""
         if self._lost:
             raise LeaseLost(f"Another run has taken over {self._path.parent}, so this one stops.")
 
     def confirm(self) -> None:
-        """Once this returns, nobody takes over for `WATCH` seconds."""
-        patiently(self._path, self.renew)
+        """Renew the lease, with retries. Once this returns, nobody takes over for `WATCH` seconds."""
+        with_retries(self._path, self.renew)
 
     def renew(self) -> None:
-        with self._turn:
+        with self._lock:
             # A write is also refused if an earlier one of our own arrived late, so only a read shows a loss.
             for _ in range(3):
                 self.check()

@@ -1,4 +1,4 @@
-"""The README of `final/`. It may be published, so it holds no secret and no local path.
+"""The model card, which is the README of `final/`. It may be published, so it holds no secret and no local path.
 
 Whatever a user wrote stands in a code span or a code block, where Markdown gives no character a meaning.
 """
@@ -12,10 +12,9 @@ from typing import Any
 import yaml
 
 from rloom import __version__
-from rloom.config.integrations import is_hub_id
-from rloom.config.public import public_settings
+from rloom.config.loading import public_settings
+from rloom.config.outputs import TRACKERS, is_hub_id
 from rloom.config.schema import Quantization, TrainingConfig
-from rloom.tracking.client import TRACKERS
 
 _SETTINGS = ("reward_funcs", "reward_weights", "dtype", "seed", "model_revision", "dataset_config")
 _LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_target_modules", "load_in_4bit", "load_in_8bit")
@@ -24,7 +23,7 @@ _RESULTS = ("steps", "num_tokens", "train_time")
 
 @dataclass(frozen=True)
 class CardText:
-    """What differs between jobs."""
+    """The parts of a model card that differ between algorithms."""
 
     title: str
     pipeline_tag: str
@@ -34,6 +33,7 @@ class CardText:
 
 
 def model_card(text: CardText, config: TrainingConfig, base: str, summary: Mapping[str, Any]) -> str:
+    """Render the model card as Markdown, with the Hub's front matter."""
     public = public_settings(config)
     data = [public["dataset_name"]] if isinstance(public["dataset_name"], str) else public["dataset_name"] or []
     front = {
@@ -49,11 +49,15 @@ def model_card(text: CardText, config: TrainingConfig, base: str, summary: Mappi
         origins["Initial adapter"] = [config.model_name_or_path]
     keys = (*text.settings, *(_LORA_SETTINGS if config.use_peft else ()), *_SETTINGS)
     settings = {key: _setting(key, public[key]) for key in keys if public.get(key) not in (None, [])}
-    figures = (*text.results, *(key for key in summary if key.startswith("best_")), *_RESULTS)
-    results = [f"| {_span(key)} | {_figure(summary[key])} |" for key in figures if key in summary and "|" not in key]
+    metric_names = (*text.results, *(key for key in summary if key.startswith("best_")), *_RESULTS)
+    results = [
+        f"| {_span(key)} | {_format_metric(summary[key])} |"
+        for key in metric_names
+        if key in summary and "|" not in key
+    ]
     remark = text.remark
     if summary.get("final_step", summary.get("steps")) != summary.get("steps"):
-        remark += f" The weights are those of step {summary['final_step']}, and so are the `eval_` and `best_` figures."
+        remark += f" The weights are those of step {summary['final_step']}, and so are the `eval_` and `best_` metrics."
     links = [f"- {TRACKERS[name].title}: {_link(place)}" for name, place in summary.get("trackers", {}).items()]
     parts = [
         f"---\n{yaml.safe_dump({key: value for key, value in front.items() if value}, sort_keys=False)}---",
@@ -61,7 +65,7 @@ def model_card(text: CardText, config: TrainingConfig, base: str, summary: Mappi
         f"Trained by `rloom {config.command}`, version {__version__}.",
         "\n".join(f"- {kind}: {', '.join(_span(_short(name)) for name in names)}" for kind, names in origins.items()),
         "## Results",
-        "\n".join(["| Figure | Value |", "|---|---|", *results]),
+        "\n".join(["| Metric | Value |", "|---|---|", *results]),
         remark,
         "## Settings",
         _block(settings),
@@ -71,7 +75,7 @@ def model_card(text: CardText, config: TrainingConfig, base: str, summary: Mappi
 
 
 def merged_card(card: str, quantization: Quantization | None) -> str:
-    """An adapter's card, for that adapter merged into its base."""
+    """Turn an adapter's card into that of the adapter merged into its base."""
     rounding = f", as {quantization} quantisation had rounded them for training" if quantization else ""
     plain = re.sub(r"(?m)^library_name: peft$", "library_name: transformers", card, count=1)
     return f"{plain}\n## Weights\n\nThe trained LoRA adapter is merged into the weights of the base model{rounding}.\n"
@@ -85,12 +89,12 @@ def _setting(key: str, value: Any) -> Any:
 
 
 def _short(name: str) -> str:
-    """Of a local path, only the end."""
+    """Shorten a local path to its end. Other names stay as they are."""
     path = PurePath(name)
     return "/".join(path.parts[-2 if path.name == "final" else -1 :]) if path.is_absolute() else name
 
 
-def _figure(value: float) -> str:
+def _format_metric(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
@@ -103,7 +107,9 @@ def _link(place: str) -> str:
 
 
 def _span(text: str) -> str:
-    text = "".join(own if own.isprintable() else ascii(own)[1:-1] for own in " ".join(text.split()))
+    text = "".join(
+        character if character.isprintable() else ascii(character)[1:-1] for character in " ".join(text.split())
+    )
     fence, gap = _fence(text, 1), " " * ("`" in text or not text)
     return f"{fence}{gap}{text}{gap}{fence}"
 

@@ -1,4 +1,4 @@
-"""The paths in a config."""
+"""Making the local paths in a config absolute."""
 
 from typing import Any, TypeVar
 
@@ -10,7 +10,10 @@ Settings = TypeVar("Settings", bound=Section)
 
 
 def with_absolute_paths(config: Settings) -> Settings:
-    """Workers need not share the coordinator's working directory, and neither need a later run of `config.yaml`."""
+    """Return the config with its local paths made absolute.
+
+    Workers need not share the coordinator's working directory, and neither need a later run of `config.yaml`.
+    """
     paths: dict[str, Any] = {}
     for key, value in config:
         if key.endswith("_path") and value:

@@ -24,46 +24,61 @@ _ADVICE_IF_REPEATED = {
 @dataclass(frozen=True)
 class _Failure:
     entry: dict[str, Any]
-    steps_learned: int
+    steps_trained: int
     noticed: float
 
 
-class Recoveries:
-    """The bound is on restarts in a row that get the run no further, so a long run may have any number."""
+class RecoveryLog:
+    """The log of a run's failures and recoveries, which also limits its restarts.
 
-    def __init__(self, folder: "RunFolder[Any]", most: int) -> None:
-        self._folder, self._most = folder, most
-        self._open: list[_Failure] = []
-        self._furthest = -1
-        self._in_vain: list[str] = []  # the kinds of failure since the run last got further
+    The limit is on restarts in a row that get the run no further, so a long run may have any number.
+    """
 
-    def failed(self, kind: str, role: str | None, cause: str, steps_learned: int) -> None:
-        """Raises if there is to be no other try. Any lines of `cause` after its first are a traceback."""
-        earlier = [] if steps_learned > self._furthest else self._in_vain
-        self._furthest, self._in_vain = max(self._furthest, steps_learned), [*earlier, kind]
+    def __init__(self, folder: "RunFolder[Any]", max_restarts: int) -> None:
+        self._folder, self._max_restarts = folder, max_restarts
+        self._unrecovered: list[_Failure] = []
+        self._furthest_step = -1
+        self._failures_without_progress: list[str] = []  # their kinds, since the run last got further
+
+    def failed(self, kind: str, role: str | None, cause: str, steps_trained: int) -> None:
+        """Record a failure, and raise if no restart is allowed.
+
+        Any lines of `cause` after its first are a traceback.
+        """
+        earlier = [] if steps_trained > self._furthest_step else self._failures_without_progress
+        self._furthest_step, self._failures_without_progress = max(self._furthest_step, steps_trained), [*earlier, kind]
         now, (gist, newline, trace) = datetime.now(UTC).isoformat(timespec="seconds"), cause.partition("\n")
-        entry = {"time": now, "step": steps_learned + 1, "kind": kind, "role": role, "cause": gist}
-        self._open.append(_Failure(entry | ({"traceback": trace} if trace else {}), steps_learned, time.monotonic()))
+        entry = {"time": now, "step": steps_trained + 1, "kind": kind, "role": role, "cause": gist}
+        self._unrecovered.append(
+            _Failure(entry | ({"traceback": trace} if trace else {}), steps_trained, time.monotonic())
+        )
         if kind in earlier and kind in _ADVICE_IF_REPEATED:
             self._stop(f"{cause}\nThe {kind} came again after a restart. {_ADVICE_IF_REPEATED[kind]}")
-        if len(self._in_vain) > self._most:
-            tried = f"\n{self._most} restarts (`max_restarts`) got the run no further." if self._most else ""
+        if len(self._failures_without_progress) > self._max_restarts:
+            tried = (
+                f"\n{self._max_restarts} restarts (`max_restarts`) got the run no further."
+                if self._max_restarts
+                else ""
+            )
             self._stop(cause + tried)
         log.warning("%s Starting new workers.%s", gist, newline + trace)
 
-    def recovered(self, steps_learned: int) -> None:
-        """Of failures that overlap, the first bears the cost."""
-        if self._open:
-            first, *others = self._open
-            seconds, lost = time.monotonic() - first.noticed, max(0, first.steps_learned - steps_learned)
-            costs = [(first, seconds, lost), *((own, 0.0, 0) for own in others)]
+    def recovered(self, steps_trained: int) -> None:
+        """Log the open failures as recovered, with their cost. Of failures that overlap, the first bears the cost."""
+        if self._unrecovered:
+            first, *others = self._unrecovered
+            seconds, lost = time.monotonic() - first.noticed, max(0, first.steps_trained - steps_trained)
+            costs = [(first, seconds, lost), *((failure, 0.0, 0) for failure in others)]
             self._folder.append(
                 "recoveries.jsonl",
-                [own.entry | {"recovered": True, "seconds": spent, "steps_lost": steps} for own, spent, steps in costs],
+                [
+                    failure.entry | {"recovered": True, "seconds": spent, "steps_lost": steps}
+                    for failure, spent, steps in costs
+                ],
             )
             log.info("Recovered in %.0f s. Steps to do again: %d.", seconds, lost)
-            self._open = []
+            self._unrecovered = []
 
     def _stop(self, message: str) -> NoReturn:
-        self._folder.append("recoveries.jsonl", [own.entry | {"recovered": False} for own in self._open])
+        self._folder.append("recoveries.jsonl", [failure.entry | {"recovered": False} for failure in self._unrecovered])
         raise RunError(message) from None

@@ -1,4 +1,4 @@
-"""What the coordinator tells its callbacks. Each job's reports add what it has: completions, say, or scores."""
+"""Callbacks, and the reports that the coordinator gives them. Each job's reports add its completions or scores."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,30 +11,37 @@ _SHOWN_CHARACTERS = 300
 
 @dataclass(frozen=True)
 class Report:
+    """The metrics of one training step or evaluation."""
+
     step: int  # 0 for the evaluation before training
     metrics: dict[str, float]  # NaN where there was nothing to measure
 
     def headline(self, prefix: str = "") -> str:
-        """The few figures for a line on the terminal. An evaluation's have the prefix `eval_`."""
+        """Format the main metrics for a line on the terminal. An evaluation's have the prefix `eval_`."""
         return f"loss {self.metrics[f'{prefix}loss']:.4f}"
 
     def samples(self, count: int) -> list[dict[str, str]]:
-        """Rows of a table for the terminal."""
+        """Return up to `count` rows of a table for the terminal."""
         return []
 
     def logged_rows(self) -> dict[str, Iterator[dict[str, Any]]]:
-        """Lines for the files of the run's folder, by file name."""
+        """Return the lines for the files of the run's folder, by file name."""
         return {}
 
 
 @dataclass(frozen=True)
 class Result:
+    """The result of a job: its folder and its summary."""
+
     output_dir: str
     summary: dict[str, Any]
 
 
 class Callback:
-    """Override either method. They run in the coordinator; a step's evaluation is reported before the step."""
+    """The base class of training callbacks. Override either method.
+
+    They run in the coordinator. A step's evaluation is reported before the step.
+    """
 
     def on_step(self, report: Report) -> None: ...
 

@@ -1,21 +1,27 @@
-"""Whether a training job may go on in its folder: whose run that is, and how far it has got."""
+"""Resuming: whether a job may continue in its folder, by the fingerprint in `progress/`, and how far it has got."""
 
 from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rloom.checkpoints.folder import Checkpoints
-from rloom.checkpoints.manifest import MANIFEST, Checkpoint, Damaged, read_manifest
+from rloom import storage
+from rloom.checkpoints.folder import MANIFEST, Checkpoint, CheckpointFolder, CorruptCheckpoint, read_manifest
 from rloom.config.loading import dump_config
-from rloom.config.schema import TrainingConfig
+from rloom.config.schema import JobConfig, TrainingConfig
+from rloom.config.scoring import ScoringConfig
+from rloom.config.section import AFFECTS_EVAL, NO_GRADIENT
+from rloom.data.files import read_json
 from rloom.errors import UserError
-from rloom.runs import stores
-from rloom.runs.best import is_out_of_patience
-from rloom.runs.folder import TRAINING_RECORD, RunFolder
-from rloom.runs.identity import Identity, differences, identity_of
-from rloom.runs.json_text import to_json
+from rloom.records import to_json
+from rloom.runs.fingerprint import Fingerprint, differences, fingerprint_of
+from rloom.runs.folder import RUN_RECORD, TRAINING_RECORD, RunFolder
+from rloom.runs.logs import PROGRESS
+from rloom.runs.state import is_out_of_patience
+from rloom.runs.writer import ResumableWriter
 
 if TYPE_CHECKING:
     from upath import UPath
@@ -25,72 +31,69 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 # The rows that are trained on have a checksum of their own, wherever they came from.
 _SOURCES = {"dataset_name": None, "eval_dataset_name": None}
-# These say how long a run is or how it is watched, and leave its gradients alone.
-_FREE = re.compile(
-    r"max_steps|num_train_epochs|eval_steps|compute_metrics|.*_eval(_prompts)?|num_logged_groups|held_out|judge commits"
-    r"|eval_reward[_.].*|early_stopping_.*|metric_for_best_model|greater_is_better|load_best_model_at_end"
-)
-# These decide what an evaluation says of given weights, and which is the best.
-_YARDSTICK = re.compile(
-    r"held_out|judge commits|(eval_)?reward_.*|compute_metrics|metric_for_best_model|greater_is_better"
-    r"|num_generations_eval|seed|temperature|top_[kp]|max_completion_length|stop_token.*|missing_eos_penalty"
-)
+_EVAL_SOURCES = ("held_out", "judge commits")
 _PRECISIONS = ("dtype", "reward.dtype")
 
 
 def sources_of(
-    data: str, *models: ModelSpec | None, held_out: str | None = None, judge: ModelSpec | None = None
-) -> Identity:
-    """What a config only names: the checksums of the training and the held-out rows, and the commits of Hub models."""
+    data: str, *models: ModelSpec | None, held_out: str | None = None, eval_reward: ModelSpec | None = None
+) -> Fingerprint:
+    """Fingerprint what a config only names: the training and the held-out rows, and the commits of Hub models.
 
-    def commits(*models: ModelSpec | None) -> Identity:
+    `eval_reward` is the held-out reward model.
+    """
+
+    def commits(*models: ModelSpec | None) -> Fingerprint:
         places = [place for model in models if model for place in model.tokenizer_places]
         return {f"commit of {name}": commit for name, commit in places if commit}
 
-    watched = {"held_out": held_out, "judge commits": commits(judge)}
-    return {"data": data} | commits(*models) | {key: value for key, value in watched.items() if value}
+    eval_sources = {"held_out": held_out, "judge commits": commits(eval_reward)}
+    return {"data": data} | commits(*models) | {key: value for key, value in eval_sources.items() if value}
 
 
-def identities(config: TrainingConfig, sources: Identity) -> tuple[Identity, Identity]:
-    """The run's identity, which decides its gradients; and its yardstick, by which its evaluations compare."""
-    whole = json.loads(to_json({"command": config.command} | sources | identity_of(config.model_copy(update=_SOURCES))))
-    return (
-        {key: value for key, value in whole.items() if not _FREE.fullmatch(key)},
-        {key: value for key, value in whole.items() if _YARDSTICK.fullmatch(key)},
-    )
+def training_fingerprints(config: TrainingConfig, sources: Fingerprint) -> tuple[Fingerprint, Fingerprint]:
+    """Return the run fingerprint, of what decides the gradients, and the eval one, of what decides evaluations."""
+    settings = config.model_copy(update=_SOURCES)
+    run_fingerprint = {"command": config.command} | {
+        key: value for key, value in sources.items() if key not in _EVAL_SOURCES
+    }
+    run_fingerprint |= fingerprint_of(settings, keeps=lambda marks: NO_GRADIENT not in marks)
+    eval_fingerprint = {key: value for key, value in sources.items() if key in _EVAL_SOURCES}
+    eval_fingerprint |= fingerprint_of(settings, keeps=lambda marks: AFFECTS_EVAL in marks)
+    return json.loads(to_json(run_fingerprint)), json.loads(to_json(eval_fingerprint))
 
 
-def finished_summary(config: TrainingConfig, identity: Identity, yardstick: Identity) -> dict[str, Any] | None:
-    """That of the folder's run, if it needs nothing more. Raises if this job may not go on with it. Writes nothing."""
+def finished_summary(
+    config: TrainingConfig, run_fingerprint: Fingerprint, eval_fingerprint: Fingerprint
+) -> dict[str, Any] | None:
+    """Return the summary of the folder's run if it needs nothing more, or else None.
+
+    It raises if this job may not resume that run, and writes nothing.
+    """
     assert config.output_dir is not None and config.max_steps is not None
-    folder = RunFolder(stores.location(config.output_dir))
-    record, checkpoints = folder.read_json(TRAINING_RECORD), Checkpoints(folder.path).complete()
+    folder = RunFolder(storage.location(config.output_dir))
+    record, checkpoints = folder.read_json(TRAINING_RECORD), CheckpointFolder(folder.path).complete()
     summary = folder.read_json("summary.json")
     if record is not None and (checkpoints or summary or _has_steps(folder.path)):
-        if record.get("format_version") != FORMAT_VERSION or not isinstance(record.get("identity"), dict):
-            raise UserError(
-                f"{folder.path / TRAINING_RECORD} is damaged, or from a later rloom. "
-                "Upgrade, or set another `output_dir`."
-            )
-        _check_same(config, record["identity"], identity, folder.path)
+        _check_same(config, _readable(record, folder.path / TRAINING_RECORD), run_fingerprint, folder.path)
     if (
         summary is not None
-        and _ends_as_asked(config, yardstick, record or {}, summary)
+        and _ends_as_asked(config, eval_fingerprint, record or {}, summary)
         and (folder.path / "final").exists()
     ):
         return summary
     if summary is not None and not checkpoints:
         raise UserError(
-            f"The run in {folder.path} has finished, and has no checkpoint to go on from. Set another `output_dir`."
+            f"The run in {folder.path} has finished, and has no checkpoint to resume from. Set another `output_dir`."
         )
-    named = config.resume_from_checkpoint and stores.location(config.resume_from_checkpoint)
-    if named and any(own.folder.resolve() == named.resolve() for own in checkpoints[1:]):
+    named = config.resume_from_checkpoint and storage.location(config.resume_from_checkpoint)
+    if named and any(checkpoint.folder.resolve() == named.resolve() for checkpoint in checkpoints[1:]):
         raise UserError(
             f"`resume_from_checkpoint` is {named}, but the run in that folder has got to step {checkpoints[0].step}. "
-            "To go back, set another `output_dir`. To go on, leave the key out."
+            "To go back, set another `output_dir`. To resume, leave the key out."
         )
     if not checkpoints and (outside := outside_checkpoint(config)):
-        _check_same(config, outside.state["identity"], identity, outside.folder)
+        _check_same(config, outside.state, run_fingerprint, outside.folder)
         checkpoints = [outside]
     if checkpoints and checkpoints[0].step > config.max_steps:
         raise UserError(
@@ -100,24 +103,32 @@ def finished_summary(config: TrainingConfig, identity: Identity, yardstick: Iden
     return None
 
 
-def take_over(folder: RunFolder[UPath], config: TrainingConfig, identity: Identity, yardstick: Identity) -> None:
-    """Under the folder's lock, once `finished_summary` has let the job go on."""
+def claim_run(
+    folder: RunFolder[UPath], config: TrainingConfig, run_fingerprint: Fingerprint, eval_fingerprint: Fingerprint
+) -> None:
+    """Record this job as the folder's run, and set aside an earlier run's `final/`.
+
+    Call it under the folder's lock, once `finished_summary` has allowed the job to continue.
+    """
     if earlier := folder.read_json(TRAINING_RECORD):
         folder.retire_final(earlier.get("final_step", earlier.get("max_steps", 0)))
-    record = {"format_version": FORMAT_VERSION, "identity": identity, "max_steps": config.max_steps}
-    folder.write_json(TRAINING_RECORD, record | {"yardstick": yardstick, "ends_with_best": config.ends_with_best})
+    record = {"format_version": FORMAT_VERSION, "identity": run_fingerprint, "max_steps": config.max_steps}
+    folder.write_json(
+        TRAINING_RECORD, record | {"yardstick": eval_fingerprint, "ends_with_best": config.ends_with_best}
+    )
     folder.write_config(dump_config(config))
 
 
 def note_final_step(folder: RunFolder[UPath], step: int) -> None:
-    """Whose weights `final/` is about to hold, and so the name that it gets if the run goes on."""
+    """Record whose weights `final/` is about to hold, which gives it its name if the run is continued."""
     folder.write_json(TRAINING_RECORD, (folder.read_json(TRAINING_RECORD) or {}) | {"final_step": step})
 
 
 def outside_checkpoint(config: TrainingConfig) -> Checkpoint | None:
+    """Read the checkpoint that `resume_from_checkpoint` names, if that is a path."""
     if not isinstance(config.resume_from_checkpoint, str):
         return None
-    folder = stores.location(config.resume_from_checkpoint)
+    folder = storage.location(config.resume_from_checkpoint)
     step = re.fullmatch(r"step-(\d+)", folder.name)
     if not step or not (folder / MANIFEST).exists():
         raise UserError(
@@ -125,30 +136,66 @@ def outside_checkpoint(config: TrainingConfig) -> Checkpoint | None:
         )
     try:
         return read_manifest(folder, int(step[1]))
-    except Damaged as fault:
+    except CorruptCheckpoint as fault:
         raise UserError(f"`resume_from_checkpoint` is damaged: {fault}") from None
 
 
-def _ends_as_asked(config: TrainingConfig, yardstick: Identity, record: Identity, summary: dict[str, Any]) -> bool:
+def check_same_run(folder: Path, config: JobConfig, run_fingerprint: Fingerprint) -> None:
+    """Refuse to resume a different run, for a job that trains nothing. A run without rows has nothing to protect."""
+    written = [folder / "summary.json", *folder.glob("*.jsonl"), *folder.glob(f"{PROGRESS}/*.jsonl")]
+    if (folder / RUN_RECORD).exists() and any(file.exists() and file.stat().st_size for file in written):
+        _check_same(config, _readable(read_json(folder / RUN_RECORD), folder / RUN_RECORD), run_fingerprint, folder)
+
+
+def start_or_resume(folder: RunFolder[Path], config: ScoringConfig, run_fingerprint: Fingerprint) -> None:
+    """Record whose folder this is. Call it under the folder's lock, once the config is resolved."""
+    precisions = dict(zip(_PRECISIONS, (config.dtype, config.reward.dtype), strict=True))
+    check_same_run(folder.path, config, run_fingerprint | precisions)
+    folder.write_json(
+        RUN_RECORD, {"format_version": FORMAT_VERSION, "identity": run_fingerprint, "precisions": precisions}
+    )
+    (folder.path / "summary.json").unlink(missing_ok=True)  # of rows that were removed, and are now written again
+
+
+def open_writer(folder: RunFolder[Path], number: int, files: Sequence[str]) -> ResumableWriter:
+    """Open the writer of the job's pass `number` over its data."""
+    return ResumableWriter(folder.path / PROGRESS / f"pass-{number}.jsonl", folder.path, files)
+
+
+def _ends_as_asked(
+    config: TrainingConfig, eval_fingerprint: Fingerprint, record: Fingerprint, summary: dict[str, Any]
+) -> bool:
+    """Whether the finished run ended where and how this config would end it."""
     assert config.max_steps is not None
     if record.get("ends_with_best", False) != config.ends_with_best:
         return False
     if not summary.get("stopped_early") or summary["steps"] >= config.max_steps:
         return summary.get("steps") == config.max_steps
-    return record.get("yardstick") == yardstick and is_out_of_patience(summary, config)
+    return record.get("yardstick") == eval_fingerprint and is_out_of_patience(summary, config)
 
 
 def _has_steps(path: UPath) -> bool:
     return (path / "metrics.jsonl").exists() and (path / "metrics.jsonl").stat().st_size > 0
 
 
-def _check_same(config: TrainingConfig, old: Identity, new: Identity, place: UPath) -> None:
-    # `auto` stays open until the workers' devices are known, and then stands for what it came to.
-    old = {key: value for key, value in old.items() if key in new or key not in _PRECISIONS}
+def _readable(record: dict[str, Any], file: Path | UPath) -> dict[str, Any]:
+    """Return a run's record from `progress/`, or raise if this version cannot read it."""
+    parts = record.get("identity"), record.get("precisions", {})
+    if record.get("format_version") != FORMAT_VERSION or not all(isinstance(part, dict) for part in parts):
+        raise UserError(f"{file} is damaged, or from a later rloom. Upgrade, or set another `output_dir`.")
+    return record
+
+
+def _check_same(config: JobConfig, record: Mapping[str, Any], new: Fingerprint, place: Path | UPath) -> None:
+    """Refuse to continue another run, or to pass its results off as this one's."""
+    old = dict(record["identity"])
+    # `auto` stays open until the workers' devices are known, and then stands for what it came to. A training run
+    # records that within its fingerprint, and any other beside it.
+    resolved = record.get("precisions") or {key: old.pop(key) for key in _PRECISIONS if key in old}
+    old |= {key: value for key, value in resolved.items() if key in new}
     if old.get("command") != new["command"]:
         raise UserError(f"{place} is from `rloom {old.get('command')}`. Set another `output_dir`.")
-    if (changes := differences(old, new)) and not config.resume_with_changes:
-        raise UserError(
-            f"{place} is from a run that differs from this one:{changes}\n"
-            "Change that back, set another `output_dir`, or go on all the same with `--resume_with_changes`."
-        )
+    if (changes := differences(old, json.loads(to_json(new)))) and not getattr(config, "resume_with_changes", False):
+        advice = "Change that back to resume it, or set another `output_dir`."
+        advice += " To resume with the changes, add `--resume_with_changes`." * isinstance(config, TrainingConfig)
+        raise UserError(f"{place} is from a run that differs from this one:{changes}\n{advice}")

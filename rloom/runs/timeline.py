@@ -1,4 +1,4 @@
-"""Who worked when: each step's busy times and idle shares, and the trace for Perfetto."""
+"""Timing of a run: each step's busy times and idle shares, and the trace for Perfetto."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rloom.errors import UserError
 
@@ -16,16 +17,19 @@ if TYPE_CHECKING:
     from rloom.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
+Item = TypeVar("Item")
 
 COORDINATOR = "coordinator"
 _FILE = "trace.json"
 _MARK = {"writer": "rloom"}
 _MOST_EVENTS = 500_000
-_SHARE_OF_TIME = 0.01  # that writing the trace takes, at most
+_SHARE_OF_TIME = 0.01  # the largest share of the run's time that writing the trace may take
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
+    """An interval that one worker, or the coordinator, spent in one call or phase."""
+
     role: str
     rank: int
     name: str
@@ -33,8 +37,50 @@ class Span:
     end: float
 
 
+class PhaseTimer:
+    """A timer of the coordinator's phases in a step. A phase within another counts as the outer one."""
+
+    def __init__(self) -> None:
+        self._spans: list[Span] = []
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._is_open = False
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        was_open, self._is_open = self._is_open, True
+        began, start = time.time(), time.perf_counter()
+        try:
+            yield
+        finally:
+            self._is_open = was_open
+        if not was_open:
+            self._seconds[f"time/{name}"] += (seconds := time.perf_counter() - start)
+            self._spans.append(Span(COORDINATOR, 0, name, began, began + seconds))
+
+    def waits(self, name: str, items: Iterator[Item]) -> Iterator[Item]:
+        """Yield the same items, and time the wait for each as a phase."""
+        while True:
+            with self.phase(name):
+                item = next(items, None)
+            if item is None:
+                return
+            yield item
+
+    def take_metrics(self) -> dict[str, float]:
+        """Return the `time/*` metrics since this was last called."""
+        seconds, self._seconds = self._seconds, defaultdict(float)
+        return dict(seconds)
+
+    def take_spans(self) -> list[Span]:
+        spans, self._spans = self._spans, []
+        return spans
+
+
 def workload(spans: Iterable[Span], start: float, end: float, workers: Mapping[str, int]) -> dict[str, float]:
-    """Between `start` and `end`: the seconds of each role's mean worker in each kind of call, and the idle shares."""
+    """Compute the `busy/*` and `idle/*` metrics between `start` and `end`.
+
+    They are the seconds of each role's mean worker in each kind of call, and the idle shares.
+    """
     busy: dict[str, dict[str, float]] = {role: defaultdict(float) for role in workers}
     covered, reached = 0.0, start
     for span in sorted(spans, key=lambda span: span.start):
@@ -42,13 +88,16 @@ def workload(spans: Iterable[Span], start: float, end: float, workers: Mapping[s
         if first < last:
             busy[span.role][span.name] += (last - first) / workers[span.role]
             covered, reached = covered + max(0, last - max(first, reached)), max(reached, last)
-    metrics = {f"busy/{role}/{name}": seconds for role, own in busy.items() for name, seconds in own.items()}
-    totals = {role: sum(own.values()) for role, own in busy.items()} | {"all": covered}
+    metrics = {f"busy/{role}/{name}": seconds for role, calls in busy.items() for name, seconds in calls.items()}
+    totals = {role: sum(calls.values()) for role, calls in busy.items()} | {"all": covered}
     return metrics | {f"idle/{role}": max(0, 1 - seconds / (end - start)) for role, seconds in totals.items()}
 
 
 class Trace:
-    """In the Trace Event Format: a process for each role, a thread for each rank. A resumed run adds to it."""
+    """A run's `trace.json`, in the Trace Event Format: a process for each role, and a thread for each rank.
+
+    A resumed run adds to it.
+    """
 
     def __init__(self, folder: RunFolder[Any]) -> None:
         self._folder, self._next_write = folder, 0.0

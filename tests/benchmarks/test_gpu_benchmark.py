@@ -17,9 +17,9 @@ from benchmarks.gpu.__main__ import main
 from benchmarks.gpu.results import Comparison
 from benchmarks.gpu.runs import Run, Runner, TimeShare, share_time
 from benchmarks.gpu.workloads import LONG, SYSTEMS, TLDR, WORKLOADS, small
+from rloom.algorithms.rl.setup import prepare
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
-from rloom.rloo.setup import prepare
 
 ROOT = Path(__file__).parents[2]
 CPU = torch.device("cpu")

@@ -8,7 +8,7 @@ from ray.util.placement_group import placement_group_table
 
 from actors.starting import start_roles
 from cluster.connection import connect
-from cluster.survey import survey
+from cluster.nodes import survey
 from cluster.worker import Worker
 from rloom.config.loading import load_config
 from rloom.config.sft import SftConfig

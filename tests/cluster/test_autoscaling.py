@@ -14,7 +14,7 @@ import pytest
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
 
 from cluster import autoscaling
-from cluster.autoscaling import Answer, Patience
+from cluster.autoscaling import AutoscalerResponse, WaitLimits
 from rloom.errors import UserError
 from tests.clusters import ROOT, Cluster, end, free_port, logical_gpus
 
@@ -111,11 +111,11 @@ def never_ready(monkeypatch):
 
 
 def test_nodes_that_never_arrive_end_the_wait_with_need_and_supply(never_ready, monkeypatch):
-    monkeypatch.setattr(autoscaling, "_answer_to", lambda request: Answer.GROWING)
+    monkeypatch.setattr(autoscaling, "_answer_to", lambda request: AutoscalerResponse.GROWING)
     with pytest.raises(UserError, match=r"needs 8 GPUs, and after 0.1 s the cluster has 2 GPUs.*`autoscale_timeout`"):
-        autoscaling.wait_for(never_ready, "8 GPUs", Patience(0.01, 0.1))
+        autoscaling.wait_for(never_ready, "8 GPUs", WaitLimits(0.01, 0.1))
 
 
 def test_a_cluster_that_starts_no_node_is_not_given_the_time_for_one(never_ready, monkeypatch):
-    monkeypatch.setattr(autoscaling, "_answer_to", lambda request: Answer.NONE)
-    assert not autoscaling.wait_for(never_ready, "8 GPUs", Patience(0.01, 900))
+    monkeypatch.setattr(autoscaling, "_answer_to", lambda request: AutoscalerResponse.NONE)
+    assert not autoscaling.wait_for(never_ready, "8 GPUs", WaitLimits(0.01, 900))

@@ -19,7 +19,7 @@ import ray
 import yaml
 from ray.runtime_env import RuntimeEnv
 
-from jobs.cli import COMMANDS
+from jobs.commands import SCHEMAS
 from rloom.config.flags import parse_flags
 from rloom.config.loading import load_config
 
@@ -49,7 +49,7 @@ def instructions(kind):
 def config_of(words):
     """What rloom makes of a command line."""
     name, *flags = words[1:] if words[0] == "rloom" else [words[2].removeprefix("jobs."), *words[3:]]
-    schema = COMMANDS[name][0]
+    schema = SCHEMAS[name]
     return load_config(schema, *parse_flags(schema, flags, name, ""))
 
 
@@ -314,7 +314,7 @@ def test_a_worker_pod_waits_for_its_actors_even_if_the_head_does_not_answer(mach
     polls = machine.calls("pgrep")
     assert len(polls) == 3
 
-    # Ray names an actor's process after its class, and during a call after that call's name from `cluster.calls`.
+    # Ray names an actor's process after its class, and during a call after that call's name from `cluster.group`.
     sources = "\n".join(path.read_text(encoding="utf-8") for path in ROOT.glob("actors/**/*.py"))
     actors = re.findall(r"^class (\w+)\(\w*Worker\)", sources, re.MULTILINE)
     assert actors

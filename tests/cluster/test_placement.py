@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cluster.placement import Request, Supply, by_node, fewest_gpus, plan_placement, share_of
+from cluster.placement import Request, Resources, by_node, fewest_gpus, plan_placement, share_of
 from rloom.errors import UserError
 
 ROLES = dict.fromkeys(("policy", "reference", "reward"), Request())
 
 
 def gpus_of(plan):
-    return {role: [seat.bundle for seat in seats if seat.gpus] for role, seats in plan.seats.items()}
+    return {role: [seat.bundle for seat in placements if seat.gpus] for role, placements in plan.placements.items()}
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def gpus_of(plan):
     ],
 )
 def test_roles_get_their_own_gpus_where_there_are_enough_and_share_where_not(gpus, placement, changes, expected):
-    assert tuple(gpus_of(plan_placement(ROLES | changes, Supply(16, gpus), placement)).values()) == expected
+    assert tuple(gpus_of(plan_placement(ROLES | changes, Resources(16, gpus), placement)).values()) == expected
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_roles_get_their_own_gpus_where_there_are_enough_and_share_where_not(gpu
 )
 def test_a_job_that_cannot_fit_is_told_need_and_supply(gpus, placement, policy, message):
     with pytest.raises(UserError, match=message):
-        plan_placement(ROLES | {"policy": policy}, Supply(16, gpus), placement)
+        plan_placement(ROLES | {"policy": policy}, Resources(16, gpus), placement)
 
 
 requests = st.builds(Request, st.none() | st.integers(1, 4), st.sampled_from([None, None, 0, 0.25, 0.5, 1]))
@@ -67,17 +67,19 @@ requests = st.builds(Request, st.none() | st.integers(1, 4), st.sampled_from([No
 def test_a_plan_keeps_to_the_request_and_the_supply_and_never_puts_two_ranks_on_one_gpu(asked, cpus, gpus, placement):
     asked = dict(zip(ROLES, asked, strict=True))
     try:
-        plan = plan_placement(asked, Supply(cpus, gpus), placement)
+        plan = plan_placement(asked, Resources(cpus, gpus), placement)
     except UserError:
         assert placement == "separate" or any(r.gpus_per_worker or (r.workers or 0) > gpus for r in asked.values())
         return
     assert plan.need.cpus <= cpus
     assert plan.need.gpus <= gpus
-    for role, seats in plan.seats.items():
-        assert len({seat.bundle for seat in seats}) == len(seats) == (asked[role].workers or len(seats)) > 0
-        assert asked[role].gpus_per_worker in (None, seats[0].gpus)
+    for role, placements in plan.placements.items():
+        assert (
+            len({seat.bundle for seat in placements}) == len(placements) == (asked[role].workers or len(placements)) > 0
+        )
+        assert asked[role].gpus_per_worker in (None, placements[0].gpus)
     for number, bundle in enumerate(plan.bundles):
-        here = [seat for seats in plan.seats.values() for seat in seats if seat.bundle == number]
+        here = [seat for placements in plan.placements.values() for seat in placements if seat.bundle == number]
         assert sum(seat.gpus for seat in here) <= bundle.get("GPU", 0) + 1e-9
         assert sum(seat.cpus for seat in here) <= bundle["CPU"] + 1e-9
 
@@ -87,36 +89,43 @@ def test_a_plan_keeps_to_the_request_and_the_supply_and_never_puts_two_ranks_on_
     [(5, "auto", None, 5), (0, "auto", None, 1), (1, "separate", None, 3), (2, "auto", 6, 6)],
 )
 def test_a_job_is_fitted_to_the_free_gpus_or_to_the_fewest_that_it_must_wait_for(free, placement, policy, gpus):
-    assert share_of(Supply(16, 8), Supply(4, free), ROLES | {"policy": Request(policy)}, placement) == Supply(4, gpus)
+    assert share_of(Resources(16, 8), Resources(4, free), ROLES | {"policy": Request(policy)}, placement) == Resources(
+        4, gpus
+    )
 
 
 @given(st.tuples(requests, requests, requests), st.sampled_from(["auto", "separate", "colocated"]))
 def test_the_fewest_gpus_seat_a_job(asked, placement):
     asked = dict(zip(ROLES, asked, strict=True))
     gpus = fewest_gpus(asked, placement)
-    assert plan_placement(asked, Supply(16, gpus), placement).need.gpus == gpus
+    assert plan_placement(asked, Resources(16, gpus), placement).need.gpus == gpus
 
 
 def nodes_of(plan, nodes):
-    return {role: "".join(nodes[seat.bundle] for seat in seats) for role, seats in by_node(plan, nodes).seats.items()}
+    return {
+        role: "".join(nodes[seat.bundle] for seat in placements)
+        for role, placements in by_node(plan, nodes).placements.items()
+    }
 
 
 def test_each_role_takes_as_few_nodes_as_it_can_however_ray_dealt_the_bundles():
     sizes = {"policy": 6, "reference": 1, "reward": 1, "rollout": 4}
-    plan = plan_placement({role: Request(count) for role, count in sizes.items()}, Supply(96, 12))
+    plan = plan_placement({role: Request(count) for role, count in sizes.items()}, Resources(96, 12))
     assert nodes_of(plan, "abc" * 4) == {"policy": "aaaabb", "rollout": "cccc", "reference": "b", "reward": "b"}
 
 
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=4), st.sampled_from(["auto", "colocated"]), st.randoms())
 def test_arranging_by_node_keeps_who_shares_a_bundle_and_numbers_ranks_node_by_node(sizes, placement, random):
     requests = {str(at): Request(count) for at, count in enumerate(sizes)} | {"functions": Request(2, 0)}
-    plan = plan_placement(requests, Supply(16, 8), placement)
+    plan = plan_placement(requests, Resources(16, 8), placement)
     nodes = [random.choice("abc") for _ in plan.bundles]
 
     def tenants(plan):
-        seats = [(seat.bundle, role, seat.cpus, seat.gpus) for role, own in plan.seats.items() for seat in own]
+        placements = [
+            (seat.bundle, role, seat.cpus, seat.gpus) for role, own in plan.placements.items() for seat in own
+        ]
         return sorted(
-            (sorted(bundle.items()), sorted(s[1:] for s in seats if s[0] == at))
+            (sorted(bundle.items()), sorted(s[1:] for s in placements if s[0] == at))
             for at, bundle in enumerate(plan.bundles)
         )
 

@@ -4,18 +4,17 @@ import pytest
 import torch
 from ray.exceptions import RayTaskError
 
-from cluster.failures import explained
-from cluster.placement import Request, Supply, plan_placement
-from cluster.shrinking import Bounds, shrunk
-from cluster.vigil import Vigil
+from cluster.failures import classify_error
+from cluster.hangs import HangDetector
+from cluster.placement import Request, Resources, WorkerBounds, plan_placement, shrink_plan
 from rloom.errors import RunError
 from rloom.runs.folder import RunFolder
-from rloom.runs.recoveries import Recoveries
+from rloom.runs.recoveries import RecoveryLog
 from tests import tiny
 
 
 def verdict(looks, awaited="ab"):
-    vigil = Vigil("abc", limit=10)
+    vigil = HangDetector("abc", limit=10)
     for answers in looks:
         assert vigil.verdict(awaited) is None
         vigil.record(1, answers)
@@ -36,13 +35,16 @@ def test_in_a_deadlock_the_awaited_worker_that_stopped_first_is_named():
 
 
 def counts(plan):
-    return plan and [len(seats) for seats in plan.seats.values()]
+    return plan and [len(placements) for placements in plan.placements.values()]
 
 
 def test_roles_shrink_in_proportion_by_whole_engines_and_within_their_bounds():
     requests = {"policy": Request(16), "reward": Request(1), "rollout": Request(8), "reward_funcs": Request(4, 0)}
-    plan, bounds = plan_placement(requests, Supply(64, 25)), {"policy": Bounds(6), "rollout": Bounds(4, 4)}
-    assert [counts(shrunk(plan, Supply(40, gpus), bounds)) for gpus in (25, 17, 11, 10, 0)] == [
+    plan, bounds = (
+        plan_placement(requests, Resources(64, 25)),
+        {"policy": WorkerBounds(6), "rollout": WorkerBounds(4, 4)},
+    )
+    assert [counts(shrink_plan(plan, Resources(40, gpus), bounds)) for gpus in (25, 17, 11, 10, 0)] == [
         [16, 1, 8, 4],
         [12, 1, 4, 4],
         [6, 1, 4, 4],
@@ -52,15 +54,15 @@ def test_roles_shrink_in_proportion_by_whole_engines_and_within_their_bounds():
 
 
 def test_colocated_roles_shrink_together_and_keep_their_shares():
-    plan = plan_placement({"policy": Request(), "reward": Request()}, Supply(64, 16), "colocated")
-    smaller = shrunk(plan, Supply(32, 8), {})
-    assert (counts(smaller), smaller.need.gpus, smaller.seats["policy"][0].gpus) == ([8, 8], 8, 0.5)
+    plan = plan_placement({"policy": Request(), "reward": Request()}, Resources(64, 16), "colocated")
+    smaller = shrink_plan(plan, Resources(32, 8), {})
+    assert (counts(smaller), smaller.need.gpus, smaller.placements["policy"][0].gpus) == ([8, 8], 8, 0.5)
 
 
 def test_only_restarts_that_get_no_further_count_towards_the_bound(tmp_path):
-    recoveries = Recoveries(RunFolder(tmp_path), most=2)
-    for steps_learned in (5, 3, 6, 7, 8, 8):
-        recoveries.failed("died", "policy", "It died.", steps_learned)
+    recoveries = RecoveryLog(RunFolder(tmp_path), max_restarts=2)
+    for steps_trained in (5, 3, 6, 7, 8, 8):
+        recoveries.failed("died", "policy", "It died.", steps_trained)
         recoveries.recovered(2)
     with pytest.raises(RunError, match=r"It died.\n2 restarts"):
         recoveries.failed("died", "policy", "It died.", 4)
@@ -73,7 +75,7 @@ NCCL_ERROR = "NCCL error in: NCCLUtils.cpp:93, {}, NCCL version 2.28.9\n{}"
 
 def failure_from(cause):
     trace = f'Traceback (most recent call last):\n  File "model.py", line 7, in forward\n{cause}'
-    return explained(RayTaskError("update", trace, cause), "policy rank 1", "policy")
+    return classify_error(RayTaskError("update", trace, cause), "policy rank 1", "policy")
 
 
 @pytest.mark.parametrize(
@@ -108,7 +110,7 @@ def test_an_error_of_a_gpu_or_a_collective_keeps_its_traceback_and_is_no_lost_pe
     ],
 )
 def test_a_lost_peer_gets_every_restart(tmp_path, cause):
-    failure, recoveries = failure_from(cause), Recoveries(RunFolder(tmp_path), most=5)
+    failure, recoveries = failure_from(cause), RecoveryLog(RunFolder(tmp_path), max_restarts=5)
     assert failure.kind == "disconnected"
     for _ in range(5):
         recoveries.failed(failure.kind, failure.role, str(failure), 3)
@@ -117,9 +119,9 @@ def test_a_lost_peer_gets_every_restart(tmp_path, cause):
 
 
 def test_a_device_fault_stops_the_run_if_it_comes_again_before_the_run_gets_further(tmp_path, caplog):
-    failure, recoveries = failure_from(ILLEGAL_ACCESS), Recoveries(RunFolder(tmp_path), most=5)
-    for steps_learned in (3, 9):
-        recoveries.failed(failure.kind, failure.role, str(failure), steps_learned)
+    failure, recoveries = failure_from(ILLEGAL_ACCESS), RecoveryLog(RunFolder(tmp_path), max_restarts=5)
+    for steps_trained in (3, 9):
+        recoveries.failed(failure.kind, failure.role, str(failure), steps_trained)
         recoveries.recovered(0)
     assert "line 7, in forward" in caplog.text
     recoveries.failed("died", "reward", "It died.", 4)

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from cluster import survey
-from cluster.survey import Sizes, sizes_here
+from cluster import nodes
+from cluster.nodes import Sizes, sizes_here
 
 H100 = "81559, 9.0, NVIDIA H100 80GB HBM3"
 
@@ -33,7 +33,7 @@ def sizes_with(tmp_path, monkeypatch):
     ],
 )
 def test_a_node_whose_nvidia_smi_fails_still_tells_its_host_memory(sizes_with, monkeypatch, script):
-    monkeypatch.setattr(survey, "_PROBE_SECONDS", 0.5)
+    monkeypatch.setattr(nodes, "_PROBE_SECONDS", 0.5)
     assert sizes_with(script) == Sizes(sizes_here(has_gpus=False).host)
 
 

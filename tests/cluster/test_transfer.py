@@ -9,11 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from cluster import transports
+from cluster import transfer
 from cluster.channels import possible_transports
 from cluster.rendezvous import Rendezvous
-from cluster.transfer import Channel
-from cluster.transports import HostLink, IpcLink, open_link
+from cluster.transfer import Channel, HostLink, IpcLink, open_link
 from cluster.worker import WorkerInfo
 from rloom.errors import RunError
 
@@ -29,9 +28,9 @@ KINDS = [
 
 @pytest.fixture(autouse=True)
 def _small_ipc_buffer(monkeypatch):
-    monkeypatch.setattr(transports, "IPC_BYTES", 50)
+    monkeypatch.setattr(transfer, "IPC_BYTES", 50)
     yield
-    transports._exported_buffer.cache_clear()
+    transfer._exported_buffer.cache_clear()
 
 
 @pytest.mark.parametrize("bucket_bytes", [1, 4, 13, 122, 1000])

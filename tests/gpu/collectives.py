@@ -17,19 +17,21 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from rloom.algorithms.rl.policy import Policy
+from rloom.algorithms.rl.replicas import Reference
+from rloom.algorithms.rl.setup import prepare
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
-from rloom.config.roles import Hardware, settle_roles
+from rloom.config.roles import Hardware, resolve_roles
 from rloom.config.schema import ModelSettings
-from rloom.models.hosting import HostedModel
+from rloom.engine import engine, zero
+from rloom.engine.ranks import Ranks
 from rloom.models.loading import with_new_adapter
-from rloom.rloo.policy import Policy, Reference
-from rloom.rloo.setup import prepare
-from rloom.sampling.stream import Stream
-from rloom.training import engine, zero
-from rloom.training.ranks import Ranks
+from rloom.models.logprobs import LogprobRunner
+from rloom.records import SamplingSeed, TokenLogprobs
 from tests import tiny
-from tests.rloom.sampling.test_sampler import PROMPTS
+from tests.rloom.rollout.test_sampler import PROMPTS
+from tests.training import spread_over_tokens, train_step
 
 SIZE, RANKS = 8, (0, 7)  # the last has no prompt to sample, and nothing in its last micro-batch
 GROUPS = tiny.random_groups([(n, [2, 9, n, 4]) for n in (7, 1, 4, 9, 12)])
@@ -64,24 +66,27 @@ def collectives_of(base, changes, ranks):
     """From loading, through a step, to sending and exporting the weights."""
     setup, _ = prepare(load_config(RlooConfig, base, changes, {"dtype": "bfloat16", "max_tokens_per_microbatch": 16}))
     hardware = dict.fromkeys(("policy", "reference"), Hardware(SIZE, bfloat16=True))
-    setup = setup.with_config(settle_roles(setup.config, hardware))
+    setup = setup.with_config(resolve_roles(setup.config, hardware))
     with Collectives() as seen, tempfile.TemporaryDirectory() as folder:
         policy = Policy(setup, ranks)
-        assert policy.model.slow_route is None, policy.model.slow_route
-        deque(policy.sample_in_parts(PROMPTS, 2, Stream(0, 1), parts=2))
+        assert policy.fallback_reason is None, policy.fallback_reason
+        deque(policy.sample(PROMPTS, 2, SamplingSeed(0, 1), parts=2))
         reference = Reference(setup, ranks).logprobs(GROUPS) if setup.reference else policy.logprobs(GROUPS, True)
-        scores = np.random.default_rng(0).random(reference.shape)
-        policy.learner.take(GROUPS, scores, reference, scores.size, 0.1)
-        policy.learner.update()
-        deque(policy.outgoing.tensors(), maxlen=0)
+        scores = np.random.default_rng(0).random((len(GROUPS), 4))
+        others = spread_over_tokens(GROUPS, -scores)  # the shares of the ranks that are not there
+        train_step(policy, GROUPS, scores, TokenLogprobs.join([others, reference]))
+        deque(policy.weight_sender.tensors(), maxlen=0)
         policy.export(Path(folder))
     return seen.calls
 
 
 def as_rank(base, rank):
+    torch.set_num_threads(
+        1
+    )  # a fork lacks torch's thread pool, and the threads that load weights would race to make it
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(SIZE), LOCAL_RANK="0")
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=SIZE)
-    ranks, planned = Ranks(rank, SIZE, torch.device("cpu")), HostedModel.microbatches
+    ranks, planned = Ranks(rank, SIZE, torch.device("cpu")), LogprobRunner.microbatches
     with (
         # The fake group brings nothing from the other ranks to compare with.
         mock.patch("deepspeed.runtime.zero.partitioned_param_coordinator.assert_ints_same_as_other_ranks"),
@@ -89,7 +94,7 @@ def as_rank(base, rank):
         mock.patch.object(engine, "overlaps_comm", lambda role, *_: role.zero_stage >= 2),  # as on GPUs
     ):
         found = {name: collectives_of(base, changes, ranks) for name, changes in CASES.items()}
-        with mock.patch.object(HostedModel, "microbatches", lambda *a: [*filter(None, planned(*a))] or [[]]):
+        with mock.patch.object(LogprobRunner, "microbatches", lambda *a: [*filter(None, planned(*a))] or [[]]):
             return found | {PLANTED: collectives_of(base, CASES["stage 2"], ranks)}
 
 

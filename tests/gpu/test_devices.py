@@ -5,20 +5,20 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from rloom.classifiers.module import Classifier
-from rloom.classifiers.packing import pack_texts
 from rloom.config.schema import FrozenRole
-from rloom.models import attention, head, hosting, packing, varlen
-from rloom.models.causal import CausalLM, Route
-from rloom.models.packing import Row, pack, pad
-from rloom.sampling import draw, shared_decoder
-from rloom.sampling.shared_decoder import SharedPromptDecoder
-from rloom.training.engine import Engine
-from rloom.training.ranks import Ranks
+from rloom.engine.engine import Engine
+from rloom.engine.ranks import Ranks
+from rloom.models import attention, head, logprobs, packing, varlen
+from rloom.models.causal import CausalLM, ForwardMode
+from rloom.models.classifier import Classifier
+from rloom.models.packing import Row, pack, pack_texts, pad
+from rloom.rollout import decoders, sampler
+from rloom.rollout.decoders import SharedPromptDecoder
+from rloom.rollout.sampler import noise_for
 from tests import tiny
 from tests.gpu.fake_cuda import CUDA, OneDevice, fake_cuda, moved
 from tests.gpu.test_gpu_path import Recorder, without_values
-from tests.rloom.sampling.test_sampler import PROMPTS, sampler_of
+from tests.rloom.rollout.test_sampler import PROMPTS, sampler_of
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the tests marked `gpu` use the real one")
 ROWS = [Row(np.ones(9, np.int32), [np.ones(n, np.int32) for n in (5, 3)])] * 2
@@ -38,19 +38,21 @@ def packed(architecture="llama", dtype=torch.bfloat16, lora=False):
     if lora:
         model = get_peft_model(model, LoraConfig(target_modules="all-linear"), autocast_adapter_dtype=False).eval()
     module = CausalLM(model, 0.7)
-    module.take(Route.PACKED)
+    module.set_mode(ForwardMode.PACKED)
     return module
 
 
 @torch.no_grad()
 def measure(module, monkeypatch):
-    monkeypatch.setattr(hosting, "choose_route", lambda *_: None)
+    monkeypatch.setattr(logprobs, "choose_forward_mode", lambda *_: None)
     with fake_cuda(), Recorder() as recorder:
         engine = Engine(torch.nn.Identity(), FrozenRole(zero_stage=0), "bfloat16", Ranks(0, 1, CUDA))
         engine.module = moved(module, CUDA)
-        model, groups = hosting.HostedModel(module, engine, 64, 40), tiny.random_groups([(7, [5, 1]), (3, [2, 6])])
+        model, groups = logprobs.LogprobRunner(module, engine, 64, 40), tiny.random_groups([(7, [5, 1]), (3, [2, 6])])
         [microbatch] = model.microbatches(groups, np.ones((2, 2), bool))
-        assert model.forward(groups, microbatch, entropy=True).device == CUDA
+        output = model.forward(groups, microbatch, entropy=True)
+        aligned = output.align([np.zeros(length, np.float32) for length in output.lengths])
+        assert ((output.logprobs + output.entropy - aligned) * output.mask).device == CUDA
     return recorder
 
 
@@ -61,7 +63,7 @@ def decode(module):
         decoder = SharedPromptDecoder(moved(module, CUDA), 4, 2, 11, 12, 16, CUDA, static=True)
         logits = decoder.admit(prompts)
         for survivors in ([0, 1, 2, 5, 6, 7], [3, 5]):  # the second moves the live groups up
-            noise = draw.noise_for([np.random.default_rng(0)] * len(logits), 1, tiny.VOCABULARY, CUDA)
+            noise = noise_for([np.random.default_rng(0)] * len(logits), 1, tiny.VOCABULARY, CUDA)
             tokens, logprobs = sampler._draw(logits, noise[:, 0])
             decoder.keep(np.array(survivors), more_to_come=False)
             logits = decoder.step(tokens[: len(survivors)])
@@ -95,20 +97,20 @@ def test_a_reward_models_packed_pass_stays_on_the_gpu():
         assert moved(module, CUDA)(batch=batch, device=CUDA).device == CUDA
 
 
-@pytest.mark.parametrize("forgetful", [hosting, packing, draw, shared_decoder], ids=lambda module: module.__name__)
+@pytest.mark.parametrize("forgetful", [logprobs, packing, sampler, decoders], ids=lambda module: module.__name__)
 def test_a_tensor_that_is_left_on_the_host_fails_these_tests(forgetful, monkeypatch):
     monkeypatch.setattr(forgetful, "to_device", lambda values, _: torch.from_numpy(values))
     with pytest.raises(RuntimeError, match=r"(?i)device"):
-        measure(packed(), monkeypatch) if forgetful in (hosting, packing) else decode(packed())
+        measure(packed(), monkeypatch) if forgetful in (logprobs, packing) else decode(packed())
 
 
-@pytest.mark.parametrize("route", list(Route))
+@pytest.mark.parametrize("route", list(ForwardMode))
 def test_a_backward_pass_keeps_to_one_device(route, monkeypatch):
     monkeypatch.setattr(varlen, "suits", lambda *_: True)
     module, meta = without_values("llama"), torch.device("meta")
-    module.take(route)
-    batch = pack(ROWS, meta, module.last_layer) if route is Route.PACKED else pad(ROWS, meta)
-    if route is not Route.PACKED:  # transformers would read the values of a flat mask
+    module.set_mode(route)
+    batch = pack(ROWS, meta, module.last_layer) if route is ForwardMode.PACKED else pad(ROWS, meta)
+    if route is not ForwardMode.PACKED:  # transformers would read the values of a flat mask
         lines, width = batch.inputs["input_ids"].shape
         batch.inputs["attention_mask"] = torch.ones(lines, 1, width, width, dtype=bool, device=meta)
     with OneDevice():

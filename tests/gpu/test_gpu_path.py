@@ -7,16 +7,17 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rloom import fast_paths
+from rloom.engine import zero
 from rloom.models import varlen
-from rloom.models.causal import CausalLM, Route
+from rloom.models.causal import CausalLM, ForwardMode
 from rloom.models.packing import Row, pack
-from rloom.sampling.shared_decoder import SharedPromptDecoder
-from rloom.sampling.stream import Stream
-from rloom.training import zero
+from rloom.records import SamplingSeed
+from rloom.rollout.decoders import SharedPromptDecoder
 from tests import tiny
 from tests.rloom.models.hosted import hosted
-from tests.rloom.models.test_routes import assert_matches_plain
-from tests.rloom.sampling.test_sampler import PROMPTS, sampler_of
+from tests.rloom.models.test_forward_modes import assert_matches_plain
+from tests.rloom.rollout.test_sampler import PROMPTS, sampler_of
+from tests.training import train_step
 
 PACKED = ["llama", "qwen2", "gpt2", "gpt_neox"]
 
@@ -90,13 +91,14 @@ def test_a_kernel_that_takes_no_grouped_heads_is_given_a_key_head_for_each_query
 
 
 @pytest.mark.parametrize(
-    ("path", "route"), [("varlen_attention", Route.PACKED), ("packing", Route.PADDED), ("fused_head", Route.PLAIN)]
+    ("path", "route"),
+    [("varlen_attention", ForwardMode.PACKED), ("packing", ForwardMode.PADDED), ("fused_head", ForwardMode.PLAIN)],
 )
 def test_a_disabled_fast_path_is_not_taken(path, route, kernel, monkeypatch):
     monkeypatch.setattr(fast_paths, "_disabled", {path})
     calls, model = kernel(), hosted(tiny.causal())
     assert_matches_plain(model, tiny.causal(), 1.0)
-    assert (model.model.route, calls) == (route, [])
+    assert (model.model.mode, calls) == (route, [])
 
 
 class Recorder(TorchDispatchMode):
@@ -117,7 +119,7 @@ class Recorder(TorchDispatchMode):
 def without_values(architecture):
     """On the meta device, whatever would wait for a GPU raises, since there is no value to wait for."""
     module = CausalLM(tiny.causal(architecture, pad_token_id=0).to("meta", torch.bfloat16), 1.0)
-    module.take(Route.PACKED)
+    module.set_mode(ForwardMode.PACKED)
     return module
 
 
@@ -158,9 +160,9 @@ def test_a_steps_waits_for_the_device_do_not_grow_with_the_parameters(stage, dty
         path = tiny.save(tmp_path / str(layers), tiny.causal(num_hidden_layers=layers), tiny.word_tokenizer())
         policy = policy_of(model_name_or_path=path, dtype=dtype, optim="sgd", **{"policy.zero_stage": stage})
         step = tiny.random_groups([(5, [3, 4])]), np.array([[0.0, 1.0]]), None
-        policy.learn(*step)  # in which stage 3 has its ranks compare the order of their parameters
+        train_step(policy, *step)  # in which stage 3 has its ranks compare the order of their parameters
         with Recorder() as recorder:
-            policy.learn(*step)
+            train_step(policy, *step)
         return recorder.count("_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero")
 
     assert waits(3) == waits(1) > 0
@@ -174,6 +176,6 @@ def test_stage_three_gathers_once_a_rollout(policy_of, monkeypatch):
         for name in ("all_gather", "all_gather_coalesced"):
             own = getattr(parameter, name)
             monkeypatch.setattr(parameter, name, lambda *a, own=own, **k: gathers.append(1) or own(*a, **k))
-    groups = policy.sample(PROMPTS, 4, Stream(0, 1))
+    [groups] = policy.sample(PROMPTS, 4, SamplingSeed(0, 1), parts=1)
     assert max(len(c.token_ids) for group in groups for c in group.completions) > 2
     assert len(gathers) == 1

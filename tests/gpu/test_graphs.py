@@ -6,14 +6,13 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from rloom.records import Prompt
-from rloom.sampling.graphs import CudaGraphRunner, graphs_for
-from rloom.sampling.linear_layers import DecodingLinears
-from rloom.sampling.stream import Stream
+from rloom.records import Prompt, SamplingSeed
+from rloom.rollout.graphs import CudaGraphRunner, graphs_for
+from rloom.rollout.linear_layers import DecodingLinears
 from tests import tiny
 from tests.gpu.test_gpu_path import Recorder
 from tests.rloom.models.hosted import hosted
-from tests.rloom.sampling.test_sampler import PROMPTS, sampler_of, tokens_of
+from tests.rloom.rollout.test_sampler import PROMPTS, sampler_of, tokens_of
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 SHARE = list(enumerate(PROMPTS * 2))
@@ -47,7 +46,7 @@ def twins(model=None, runner=TracingRunner):
 
 
 def assert_sample_alike(plain, graphed, step=1, share=SHARE, samples=4, tolerance=1e-5):
-    expected, actual = (own.sample(share, samples, Stream(0, step)) for own in (plain, graphed))
+    expected, actual = (own.sample(share, samples, SamplingSeed(0, step)) for own in (plain, graphed))
     assert tokens_of(actual) == tokens_of(expected)
     ours, theirs = ([c.sampler_logprobs for g in groups for c in g.completions] for groups in (actual, expected))
     np.testing.assert_allclose(np.concatenate(ours), np.concatenate(theirs), atol=tolerance)
@@ -90,7 +89,7 @@ def test_a_rollouts_shapes_do_not_depend_on_the_rollouts_before_it():
         _, graphed = twins(tiny.causal(num_hidden_layers=1, max_position_embeddings=512), Noting)
         for share in (*earlier, SHARE[:1]):
             seen.clear()
-            graphed.sample(share, 4, Stream(0, 1))
+            graphed.sample(share, 4, SamplingSeed(0, 1))
         return list(seen)
 
     seen = []

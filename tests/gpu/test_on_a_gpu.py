@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from rloom.doctor.parity import run_check
+from rloom.engine.ranks import Ranks
 from rloom.models import head, varlen
-from rloom.sampling.sampler import Sampler
-from rloom.training.ranks import Ranks
+from rloom.rollout.sampler import Sampler
 from tests import tiny
 from tests.gpu.test_graphs import assert_sample_alike, train, with_lora
 from tests.rloom.models.hosted import hosted
-from tests.rloom.sampling.test_sampler import PROMPTS, sampler_of
+from tests.rloom.rollout.test_sampler import PROMPTS, sampler_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 GPU = torch.device("cuda:0")

@@ -1,26 +1,28 @@
-"""Actors take seconds to start and tiny models none to load, so the tests here share their actors."""
+"""Fixtures that run jobs. One worker for each role lives in this process, unless a test asks for `actors=True`.
+
+More workers, and dedicated samplers, are Ray actors, which the tests share.
+"""
 
 import gc
 import itertools
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import pytest
 
-from actors import ranking
-from actors.roles import roles_needed, start_workers
-from actors.sft import start_workers as start_sft
-from cluster.connection import private_ray
-from jobs import reward, sft
+from actors.rl import ACTORS, roles_needed, start_workers
+from actors.trainer import TrainerActor
+from jobs import supervised
 from jobs.rloo import run_on
+from rloom.algorithms.reward_model.algorithm import RewardModelling
+from rloom.algorithms.rl.setup import prepare
+from rloom.algorithms.sft.algorithm import Sft
 from rloom.config.loading import load_config
 from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
 from rloom.config.sft import SftConfig
-from rloom.ranking.setup import prepare as prepare_ranking
-from rloom.rloo.setup import prepare
 from rloom.runs.reports import Callback
-from rloom.sft.setup import prepare as prepare_sft
+from tests.in_process import local_groups
 
 
 class Run(Callback):
@@ -49,29 +51,31 @@ def swept(groups):
 
 
 @pytest.fixture(scope="session")
-def cluster():
-    with private_ray(num_cpus=28, num_gpus=0):
-        yield
-
-
-@pytest.fixture(scope="session")
 def train(cluster, base, tmp_path_factory):
-    """Runs the job on `workers` warm actors for each role, and returns what happened."""
+    """Runs `rloom rloo` on `workers` for each role, and returns what happened."""
     pools, numbers, runs = {}, itertools.count(), tmp_path_factory.mktemp("runs")
 
-    def run(workers=1, config=base, callbacks=(), **changes):
+    def pool_of(workers):
         if workers not in pools:
             sizes = {f"{role}.workers": workers for role in ("policy", "reference", "reward", "rollout")}
             others = {"reward_funcs": "a:b", "reward_func_workers": workers}
-            if workers == 1:  # only this pool has judges
+            if workers == 1:  # only this pool has held-out rewards
                 others |= {"eval_reward_model_name_or_path": base["reward_model_name_or_path"]}
                 others |= {"eval_reward_funcs": "a:c", "eval_dataset_size": 1}
             everything = load_config(RlooConfig, base, sizes, others)
             pools[workers] = stack.enter_context(start_workers(prepare(everything)[0]))
+        return pools[workers]
+
+    def run(workers=1, config=base, callbacks=(), actors=False, **changes):
         record = Run(changes.get("output_dir", runs / str(next(numbers))))
         setup, data = prepare(load_config(RlooConfig, config, changes, {"output_dir": record.folder}))
-        groups = {role: pools[workers][role] for role in roles_needed(setup)}
-        record.summary = run_on(swept(groups), setup, data, [record, *callbacks]).summary
+        roles = roles_needed(setup)
+        if actors or workers > 1 or "rollout" in roles:
+            started = nullcontext(swept({role: pool_of(workers)[role] for role in roles}))
+        else:
+            started = local_groups({role: ACTORS[role] for role in roles})
+        with started as groups:
+            record.summary = run_on(groups, setup, data, [record, *callbacks]).summary
         return record
 
     run.pools = pools
@@ -80,39 +84,51 @@ def train(cluster, base, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def train_reward(cluster, reward_base, tmp_path_factory):
-    """The same for `rloom reward`."""
-    pools, numbers, runs = {}, itertools.count(), tmp_path_factory.mktemp("reward-runs")
+def run_supervised(cluster):
+    """Runs an algorithm on the workers that its config asks for, and returns the summary."""
+    pools = {}
 
-    def run(workers=1, rows=None, held_out=None, callbacks=(), **changes):
-        record = Run(changes.get("output_dir", runs / str(next(numbers))))
-        config = load_config(
-            RewardConfig, reward_base, changes, {"output_dir": record.folder, "reward.workers": workers}
-        )
-        if workers not in pools:
-            pools[workers] = stack.enter_context(ranking.start_workers(config))
-        record.summary = reward.run_on(
-            swept(pools[workers]), *prepare_ranking(config, rows, held_out), [record, *callbacks]
-        ).summary
-        return record
+    def run(algorithm, callbacks, actors):
+        config = algorithm.setup.config
+        role = config.trained_role
+        if (workers := getattr(config, role).workers) == 1 and not actors:
+            started = local_groups({role: TrainerActor})
+        else:
+            if (role, workers) not in pools:
+                pools[role, workers] = stack.enter_context(supervised.start_workers(config))
+            started = nullcontext(swept(pools[role, workers]))
+        with started as groups:
+            return supervised.run_on(groups, algorithm, callbacks).summary
 
     with ExitStack() as stack:
         yield run
 
 
 @pytest.fixture(scope="session")
-def tune(cluster, files, tmp_path_factory):
-    """The same for `rloom sft`."""
-    pools, numbers, runs = {}, itertools.count(), tmp_path_factory.mktemp("sft-runs")
+def train_reward(run_supervised, reward_base, tmp_path_factory):
+    """Runs `rloom reward`, and returns what happened."""
+    numbers, runs = itertools.count(), tmp_path_factory.mktemp("reward-runs")
+
+    def run(workers=1, rows=None, held_out=None, callbacks=(), actors=False, **changes):
+        record = Run(changes.get("output_dir", runs / str(next(numbers))))
+        config = load_config(
+            RewardConfig, reward_base, changes, {"output_dir": record.folder, "reward.workers": workers}
+        )
+        record.summary = run_supervised(RewardModelling(config, rows, held_out), [record, *callbacks], actors)
+        return record
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tune(run_supervised, files, tmp_path_factory):
+    """Runs `rloom sft`, and returns the final model's folder and the summary."""
+    numbers, runs = itertools.count(), tmp_path_factory.mktemp("sft-runs")
     base = {"model_name_or_path": files.policy, "optim": "sgd", "lr_scheduler_type": "constant", "max_grad_norm": 0}
 
-    def run(workers, rows, held_out=None, callbacks=(), **changes):
+    def run(workers, rows, held_out=None, callbacks=(), actors=False, **changes):
         folder = changes.get("output_dir", runs / str(next(numbers)))
         config = load_config(SftConfig, base, changes, {"output_dir": folder, "policy.workers": workers})
-        if workers not in pools:
-            pools[workers] = stack.enter_context(start_sft(config))
-        result = sft.run_on(swept(pools[workers]), *prepare_sft(config, rows, held_out), callbacks)
-        return folder / "final", result.summary
+        return folder / "final", run_supervised(Sft(config, rows, held_out), callbacks, actors)
 
-    with ExitStack() as stack:
-        yield run
+    return run

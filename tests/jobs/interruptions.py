@@ -31,6 +31,7 @@ def stop_after(step, number=signal.SIGTERM):
 def signal_worker(folder, role, rank=0, number=signal.SIGKILL):
     workers = json.loads((folder / "workers.json").read_text())
     [pid] = [worker["pid"] for worker in workers if (worker["role"], worker["rank"]) == (role, rank)]
+    assert pid != os.getpid(), "a run whose workers are killed needs `actors=True`"
     os.kill(pid, number)
     return pid
 

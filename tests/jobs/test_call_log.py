@@ -3,7 +3,7 @@ import time
 import pytest
 import ray
 
-from cluster.calls import CallLog
+from cluster.group import CallLog
 from cluster.worker import Worker
 
 pytestmark = pytest.mark.ray
@@ -21,8 +21,8 @@ def test_a_call_counts_as_running_until_it_returns_and_a_wrong_clock_is_correcte
             return "there"
 
     actor, log, start = ray.remote(Skewed).remote("policy", 0, 1, {}), CallLog(), time.time()
-    calls = [log.call(actor, "policy", 0, *call) for call in [("wait_for", [tmp_path / "go"]), ("versions", [])]]
-    failing = log.call(actor, "policy", 0, "wait_for", [None])
+    calls = [log.call(actor, "policy", 0, *call, {}) for call in [("wait_for", [tmp_path / "go"]), ("versions", [])]]
+    failing = log.call(actor, "policy", 0, "wait_for", [None], {})
     assert (log.finished(), [span.name for span in log.running()]) == ([], ["wait_for"])
 
     (tmp_path / "go").touch()

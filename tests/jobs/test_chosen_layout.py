@@ -10,13 +10,14 @@ from jobs import plan
 from rloom.config.loading import load_config, merged_settings
 from rloom.config.rloo import RlooConfig
 from tests.clusters import ROOT, logical_gpus
+from tests.forking.server import python_path
 
 MEBIBYTES = 81920
 
 
 @pytest.mark.ray
 @logical_gpus
-def test_a_real_job_takes_the_layout_and_the_sizes_that_rloom_plan_shows(base, tmp_path):
+def test_a_real_job_takes_the_layout_and_the_sizes_that_rloom_plan_shows(forking, base, tmp_path):
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho {MEBIBYTES}, 8.0, NVIDIA A100-SXM4-80GB\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     (tmp_path / "rewards.py").write_text("def length(completions, **_):\n    return [len(c) for c in completions]\n")
@@ -28,7 +29,7 @@ def test_a_real_job_takes_the_layout_and_the_sizes_that_rloom_plan_shows(base, t
     assert planned.config.placement == "colocated"  # the usual layout would keep the two roles apart
 
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("RAY_", "GLOO_"))}
-    environment |= {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
+    environment |= {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": python_path(ROOT)}
     command = [sys.executable, "-m", "tests.jobs.fitted_job", tmp_path / "job.yaml", str(MEBIBYTES)]
     job = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=280)
     assert job.returncode == 0, job.stdout + job.stderr

@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from jobs.cli import COMMANDS, main
+from jobs.cli import main
+from jobs.commands import JOB_SCHEMAS
 from tests import tiny
 
 
@@ -87,7 +88,7 @@ def test_a_mistake_in_reward_training_exits_2_too(reward_base, files, tmp_path, 
         ("sample --reward_funcs a:b --dataset_name {prompts}", "Set `model_name_or_path` to draw candidates"),
         ("sample --reward_funcs a:b --model_name_or_path {policy} --temperature 0", "the same completion each time"),
         ("sample --reward_funcs a:b --dataset_name {prompts} --model_name_or_path {policy}", "leaves no room"),
-        ("evaluate --policies {policy}", "There is no judge"),
+        ("evaluate --policies {policy}", "Nothing scores the answers"),
         ("evaluate --judge.url http://localhost:1", "both `judge.url` and `judge.model`"),
         ("evaluate --reward_funcs a:b --policies a/final b/a", "the same name"),
         ("evaluate --reward_funcs a:b --policies a={reward}", "`policies.a`"),
@@ -125,7 +126,7 @@ def test_an_unknown_command_gets_the_nearest_one(capsys):
         ["report", "--help"],
         ["doctor", "--help"],
         ["pipeline", "--config", "none.yaml"],
-        *([name, "--seed", "x"] for name in COMMANDS),
+        *([name, "--seed", "x"] for name in (*JOB_SCHEMAS, "demo")),
     ],
 )
 @pytest.mark.ray  # it starts a process

@@ -9,12 +9,13 @@ import torch
 from jobs.cli import main
 from rloom.doctor.checks import CHECKS
 from tests.clusters import ROOT
+from tests.forking.server import VARIABLE, python_path
 
 on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="expects the results of a machine without GPUs")
 
 
 def doctor(folder, *flags, path=()):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [*path, ROOT]))}
+    environment = os.environ | {"PYTHONPATH": python_path(*path, ROOT)}
     command = [sys.executable, "-m", "rloom", "doctor", "--output_dir", folder, *flags]
     finished = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
     assert (folder / "doctor.json").exists(), finished.stdout + finished.stderr
@@ -27,7 +28,7 @@ def line_of(name, finished):
 
 @pytest.mark.ray
 @on_the_cpu
-def test_it_passes_here_and_says_what_it_skipped(tmp_path):
+def test_it_passes_here_and_says_what_it_skipped(forking, tmp_path):
     finished, results = doctor(tmp_path, "--checks", *(name for name in CHECKS if name != "vllm"))
     assert finished.returncode == 0, finished.stdout + finished.stderr
     others = {name: result["status"] for name, result in results.items() if result["status"] != "passed"}
@@ -39,7 +40,9 @@ def test_it_passes_here_and_says_what_it_skipped(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def planted(tmp_path_factory):
+def planted(forking, tmp_path_factory):
+    if VARIABLE not in os.environ:
+        pytest.skip("the faults are planted in forked workers")
     checks = "nodes fused_head attention decoding weight_sync"
     return doctor(tmp_path_factory.mktemp("doctor"), "--checks", *checks.split(), path=[ROOT / "tests/jobs/planted"])
 

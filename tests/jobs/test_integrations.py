@@ -10,9 +10,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.util.tensor_util import make_ndarray
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from jobs import sft
+from jobs import supervised
 from jobs.cli import main
-from rloom.installation.hiding import TRACKER_MODULES
+from rloom.installation import TRACKER_MODULES
 from tests import servers, tiny
 from tests.demonstrations import TEXTS
 
@@ -67,7 +67,7 @@ def test_a_reward_model_from_two_sharded_ranks(train_reward, hub, reward_base):
 
 
 def test_a_fine_tuned_model_whose_workers_import_no_trackers_client(tune, hub, files, tmp_path, monkeypatch):
-    imported, run_on = [], sft.run_on
+    imported, run_on = [], supervised.run_on
 
     def watched(workers, *arguments):
         result = run_on(workers, *arguments)
@@ -75,8 +75,8 @@ def test_a_fine_tuned_model_whose_workers_import_no_trackers_client(tune, hub, f
         imported.extend(worker.result(worker.actor.__ray_call__.remote(lambda _: list(sys.modules))))
         return result
 
-    monkeypatch.setattr(sft, "run_on", watched)
-    final, _ = tune(1, None, dataset_name=tiny.write_jsonl(tmp_path / "rows.jsonl", TEXTS), **LORA)
+    monkeypatch.setattr(supervised, "run_on", watched)
+    final, _ = tune(1, None, actors=True, dataset_name=tiny.write_jsonl(tmp_path / "rows.jsonl", TEXTS), **LORA)
     assert {"deepspeed", "trl.trainer.utils"} <= set(imported) and not set(TRACKER_MODULES) & set(imported)
     assert publish("sft", final.parent) == 0
     _, events = check_uploaded(hub, final.parent, AutoModelForCausalLM, files.policy)

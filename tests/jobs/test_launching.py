@@ -63,7 +63,7 @@ def test_the_demo_on_a_private_ray_stays_on_loopback_and_leaves_nothing_behind(f
 
 
 @pytest.fixture(scope="module")
-def submit():
+def submit(forking):
     with started_cluster(gpus=3) as cluster:
         yield cluster.submit
 

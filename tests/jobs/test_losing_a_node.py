@@ -46,6 +46,6 @@ def test_a_run_outlives_a_node_and_then_its_coordinator(train, base, tmp_path):
         # It needs the one GPU that is left, so the dead job's reservation must have gone.
         job = run("jobs.rloo", "--config", config, "--output_dir", folder)
         assert job.returncode == 0, job.stdout + job.stderr
-        assert "Going on after step 4" in job.stdout
+        assert "Resuming after step 4" in job.stdout
     start = saved(train(max_steps=1, learning_rate=0).folder / "final")
     assert_unharmed(folder, train(**settings).folder, start)

@@ -8,37 +8,39 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from actors import sizing, starting
-from actors.policy import PolicyActor
+from actors import starting
 from actors.reference import ReferenceActor
 from actors.reward import RewardActor
-from cluster.placement import Supply, place
+from actors.trainer import TrainerActor
+from cluster.placement import Resources, place
 from cluster.worker import Worker
 from rloom.config.inference import SampleConfig
 from rloom.config.loading import dump_config, load_config
 from rloom.config.rloo import RlooConfig
-from rloom.config.roles import Hardware, settle_roles
+from rloom.config.roles import Hardware, resolve_roles
 from rloom.errors import UserError
 from rloom.planning.estimate import Planner
 from rloom.planning.search import choose
 from rloom.planning.supply import GIB, Cluster, Node
 from tests.rloom.planning.published import folder_of
 
-ACTORS = {"policy": PolicyActor, "reference": ReferenceActor, "reward": RewardActor}
+ACTORS = {"policy": TrainerActor, "reference": ReferenceActor, "reward": RewardActor}
 LONG = {"use_vllm": True, "num_generations": 16, "max_completion_length": 4096, "prompts_per_step": 128}
 
 
 class SeatedGroup(list):
     """Stands for the workers in some seats, on GPUs that each have `free` bytes before their workers' contexts."""
 
-    def __init__(self, seats, plan, free):
-        super().__init__(seats)
-        self.infos = [SimpleNamespace(node="a", device=f"cuda:{seat.bundle}" if seat.gpus else "cpu") for seat in seats]
-        tenants = Counter(seat.bundle for own in plan.seats.values() for seat in own)
-        self._free = [free and free - tenants[seat.bundle] * 700 * 2**20 for seat in seats]
+    def __init__(self, placements, plan, free):
+        super().__init__(placements)
+        self.infos = [
+            SimpleNamespace(node="a", device=f"cuda:{seat.bundle}" if seat.gpus else "cpu") for seat in placements
+        ]
+        tenants = Counter(seat.bundle for own in plan.placements.values() for seat in own)
+        self._free = [free and free - tenants[seat.bundle] * 700 * 2**20 for seat in placements]
 
     def call(self, method):
-        assert method == "free_gpu_memory"
+        assert method.__name__ == "free_gpu_memory"
         return SimpleNamespace(get=lambda: self._free)
 
 
@@ -53,10 +55,9 @@ def start(monkeypatch, tmp_path):
     def run(gpus, gib, free=None, longest=600, host=None, grows_to=0, free_gib=None, **settings):
         def describe(gpus, free):
             whole = Cluster((Node(gpus, host),), gib and int(gib * GIB))
-            monkeypatch.setattr(starting, "cluster_supply", lambda: Supply(16, gpus))
-            monkeypatch.setattr(starting, "free_supply", lambda: Supply(16, free))
-            for module in (starting, sizing):
-                monkeypatch.setattr(module, "survey", lambda: (whole, whole.with_gpus(free)))
+            monkeypatch.setattr(starting, "cluster_resources", lambda: Resources(16, gpus))
+            monkeypatch.setattr(starting, "free_resources", lambda: Resources(16, free))
+            monkeypatch.setattr(starting, "survey", lambda: (whole, whole.with_gpus(free)))
 
         def grow_to(asked, deadline):
             if asked <= grows_to:
@@ -72,10 +73,10 @@ def start(monkeypatch, tmp_path):
         actors |= {"rollout": Worker} if schema is RlooConfig and config.rollout.dedicated else {}
         run.launch = starting.start_roles(config, actors, longest=longest)
         plan, room = run.launch.plan, int((free_gib or gib or 0) * GIB) or None
-        groups = {name: SeatedGroup(seats, plan, room) for name, seats in plan.seats.items()}
-        run.resolved = sizing.with_sizes(config, groups, longest)
+        groups = {name: SeatedGroup(placements, plan, room) for name, placements in plan.placements.items()}
+        run.resolved = starting.resolve_sizes(config, groups, longest)
         idling = [name for name in groups if getattr(getattr(run.resolved, name), "offload", None) == "idle"]
-        return [len(seats) for seats in plan.seats.values()], idling
+        return [len(placements) for placements in plan.placements.values()], idling
 
     def launch(plan, classes, timeout, environments, growth):
         return SimpleNamespace(plan=plan, environments=environments)
@@ -95,14 +96,14 @@ def test_a_job_takes_the_layout_and_sizes_that_rloom_plan_shows_and_its_config_r
     counts, _ = start(8, gib, longest=5000, placement=placement, **LONG)
     planned = choose(Planner(start.asked, place, 5000), Cluster((Node(8),), gib * GIB)).estimate
     hardware = {name: Hardware(count, True, True) for name, count in zip(planned.roles, counts, strict=True)}
-    resolved = settle_roles(start.resolved, hardware)
+    resolved = resolve_roles(start.resolved, hardware)
     assert resolved == planned.config
     assert resolved.rollout.workers >= 4
     assert resolved.rollout.kv_cache_gib
 
-    seats = start.launch.plan.seats
+    placements = start.launch.plan.placements
     start(8, gib, longest=5000, **yaml.safe_load(dump_config(resolved)))
-    assert (start.launch.plan.seats, start.resolved) == (seats, resolved)
+    assert (start.launch.plan.placements, start.resolved) == (placements, resolved)
 
 
 def test_sizes_go_by_the_memory_that_is_free(start):
@@ -174,7 +175,7 @@ def test_a_job_takes_the_free_gpus_unless_its_models_need_more(start):
 
 
 def test_an_architecture_that_the_planner_cannot_build_goes_on(start, monkeypatch, caplog):
-    monkeypatch.setattr("rloom.planning.catalogue.shape_of", lambda model, longest: model.no_such_thing)
+    monkeypatch.setattr("rloom.planning.models.shape_of", lambda model, longest: model.no_such_thing)
     assert start(1, 1) == ([1, 1, 1], [])
     assert "Memory is not checked" in caplog.text
 
@@ -212,3 +213,8 @@ def test_vllms_cache_refuses_a_job_only_if_it_is_stated_too_large_or_cannot_hold
         start(8, 80, rollout=rollout | {"kv_cache_gib": 100}, **settings)
     with pytest.raises(UserError, match="counting vLLM's cache"):  # 3.5 GiB of weights, and 1 of one sequence
         start(1, 4.2, job="sample", rollout={"engine": "vllm"}, reward={"gpus_per_worker": 0}, longest=8000)
+
+
+def test_a_role_that_the_planner_knows_nothing_of_does_not_start(start):
+    with pytest.raises(NotImplementedError, match=r"lacks the roles \{'reference'\}"):
+        start(4, 80, beta=0)  # the fixture asks for a reference, which such a run has no workload for

@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 import ray
 
-from actors.roles import start_workers
-from cluster.survey import sizes_here
+from actors.rl import start_workers
+from cluster.nodes import sizes_here
 from jobs import plan
 from jobs.cli import main
+from jobs.commands import JOB_SCHEMAS
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
 from rloom.planning.estimate import Planner
@@ -294,13 +295,13 @@ def test_pinned_buffers_count_rounded_up_where_torch_cannot_be_kept_from_it(esti
     [{}, {"beta": 0}, {"use_peft": True}, {"use_peft": True, "reference.zero_stage": 3}, {"policy.workers": 2}],
 )
 def test_the_roles_are_those_that_the_job_starts(base, setup_of, monkeypatch, settings):
-    monkeypatch.setattr("actors.roles.start_roles", lambda config, actors, *sizes: list(actors))
+    monkeypatch.setattr("actors.rl.start_roles", lambda config, actors, *sizes: list(actors))
     planned = Planner(load_config(RlooConfig, base, settings), plan.place).estimate(Cluster((Node(0),)))
     assert list(planned.roles) == start_workers(setup_of(**settings))
 
 
 def test_a_judge_model_is_planned_and_started_as_a_frozen_role(base, files, setup_of, monkeypatch):
-    monkeypatch.setattr("actors.roles.start_roles", lambda config, actors, *sizes: list(actors))
+    monkeypatch.setattr("actors.rl.start_roles", lambda config, actors, *sizes: list(actors))
     judged = {"eval_reward_model_name_or_path": files.reward, "eval_steps": 1, "eval_reward.workers": 2}
     planned = Planner(load_config(RlooConfig, base, judged), plan.place).estimate(Cluster((Node(5),))).roles
     assert list(planned) == start_workers(setup_of(**judged)) == ["policy", "reference", "reward", "eval_reward"]
@@ -367,6 +368,6 @@ def test_the_commands_in_the_manual_are_valid(monkeypatch):
     page = Path("docs/planning.md").read_text(encoding="utf-8").replace("\\\n", "")
     lines = re.findall(r"^rloom plan (.*)", page, re.MULTILINE)
     assert lines
-    for job, cluster, *sources in map(parse_plan_flags, map(shlex.split, lines)):
-        load_config(schema_of(job), *sources)
+    for job, cluster, *sources in (parse_plan_flags(JOB_SCHEMAS, shlex.split(line)) for line in lines):
+        load_config(schema_of(JOB_SCHEMAS, job), *sources)
         cluster_settings(cluster)

@@ -9,15 +9,15 @@ import psutil
 import pytest
 import torch
 
-from actors.rollout import Dedicated
-from actors.sft import SftActor
+from actors.rollout import AsyncRollout
 from actors.starting import start_roles
-from jobs import sft
+from actors.trainer import TrainerActor
+from jobs import supervised
+from rloom.algorithms.sft.algorithm import Sft
 from rloom.config.loading import load_config
 from rloom.config.sft import SftConfig
 from rloom.errors import RunError
 from rloom.runs.reports import Callback
-from rloom.sft.setup import prepare
 from tests import tiny
 from tests.demonstrations import TEXTS
 from tests.jobs.interruptions import ADAM, After, assert_unharmed, column, signal_worker
@@ -60,8 +60,8 @@ def test_a_sampler_that_dies_during_several_updates_gets_its_old_weights_again(t
             self._take(dedicated, order)
 
     settings = ADAM | {"max_steps": 5, "rollout.workers": 1, "max_staleness": 1, "num_iterations": 2}
-    killer = Killer(Dedicated._queue)
-    with mock.patch.object(Dedicated, "_queue", lambda *arguments: killer(*arguments)):
+    killer = Killer(AsyncRollout._queue)
+    with mock.patch.object(AsyncRollout, "_queue", lambda *arguments: killer(*arguments)):
         train(**settings, output_dir=tmp_path, callbacks=[killer])
     assert recoveries(tmp_path) == [("died", "rollout", 0)]
     assert_unharmed(tmp_path, train(**settings).folder, start)
@@ -77,7 +77,7 @@ def test_a_killed_reward_model_goes_back_to_a_save_that_was_written_but_not_yet_
         signal_worker(tmp_path, "reward")
 
     settings = ADAM | {"max_steps": 4, "batch_size": 2, "save_steps": 2}
-    train_reward(**settings, output_dir=tmp_path, callbacks=[After({2: kill})])
+    train_reward(**settings, actors=True, output_dir=tmp_path, callbacks=[After({2: kill})])
     assert recoveries(tmp_path) == [("died", "reward", 0)]
     assert_unharmed(tmp_path, train_reward(**settings).folder, saved(Path(reward_base["model_name_or_path"])))
 
@@ -132,9 +132,9 @@ def test_a_gradient_that_is_not_finite_skips_its_step_and_several_in_a_row_stop_
 def test_out_of_memory_halves_the_budget_and_a_deadlock_is_a_hang_and_restarts_are_bounded(
     cluster, files, tune, start, tmp_path
 ):
-    class Ailing(SftActor):
-        def learn(self, passages):
-            budget, updates = self._learner._setup.config.max_tokens_per_microbatch, self._learner.engine.updates
+    class Ailing(TrainerActor):
+        def train_step(self, samples):
+            budget, updates = self._trainer._setup.config.max_tokens_per_microbatch, self._trainer.engine.updates
             if updates == 0:  # slow, but at work
                 deadline = time.monotonic() + 3 * (budget > 32)
                 while time.monotonic() < deadline:
@@ -143,7 +143,7 @@ def test_out_of_memory_halves_the_budget_and_a_deadlock_is_a_hang_and_restarts_a
                 torch.empty(2**50)
             if updates == 4:
                 time.sleep(600)
-            return super().learn(passages)
+            return super().train_step(samples)
 
     settings = ADAM | {"max_steps": 5, "batch_size": 3}
     own = {"model_name_or_path": files.policy, "output_dir": tmp_path, "save_steps": 4, "hang_timeout": 2}
@@ -152,7 +152,7 @@ def test_out_of_memory_halves_the_budget_and_a_deadlock_is_a_hang_and_restarts_a
         start_roles(config, {"policy": Ailing}) as workers,
         pytest.raises(RunError, match=r"no progress(.|\n)*max_restarts"),
     ):
-        sft.run_on(workers, *prepare(config, TEXTS))
+        supervised.run_on(workers, Sft(config, TEXTS))
     assert recoveries(tmp_path) == [("out of memory", "policy", 0), ("hung", "policy", 0), ("hung", "policy", None)]
     assert column(tmp_path, "recovered", "recoveries.jsonl") == [True, True, False]
     assert "halved to 32" in column(tmp_path, "cause", "recoveries.jsonl")[0]
@@ -176,3 +176,21 @@ def test_a_failure_in_the_answers_for_the_report_is_a_warning_and_an_extended_ru
         train(**settings, max_steps=steps)
     assert column(tmp_path, "step", "final_completions.jsonl") == [2, 2, 2, 3, 3, 3]
     assert "answered again with the same random numbers" in (tmp_path / "report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("method", "halves_the_batch"),
+    [
+        ("rloom.rollout.decoders.SharedPromptDecoder.admit", True),
+        ("rloom.engine.engine.TrainingEngine.backward", False),
+    ],
+)
+def test_only_running_out_of_memory_in_sampling_halves_the_decoding_batch(
+    train, tmp_path, monkeypatch, method, halves_the_batch
+):
+    monkeypatch.setattr(method, lambda *_: torch.empty(2**50))
+    with pytest.raises(RunError, match="ran out of memory"):
+        train(max_restarts=0, output_dir=tmp_path)
+    [cause] = column(tmp_path, "cause", "recoveries.jsonl")
+    assert "`max_tokens_per_microbatch` is halved" in cause
+    assert ("`rollout.max_batch_size` is halved to 64" in cause) == halves_the_batch

@@ -9,10 +9,11 @@ import pytest
 
 from jobs import report
 from jobs.cli import main
+from jobs.commands import REPORTS
+from rloom import storage
 from rloom.errors import RunError, Stopped
 from rloom.report import pages
 from rloom.report.writing import reporting
-from rloom.runs import stores
 from rloom.runs.folder import TRAINING_RECORD, RunFolder, lock_folder
 from tests import run_folders
 
@@ -97,27 +98,27 @@ def test_what_may_be_a_secret_among_the_settings_is_not_shown(tmp_path):
     ],
 )
 def test_a_job_that_fails_or_is_stopped_leaves_a_report(folder, error, status):
-    with pytest.raises(type(error)), reporting(RunFolder(folder)):
+    with pytest.raises(type(error)), reporting(RunFolder(folder), REPORTS):
         raise error
     assert status in text_of(folder / "report.html")
 
 
 def test_a_report_that_cannot_be_written_fails_no_job_and_hides_no_failure(folder, monkeypatch, caplog):
     (folder / "report.html").write_text("mine")
-    with reporting(RunFolder(folder)):
+    with reporting(RunFolder(folder), REPORTS):
         pass
     assert (folder / "report.html").read_text() == "mine"
     monkeypatch.setattr(pages, "page_of", lambda *_: 1 / 0)
-    with pytest.raises(RunError), reporting(RunFolder(folder)):
+    with pytest.raises(RunError), reporting(RunFolder(folder), REPORTS):
         raise RunError
     assert [record.levelno for record in caplog.records] == [logging.WARNING] * 2
 
 
 @pytest.mark.ray
 def test_a_run_in_an_object_store_gets_its_report_there(store, folder):
-    place = stores.location(store.url)
+    place = storage.location(store.url)
     with lock_folder(place, TRAINING_RECORD) as own:
-        with reporting(own):  # nothing has been uploaded yet
+        with reporting(own, REPORTS):  # nothing has been uploaded yet
             shutil.copy(folder / "metrics.jsonl", own.logs_path)
         assert b"20 of 20 steps" in (place / "report.html").read_bytes()
         shutil.copy(folder / "completions.jsonl", own.logs_path)

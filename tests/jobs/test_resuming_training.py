@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 
 from jobs import sft
-from rloom.checkpoints import storage
+from rloom import storage
 from rloom.errors import RunError, Stopped, UserError
-from rloom.runs import stores
 from rloom.runs.folder import TRAINING_RECORD, lock_folder
 from tests import preferences, tiny
 from tests.jobs.interruptions import ADAM, After, assert_unharmed, column, stop_after
@@ -49,7 +48,7 @@ def test_a_run_goes_on_at_another_worker_count_and_stage(train, tmp_path, method
     unbroken, layouts = train(**RUN, **method).folder, [(2, 3), (1, 2)]
     for name, ((workers, stage), (later_workers, later_stage)) in {"a": layouts, "b": layouts[::-1]}.items():
         settings = RUN | method | {"output_dir": tmp_path / name}
-        with pytest.raises(Stopped, match="goes on after step 2"):
+        with pytest.raises(Stopped, match="resumes after step 2"):
             train(workers, **settings, **{"policy.zero_stage": stage}, callbacks=[stop_after(2)])
         rest = train(later_workers, **settings, **{"policy.zero_stage": later_stage})
         assert [report.step for report in rest.steps] == [3, 4]
@@ -221,7 +220,7 @@ def test_a_run_in_an_object_store_stops_and_goes_on(cluster, files, tune, start,
         sft.run(settings, train_dataset=TEN_ROWS, callbacks=[stop_after(4)])
     summary = sft.run(settings, train_dataset=TEN_ROWS).summary
     assert sft.run(settings, train_dataset=TEN_ROWS).summary["loss"] == summary["loss"]
-    remote = stores.location(store.url)
+    remote = storage.location(store.url)
     remote.fs.get(f"{remote.path}/", str(tmp_path), recursive=True)
     assert steps_saved(tmp_path) == [5, 6]
     assert_unharmed(tmp_path, tune(1, TEN_ROWS, **TUNING)[0].parent, start)

@@ -187,7 +187,9 @@ def test_the_command_writes_a_run_that_its_config_repeats(train_reward, files, t
     command = [sys.executable, "-m", "jobs.reward", *flags, "--output_dir", tmp_path / "a"]
     finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300, check=False)
     assert finished.returncode == 0, finished.stderr
-    train_reward(**yaml.safe_load((tmp_path / "a/config.yaml").read_text()) | {"output_dir": tmp_path / "b"})
+    train_reward(
+        actors=True, **yaml.safe_load((tmp_path / "a/config.yaml").read_text()) | {"output_dir": tmp_path / "b"}
+    )
     summary = json.loads((tmp_path / "a/summary.json").read_text())
     assert summary["rows_read"] == 40 == summary["rows_used"] + summary["eval_rows_used"]
     assert summary["steps"] == len(tiny.read_jsonl(tmp_path / "a/metrics.jsonl")) == -(-summary["rows_used"] // 12)

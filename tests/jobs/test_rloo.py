@@ -11,8 +11,8 @@ import yaml
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from cluster.launch import launch
-from cluster.placement import Request, Supply, plan_placement
+from cluster.placement import Request, Resources, plan_placement
+from cluster.pool import launch
 from cluster.worker import Worker
 from jobs import rloo
 from rloom.errors import RunError, UserError
@@ -63,7 +63,11 @@ def test_the_policy_learns_what_is_rewarded(train, function):
 def test_the_folder_holds_what_happened_and_its_config_repeats_the_run(train, tmp_path):
     rows = [{"prompt": prompt} for prompt in [*tiny.PROMPTS, " ", "very " * 70]]
     run = train(
-        dataset_name=tiny.write_jsonl(tmp_path / "rows.jsonl", rows), max_steps=None, num_train_epochs=1.5, trace=True
+        actors=True,
+        dataset_name=tiny.write_jsonl(tmp_path / "rows.jsonl", rows),
+        max_steps=None,
+        num_train_epochs=1.5,
+        trace=True,
     )
 
     metrics = tiny.read_jsonl(run.folder / "metrics.jsonl")
@@ -102,7 +106,7 @@ def test_the_folder_holds_what_happened_and_its_config_repeats_the_run(train, tm
 
     resolved = yaml.safe_load((run.folder / "config.yaml").read_text())
     assert (resolved["max_steps"], resolved["dtype"], resolved["policy"]["zero_stage"]) == (3, "float32", 0)
-    again = train(config=run.folder / "config.yaml")
+    again = train(actors=True, config=run.folder / "config.yaml")
     assert (again.completions, again.metric("grad_norm")) == (run.completions, run.metric("grad_norm"))
 
 
@@ -163,7 +167,7 @@ def test_a_function_that_raises_stops_the_run_with_its_name_rows_and_traceback(t
 
 def test_a_function_that_takes_too_long_is_named(train, function):
     with pytest.raises(RunError, match=r"`slow` took more than 0.5 s on rows"):
-        train(reward_funcs=[function("constant"), function("slow")], reward_timeout=0.5)
+        train(reward_funcs=[function("constant"), function("slow")], reward_timeout=0.5, actors=True)
 
 
 def test_a_function_that_cannot_be_found_is_a_users_error(train, function):
@@ -226,7 +230,7 @@ def test_python_callers_pass_data_and_functions_and_a_dead_worker_is_named(clust
 
 
 def test_resources_that_never_come_free_end_the_wait_with_need_and_supply(cluster):
-    plan = plan_placement({"policy": Request(2)}, Supply(cpus=4, gpus=2))
+    plan = plan_placement({"policy": Request(2)}, Resources(cpus=4, gpus=2))
     with (
         pytest.raises(UserError, match=r"needs 2 GPUs .* 0 GPUs and .* are free"),
         launch(plan, {"policy": Worker}, 0.2),

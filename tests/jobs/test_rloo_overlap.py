@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import ray
 
-from actors.roles import Roles
+from actors.rl import RLRoles
 from tests.jobs.test_rloo_layouts import SHARDED, SMALL_BATCHES, assert_agree
 from tests.jobs.test_rloo_samplers import LORA, RUN
 from tests.oracles import saved
@@ -22,10 +22,10 @@ def apart(monkeypatch):
 
     @contextmanager
     def devices():
-        usual = Roles.workers.fget
+        usual = RLRoles.workers.fget
         with monkeypatch.context() as patch:
             scorers = property(lambda roles: [replace(info, device=f"{info.role}:0") for info in usual(roles)])
-            patch.setattr(Roles, "workers", scorers)
+            patch.setattr(RLRoles, "workers", scorers)
             yield
 
     return devices
@@ -62,13 +62,13 @@ def on_policy_ranks(train):
         return ray.get([member.actor.__ray_call__.remote(function) for member in train.pools[2]["policy"].members])
 
     def restore(_):
-        from rloom.training import overlap
+        from rloom.engine import overlap
 
         overlap._has_streams, overlap._trial_gradient = overlap.usual
         overlap._trial_fault.cache_clear()
 
     def pretend(_):
-        from rloom.training import overlap
+        from rloom.engine import overlap
 
         overlap.usual, overlap._has_streams = (overlap._has_streams, overlap._trial_gradient), lambda _: True
 
@@ -95,7 +95,7 @@ def test_overlapped_collectives_pass_their_trial_and_agree_with_one_worker(train
 
 def test_no_rank_overlaps_if_one_fails_the_trial_or_the_config_says_so(train, on_policy_ranks):
     def spoil(actor):
-        from rloom.training import overlap
+        from rloom.engine import overlap
 
         usual, is_last = overlap._trial_gradient, actor.ranks.rank == 1
         overlap._trial_gradient = lambda *a: usual(*a) * (1.01 if a[-1] and is_last else 1)

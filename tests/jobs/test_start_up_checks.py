@@ -2,10 +2,10 @@ import psutil
 import pytest
 
 from cluster import checks, nodes
-from cluster.failures import Setback
-from cluster.launch import launch
+from cluster.failures import RecoverableError
+from cluster.nodes import cluster_resources
 from cluster.placement import Request, plan_placement
-from cluster.survey import cluster_supply
+from cluster.pool import launch
 from cluster.worker import TorchWorker, Worker
 from rloom import gpus
 from rloom.errors import RunError, UserError
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.ray
 
 
 def started(kind):
-    return launch(plan_placement({"policy": Request(2)}, cluster_supply()), {"policy": kind}, 60)
+    return launch(plan_placement({"policy": Request(2)}, cluster_resources()), {"policy": kind}, 60)
 
 
 def test_a_node_with_another_library_is_refused_by_name(cluster):
@@ -37,7 +37,7 @@ def test_a_rank_that_never_comes_and_a_folder_that_is_not_shared_are_named(clust
         with pytest.raises(UserError, match=r"on node 127.0.0.1 cannot see"):
             checks.check_shared_folder(groups.values(), tmp_path / "only on the coordinator")
         with pytest.raises(RunError, match=r"Still waiting: policy rank 1 on node 127.0.0.1\. "):
-            checks.wait_for_collective(groups["policy"].call("join"), 2)
+            checks.wait_for_collective(groups["policy"].call(Late.join), 2)
 
 
 def test_an_error_in_a_worker_is_named_with_its_traceback_and_is_no_setback(cluster):
@@ -46,8 +46,8 @@ def test_an_error_in_a_worker_is_named_with_its_traceback_and_is_no_setback(clus
             return 1 / self._rank
 
     with started(Faulty) as groups, pytest.raises(RunError, match=r"(?s)policy rank 0 on node.*in divide") as failure:
-        groups["policy"].call("divide").get()
-    assert not isinstance(failure.value, Setback)
+        groups["policy"].call(Faulty.divide).get()
+    assert not isinstance(failure.value, RecoverableError)
 
 
 def test_a_worker_that_cannot_use_its_nodes_gpu_is_refused_before_it_joins_also_as_a_replacement(cluster, tmp_path):
@@ -63,11 +63,11 @@ def test_a_worker_that_cannot_use_its_nodes_gpu_is_refused_before_it_joins_also_
             gpus.probe_node = lambda: real if (tmp_path / "marker").exists() else gpus.NodeGpus()
             super().__init__(*arguments)
 
-    with launch(plan_placement({"policy": Request(1)}, cluster_supply()), {"policy": OnAGpuNode}, 60) as groups:
+    with launch(plan_placement({"policy": Request(1)}, cluster_resources()), {"policy": OnAGpuNode}, 60) as groups:
         assert groups["policy"].infos[0].device == "cpu (logical GPU 0)"
         (tmp_path / "marker").touch()
         with pytest.raises(UserError, match=r"policy rank 0 on node .* driver 470\.57\.02.* too old"):
-            groups["policy"].crew.start(["policy"])
+            groups["policy"].pool.start(["policy"])
 
 
 def test_a_gpu_that_ray_could_not_count_is_an_error_unless_the_cpu_was_asked_for(cluster, monkeypatch):
@@ -95,8 +95,8 @@ def test_new_workers_start_and_a_job_ends_only_once_the_killed_ones_have_gone(cl
     with started(Follower) as groups:
         group = groups["policy"]
         psutil.Process(old := group.infos[1].pid).suspend()
-        group.crew.start(["policy"])
-        assert group.call("was_alive", old).get() == [False, False]
+        group.pool.start(["policy"])
+        assert group.call(Follower.was_alive, old).get() == [False, False]
         last = [info.pid for info in group.infos]
     assert not any(map(nodes._holds_memory, last))
 
@@ -112,4 +112,4 @@ def test_torchs_settings_reach_the_workers_and_the_choice_of_gpus_does_not(clust
     for name in [*names, "CUDA_VISIBLE_DEVICES"]:
         monkeypatch.setenv(name, "1")
     with started(Reader) as groups:
-        assert groups["policy"].call_rank(0, "read", [*names, "CUDA_VISIBLE_DEVICES"]).get() == [[True] * 3 + [False]]
+        assert groups["policy"][0].call(Reader.read, [*names, "CUDA_VISIBLE_DEVICES"]).get() == [[True] * 3 + [False]]

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 
 from cluster.connection import private_ray
 from jobs import evaluate, rloo, sample
-from rloom.runs.ledger import Ledger
 from rloom.runs.reports import Callback
+from rloom.runs.writer import ResumableWriter
 from tests import oracles, tiny
 from tests.jobs.conftest import Run
 from tests.real_vllm import environment
@@ -125,7 +125,10 @@ def test_evaluate_takes_policies_in_turn_and_gives_the_log_probs_of_plain_transf
     dtype, tolerance = ("bfloat16", 0.3) if CUDA else ("float32", 1e-3)
     summary = evaluate.run(settings | vllm | {"dtype": dtype}, dataset=ROWS, reward_funcs=[count_of_o]).summary
 
-    notes, ratios = Ledger(tmp_path / "run/progress/pass-1.jsonl", tmp_path / "run", ["results.jsonl"]).notes(), []
+    notes, ratios = (
+        ResumableWriter(tmp_path / "run/progress/pass-1.jsonl", tmp_path / "run", ["results.jsonl"]).notes(),
+        [],
+    )
     for text, note in zip(PROMPTS, notes, strict=True):
         prompt, greedy, drawn = tiny.word_tokenizer().encode(text), note["answers"]["base"], note["answers"]["lora"]
         with torch.no_grad():

@@ -61,7 +61,7 @@ def test_a_gamed_reward_is_named_once_however_the_run_is_broken(train, function,
     [(step, kind)] = warnings_in(run.folder)
     assert kind == "reward_gamed"
     assert run.steps[step - 1].warnings[0].message in caplog.text
-    assert "the judge `variety` fell" in caplog.text
+    assert "the held-out reward `variety` fell" in caplog.text
     assert step < 12
     for last, said in ((step - 1, 1), (step, 0)):
         caplog.clear()
@@ -86,7 +86,8 @@ def test_judges_score_evaluations_and_nothing_else_and_are_replaced_if_they_die(
     shaped = {"reward_weights": [3], "reward_clip_range": (-0.4, 0.5), "missing_eos_penalty": 1}
     settings, folder = held_out | shaped | {"eval_steps": 1, "max_steps": 3}, tmp_path / "run"
     kills = {1: lambda: signal_worker(folder, "eval_reward"), 2: lambda: signal_worker(folder, "eval_reward_funcs")}
-    run, plain = train(**settings, **judges, output_dir=folder, callbacks=[After(kills)]), train(**settings)
+    run = train(**settings, **judges, actors=True, output_dir=folder, callbacks=[After(kills)])
+    plain = train(**settings, actors=True)
 
     assert column(folder, "role", "recoveries.jsonl") == ["eval_reward", "eval_reward_funcs"]
     assert column(folder, "steps_lost", "recoveries.jsonl") == [0, 0]

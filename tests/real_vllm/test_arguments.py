@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from rloom.algorithms.rl.setup import vllm_setup
 from rloom.errors import UserError
-from rloom.rloo.vllm import vllm_setup
 from tests.real_vllm import environment
 from tests.real_vllm.models import checkpoint
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from rloom.algorithms.rl.setup import vllm_setup
 from rloom.errors import UserError
 from rloom.records import Prompt
-from rloom.rloo.vllm import vllm_setup
 from tests import oracles, tiny
 from tests.real_vllm import environment
 from tests.real_vllm.models import PROMPTS, checkpoint
@@ -43,7 +43,7 @@ def trained(policy_of, setup_of, files, tmp_path):
         policy.export(tmp_path / "trained")
         model = AutoModelForCausalLM.from_pretrained(tmp_path / "trained", dtype=torch.float32)
         setup = vllm_setup(replace(setup_of(**settings), longest_sequence=longest), cuda=False, sleeps=False)
-        return setup, model, policy.outgoing.manifest, [own.clone() for own in policy.outgoing.tensors()]
+        return setup, model, policy.weight_sender.manifest, [own.clone() for own in policy.weight_sender.tensors()]
 
     return build
 

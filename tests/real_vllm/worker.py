@@ -11,8 +11,8 @@ from pickle import dumps, loads
 import torch
 import torch.distributed as dist
 
-from rloom.sampling import vllm_engine
-from rloom.sampling.stream import Stream
+from rloom.records import SamplingSeed
+from rloom.rollout import vllm_engine
 
 
 def start(setup):
@@ -25,10 +25,12 @@ def sample(setup, prompts, manifest=None, tensors=None):
     """Two completions for each prompt, and their log-probs as a whole. Given weights arrive after a first rollout."""
     sampler, share = start(setup), list(enumerate(prompts))
     if manifest:
-        sampler.follow(manifest)
-        list(sampler.finishing(share, 1, Stream(0, 0)))  # so that the cache holds what the old weights made of them
+        sampler.set_manifest(manifest)
+        list(
+            sampler.generate(share, 1, SamplingSeed(0, 0))
+        )  # so that the cache holds what the old weights made of them
         sampler.load_weights(lambda empty: (own.copy_(sent) for own, sent in zip(empty, tensors, strict=True)))
-    groups = sorted(sampler.finishing(share, 2, Stream(0, 1)), key=lambda group: group.position)
+    groups = sorted(sampler.generate(share, 2, SamplingSeed(0, 1)), key=lambda group: group.position)
     return groups, sampler.logprobs([(g.prompt.token_ids, c.token_ids) for g in groups for c in g.completions])
 
 

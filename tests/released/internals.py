@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from rloom.pipeline.folders import stage_folder
-from rloom.rloo.watch import Watch
-from rloom.runs.resuming import identities
+from rloom.algorithms.rl.health import HealthMonitor
+from rloom.pipeline.stages import stage_folder
+from rloom.runs.resuming import training_fingerprints as fingerprints
 
 
 def stage_folder_name(config):
@@ -14,16 +14,16 @@ def stage_folder_name(config):
 
 def training_fingerprints(config):
     """The settings' share of `identity` and of `yardstick` in progress/training.json."""
-    return identities(config, {})
+    return fingerprints(config, {})
 
 
 def warnings_of_steps(config, metrics):
     """The kinds that an RLOO run raises, given each step's metrics."""
-    watch = Watch(config)
+    watch = HealthMonitor(config)
     return [alarm.kind for step, row in enumerate(metrics, 1) for alarm in watch.after_step(step, row)]
 
 
 def warnings_of_evaluations(config, evaluations):
     """The same, given each evaluation's training scores and its judges' scores by name."""
-    watch = Watch(config)
+    watch = HealthMonitor(config)
     return [alarm.kind for step, own in enumerate(evaluations) for alarm in watch.after_evaluation(step, *own)]

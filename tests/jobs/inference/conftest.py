@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from actors.inference import start_workers
-from jobs import passes
-from jobs.cli import COMMANDS
+from jobs import inference
+from jobs.commands import SCHEMAS
 from jobs.evaluate import Evaluation
 from jobs.sample import RejectionSampling
 from jobs.score import Scoring
@@ -25,7 +25,7 @@ def run(cluster, files, tmp_path_factory):
     def job_of(command, rows, *settings):
         limit = {} if command == "score" else {"max_completion_length": 8}
         own = {"reward_model_name_or_path": files.reward, "output_dir": runs / str(next(numbers))} | limit
-        return JOBS[command](load_config(COMMANDS[command][0], own, *settings), rows)
+        return JOBS[command](load_config(SCHEMAS[command], own, *settings), rows)
 
     def run(command, rows=None, workers=1, callbacks=(), **settings):
         if workers not in pools:
@@ -41,7 +41,7 @@ def run(cluster, files, tmp_path_factory):
             "reward": job.setup.reward_model,
             "reward_funcs": job.setup.config.reward_funcs,
         }
-        result = passes.run_on({role: pools[workers][role] for role in needed if needed[role]}, job, callbacks)
+        result = inference.run_on({role: pools[workers][role] for role in needed if needed[role]}, job, callbacks)
         folder = Path(result.output_dir)
         return SimpleNamespace(folder=folder, summary=result.summary, rows=tiny.read_jsonl(folder / "results.jsonl"))
 

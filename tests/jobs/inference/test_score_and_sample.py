@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from rloom.algorithms.sft import algorithm as sft
 from rloom.config.loading import load_config
 from rloom.config.sft import SftConfig
 from rloom.errors import UserError
-from rloom.sft import setup as sft
 from tests import oracles, preferences, tiny
 from tests.demonstrations import chat
 
@@ -100,8 +100,8 @@ def test_sampling_keeps_each_prompts_best_and_the_next_jobs_read_its_files(run, 
     assert curve[-1] == pytest.approx(np.mean([row["reward"] for row in best.rows]))
 
     config = load_config(SftConfig, {"model_name_or_path": files.policy, "dataset_name": best.folder / "results.jsonl"})
-    passages = sft.prepare(config)[1].train.passages(slice(None))
-    assert [passage.token_ids[-1] == tiny.EOS for passage in passages] == [row["ended"] for row in best.rows]
+    samples = sft.prepare(config)[1].train.samples(slice(None))
+    assert [sample.token_ids[-1] == tiny.EOS for sample in samples] == [row["ended"] for row in best.rows]
     for name, count in (("pairs.jsonl", 10), ("apo.jsonl", 60)):
         rankings = ranking_of(dataset_name=best.folder / name)[1].train.rankings(slice(None))
         assert [ranking.apo for ranking in rankings] == [name == "apo.jsonl"] * count

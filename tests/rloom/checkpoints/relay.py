@@ -16,22 +16,21 @@ import torch
 import torch.distributed as dist
 from upath import UPath
 
-from rloom.checkpoints.folder import Checkpoints
+from rloom.checkpoints.folder import CheckpointFolder
 from rloom.checkpoints.shards import Stored
 from rloom.checkpoints.state import restore
-from rloom.classifiers.loading import load_trainable
-from rloom.classifiers.module import Classifier
 from rloom.config.reward import RewardConfig
 from rloom.config.schema import Role
-from rloom.models.causal import CausalLM, Route
-from rloom.models.loading import load_policy, loading_causal
+from rloom.engine import zero
+from rloom.engine.engine import TrainingEngine
+from rloom.engine.ranks import Ranks
+from rloom.models.causal import CausalLM, ForwardMode
+from rloom.models.classifier import Classifier
+from rloom.models.loading import load_policy, load_trainable_classifier, loading_causal
 from rloom.models.packing import Row, pad
 from rloom.models.quantization import import_bitsandbytes
 from rloom.models.spec import ModelSpec
 from rloom.records import RewardInput
-from rloom.training import zero
-from rloom.training.engine import TrainingEngine
-from rloom.training.ranks import Ranks
 from tests import tiny
 from tests.rloom.checkpoints import saving
 
@@ -93,10 +92,12 @@ def module_of(case, folder, config, role, ranks):
     if case.model == "odd":
         return saving.Odd()
     if case.model == "classifier":
-        return Classifier(load_trainable(spec, config, role, ranks.device), bool(config.gradient_checkpointing))
+        return Classifier(
+            load_trainable_classifier(spec, config, role, ranks.device), bool(config.gradient_checkpointing)
+        )
     with loading_causal(spec, config, role, ranks):
         module = CausalLM(load_policy(spec, config, ranks.device, 0, False), 1.0)
-    module.take(Route.PADDED)
+    module.set_mode(ForwardMode.PADDED)
     return module
 
 
@@ -135,7 +136,7 @@ def _engine(case, folder, leg, ranks):
 
 def _leg(name, folder, leg, ranks):
     case, report = CASES[name], {}
-    engine, checkpoints = _engine(case, folder, leg, ranks), Checkpoints(folder / name)
+    engine, checkpoints = _engine(case, folder, leg, ranks), CheckpointFolder(folder / name)
     if leg:
         with mock.patch.object(Stored, "read", autospec=True, side_effect=Stored.read) as read:
             restore(engine, checkpoints.complete()[0])

@@ -6,12 +6,12 @@ import torch
 from safetensors.torch import load
 from torch import nn
 
-from rloom.checkpoints.folder import Checkpoints
+from rloom.checkpoints.folder import CheckpointFolder
+from rloom.checkpoints.shards import write_shard
 from rloom.checkpoints.state import snapshot
-from rloom.checkpoints.writer import write_shard
 from rloom.config.schema import Role, TrainingSettings
-from rloom.training.engine import TrainingEngine
-from rloom.training.zero import whole_copy
+from rloom.engine.engine import TrainingEngine
+from rloom.engine.zero import full_copy
 
 SETTINGS = {"learning_rate": 0.01, "weight_decay": 0.1, "warmup_steps": 1, "max_steps": 12, "max_grad_norm": 1.0}
 LAYOUTS = [
@@ -51,7 +51,7 @@ def write(engine, folder, file_bytes):
 
 
 def save(engine, run, file_bytes=400):
-    checkpoints, step = Checkpoints(run), engine.updates
+    checkpoints, step = CheckpointFolder(run), engine.updates
     checkpoints.commit(step, write(engine, checkpoints.begin(step), file_bytes), {})
     return checkpoints.complete()[0]
 
@@ -74,7 +74,7 @@ def held(engine):
 
 
 def working_weights(engine):
-    return {name: whole_copy(parameter, True).flatten() for name, parameter in engine.trained.items()}
+    return {name: full_copy(parameter, True).flatten() for name, parameter in engine.trained.items()}
 
 
 def assert_same(actual, expected):

@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 from upath import UPath
 
-from rloom.checkpoints import storage
-from rloom.checkpoints.folder import Checkpoints
-from rloom.checkpoints.manifest import Damaged, faults_in, write_manifest
+from rloom import storage
+from rloom.checkpoints.folder import CheckpointFolder, CorruptCheckpoint, faults_in, write_manifest
 from rloom.errors import RunError, UserError
 
 
@@ -23,14 +22,14 @@ def unfinished(checkpoints, step):
 
 
 def saved(run, *steps):
-    checkpoints = Checkpoints(run)
+    checkpoints = CheckpointFolder(run)
     for step in steps:
         checkpoints.commit(step, unfinished(checkpoints, step), {"position": step})
     return checkpoints
 
 
 def steps_in(run):
-    return [checkpoint.step for checkpoint in Checkpoints(run).complete()]
+    return [checkpoint.step for checkpoint in CheckpointFolder(run).complete()]
 
 
 def folders_in(run):
@@ -66,7 +65,7 @@ def test_each_damaged_file_is_named_by_one_rank(run):
     expected = [f"{gone} is missing.", f"{short} has 3 bytes instead of 6.", f"{changed} does not match its checksum."]
     for size in (1, 3, 7):
         assert sorted(fault for rank in range(size) for fault in faults_in(checkpoint, rank, size)) == sorted(expected)
-    with pytest.raises(Damaged, match="checksum"):
+    with pytest.raises(CorruptCheckpoint, match="checksum"):
         checkpoint.read("rollouts.json")
 
 
@@ -113,21 +112,21 @@ def test_an_outage_is_not_taken_for_damage(store, monkeypatch):
 
 
 def test_beginning_a_step_again_clears_a_leftover_and_sets_damage_aside(run):
-    unfinished(Checkpoints(run), 1)
-    assert storage.names_in(Checkpoints(run).begin(1)) == []
+    unfinished(CheckpointFolder(run), 1)
+    assert storage.names_in(CheckpointFolder(run).begin(1)) == []
     for _ in range(2):
         [checkpoint] = saved(run, 1).complete()
         with pytest.raises(RunError, match="not overwritten"):
-            Checkpoints(run).begin(1)
+            CheckpointFolder(run).begin(1)
         (checkpoint.folder / "rloom-rollouts.json").write_bytes(b"[2]")
     saved(run, 1).prune(1)
     assert folders_in(run) == ["step-1", "step-1.damaged-1", "step-1.damaged-2"]
     assert len(storage.names_in(run / "checkpoints/step-1.damaged-2")) == 5
-    assert faults_in(Checkpoints(run).complete()[0]) == []
+    assert faults_in(CheckpointFolder(run).complete()[0]) == []
 
 
 def test_pruning_keeps_the_newest_the_named_the_begun_and_what_is_not_ours(run):
-    unfinished(Checkpoints(run), 7)
+    unfinished(CheckpointFolder(run), 7)
     checkpoints = saved(run, 1, 2, 3, 4, 5)
     for name in ("step-1/notes.txt", "step-01/rloom-x", "step-8"):
         storage.make_folder((run / "checkpoints" / name).parent)
@@ -152,7 +151,7 @@ def test_pruning_does_not_follow_a_link_into_another_run(tmp_path):
     checkpoints = saved(UPath(tmp_path / "run"), 2)
     (tmp_path / "run/checkpoints/step-1").symlink_to(tmp_path / "other/checkpoints/step-1")
     checkpoints.prune(1)
-    assert faults_in(Checkpoints(other).complete()[0]) == []
+    assert faults_in(CheckpointFolder(other).complete()[0]) == []
 
 
 def test_an_interrupted_pruning_leaves_no_manifest_and_is_finished_later(run, monkeypatch):
@@ -179,7 +178,7 @@ def test_a_full_disk_at_the_manifest_leaves_earlier_checkpoints_whole(tmp_path, 
 
 
 def test_files_that_the_coordinator_cannot_see_are_not_committed(run):
-    checkpoints = Checkpoints(run)
+    checkpoints = CheckpointFolder(run)
     files = unfinished(checkpoints, 1)
     (run / "checkpoints/step-1" / files[1].name).unlink()
     with pytest.raises(RunError, match="Every node must see the same `output_dir`"):

@@ -11,7 +11,7 @@ import torch
 from upath import UPath
 
 from rloom.config.schema import Role
-from rloom.training.ranks import Ranks
+from rloom.engine.ranks import Ranks
 from tests import oracles
 from tests.rloom.checkpoints import relay
 from tests.rloom.checkpoints.relay import CASES, SIZES, SKIPPED, UPDATES

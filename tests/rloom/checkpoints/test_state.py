@@ -6,12 +6,12 @@ import pytest
 import torch
 from upath import UPath
 
-from rloom.checkpoints import storage
-from rloom.checkpoints.manifest import Damaged
+from rloom import storage
+from rloom.checkpoints.folder import CorruptCheckpoint
 from rloom.checkpoints.shards import Counts
 from rloom.checkpoints.state import restore, restore_weights, snapshot
+from rloom.engine import zero
 from rloom.errors import RunError, UserError
-from rloom.training import zero
 from tests.rloom.checkpoints.saving import LAYOUTS, Odd, assert_same, engine_of, held, save, train, working_weights
 
 QUICK = [(0, "none", "float32"), (2, "optimizer", "bfloat16"), (3, "none", "bfloat16")]
@@ -177,12 +177,12 @@ def test_a_checkpoint_with_a_gap_an_overlap_or_a_broken_file_is_refused(alone, s
     train(engine, 2)
     checkpoint = save(engine, store, file_bytes=40)
     for files in (checkpoint.files[1:], checkpoint.files + checkpoint.files[:1]):
-        with pytest.raises(Damaged, match="each element of `weight/first"):
+        with pytest.raises(CorruptCheckpoint, match="each element of `weight/first"):
             restored(replace(checkpoint, files=files), alone, 0)
     file = checkpoint.folder / checkpoint.files[0].name
     for content, message in ((file.read_bytes()[:-1], "is cut short"), (b"\xff" * 99, "has no valid header")):
         file.write_bytes(content)
-        with pytest.raises(Damaged, match=f"{file.name} {message}"):
+        with pytest.raises(CorruptCheckpoint, match=f"{file.name} {message}"):
             restored(checkpoint, alone, 0)
     with pytest.raises(RuntimeError, match="has not trained"):
         restore(engine, checkpoint)

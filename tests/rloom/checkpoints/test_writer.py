@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 from upath import UPath
 
-from rloom.checkpoints import storage
-from rloom.checkpoints.shards import Counts, Piece, Shard, read_header
-from rloom.checkpoints.writer import start_writing, write_shard
+from rloom import storage
+from rloom.checkpoints.shards import Counts, Piece, Shard, read_header, start_writing, write_shard
 from rloom.errors import RunError
 from tests.rloom.checkpoints.saving import contents
 

@@ -6,7 +6,7 @@ import yaml
 from rloom.config.flags import parse_flags
 from rloom.config.loading import dump_config, load_config
 from rloom.config.rloo import RlooConfig
-from rloom.config.roles import Hardware, settle_roles
+from rloom.config.roles import Hardware, resolve_roles
 from rloom.config.scoring import RewardFactory
 from rloom.errors import UserError
 
@@ -136,7 +136,7 @@ def test_a_bad_file_names_its_cause(tmp_path, text, message):
     ],
 )
 def test_open_settings_follow_the_hardware(settings, hardware, expected):
-    config = settle_roles(load_config(RlooConfig, LEAST, settings), {"policy": hardware, "reward": Hardware(1)})
+    config = resolve_roles(load_config(RlooConfig, LEAST, settings), {"policy": hardware, "reward": Hardware(1)})
     assert (config.dtype, config.policy.zero_stage, config.gradient_checkpointing) == expected
     assert config.reward.dtype == "float32"
 

@@ -1,13 +1,14 @@
 import pytest
 
+from jobs.commands import SCHEMAS
+from rloom.config.files import recipe_names
 from rloom.config.loading import load_config
-from rloom.config.recipes import recipe_names
 from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
 from rloom.errors import UserError
-from rloom.pipeline.checks import check_stages
 from rloom.pipeline.file import load_pipeline
-from rloom.runs.identity import identity_of, kind_of
+from rloom.pipeline.stages import check_stages
+from rloom.runs.fingerprint import fingerprint_of, kind_of
 
 
 @pytest.fixture(autouse=True)
@@ -21,15 +22,15 @@ def test_every_recipe_loads_by_name_and_needs_no_file_beside_it():
 
     for name in recipe_names():
         if name.startswith("pipeline-"):
-            unset = [key for key, value in load_pipeline(name).variables.items() if value is None]
-            check_stages(pipeline := load_pipeline(name, {f"vars.{key}": "org/data" for key in unset}))
+            unset = [key for key, value in load_pipeline(SCHEMAS, name).variables.items() if value is None]
+            check_stages(pipeline := load_pipeline(SCHEMAS, name, {f"vars.{key}": "org/data" for key in unset}))
             assert pipeline.output_dir == f"runs/{name}"
         else:
-            identity_of(load_config(RewardConfig if name.startswith("reward-") else RlooConfig, name), look)
+            fingerprint_of(load_config(RewardConfig if name.startswith("reward-") else RlooConfig, name), look)
 
 
 def test_a_stage_may_start_from_a_recipe():
-    [stage] = load_pipeline({"stages": {"rloo": {"config": "tldr-1b"}}}).stages
+    [stage] = load_pipeline(SCHEMAS, {"stages": {"rloo": {"config": "tldr-1b"}}}).stages
     assert stage.settings["max_completion_length"] == 53
 
 

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from rloom.data import json_files
+from rloom.data import files
 from rloom.data.reader import Reader
-from rloom.data.rows import DEEPEST_ROW, LARGEST_ROW, Tally
+from rloom.data.rows import DEEPEST_ROW, LARGEST_ROW, RowCounts
 from rloom.data.sources import open_source
 from rloom.errors import UserError
 
@@ -25,8 +25,8 @@ ROWS = st.lists(ROW, min_size=1, max_size=6)
 
 
 def read(path, skips=False):
-    tally = Tally(skips)
-    return list(Reader.of_responses({}).read(open_source(str(path), None).splits["train"], tally)), tally
+    row_counts = RowCounts(skips)
+    return list(Reader.of_responses({}).read(open_source(str(path), None).splits["train"], row_counts)), row_counts
 
 
 def table(rows, delimiter, title="", header=str, number=str):
@@ -66,28 +66,28 @@ SAVED = {
 def test_any_rows_come_back_the_same_however_they_were_saved(tmp_path_factory, name, rows, zipped):
     path, content = tmp_path_factory.getbasetemp() / (name + ".gz" * zipped), SAVED[name](rows)
     path.write_bytes(gzip.compress(content) if zipped else content)
-    examples, tally = read(path)
+    examples, row_counts = read(path)
     found = [(e.prompt, *scored) for e in examples for scored in zip(e.responses, e.scores, strict=True)]
     assert sorted(found) == sorted(tuple(row.values()) for row in rows)
-    assert tally.read == len(rows)
+    assert row_counts.read == len(rows)
 
 
 @given(st.lists(st.sampled_from([GOOD, GOOD[:-3], '{"chosen": "a"}', "7", "", "}"]), max_size=8))
 def test_with_any_bad_lines_read_is_used_plus_skipped(tmp_path_factory, rest):
     path = tmp_path_factory.getbasetemp() / "mixed.jsonl"
     path.write_text("\n".join([*rest, GOOD]))
-    examples, tally = read(path, skips=True)
+    examples, row_counts = read(path, skips=True)
     numbers = [number for number, line in enumerate([*rest, GOOD], 1) if line == GOOD]
     assert [example.origin for example in examples] == [f"{path}, line {number}" for number in numbers]
-    assert tally.read == len(examples) + tally.skipped["bad_row"] == sum(map(bool, rest)) + 1
+    assert row_counts.read == len(examples) + row_counts.skipped["bad_row"] == sum(map(bool, rest)) + 1
 
 
 @pytest.mark.parametrize("chunk", [3, 2**16])
 def test_a_json_list_is_read_piecemeal_and_names_lines(tmp_path, monkeypatch, chunk):
-    monkeypatch.setattr(json_files, "_CHUNK", chunk)
+    monkeypatch.setattr(files, "_CHUNK", chunk)
     (tmp_path / "a.json").write_text(f"[\n{GOOD},\n\n{GOOD}, 1234567,\n{GOOD}\n]\n")
-    examples, tally = read(tmp_path / "a.json", skips=True)
-    assert ([example.origin[-1] for example in examples], tally.read) == (["2", "4", "5"], 4)
+    examples, row_counts = read(tmp_path / "a.json", skips=True)
+    assert ([example.origin[-1] for example in examples], row_counts.read) == (["2", "4", "5"], 4)
     for broken in (f"[\n{GOOD},\n{GOOD[:-1]}]", f"[\n{GOOD}\n{GOOD}]", f"[\n{GOOD},\n"):
         (tmp_path / "a.json").write_text(broken)
         with pytest.raises(UserError, match="line 3: not valid JSON"):
@@ -184,5 +184,5 @@ def test_rows_beyond_the_limits_are_refused(tmp_path, name, content, message):
 
 def test_a_row_at_the_limit_is_read_and_one_beyond_can_be_skipped(tmp_path):
     (tmp_path / "a.jsonl").write_text("\n".join([GOOD.replace("a", "aa" * LARGEST_ROW), nested(DEEPEST_ROW)]))
-    examples, tally = read(tmp_path / "a.jsonl", skips=True)
-    assert ([example.origin[-6:] for example in examples], tally.read) == (["line 2"], 2)
+    examples, row_counts = read(tmp_path / "a.jsonl", skips=True)
+    assert ([example.origin[-6:] for example in examples], row_counts.read) == (["line 2"], 2)

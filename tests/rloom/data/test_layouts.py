@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rloom.data.conversations import split_prompt
 from rloom.data.reader import Reader
-from rloom.data.rows import Tally
+from rloom.data.rows import RowCounts
 from rloom.data.sources import dataset_part
 from rloom.errors import UserError
-from rloom.text.dialogue import split_prompt
 
 
 def turn(role):
@@ -21,7 +21,7 @@ WHOLE = {side: [user("Q"), *turns] for side, turns in TURNS.items()}
 
 
 def read(rows, columns=None, skips=False, reader=Reader.of_responses):
-    return list(reader(columns or {}).read([dataset_part(rows, "rows")], Tally(skips)))
+    return list(reader(columns or {}).read([dataset_part(rows, "rows")], RowCounts(skips)))
 
 
 def gist(example):

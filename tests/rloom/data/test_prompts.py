@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
-from rloom.data.order import prompts_for_step
-from rloom.data.prompts import load_prompts
+from rloom.data.files import table_rows
+from rloom.data.prompts import PromptTokenizer, load_prompts
 from rloom.data.reader import Reader
-from rloom.data.tables import table_rows
+from rloom.data.splits import prompts_for_step
+from rloom.data.tokenization import PromptEncoder
 from rloom.errors import UserError
-from rloom.text.codec import PromptEncoder
 from tests import tiny
 
 LEAST = {"model_name_or_path": "m", "reward_funcs": "a:b"}
@@ -29,7 +29,9 @@ CSV = 'prompt,answer\n2020-01-01,007\nNA,"1,5"\n"é ""x""\ny",\n'
 
 
 def load(name=None, limit=None, rows=None, **settings):
-    return load_prompts(load_config(RlooConfig, LEAST, {"dataset_name": name}, settings), ENCODER, limit, rows)
+    return load_prompts(
+        load_config(RlooConfig, LEAST, {"dataset_name": name}, settings), PromptTokenizer(ENCODER, limit), rows
+    )
 
 
 def as_rows(prompts):
@@ -110,7 +112,7 @@ def test_every_row_is_used_or_counted():
         rows=[{"prompt": p} for p in ["we", "a", "it", "", None, [], "a a a"]], limit=3, eval_dataset_size=1
     )
     skipped = {"empty_prompt": 3, "prompt_too_long": 1, "held_out": 1}
-    assert train.accounts() == {"rows_read": 7, "rows_used": 2, "rows_skipped": skipped}
+    assert train.row_summary() == {"rows_read": 7, "rows_used": 2, "rows_skipped": skipped}
     assert len(held_out.prompts) == 1
 
 

@@ -5,10 +5,10 @@ import torch
 
 from rloom.doctor import parity
 from rloom.doctor.parity import run_check
+from rloom.engine.engine import TrainingEngine
+from rloom.engine.ranks import Ranks
 from rloom.models import attention, head, varlen
-from rloom.sampling import sampler
-from rloom.training.engine import TrainingEngine
-from rloom.training.ranks import Ranks
+from rloom.rollout import sampler
 
 pytestmark = pytest.mark.slow
 CPU = Ranks.alone()

@@ -7,9 +7,9 @@ from rloom.config.flags import parse_flags
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
 from rloom.doctor.checks import CHECKS
-from rloom.doctor.hardware import NodeReport, judge_nccl_speed, judge_node, nccl_transports
-from rloom.doctor.results import Case, Finding, Result, as_flags, due_again, fix_for, merged
-from rloom.doctor.task import judge_rewards
+from rloom.doctor.hardware import NodeReport, check_nccl_speed, check_node, nccl_transports
+from rloom.doctor.results import Case, Finding, Result, as_flags, checks_to_retry, fix_for, merged
+from rloom.doctor.task import check_rewards
 
 FAILURE = Finding("failed", "wrong")
 VERSIONS = {"torch": "2.13.0", "transformers": "5.27.1", "deepspeed": "0.20.3"}
@@ -36,13 +36,13 @@ def test_the_flags_that_it_advises_are_flags_of_a_job(base):
 def test_checks_run_again_with_the_setting_of_the_first_cause_alone():
     results = [Result(name).add(FAILURE) for name in ("attention", "varlen_attention", "decoding", "all_reduce")]
     plain = {"disabled_fast_paths": ["packing"]}
-    assert due_again(results) == {"varlen_attention": plain, "decoding": plain}
-    assert due_again([results[0], Result("decoding", plain).add(FAILURE)]) == {}
+    assert checks_to_retry(results) == {"varlen_attention": plain, "decoding": plain}
+    assert checks_to_retry([results[0], Result("decoding", plain).add(FAILURE)]) == {}
 
 
 def test_a_failure_that_no_setting_avoids_is_named_as_a_likely_cause():
     results = [Result(name).add(FAILURE) for name in ("all_reduce", "job")]
-    assert due_again(results) == {}
+    assert checks_to_retry(results) == {}
     assert "may follow from the failure of all_reduce" in fix_for(results[1], results)
 
 
@@ -57,7 +57,7 @@ def test_a_failure_that_no_setting_avoids_is_named_as_a_likely_cause():
     ],
 )
 def test_a_node_is_judged_by_its_driver_its_libraries_and_its_adapters(changes, status, words):
-    result = Result("nodes").add(*judge_node(replace(NODE, **changes), 8, VERSIONS, has_peers=True))
+    result = Result("nodes").add(*check_node(replace(NODE, **changes), 8, VERSIONS, has_peers=True))
     assert result.status == status and words in result.summary
 
 
@@ -78,10 +78,10 @@ def test_nccls_transports_are_read_from_its_log():
     ],
 )
 def test_a_link_that_looks_like_tcp_gets_a_warning(bandwidth, nodes, transports, words):
-    warnings = [finding.text for finding in judge_nccl_speed(bandwidth, nodes, transports)]
+    warnings = [finding.text for finding in check_nccl_speed(bandwidth, nodes, transports)]
     assert [words in text for text in warnings] == ([True] if words else [])
 
 
 def test_a_reward_that_only_wanders_fails():
-    assert judge_rewards([0.47, 0.52, 0.5, 0.55, 0.53, 0.56]).status == "failed"
-    assert judge_rewards([0.47, 0.52, 0.6, 0.75, 0.83, 0.9]).status == "passed"
+    assert check_rewards([0.47, 0.52, 0.5, 0.55, 0.53, 0.56]).status == "failed"
+    assert check_rewards([0.47, 0.52, 0.6, 0.75, 0.83, 0.9]).status == "passed"

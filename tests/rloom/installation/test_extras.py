@@ -5,13 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from jobs.commands import SCHEMAS
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
 from rloom.errors import UserError
-from rloom.installation.extras import EXTRAS, is_installed, missing
-from rloom.pipeline.checks import check_stages
+from rloom.installation import EXTRAS, is_installed, missing
+from rloom.integrations.requirements import check_requirements
 from rloom.pipeline.file import load_pipeline
-from rloom.runs.requirements import check_requirements
+from rloom.pipeline.stages import check_stages
 
 LEAST = {"model_name_or_path": "m", "dataset_name": "org/data", "reward_funcs": "a:b"}
 
@@ -36,7 +37,7 @@ def test_a_missing_extra_gives_a_command_for_this_python_that_does_not_name_rloo
     monkeypatch.setitem(sys.modules, EXTRAS[extra].module, None)
     check_requirements(load_config(RlooConfig, LEAST))
     with pytest.raises(UserError, match=f"Stage `rloo`: .* needs the extra `{extra}`") as refusal:
-        check_stages(load_pipeline({"stages": {"rloo": LEAST | changes}}))
+        check_stages(load_pipeline(SCHEMAS, {"stages": {"rloo": LEAST | changes}}))
     command = shlex.split(str(refusal.value).splitlines()[1])
     assert sys.executable in command and command[-1] == EXTRAS[extra].requirement
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from rloom.installation.shadowing import PACKAGES
+from rloom.installation import PACKAGES
 
 ROOT = Path(__file__).parents[3]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -50,5 +50,10 @@ def test_the_commands_the_benchmarks_and_collecting_the_tests_import_nothing_els
                 if available.isdisjoint(map(canonicalize_name, providers.get(module, []))):
                     lacking[file.relative_to(ROOT).as_posix()] = module
     # These are imported only by those who ask for a tracker, a browser or vLLM.
-    optional = ("rloom/tracking/", "benchmarks/long_report.py", "tests/real_vllm/cpu_", "tests/real_vllm/h100_")
+    optional = (
+        *(f"rloom/integrations/{name}.py" for name in ("comet", "mlflow", "tensorboard", "wandb")),
+        "benchmarks/long_report.py",
+        "tests/real_vllm/cpu_",
+        "tests/real_vllm/h100_",
+    )
     assert {file: module for file, module in lacking.items() if not file.startswith(optional)} == {}, FIX

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from rloom.config.files import recipe_names
 from rloom.config.loading import load_config
-from rloom.config.recipes import recipe_names
 from rloom.config.rloo import RlooConfig
 from rloom.errors import UserError
-from rloom.installation.shadowing import PACKAGES
-from rloom.runs.requirements import check_requirements
+from rloom.installation import PACKAGES
+from rloom.integrations.requirements import check_requirements
 
 ROOT = Path(__file__).parents[3]
 

@@ -7,11 +7,10 @@ from peft import LoraConfig, get_peft_model
 
 from rloom import fast_paths
 from rloom.models import head
-from rloom.records import every_sample
-from rloom.sampling.stream import Stream
+from rloom.records import SamplingSeed
 from tests import oracles, tiny
 from tests.rloom.models.hosted import hosted
-from tests.rloom.sampling.test_sampler import PROMPTS, sampler_of
+from tests.rloom.rollout.test_sampler import PROMPTS, sampler_of
 
 
 def in_bfloat16(shift, lora=False):
@@ -29,8 +28,8 @@ def test_the_size_of_the_logits_changes_no_logprob_on_any_route(way, monkeypatch
     monkeypatch.setattr(fast_paths, "_disabled", {way})
 
     def logprobs(shift):
-        sampled = sampler_of(in_bfloat16(shift, "lora" in way)).sample(list(enumerate(PROMPTS)), 2, Stream(0, 1))
-        measured = hosted(in_bfloat16(shift, "lora" in way)).measure(sampled, every_sample(sampled)).logprob
+        sampled = sampler_of(in_bfloat16(shift, "lora" in way)).sample(list(enumerate(PROMPTS)), 2, SamplingSeed(0, 1))
+        measured = hosted(in_bfloat16(shift, "lora" in way)).logprobs(sampled).sums(sampled)
         return np.concatenate([measured.ravel(), *(c.sampler_logprobs for g in sampled for c in g.completions)])
 
     np.testing.assert_allclose(logprobs(-100.0), logprobs(0.0), atol=2e-4)

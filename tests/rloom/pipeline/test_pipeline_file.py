@@ -10,13 +10,14 @@ import yaml
 
 from jobs import pipeline
 from jobs.cli import main
+from jobs.commands import SCHEMAS
 from rloom.config.inference import EvaluateConfig
 from rloom.config.loading import load_config
 from rloom.pipeline.file import load_pipeline
 from rloom.pipeline.flags import parse_pipeline_flags
 from rloom.pipeline.makers import openings
-from rloom.pipeline.references import resolve
-from rloom.runs.identity import identity_of
+from rloom.pipeline.stages import resolve
+from rloom.runs.fingerprint import fingerprint_of
 from tests import tiny
 
 FUNCTIONS = """
@@ -132,7 +133,7 @@ def test_flags_go_before_a_stage_its_included_file_and_the_defaults(tmp_path):
     stages = {"sft": None, "reward": {"config": str(tmp_path / "own.yaml"), "batch_size": 3, "seed": 3}}
     (tmp_path / "p.yaml").write_text(yaml.safe_dump({"defaults": defaults, "stages": stages}, sort_keys=False))
     flags = f"--config {tmp_path}/p.yaml --seed 4 --reward.workers 2 --sft.lora-target-modules q v --reward.use_peft"
-    loaded = load_pipeline(*parse_pipeline_flags(flags.split()))
+    loaded = load_pipeline(SCHEMAS, *parse_pipeline_flags(SCHEMAS, flags.split()))
     sft, reward = (resolve(loaded, stage, {}) for stage in loaded.stages)
     assert (sft.seed, sft.max_steps, sft.policy.workers, sft.lora_target_modules, sft.use_peft) == (
         4,
@@ -156,7 +157,7 @@ def test_an_identity_follows_an_adapters_base_and_a_users_module_but_not_the_lay
     def identity(weights="w", code="c", **changes):
         (tmp_path / "base/model.safetensors").write_text(weights)
         (tmp_path / "mine.py").write_text(code)
-        return identity_of(
+        return fingerprint_of(
             load_config(EvaluateConfig, {"policies": tmp_path / "adapter", "reward_funcs": "mine:f"}, changes)
         )
 
@@ -194,7 +195,8 @@ def test_callables_that_differ_only_in_what_they_are_bound_to_have_other_identit
             make(factor) for make in (scaled, Scaled, lambda factor: partial(max, factor)) for factor in (1, 2)
         ]
         return [
-            str(identity_of(load_config(EvaluateConfig, {"reward_funcs": [f]}))) for f in [*functions, partial(min, 1)]
+            str(fingerprint_of(load_config(EvaluateConfig, {"reward_funcs": [f]})))
+            for f in [*functions, partial(min, 1)]
         ]
 
     assert len(set(identities())) == 7
@@ -204,7 +206,7 @@ def test_callables_that_differ_only_in_what_they_are_bound_to_have_other_identit
 def test_a_shared_split_reaches_only_the_jobs_that_it_is_for():
     defaults = {"dataset_name": "a/b", "reward_funcs": "a:b", "dataset_test_split": "dev", "eval_dataset_name": "a/c"}
     for shared, expected in (({}, None), ({"dataset_train_split": "more"}, "more")):
-        loaded = load_pipeline({"defaults": defaults | shared, "stages": {"sample": None, "evaluate": None}})
+        loaded = load_pipeline(SCHEMAS, {"defaults": defaults | shared, "stages": {"sample": None, "evaluate": None}})
         sample, evaluate = (resolve(loaded, stage, {}) for stage in loaded.stages)
         assert (sample.dataset_name, sample.dataset_split) == ("a/b", expected)
         assert (evaluate.dataset_name, evaluate.dataset_split) == ("a/c", "dev")
@@ -213,7 +215,7 @@ def test_a_shared_split_reaches_only_the_jobs_that_it_is_for():
 def test_a_variables_flag_has_the_kind_of_its_value(tmp_path):
     (tmp_path / "p.yaml").write_text("vars: {a: true, b: 0.1, c: text, d: null, e: null}\nstages: {sft: }")
     flags = f"--config {tmp_path}/p.yaml --vars.a false --vars.b 1e-3 --vars.c 007 --vars.d 3 --vars.e no"
-    assert load_pipeline(*parse_pipeline_flags(flags.split())).variables == {
+    assert load_pipeline(SCHEMAS, *parse_pipeline_flags(SCHEMAS, flags.split())).variables == {
         "a": False,
         "b": 0.001,
         "c": "007",

@@ -14,16 +14,16 @@ import torch.distributed as dist
 from jobs.plan import place
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
+from rloom.engine import zero
+from rloom.engine.engine import Engine, TrainingEngine
+from rloom.engine.ranks import Ranks
 from rloom.models.causal import CausalLM
 from rloom.models.loading import load_causal, load_policy, loading_causal
 from rloom.models.packing import Row, pad
 from rloom.models.spec import ModelSpec
 from rloom.planning.estimate import Planner
-from rloom.planning.state import model_state
+from rloom.planning.footprint import model_state
 from rloom.planning.supply import Cluster, Node
-from rloom.training import zero
-from rloom.training.engine import Engine, TrainingEngine
-from rloom.training.ranks import Ranks
 from tests import tiny
 
 LORA = {"use_peft": True, "lora_r": 8, "lora_target_modules": "all-linear"}
@@ -66,7 +66,7 @@ def compare(model, name, settings, ranks):
     config = load_config(RlooConfig, shared, settings, {f"{name}.workers": ranks.size})
     estimate = Planner(config, place).estimate(Cluster((Node(0),)))
     plan = estimate.roles[name]
-    device, host = model_state(plan.duty.shape, plan.layout, plan.duty.quantization)
+    device, host = model_state(plan.workload.shape, plan.layout, plan.workload.quantization)
     planned = {"state": device.total + host.total, "gathered": plan.memory.gathered}
 
     zero.import_deepspeed()

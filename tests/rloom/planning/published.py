@@ -2,8 +2,7 @@
 
 import json
 
-from rloom.planning.gpus import find_gpu
-from rloom.planning.supply import GIB, Cluster, Node
+from rloom.planning.supply import GIB, Cluster, Node, find_gpu
 
 
 def _shape(kind, vocabulary, hidden, inner, layers, heads, key_heads=None, tied=False, **more):

@@ -3,8 +3,8 @@ import itertools
 import pytest
 
 from rloom.config.inference import SampleConfig
+from rloom.config.loading import changed
 from rloom.config.sft import SftConfig
-from rloom.planning.changes import changed
 from rloom.planning.search import choose
 from tests.rloom.planning.published import cluster_of
 
@@ -86,7 +86,7 @@ def test_sample_gives_its_policy_whole_engines_that_never_sleep(planner_of):
     estimate = choose(planner, cluster_of(5, nodes=2)).estimate
     policy = estimate.roles["policy"]
     assert (estimate.fits, len(policy.gpus)) == (True, 8)
-    assert policy.memory.state.weights == policy.duty.shape.parameters * 2 / 4
+    assert policy.memory.state.weights == policy.workload.shape.parameters * 2 / 4
     assert policy.memory.resident > policy.memory.state.weights + policy.memory.kv_cache
 
 

@@ -3,9 +3,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from rloom.config.sft import SftConfig
-from rloom.planning.flops import forward_flops, training_factor
-from rloom.planning.gpus import GPU_KINDS, find_gpu
-from rloom.planning.shape import shape_of
+from rloom.planning.models import forward_flops, shape_of, training_factor
+from rloom.planning.supply import GPU_KINDS, find_gpu
 from tests import tiny
 from tests.rloom.planning.published import cluster_of
 

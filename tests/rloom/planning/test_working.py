@@ -3,13 +3,12 @@ import pytest
 import torch
 
 from rloom.config.schema import Role
-from rloom.models.causal import CausalLM, Route
+from rloom.models.causal import CausalLM, ForwardMode
 from rloom.models.packing import Row, pack
-from rloom.planning.duties import Load
-from rloom.planning.shape import shape_of
-from rloom.planning.state import Layout
-from rloom.planning.working import cache_bytes, layer_bytes, microbatch_tokens
-from rloom.sampling.shared_decoder import SharedPromptDecoder
+from rloom.planning.footprint import Layout, cache_bytes, layer_bytes, microbatch_tokens
+from rloom.planning.models import shape_of
+from rloom.planning.workloads import SequenceLoad
+from rloom.rollout.decoders import SharedPromptDecoder
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -17,7 +16,7 @@ CPU = torch.device("cpu")
 
 def packed(model):
     module = CausalLM(model, 1.0)
-    module.take(Route.PACKED)
+    module.set_mode(ForwardMode.PACKED)
     return module
 
 
@@ -29,7 +28,7 @@ def test_the_cache_is_that_of_the_decoder():
     with torch.no_grad():
         decoder.admit([np.ones(18, np.int32)] * 3)
     measured = sum(tensor.nbytes for layer in decoder._cache for tensor in layer)
-    load, layout = Load(18, 40, samples=2, groups=100), Layout(Role(workers=1), "float32", cuda=False)
+    load, layout = SequenceLoad(18, 40, samples=2, groups=100), Layout(Role(workers=1), "float32", cuda=False)
     assert cache_bytes(shape_of(model, 58), load, layout, max_batch_size=7) == pytest.approx(measured, rel=0.05)
 
 
@@ -49,18 +48,18 @@ def test_a_layers_activations_are_near_what_autograd_keeps(architecture, dtype):
         return model, sum(size for address, size in sizes.items() if address not in weights)
 
     (_, one), (model, two) = kept(1), kept(2)
-    planned = (24 + 4 * 16) * layer_bytes(shape_of(model, 40), Load(24, 16, samples=4), dtype.itemsize)
+    planned = (24 + 4 * 16) * layer_bytes(shape_of(model, 40), SequenceLoad(24, 16, samples=4), dtype.itemsize)
     assert planned == pytest.approx(two - one, rel=0.1)
 
 
 def test_a_microbatch_is_the_budget_unless_a_sequence_is_longer_or_the_step_shorter():
     shape = shape_of(tiny.causal(), 40)
-    assert microbatch_tokens(shape, Load(30, 10, 4), budget=100, workers=2) == 100
-    assert microbatch_tokens(shape, Load(30, 10, 4), budget=8, workers=2) == 40
-    assert microbatch_tokens(shape, Load(30, 10, 4, groups=2), budget=100, workers=2) == 70
+    assert microbatch_tokens(shape, SequenceLoad(30, 10, 4), budget=100, workers=2) == 100
+    assert microbatch_tokens(shape, SequenceLoad(30, 10, 4), budget=8, workers=2) == 40
+    assert microbatch_tokens(shape, SequenceLoad(30, 10, 4, groups=2), budget=100, workers=2) == 70
 
 
 def test_a_model_that_cannot_be_packed_caches_each_samples_prompt():
     model, layout = tiny.causal("mistral"), Layout(Role(workers=1), "float32", cuda=False)
-    shared, copied = (cache_bytes(shape_of(model, longest), Load(30, 10, 4), layout, 4) for longest in (4, 40))
+    shared, copied = (cache_bytes(shape_of(model, longest), SequenceLoad(30, 10, 4), layout, 4) for longest in (4, 40))
     assert shared / copied == 70 / 160

@@ -66,11 +66,11 @@ def assert_only_our_elements(page):
 def test_charts_are_drawn_from_the_metrics_and_groups_are_searched_and_ordered(opened, tmp_path):
     page = opened(run_folders.rloo(tmp_path / "run", judged=[0.25, 0.5, 0.75]))
     expect(page.locator(".finding strong")).to_have_text(["Yes", "No sign of it"])
-    assert drawn(page, "Judges").evaluate("plot => [plot.data[0].x, plot.data[0].y]") == [
+    assert drawn(page, "Held-out rewards").evaluate("plot => [plot.data[0].x, plot.data[0].y]") == [
         [0, 10, 20],
         [0.25, 0.5, 0.75],
     ]
-    assert drawn(page, "Judges").locator(".scatterlayer .point").count() == 3
+    assert drawn(page, "Held-out rewards").locator(".scatterlayer .point").count() == 3
     for title in ("Reward", "Reward against KL", "KL from the reference", "Entropy", "Length", "Where the time went"):
         assert drawn(page, title).locator(".js-line").last.get_attribute("d").startswith("M")
 
@@ -100,7 +100,7 @@ def test_hostile_texts_and_names_stay_text_in_an_rloo_run(opened, tmp_path):
     page = opened(run_folders.rloo(tmp_path / "run", judged=[0, 1], word=name, config=settings, **logs))
     assert page.title() == f"</title>{TEXT} · RLOO"
     assert page.locator(".gallery").last.locator(".text").all_text_contents() == [TEXT, rf"\x1b[2J\u202e\ud800{TEXT}"]
-    assert drawn(page, "Judges").locator(".legendtext").all_text_contents() == [name]
+    assert drawn(page, "Held-out rewards").locator(".legendtext").all_text_contents() == [name]
     assert drawn(page, "Reward").locator(".annotation-text").all_text_contents() == [f"recovery, {LABELS[2]}"]
     assert name in hovered(drawn(page, "Each reward"))
     assert_only_our_elements(page)

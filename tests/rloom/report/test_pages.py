@@ -1,20 +1,21 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy import stats
 
+from jobs.commands import REPORTS
 from rloom.config.inference import ScoreConfig
-from rloom.config.loading import load_config
-from rloom.config.public import public_settings
-from rloom.report import cards, curves
-from rloom.report.overlay import overlay
-from rloom.report.pages import page_of
+from rloom.config.loading import load_config, public_settings
+from rloom.report import cards, curves, pages
+from rloom.report.pages import flat_settings
 from rloom.report.run import Run
-from rloom.report.settings import flat_settings
 from rloom.runs.timeline import Span, workload
 from tests import run_folders
 
 NOISE = np.random.default_rng(0).normal(0, 0.05, 60)
 RISE = np.linspace(0, 1, 60) + NOISE
+page_of, overlay = (partial(function, kinds=REPORTS) for function in (pages.page_of, pages.overlay))
 
 
 def block(page, section):
@@ -42,7 +43,7 @@ def answers(path):
     ],
 )
 def test_a_run_is_learning_if_its_reward_rises_beyond_noise(tmp_path, rewards, answer):
-    assert answers(run_folders.rloo(tmp_path, rewards)) == [answer, "No judge to tell"]
+    assert answers(run_folders.rloo(tmp_path, rewards)) == [answer, "No held-out reward to tell"]
 
 
 def test_a_gain_that_held_out_prompts_do_not_share_is_said_to_be_so(tmp_path):
@@ -78,7 +79,7 @@ def test_a_long_run_keeps_its_spikes_and_says_how_many_groups_it_shows(tmp_path)
     rewards = np.sin(np.arange(3000) / 300)
     rewards[[1234, 1235]] = 50, -50
     page = page_of(Run(run_folders.rloo(tmp_path, rewards, [*range(100)])))
-    assert [series.style for series in chart(page, "Judges").series] == ["faint", "line"]
+    assert [series.style for series in chart(page, "Held-out rewards").series] == ["faint", "line"]
     measured = chart(page, "Reward").series[0]
     assert {(1, 0), (1235, 50), (1236, -50), (3000, rewards[-1])} <= set(zip(measured.x, measured.y, strict=True))
     assert max(len(series.x) for own in page.charts() for series in own.series) <= 2 * curves.BUCKETS + 2

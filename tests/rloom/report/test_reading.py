@@ -2,11 +2,9 @@ import json
 
 import pytest
 
-from jobs.cli import COMMANDS
-from rloom.config.prepare import PrepareConfig
-from rloom.report import log
-from rloom.report.log import Log
-from rloom.report.run import Run
+from jobs.commands import SCHEMAS
+from rloom.report import run
+from rloom.report.run import Log, Run
 from tests import run_folders, tiny
 
 ROWS = [{"step": step, "text": "é" * (step % 7)} for step in range(0, 3000, 2) for _ in range(3)]
@@ -14,19 +12,19 @@ ROWS = [{"step": step, "text": "é" * (step % 7)} for step in range(0, 3000, 2) 
 
 @pytest.fixture
 def long_log(tmp_path, monkeypatch):
-    monkeypatch.setattr(log, "READ_AT_MOST", 10_000)
-    monkeypatch.setattr(log, "_FIRST_BLOCK", 64)
+    monkeypatch.setattr(run, "READ_AT_MOST", 10_000)
+    monkeypatch.setattr(run, "_FIRST_BLOCK", 64)
     tiny.write_jsonl(tmp_path / "log.jsonl", ROWS)
     return Log(tmp_path / "log.jsonl")
 
 
 def test_a_long_file_gives_whole_runs_from_its_start_to_its_end_and_is_not_read_whole(long_log):
-    runs = long_log.some_runs(lambda row: row["step"])
+    runs = long_log.sample_groups(lambda row: row["step"])
     steps = [rows[0]["step"] for rows in runs]
     assert {len(rows) for rows in runs} == {3}
     assert (steps[0], steps[-1], steps) == (0, 2998, sorted(set(steps)))
     assert 50 <= len(runs) < 200
-    assert 50 <= len(long_log.some_rows()) < 500
+    assert 50 <= len(long_log.sample_rows()) < 500
     assert not long_log.damaged
 
 
@@ -54,7 +52,7 @@ def test_a_torn_last_line_is_passed_over_and_other_damage_is_counted(tmp_path):
     assert (run.log("old.jsonl").rows(), len(list(run.faults()))) == ([], 4)
 
 
-@pytest.mark.parametrize("schema", [*dict(COMMANDS.values()), PrepareConfig], ids=lambda s: s.command)
+@pytest.mark.parametrize("schema", SCHEMAS.values(), ids=lambda s: s.command)
 def test_a_run_is_known_by_its_settings_alone(tmp_path, schema):
     assert Run(run_folders.write(tmp_path, dict.fromkeys(schema.model_fields))).command == schema.command
 

@@ -9,10 +9,9 @@ from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
 from rloom.config.scoring import RewardFactory
 from rloom.errors import RunError, UserError
-from rloom.rewards.functions import RewardFunctions, TrainerState
+from rloom.rewards.functions import RewardFunctions, TrainerState, mix
 from rloom.rewards.gsm8k import gsm8k_reward
 from rloom.rewards.lookup import sources_of
-from rloom.rewards.scores import mix
 from tests import tiny
 
 TEXTS = [r"<think>so</think> \boxed{\frac{1}{2}}", r"\boxed{3}"]

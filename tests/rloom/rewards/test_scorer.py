@@ -3,9 +3,9 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from rloom.engine.ranks import Ranks
 from rloom.errors import UserError
 from rloom.rewards.scorer import Scorer
-from rloom.training.ranks import Ranks
 from tests import tiny
 
 TEXTS = [" good", "", " not very good but I liked the long cold film"]

@@ -17,14 +17,15 @@ from pathlib import Path
 import psutil
 import pytest
 
+from rloom import storage
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
 from rloom.errors import UserError
-from rloom.runs import lease, mirror, stores
+from rloom.runs import lease, logs
 from rloom.runs.folder import TRAINING_RECORD, choose_folder, claim_folder
 from rloom.runs.lease import Lease, LeaseLost
 from rloom.runs.reports import Report
-from rloom.runs.stores import StoreError, can_write_beside, location, staged
+from rloom.storage import StoreError, can_write_beside, location, staged
 from tests.clusters import free_port
 from tests.object_store import client_environment, forget_clients, use_environment
 
@@ -232,7 +233,7 @@ def test_a_move_that_was_cut_short_is_finished_by_the_next_job(url, monkeypatch,
     def refuses(called, options):
         return called == method and options["Key"].endswith("safetensors") and OSError("down")
 
-    monkeypatch.setattr(stores, "PATIENCE", 0)
+    monkeypatch.setattr(storage, "RETRY_SECONDS", 0)
     for action, name in [(lambda f: write_final(f, MODEL), "final"), (lambda f: f.retire_final(2), "final-step-2")]:
         with claimed(url) as folder, failing(refuses), pytest.raises(StoreError):
             action(folder)
@@ -305,8 +306,9 @@ def test_a_store_without_conditional_writes_still_has_a_lease(url, monkeypatch):
 def test_a_killed_job_leaves_what_it_synced_and_does_not_block(url, tmp_path):
     script = f"""
 import os
-from rloom.runs import folder, stores
-with folder.lock_folder(stores.location({url!r})) as own:
+from rloom import storage
+from rloom.runs import folder
+with folder.lock_folder(storage.location({url!r})) as own:
     own.append("metrics.jsonl", [{{"step": 1}}])
     own.write_json(folder.TRAINING_RECORD, own.mark())
     own.append("metrics.jsonl", [{{"step": 2}}])
@@ -324,13 +326,13 @@ with folder.lock_folder(stores.location({url!r})) as own:
 
 @on_store
 def test_logs_are_uploaded_in_the_background_through_a_failure_of_the_store(url, monkeypatch, caplog):
-    monkeypatch.setattr(mirror, "INTERVAL", 0.05)
+    monkeypatch.setattr(logs, "INTERVAL", 0.05)
     with claimed(url) as folder:
         with failing(lambda *_: OSError("down")), monkeypatch.context() as patch:
             take(folder, 1)
-            wait_for(lambda: "Training goes on" in caplog.text)
+            wait_for(lambda: "Training continues" in caplog.text)
             take(folder, 2)
-            patch.setattr(stores, "PATIENCE", 0.2)
+            patch.setattr(storage, "RETRY_SECONDS", 0.2)
             with pytest.raises(StoreError, match="down"):
                 folder.sync()
         wait_for((folder.path / "metrics.jsonl").exists)
@@ -356,7 +358,7 @@ def test_only_the_new_rows_of_a_long_log_travel(url):
 @on_store
 def test_what_another_process_writes_is_seen_at_once(url):
     path = pickle.loads(pickle.dumps(location(url) / "checkpoints"))
-    other = stores.impatient_client(path)
+    other = storage.impatient_client(path)
     for count in (1, 2):
         other.pipe_file(f"{path.path}/{count}", b"")
         assert len(list(path.iterdir())) == count
@@ -405,7 +407,7 @@ def test_a_url_that_will_not_do_is_refused_before_any_request(monkeypatch, name,
     def missing(_):
         raise ImportError("Install s3fs to access S3")
 
-    monkeypatch.setattr(stores, "impatient_client", missing)
+    monkeypatch.setattr(storage, "impatient_client", missing)
     with pytest.raises(UserError, match=message) as caught:
         choose_folder(name, "rloo", remote=remote)
     assert "hunter2" not in str(caught.value)

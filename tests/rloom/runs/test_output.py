@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 from rich.console import Console
 
+from rloom.algorithms.rl.state import RLState, RolloutReport
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
 from rloom.errors import UserError
-from rloom.rewards.scores import Scores
-from rloom.rloo.journal import RolloutJournal, RolloutReport
-from rloom.rloo.lesson import Lesson
+from rloom.records import TrainStepOutput
+from rloom.rewards.functions import ScoredGroups, Scores
 from rloom.runs import terminal
 from rloom.runs.folder import choose_folder, claim_folder
 from tests import tiny
@@ -73,23 +73,23 @@ def test_text_that_the_terminal_cannot_encode_is_escaped(monkeypatch):
     ("eval_steps", "due"), [(None, [0, 10]), (4, [0, 4, 8, 10]), (0.5, [0, 5, 10]), ("epoch", [0, 3, 5, 8, 10])]
 )
 def test_evaluations_come_first_last_and_as_often_as_asked(eval_steps, due):
-    journal = RolloutJournal(load_config(RlooConfig, LEAST, {"max_steps": 10, "eval_steps": eval_steps}), 20, True)
-    assert [step for step in range(11) if journal.evaluation_due(step)] == due
+    state = RLState(load_config(RlooConfig, LEAST, {"max_steps": 10, "eval_steps": eval_steps}), 20, True)
+    assert [step for step in range(11) if state.evaluation_due(step)] == due
 
 
 @pytest.mark.parametrize(("dtype", "warnings"), [("float32", 1), ("bfloat16", 0)])
 def test_a_sampler_that_strays_from_the_trainer_by_more_than_rounding_is_reported_once(caplog, dtype, warnings):
-    journal = RolloutJournal(load_config(RlooConfig, LEAST, {"max_steps": 2, "dtype": dtype}), 20, False)
-    lesson = Lesson(REPORT.advantages, {"sampling/sampling_logp_difference/mean": 0.05})
+    state = RLState(load_config(RlooConfig, LEAST, {"max_steps": 2, "dtype": dtype}), 20, False)
+    output = TrainStepOutput(REPORT.advantages, {"sampling/sampling_logp_difference/mean": 0.05})
     for step in (1, 2):
         groups = [replace(group, version=step - 1) for group in REPORT.groups]
-        journal.rollout(step, [(groups, REPORT.scores)], lesson)
+        state.step_report(step, [ScoredGroups(groups, REPORT.scores)], output)
     assert caplog.text.count("do not follow the policy") == warnings
 
 
 def test_only_so_many_groups_are_logged():
-    journal = RolloutJournal(load_config(RlooConfig, LEAST, {"max_steps": 1, "num_logged_groups": 1}), 20, False)
+    state = RLState(load_config(RlooConfig, LEAST, {"max_steps": 1, "num_logged_groups": 1}), 20, False)
     groups = [tiny.text_group(prompt, ["a", "b"], position) for position, prompt in enumerate("xy")]
-    lesson = Lesson(np.zeros((2, 2)), {"sampling/sampling_logp_difference/mean": 0.0})
-    report = journal.rollout(1, [(groups, Scores(np.ones((2, 2)), {}))], lesson)
+    output = TrainStepOutput(np.zeros((2, 2)), {"sampling/sampling_logp_difference/mean": 0.0})
+    report = state.step_report(1, [ScoredGroups(groups, Scores(np.ones((2, 2)), {}))], output)
     assert [row["prompt"] for row in report.logged_rows()["completions.jsonl"]] == ["x", "x"]

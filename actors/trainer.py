@@ -1,0 +1,172 @@
+"""The trainer actor, which hosts the trained model of every job.
+
+The library is imported late, since a worker has to set its environment before it imports torch, and so that
+the coordinator does not load DeepSpeed and PEFT.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+from cluster import ray_internals
+from cluster.worker import TorchWorker
+from rloom.checkpoints.folder import Checkpoint, faults_in
+from rloom.checkpoints.shards import start_writing
+from rloom.errors import RunError, first_line
+from rloom.records import Group, PerSample, Prompt, SamplingSeed, TokenLogprobs, TrainStepOutput, join_shards
+from rloom.storage import FileEntry, staged
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+    from torch import Tensor
+    from upath import UPath
+
+    from rloom.algorithms.rl.policy import Policy
+    from rloom.algorithms.supervised import SupervisedTrainer
+    from rloom.engine.ranks import Ranks
+    from rloom.rollout.dedicated import WeightManifest
+
+
+class TrainerSetup(Protocol):
+    """What a trainer actor is given to load its model from."""
+
+    def load_trainer(self, ranks: Ranks) -> Policy | SupervisedTrainer: ...
+
+
+class TrainerActor(TorchWorker):
+    """One rank of the trained model: an RL policy, or the model of a supervised job."""
+
+    def load(self, setup: TrainerSetup) -> str | None:
+        """Load the model. Returns why it is not packed, if it is not."""
+        self._trainer = setup.load_trainer(self.ranks)
+        return self._trainer.fallback_reason
+
+    # Supervised training
+
+    def train_step(self, rows: Sequence[Any]) -> dict[str, float]:
+        return self._supervised.train_step(rows)
+
+    def eval_step(self, rows: Sequence[Any]) -> ArrayLike:
+        return self._supervised.eval_step(rows)
+
+    # RL
+
+    def sample(self, prompts: Sequence[Prompt], samples: int, seed: SamplingSeed, part: int, parts: int) -> list[Group]:
+        """Return one of the `parts` of this rank's groups. Ask for each in turn, with no other call between them."""
+        with self.using_device():
+            if part == 0:
+                self._parts = self._policy.sample(prompts, samples, seed, parts)
+            return [replace(group, version=self._version) for group in next(self._parts)]
+
+    def logprobs(self, *shards: list[Group]) -> TokenLogprobs:
+        with self.using_device():
+            return self._policy.logprobs(join_shards(shards))
+
+    def reference_logprobs(self, *shards: list[Group]) -> TokenLogprobs:
+        """Return the reference's log-probs, where the policy's workers also serve as the reference."""
+        with self.using_device():
+            return self._policy.logprobs(join_shards(shards), as_reference=True)
+
+    def forward_backward(
+        self,
+        scores: PerSample,
+        ref_logprobs: TokenLogprobs | None,
+        num_completions: int,
+        beta: float,
+        *shards: list[Group],
+    ) -> None:
+        """Accumulate the gradient of a part of the step. `num_completions` counts those of the whole step."""
+        with self.using_device():
+            self._policy.learner.forward_backward(join_shards(shards), scores, ref_logprobs, num_completions, beta)
+
+    def update(self) -> TrainStepOutput:
+        """Finish the step's training. Call it after the last `forward_backward`."""
+        with self.using_device():
+            return self._policy.learner.update()
+
+    def manifest(self) -> WeightManifest:
+        """Describe the weights that `send_weights` sends."""
+        return self._policy.weight_sender.manifest
+
+    def send_weights(self, version: int, keeps: bool) -> int | None:
+        """Send the weights to the samplers. All ranks gather them, and the first sends and returns their checksum.
+
+        If it `keeps` a copy in host memory, it can send that version again after further updates.
+        """
+        sender, sends = self._policy.weight_sender, self.ranks.rank == 0
+        with self.using_device():
+            if version == self._version:
+                self._host_copy: tuple[int, list[Tensor]] = version, []
+                tensors = self._copying_to_host(sender.tensors()) if keeps and sends else sender.tensors()
+            else:
+                assert keeps and self._host_copy[0] == version
+                tensors = iter(self._host_copy[1])
+            try:
+                if sends:
+                    self.channel.send(tensors, sender.manifest.size)
+            finally:  # if a sampler dies, the ranks must still finish gathering the weights together
+                deque(tensors, maxlen=0)
+        return self.channel.checksum if sends else None
+
+    # Checkpoints and the final model
+
+    def start_saving(self, folder: UPath, step: int, key: str) -> None:
+        """Copy the state, and write it in the background. Its files, or what went wrong, are posted under `key`."""
+        from rloom.checkpoints.state import snapshot
+
+        engine = self._trainer.engine
+        if engine.updates != step * engine.updates_per_step:
+            raise RunError(f"Its weights are no longer those of step {step}, so they are not saved as such.")
+        self._writing = start_writing(snapshot(engine), folder, self.ranks.rank, partial(self._post, key))
+
+    def wait_until_saved(self) -> None:
+        self._writing.join()
+
+    def faults_in(self, checkpoint: Checkpoint) -> list[str]:
+        """Verify this rank's share of a checkpoint's files. Returns a sentence for each damaged one."""
+        return faults_in(checkpoint, self.ranks.rank, self.ranks.size)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        from rloom.checkpoints.state import restore
+
+        engine = self._trainer.engine
+        with self.using_device():
+            restore(engine, checkpoint)
+        engine.updates = checkpoint.step * engine.updates_per_step  # the saving run's may have differed
+
+    def restore_weights(self, checkpoint: Checkpoint) -> None:
+        from rloom.checkpoints.state import restore_weights
+
+        with self.using_device():
+            restore_weights(self._trainer.engine, checkpoint)
+
+    def export(self, destination: UPath) -> None:
+        with staged(destination) as folder:
+            self._trainer.export(folder)
+
+    def _post(self, key: str, outcome: list[FileEntry] | Exception) -> None:
+        if isinstance(outcome, Exception):
+            ray_internals.kv_put(key, {"error": f"The worker {self.describe()} could not save. {first_line(outcome)}"})
+        else:
+            ray_internals.kv_put(key, {"files": [asdict(entry) for entry in outcome]})
+
+    def _copying_to_host(self, tensors: Iterator[Tensor]) -> Iterator[Tensor]:
+        for tensor in tensors:
+            self._host_copy[1].append(tensor.to("cpu", copy=True))
+            yield tensor
+
+    @property
+    def _policy(self) -> Policy:
+        return cast("Policy", self._trainer)
+
+    @property
+    def _supervised(self) -> SupervisedTrainer:
+        return cast("SupervisedTrainer", self._trainer)
+
+    @property
+    def _version(self) -> int:
+        return self._trainer.engine.updates // self._trainer.engine.updates_per_step

@@ -1,0 +1,164 @@
+"""Reward-model training in the coordinator: checking the config, reading the data, and saving the record."""
+
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+
+from rloom.algorithms.reward_model.dataset import Data, SetBuilder, choose_format, choose_pad_token
+from rloom.algorithms.reward_model.evaluation import Evaluator
+from rloom.algorithms.reward_model.trainer import RewardTrainer
+from rloom.algorithms.supervised import EvalStep, SupervisedAlgorithm, SupervisedSetup
+from rloom.config.reward import RewardConfig
+from rloom.data.reader import Reader
+from rloom.data.rows import RowCounts
+from rloom.data.splits import choose_held_out, find_splits, steps_of_run
+from rloom.errors import UserError
+from rloom.models.spec import (
+    ModelSpec,
+    check_trainable,
+    find_model,
+    find_tokenizer,
+    warn_of_long_rope,
+    with_adapter_settings,
+)
+from rloom.records import Ranking
+from rloom.rewards.formatting import InputFormat, RewardFormatter, RewardRecord
+from rloom.rewards.lookup import find_function, pin_name
+from rloom.rewards.spec import check_embeddings, head_labels
+from rloom.runs.model_card import CardText
+from rloom.runs.paths import with_absolute_paths
+from rloom.runs.reports import Report
+from rloom.runs.state import BestMetric
+
+log = logging.getLogger(__name__)
+
+_ROWS_TO_DETECT_FORMAT = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup(SupervisedSetup):
+    """The setup of the workers of `rloom reward`."""
+
+    config: RewardConfig
+    format: InputFormat
+    has_head: bool  # it is a reward model already
+
+
+class RewardModelling(SupervisedAlgorithm):
+    """The algorithm of `rloom reward`."""
+
+    trainer = RewardTrainer
+    card = CardText(
+        "Reward model",
+        "text-classification",
+        "`reward_model.json` says how its input is formatted, and how its scores are spread.",
+        ("max_steps", "batch_size", "learning_rate", "max_length", "reward_input", "center_rewards_coefficient"),
+        ("eval_accuracy", "eval_accuracy_low", "eval_accuracy_high", "eval_longer_wins_accuracy", "eval_ece"),
+    )
+    best_metric = BestMetric("eval_accuracy")
+    setup: Setup
+    data: Data
+
+    def __init__(self, config: RewardConfig, train_dataset: Any = None, eval_dataset: Any = None) -> None:
+        self.setup, self.data = prepare(config, train_dataset, eval_dataset)
+        self.evaluates_first = self.setup.has_head
+        self._evaluator = Evaluator(self.data, self.setup.config)
+
+    def rows(self, numbers: NDArray[np.int64]) -> list[Ranking]:
+        return self.data.train.rankings(numbers)
+
+    def evaluate(self, step: int, eval_step: EvalStep) -> Report:
+        return self._evaluator.evaluate(step, eval_step)
+
+    def save_extras(self, folder: Path, step: int, eval_step: EvalStep) -> dict[str, float]:
+        spread = self._evaluator.spread(step, eval_step)
+        RewardRecord(input=self.setup.format, quantization=self.setup.config.quantization, scores=spread).save(folder)
+        return {"score_mean": spread.mean, "score_std": spread.std}
+
+
+def prepare(
+    config: RewardConfig, train_dataset: Iterable[Any] | None = None, eval_dataset: Any = None
+) -> tuple[Setup, Data]:
+    """Check and resolve the config, find the model, and tokenise the data, before any worker starts."""
+    config = with_absolute_paths(config)
+    compute_metrics = config.compute_metrics
+    if isinstance(compute_metrics, str):
+        name = pin_name(compute_metrics, "compute_metrics")
+        config = config.model_copy(update={"compute_metrics": name})
+        compute_metrics = find_function(name, "compute_metrics")
+    model, has_head = _find_backbone(config)
+    config = with_adapter_settings(config, model)
+    check_trainable(config, [config.reward])
+    tokenizer, _ = find_tokenizer(config, model)
+    vocabulary = check_embeddings(model, tokenizer)
+
+    splits, reader = find_splits(config, train_dataset, eval_dataset), Reader.of_responses(config.columns)
+    row_counts = RowCounts(config.skip_bad_rows)
+    examples = reader.read(splits.train, row_counts)
+    first = list(itertools.islice(examples, _ROWS_TO_DETECT_FORMAT))
+    input_format = choose_format(config, model, tokenizer, first, has_head)
+    builder = SetBuilder(RewardFormatter(tokenizer, input_format), config.overlong == "skip", vocabulary)
+    train, held_out = builder.build(itertools.chain(first, examples), row_counts, splits.name), {}
+    for name, parts in splits.held_out.items():
+        row_counts = RowCounts(config.skip_bad_rows)
+        held_out[name] = builder.build(reader.read(parts, row_counts), row_counts, f"The held-out data `{name}`")
+    if splits.needs_split:
+        chosen = choose_held_out(train.index["prompt"], config)
+        train, held_out["held_out"] = train.split(chosen)
+
+    steps = steps_of_run(len(train), config)
+    resolved = {"max_steps": steps, "max_length": input_format.max_length, "reward_input": input_format.style}
+    config = config.model_copy(update=resolved)
+    longest = max(int(rows.index["longest"].max()) for rows in (train, *held_out.values()))
+    warn_of_long_rope(model, longest)
+    data = Data(train, held_out, tokenizer, compute_metrics)
+    _log_setup(config, data)
+    pad_id = choose_pad_token(tokenizer, input_format, vocabulary)
+    setup = Setup(
+        config=config, model=model, longest_text=longest, saved_pad_id=pad_id, format=input_format, has_head=has_head
+    )
+    return setup, data
+
+
+def _find_backbone(config: RewardConfig) -> tuple[ModelSpec, bool]:
+    """Find the model, and say whether it has a reward head already."""
+    model = find_model(config.model_name_or_path, "model_name_or_path", config.model_revision, config.trust_remote_code)
+    architecture, labels = model.config(), head_labels(model)
+    known = architecture.model_type in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    if not (known or hasattr(architecture, "auto_map")) or architecture.is_encoder_decoder:
+        raise UserError(
+            f"`model_name_or_path`: {model.name} is a {architecture.model_type} model. A reward model needs a causal "
+            "model or an encoder for which transformers has a sequence-classification class."
+        )
+    if labels is not None and len(labels) > 1:
+        if model.adapter:
+            raise UserError(f"The adapter {model.name} has a head of {len(labels)} classes. Merge it into its base.")
+        log.info("A new head with one output replaces that of %d classes.", len(labels))
+    return model, labels is not None and len(labels) == 1
+
+
+def _log_setup(config: RewardConfig, data: Data) -> None:
+    row_summary = data.row_summary()
+    held_out = row_summary.get("eval_rows_used", 0)
+    log.info("%d rows to train on, %d held out; %s steps.", row_summary["rows_used"], held_out, config.max_steps)
+    log.info("The model reads its input as `%s`.", config.reward_input)
+    for prefix, name in (("", "training"), ("eval_", "held-out")):
+        skipped = Counter(row_summary.get(f"{prefix}rows_skipped", {}))
+        if reasons := [f"{count} {reason}" for reason, count in skipped.items() if reason != "held_out"]:
+            log.warning("Skipped %s rows: %s.", name, ", ".join(reasons))
+        if truncated := row_summary.get(f"{prefix}rows_truncated"):
+            log.warning("%d %s rows lose their start to the limit of %s tokens.", truncated, name, config.max_length)
+    if blank := int(data.train.index["blank"].sum()):
+        log.warning("%d training rows have an empty response, and are used. Remove those where it is missing.", blank)
+    if config.reward_input != "chat" and (turns := int(data.train.index["turns"].sum())):
+        log.warning("%d training rows are conversations, but get no chat template: see `reward_input`.", turns)
+    if config.compute_metrics is not None and not data.held_out:
+        log.warning("`compute_metrics` has no effect without held-out data. Set `eval_dataset_size`.")

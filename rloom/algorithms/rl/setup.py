@@ -1,0 +1,247 @@
+"""Preparing an RL run: all that can be checked and resolved before a worker starts or a weight loads."""
+
+import logging
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from transformers import PreTrainedTokenizerBase
+
+from rloom.algorithms.rl.objective import LOSSES
+from rloom.config.rloo import RlooConfig
+from rloom.config.roles import has_reference_workers
+from rloom.config.scoring import ScoringConfig, eval_reward_config
+from rloom.data import tokenization
+from rloom.data.prompts import PromptSet, PromptTokenizer, load_prompts
+from rloom.data.tokenization import PromptEncoder
+from rloom.engine.ranks import Ranks
+from rloom.errors import UserError
+from rloom.models.spec import (
+    ModelSpec,
+    PolicySpec,
+    check_trainable,
+    check_vocabulary,
+    ensure_chat_template,
+    find_causal,
+    find_tokenizer,
+    prompt_limit,
+    stop_ids_of,
+    vocabulary_size,
+    warn_of_long_rope,
+    with_adapter_settings,
+)
+from rloom.records import checksum_of
+from rloom.rewards.lookup import pin
+from rloom.rewards.spec import RewardModelSpec, find_reward_model
+from rloom.rollout.vllm_arguments import check_vllm, engine_arguments, sampling_arguments
+from rloom.rollout.vllm_setup import VllmSetup
+from rloom.runs.paths import with_absolute_paths
+
+if TYPE_CHECKING:
+    from rloom.algorithms.rl.policy import Policy
+
+log = logging.getLogger(__name__)
+
+_FEW_EVAL_COMPLETIONS = 64
+
+
+@dataclass(frozen=True)
+class EvalRewardSetup:
+    """The setup of the held-out reward model's workers."""
+
+    config: ScoringConfig
+    reward_model: RewardModelSpec | None
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The resolved config and model specs that RL workers are built from. It is small, and holds no data."""
+
+    config: RlooConfig
+    policy: ModelSpec
+    reference: ModelSpec | None  # None if there is none, or if the policy stands in
+    reward_model: RewardModelSpec | None
+    tokenizer_places: list[tuple[str, str | None]]
+    stop_ids: tuple[int, ...]
+    longest_sequence: int  # prompt and completion, in tokens
+    columns: dict[str, bool]  # the data's other columns, and whether training and held-out data both have each
+    eval_reward_model: RewardModelSpec | None
+    held_out_columns: tuple[str, ...]
+
+    @property
+    def shares_reference(self) -> bool:
+        """Whether the policy also serves as the reference, so that no reference workers are needed."""
+        return self.config.beta > 0 and self.reference is None
+
+    def for_eval_reward_model(self) -> EvalRewardSetup:
+        return EvalRewardSetup(eval_reward_config(self.config), self.eval_reward_model)
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return tokenization.load_tokenizer(self.tokenizer_places, self.config.trust_remote_code)
+
+    def load_trainer(self, ranks: Ranks) -> "Policy":
+        from rloom.algorithms.rl.policy import Policy  # it imports this module
+
+        return Policy(self, ranks)
+
+    def with_config(self, config: RlooConfig) -> "Setup":
+        return replace(self, config=config)
+
+
+@dataclass(frozen=True)
+class Data:
+    """The tokenised prompts of an RL run, and their tokenizer. They stay with the coordinator."""
+
+    train: PromptSet
+    held_out: PromptSet
+    tokenizer: PreTrainedTokenizerBase  # with the chat template that the run uses
+
+    @cached_property
+    def checksum(self) -> str:
+        return _checksum(self.train)
+
+    @cached_property
+    def held_out_checksum(self) -> str:
+        return _checksum(self.held_out)
+
+    @property
+    def conversational(self) -> bool:
+        return any(not isinstance(prompt.content, str) for prompt in self.train.prompts)
+
+
+def prepare(
+    config: RlooConfig, train_dataset: Iterable[Any] | None = None, eval_dataset: Iterable[Any] | None = None
+) -> tuple[Setup, Data]:
+    """Check and resolve the config, find the models, and load the prompts."""
+    if config.loss_type not in LOSSES:
+        raise UserError(f"`loss_type` is {config.loss_type!r}, and the losses are: {', '.join(LOSSES)}.")
+    config = with_absolute_paths(config)
+    keys = ("reward_funcs", "eval_reward_funcs")
+    config = config.model_copy(update={key: [pin(entry, key) for entry in getattr(config, key)] for key in keys})
+    policy = find_causal(
+        config.model_name_or_path, "model_name_or_path", config.model_revision, config.trust_remote_code
+    )
+    config = with_adapter_settings(config, policy)
+    check_trainable(config, [config.policy, config.reference])
+    tokenizer, places = find_tokenizer(config, policy)
+    reference = _find_reference(config, policy, tokenizer)
+
+    encoder = PromptEncoder(tokenizer, config.prompt_template, config.chat_template_kwargs)
+    limit = prompt_limit(config, [policy, reference or policy])
+    train, held_out = load_prompts(config, PromptTokenizer(encoder, limit), train_dataset, eval_dataset)
+    prompts = train.prompts + held_out.prompts
+    conversational = any(not isinstance(prompt.content, str) for prompt in prompts)
+    stop_ids = stop_ids_of(policy, tokenizer, conversational, config.stop_token, config.stop_token_id)
+    check_vocabulary(policy, max(int(prompt.token_ids.max()) for prompt in prompts), stop_ids)
+    if config.rollout.engine == "vllm":
+        check_vllm(config, policy, stop_ids)
+    if conversational:
+        ensure_chat_template(tokenizer)
+
+    epochs_in_steps = math.ceil(config.num_train_epochs * len(train.prompts) / config.prompts_per_step)
+    config = config.model_copy(update={"max_steps": config.max_steps or epochs_in_steps})
+    longest = max(len(prompt.token_ids) for prompt in prompts) + config.max_completion_length
+    warn_of_long_rope(policy, longest)
+    reward, eval_reward = (
+        find_reward_model(scoring, conversational, PolicySpec(policy, places))
+        if scoring.reward_model_name_or_path
+        else None
+        for scoring in (config, eval_reward_config(config))
+    )
+    if config.has_eval_rewards:
+        _check_eval_rewards(config, held_out)
+    _log_setup(config, train, held_out, limit, stop_ids, reward, eval_reward)
+    parts = [{name for prompt in part.prompts for name in prompt.columns} for part in (train, held_out) if part.prompts]
+    columns = {name: all(name in part for part in parts) for name in sorted(set().union(*parts))}
+    _warn_of_unread_chat(columns, conversational)
+    setup = Setup(
+        config, policy, reference, reward, places, stop_ids, longest, columns, eval_reward, tuple(sorted(parts[-1]))
+    )
+    return setup, Data(train, held_out, tokenizer)
+
+
+def vllm_setup(setup: "Setup", cuda: bool, sleeps: bool) -> VllmSetup:
+    """Build the setup of the run's vLLM workers."""
+    arguments = engine_arguments(setup.config, setup.policy, setup.longest_sequence, cuda, sleeps)
+    return VllmSetup(arguments, sampling_arguments(setup.config, setup.stop_ids), setup.tokenizer_places, sleeps)
+
+
+def _find_reference(config: RlooConfig, policy: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> ModelSpec | None:
+    role = config.reference
+    if not has_reference_workers(config, policy.adapter_alters_base):
+        return None
+    if role.model_name_or_path is None:
+        return policy
+
+    reference = find_causal(role.model_name_or_path, "reference.model_name_or_path", None, config.trust_remote_code)
+    places = reference.tokenizer_places + policy.tokenizer_places
+    same_tokens = tokenization.load_tokenizer(places, config.trust_remote_code).get_vocab() == tokenizer.get_vocab()
+    if not same_tokens or vocabulary_size(reference) < vocabulary_size(policy):
+        raise UserError(f"The reference {reference.name} lacks the policy's vocabulary, so no KL can be computed.")
+    return reference
+
+
+def _check_eval_rewards(config: RlooConfig, held_out: PromptSet) -> None:
+    key = "eval_reward_model_name_or_path" if config.eval_reward_model_name_or_path else "eval_reward_funcs"
+    if not held_out.prompts:
+        raise UserError(
+            f"`{key}` names a held-out reward, but there are no held-out prompts for it to score. "
+            "Set `eval_steps`, which holds some out, or `eval_dataset_name`."
+        )
+    models = [
+        (scoring.reward_model_name_or_path, scoring.reward_label) for scoring in (config, eval_reward_config(config))
+    ]
+    if (models[0][0] and models[0] == models[1]) or any(
+        func in config.reward_funcs for func in config.eval_reward_funcs
+    ):
+        log.warning("A held-out reward is also a training reward, so it cannot tell whether that reward is gamed.")
+    if config.eval_steps is None:
+        log.info("Held-out rewards score only the start and the end of the run. Set `eval_steps` for more.")
+    if (completions := len(held_out.prompts) * config.num_generations_eval) < _FEW_EVAL_COMPLETIONS:
+        log.info(
+            "With %d held-out completions, a gamed reward may pass for noise. Raise `num_generations_eval`.",
+            completions,
+        )
+
+
+def _warn_of_unread_chat(columns: Collection[str], conversational: bool) -> None:
+    if "messages" in columns and not conversational:
+        log.warning("`prompt` is read, as plain text. For the chat template, set `columns: {messages: messages}`.")
+
+
+def _log_setup(
+    config: RlooConfig,
+    train: PromptSet,
+    held_out: PromptSet,
+    limit: int | None,
+    stop_ids: tuple[int, ...],
+    reward: RewardModelSpec | None,
+    eval_reward: RewardModelSpec | None,
+) -> None:
+    log.info(
+        "%d prompts to train on, %d held out; %s steps.", len(train.prompts), len(held_out.prompts), config.max_steps
+    )
+    skipped = train.row_counts.skipped + held_out.row_counts.skipped
+    if skipped["prompt_too_long"]:
+        log.warning("Skipped %d prompts of more than %s tokens.", skipped["prompt_too_long"], limit)
+    if skipped["empty_prompt"]:
+        log.warning("Skipped %d rows with an empty prompt.", skipped["empty_prompt"])
+    if skipped["bad_row"]:
+        log.warning("Skipped %d bad rows.", skipped["bad_row"])
+    if config.top_k or config.top_p < 1:
+        log.warning(
+            "With `top_k` or `top_p`, samples no longer follow the policy: the gradient is biased, and KL can go "
+            "negative. Prefer a lower `temperature`."
+        )
+    if not stop_ids:
+        log.warning("There is no stop token, so every completion runs to `max_completion_length`.")
+    if reward is not None:
+        log.info("The reward model reads its input as `%s`.", reward.format.style)
+    if eval_reward is not None:
+        log.info("The held-out reward model reads its input as `%s`.", eval_reward.format.style)
+
+
+def _checksum(part: PromptSet) -> str:
+    return checksum_of((prompt.token_ids, [prompt.content, prompt.columns]) for prompt in part.prompts)

@@ -1,0 +1,271 @@
+"""The coordinator's state of an RL run: its metrics, its logged samples and its adaptive `beta`."""
+
+import itertools
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from rloom import records
+from rloom.algorithms.rl.health import HealthMonitor, HealthWarning
+from rloom.config.rloo import ObjectiveSettings, RlooConfig
+from rloom.errors import RunError
+from rloom.records import Group, PerSample, TokenLogprobs, TrainStepOutput
+from rloom.rewards.functions import TRUNCATED, ScoredGroups, Scores, TrainerState, join_scores
+from rloom.runs.reports import Report, prompt_excerpt, response_excerpt
+from rloom.runs.state import BestMetric, TrainState
+
+log = logging.getLogger(__name__)
+
+# Mean gaps per token between sampler and trainer that rounding no longer explains.
+_EXACT_MISMATCH, _ROUNDED_MISMATCH = 0.01, 0.25
+
+_MAX_KL_ERROR = 0.2
+# KL may stay below its target for a thousand steps. Beta would then be too small to come back in time.
+_MAX_BETA_FACTOR = 100
+
+
+@dataclass(frozen=True)
+class RolloutReport(Report):
+    """The report of an RL step or evaluation: its metrics, with the groups and scores behind them."""
+
+    groups: Sequence[Group]
+    scores: Scores
+    advantages: PerSample | None = None  # None in an evaluation
+    logged_groups: int | None = None  # None: all
+    judged: Scores | None = None  # the held-out rewards' scores, in an evaluation that has any
+    warnings: Sequence[HealthWarning] = ()  # a step's, with those of its evaluation
+    kl: PerSample | None = None  # summed over each completion
+
+    def headline(self, prefix: str = "") -> str:
+        kl = self.metrics.get(f"{prefix}kl")
+        line = f"reward {self.metrics[f'{prefix}reward']:.3f}" + ("" if kl is None else f"  kl {kl:z.4f}")
+        eval_rewards = self.judged.by_reward if self.judged else {}
+        return line + "".join(f"  held-out {name} {_mean(values):.3f}" for name, values in eval_rewards.items())
+
+    def first_completion(self, group: int) -> str:
+        return response_excerpt(self.groups[group].completions[0].text, self.scores.total[group, 0])
+
+    def samples(self, count: int) -> list[dict[str, str]]:
+        return [
+            {"prompt": prompt_excerpt(group.prompt.content), "(reward) completion": self.first_completion(number)}
+            for number, group in enumerate(self.groups[:count])
+        ]
+
+    def logged_rows(self) -> dict[str, Iterator[dict[str, Any]]]:
+        limit = None if self.logged_groups is None else self.logged_groups * self.scores.total.shape[1]
+        warnings = {"warnings.jsonl": map(asdict, self.warnings)} if self.warnings else {}
+        return {"completions.jsonl": itertools.islice(self._sample_rows(), limit), **warnings}
+
+    def _sample_rows(self) -> Iterator[dict[str, Any]]:
+        for flat, index in enumerate(np.ndindex(self.scores.total.shape)):
+            group = self.groups[index[0]]
+            completion = group.completions[index[1]]
+            row = {
+                "step": self.step,
+                "prompt": group.prompt.content,
+                "completion": completion.text,
+                "reward": self.scores.total[index],
+                **({} if self.advantages is None else {"advantage": self.advantages[index]}),
+                **({} if self.kl is None else {"kl": self.kl[index]}),
+                "row": group.prompt.row,
+                "ended": completion.ended,
+                "version": group.version,
+                "rewards": {name: values[index] for name, values in self.scores.by_reward.items()},
+            }
+            extras = {name: values[flat] for name, values in self.scores.columns.items()}
+            if self.judged:
+                row["judges"] = {name: values[index] for name, values in self.judged.by_reward.items()}
+                extras |= {f"judges/{name}": values[flat] for name, values in self.judged.columns.items()}
+            yield row | ({"extra": extras} if extras else {})
+
+
+class RLState(TrainState):
+    """The training state of an RL run, which adds the adaptive `beta` and the health monitor."""
+
+    config: RlooConfig
+    beta: float  # for the next step
+
+    def __init__(
+        self,
+        config: RlooConfig,
+        prompts: int,
+        evaluates: bool,
+        eval_reward: str | None = None,
+        conversational: bool = False,
+    ) -> None:
+        """If `eval_reward` names a held-out reward, its score says which evaluation was the best."""
+        self._conversational = conversational
+        # A recovery leaves this alone, so steps that are done again repeat no warning.
+        self._logged_warning_kinds: set[str] = set()
+        best_metric = BestMetric(f"eval_judges/{eval_reward}/mean" if eval_reward else "eval_reward")
+        super().__init__(
+            config, Fraction(prompts, config.prompts_per_step), evaluates, "completions/tokens", best_metric
+        )
+        self._logged_groups = config.num_logged_groups
+        self._uses_vllm = config.rollout.engine == "vllm"
+        # vLLM gives its log-probs after `top_k` and `top_p`.
+        self._same_distribution = not (self._uses_vllm and (config.top_k or config.top_p < 1))
+        self._has_warned_of_sampler = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {
+            "beta": {"start": self.config.beta, "next": self.beta},
+            "watch": self._health.state(),
+        }
+
+    def restore(self, state: Mapping[str, Any], same_folder: bool = True) -> None:
+        super().restore(state, same_folder)
+        config, stored = self.config, state.get("beta", {})
+        # A run that resumes with another `beta`, or without `target_kl`, uses the configured `beta`.
+        self.beta = stored["next"] if config.target_kl and stored.get("start") == config.beta else config.beta
+        self._health = HealthMonitor(config, self._conversational, state.get("watch"))
+        self._pending_warnings: list[HealthWarning] = []
+        if not same_folder:  # they are in the other run's log
+            self._health.forget_warnings()
+
+    def forget_evaluations(self) -> None:
+        super().forget_evaluations()
+        self._health.forget_evaluations()
+
+    def record_evaluation(self, report: Report) -> None:
+        assert isinstance(report, RolloutReport)
+        super().record_evaluation(report)
+        if report.judged:
+            self._pending_warnings = self._health.after_evaluation(
+                report.step, report.scores.total, report.judged.by_reward
+            )
+
+    def record_step(self, report: Report) -> Report:
+        report = super().record_step(report)
+        assert isinstance(report, RolloutReport)
+        metrics = report.metrics
+        if self.config.mask_truncated_completions and metrics["completions/clipped_ratio"] == 1:
+            metrics = metrics | dict.fromkeys(("kl", "kl_per_sequence", "entropy"), math.nan)  # 0 for want of tokens
+        self.beta = next_beta(self.beta, metrics.get("kl_per_sequence", math.nan), self.config)
+        warnings, self._pending_warnings = self._pending_warnings + self._health.after_step(report.step, metrics), []
+        for warning in warnings:
+            if warning.kind not in self._logged_warning_kinds:
+                log.warning("%s", warning.message)
+            self._logged_warning_kinds.add(warning.kind)
+        return replace(report, warnings=warnings)
+
+    def trainer_state(self, finished_steps: int) -> TrainerState:
+        """Return the progress of the run, as reward functions receive it."""
+        return TrainerState(finished_steps, self.steps, self.epoch(finished_steps))
+
+    def evaluation_report(
+        self, step: int, scored: ScoredGroups, logprobs: TokenLogprobs | None, eval_scores: Scores | None
+    ) -> RolloutReport:
+        groups, scores, kl = scored.groups, scored.scores, None
+        metrics = _rollout_metrics(groups, scores)
+        if logprobs is not None and scored.ref_logprobs is not None:
+            kl = logprobs.sums(groups) - scored.ref_logprobs.sums(groups)
+            metrics |= {"kl": float(kl.sum() / records.lengths(groups).sum()), "kl_per_sequence": float(kl.mean())}
+        if eval_scores is not None:
+            metrics |= {
+                f"judges/{name}": value
+                for name, value in (eval_scores.metrics | _per_reward_metrics(eval_scores)).items()
+            }
+        eval_metrics = {f"eval_{name}": value for name, value in metrics.items()}
+        return RolloutReport(step, eval_metrics, groups, scores, judged=eval_scores, kl=kl)
+
+    def step_report(self, step: int, parts: Sequence[ScoredGroups], output: TrainStepOutput) -> RolloutReport:
+        """Build a step's report from its scored parts and the trainer's output."""
+        shards, scored = [part.groups for part in parts], [part.scores for part in parts]
+        groups, scores = records.join_shards(shards), join_scores(shards, scored)
+        metrics = _rollout_metrics(groups, scores) | output.metrics
+        metrics["staleness"] = step - 1 - float(np.mean([group.version for group in groups]))
+        self._count(
+            "completions/unscored", "total_unscored", metrics, "completions got no reward at all, and so no gradient"
+        )
+        self._count(
+            TRUNCATED,
+            "total_reward_model_truncated",
+            metrics,
+            "inputs lost their start to the reward model's length limit",
+        )
+        if not metrics["staleness"] and self._same_distribution:
+            self._check_sampler_mismatch(metrics["sampling/sampling_logp_difference/mean"])
+        prompt_tokens = sum(len(group.prompt.token_ids) * len(group.completions) for group in groups)
+        metrics["num_tokens"] = self.tokens_after(prompt_tokens + metrics["completions/tokens"])
+        return RolloutReport(step, metrics, groups, scores, output.advantages, self._logged_groups, kl=output.kl)
+
+    def _count(self, name: str, total: str, metrics: dict[str, float], meaning: str) -> None:
+        count = int(metrics.get(name, 0))
+        if count and not self.summary.get(total):
+            log.warning("%d %s. The metric `%s` counts them from here on.", count, meaning, name)
+        self.summary[total] = self.summary.get(total, 0) + count
+
+    def _check_sampler_mismatch(self, mismatch: float) -> None:
+        if self._uses_vllm and mismatch > _ROUNDED_MISMATCH:  # importance weights would make this look like a slow run
+            raise RunError(
+                f"vLLM and the trainer differ by {mismatch:.2g} per token in log-prob, with the same weights. So vLLM "
+                "does not run or does not update this model properly. Use `rollout.engine: native`."
+            )
+        exact = self.config.dtype == "float32" and not self.config.load_in_8bit
+        if mismatch > (_EXACT_MISMATCH if exact else _ROUNDED_MISMATCH):
+            if not self._has_warned_of_sampler:
+                log.warning(
+                    "Sampler and trainer differ by %.2g per token in log-prob, so the samples do not follow the policy "
+                    "and the gradient is biased. %s",
+                    mismatch,
+                    "The sampler may not suit this architecture." if exact else "Try `dtype: float32`, without int8.",
+                )
+            self._has_warned_of_sampler = True
+
+
+def next_beta(beta: float, kl: float, config: ObjectiveSettings) -> float:
+    """Adapt `beta` to `target_kl`, with the proportional controller of Ziegler et al. 2019.
+
+    The result is beta (1 + gain clip(KL / target - 1, -0.2, 0.2)), with the KL of the step that was trained at `beta`.
+    """
+    if config.target_kl is None or not math.isfinite(kl):
+        return beta
+    error = min(max(kl / config.target_kl - 1, -_MAX_KL_ERROR), _MAX_KL_ERROR)
+    return min(
+        max(beta * (1 + config.target_kl_gain * error), config.beta / _MAX_BETA_FACTOR), config.beta * _MAX_BETA_FACTOR
+    )
+
+
+def _rollout_metrics(groups: Sequence[Group], scores: Scores) -> dict[str, float]:
+    """Compute the metrics that training and evaluation share, under TRL's names."""
+    lengths, ended = records.lengths(groups), records.ended(groups)
+    metrics = {"reward": _mean(scores.total), "reward_std": _std(scores.total)}
+    metrics |= {f"rewards/{name}": value for name, value in _per_reward_metrics(scores).items()}
+    return (
+        scores.metrics
+        | metrics
+        | {
+            "frac_reward_zero_std": float(np.mean([not _std(group) > 1e-8 for group in scores.total])),
+            "completions/unscored": int(np.isnan(scores.total).sum()),
+            "completions/mean_length": float(lengths.mean()),
+            "completions/min_length": int(lengths.min()),
+            "completions/max_length": int(lengths.max()),
+            "completions/clipped_ratio": float(1 - ended.mean()),
+            "completions/mean_terminated_length": _mean(np.where(ended, lengths, np.nan)),
+            "completions/tokens": int(lengths.sum()),
+        }
+    )
+
+
+def _per_reward_metrics(scores: Scores) -> dict[str, float]:
+    metrics = {}
+    for name, values in scores.by_reward.items():
+        metrics[f"{name}/mean"], metrics[f"{name}/std"] = _mean(values), _std(values)
+        metrics[f"{name}/missing"] = int(np.isnan(values).sum())
+    return metrics
+
+
+def _mean(values: PerSample) -> float:
+    known = values[~np.isnan(values)]
+    return float(known.mean()) if len(known) else np.nan
+
+
+def _std(values: PerSample) -> float:
+    known = values[~np.isnan(values)]
+    return float(known.std(ddof=1)) if len(known) > 1 else np.nan

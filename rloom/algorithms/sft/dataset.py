@@ -1,0 +1,310 @@
+"""The SFT data set: from a row's turns to tokens with a loss mask. It is kept on disk, with a small index in memory."""
+
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+from trl.chat_template_utils import has_generation_markers
+
+from rloom.data import conversations
+from rloom.data.conversations import as_conversation, is_blank
+from rloom.data.disk_list import DiskList
+from rloom.data.layouts import template_variables
+from rloom.data.reader import Reader
+from rloom.data.rows import FOR_NO_ROWS, BadRow, Cells, RowCounts
+from rloom.data.sources import Part
+from rloom.data.tokenization import PLAIN_CHAT_TEMPLATE, PromptEncoder, special_tokens_around, starting_with
+from rloom.data.unranked import is_labelled_bad
+from rloom.errors import UserError, first_line
+from rloom.models.packing import shared_length
+from rloom.records import Content, Example, Message, SftSample, TokenIds, digest
+
+_PLACEHOLDER = "RLOOMANSWER"
+_THINK = "<think>"
+
+# `prompt` is a hash. The last three say whether the row was cut, has a token across its join, and is a conversation.
+_INDEX = np.dtype(
+    [(name, np.int64) for name in ("place", "prompt", "longest", "largest_id", "truncated", "fused", "chat")]
+)
+
+
+@dataclass(frozen=True)
+class Demonstration:
+    """A row to imitate: a prompt and its response."""
+
+    origin: str
+    prompt: Content
+    response: Content
+    whole_conversation: bool = False  # the assistant's turns within the prompt are trained on too
+    ended: bool = True  # if not, the response was cut off, and the model must not learn to stop there
+    variables: Mapping[str, Any] = field(default_factory=dict)  # this row's variables for the chat template
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One answer as text, after the text that the policy is given when it is sampled."""
+
+    before: str
+    whole: str  # with the answer
+    needs_eos: bool = False
+
+
+def is_learned(message: Message) -> bool:
+    """Whether a message is trained on. OpenAI's format marks a turn that is only context with `weight: 0`."""
+    says_something = message["content"].strip() or message.get("tool_calls")
+    return message["role"] == "assistant" and bool(says_something) and message.get("weight") != 0
+
+
+def idle_offloading(row: Demonstration, encoder: PromptEncoder, templated: bool) -> list[Turn]:
+    """Render each answer of a row that is trained on, with the chat template or as plain text."""
+    if isinstance(row.prompt, str) and isinstance(row.response, str):
+        before = encoder.render(row.prompt)
+        return [Turn(before, before + row.response, row.ended)]
+    messages, given = conversations.with_response(row.prompt, row.response), conversations.as_conversation(row.prompt)
+    if isinstance(row.response, str):  # as a sampler wrote it, perhaps within a turn that the prompt began
+        answers = [_Answer(encoder, row.origin, given, messages, row.response, is_text=True)]
+    else:
+        # A greeting that opens the conversation follows no prompt, and is only context.
+        places = range(1 if row.whole_conversation else max(1, len(given)), len(messages))
+        answers = [
+            _Answer(
+                encoder, row.origin, messages[:index], messages[: index + 1], messages[index]["content"], is_text=False
+            )
+            for index in places
+            if is_learned(messages[index])
+        ]
+    ends = [row.ended or answer is not answers[-1] for answer in answers]
+    return [a.templated(ended) if templated else a.plain(ended) for a, ended in zip(answers, ends, strict=True)]
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """The tokenised samples of one demonstration."""
+
+    samples: list[SftSample]
+    fused: bool = False  # a prompt's last token merged with its response's first
+
+
+class DemonstrationEncoder:
+    """The encoder of demonstrations into token ids with a loss mask."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str | None, variables: Mapping[str, Any]) -> None:
+        self._tokenizer, self._variables = tokenizer, variables
+        self._encoder = PromptEncoder(tokenizer, template, variables)
+        self._plain = tokenizer.chat_template in (None, "", PLAIN_CHAT_TEMPLATE)
+        self._marked = not self._plain and template is None and has_generation_markers(tokenizer.chat_template)
+
+    def encode(self, row: Demonstration) -> Encoded:
+        if self._marked and row.whole_conversation and row.ended:
+            messages = conversations.with_response(row.prompt, row.response)
+            if all(is_learned(message) for message in messages if message["role"] == "assistant"):
+                return Encoded(self._encode_with_markers(messages, row))
+        encoder = self._encoder.with_variables(row.variables)
+        turns = idle_offloading(row, encoder, not self._plain)
+        tokens = iter(encoder.encode([text for turn in turns for text in (turn.before, turn.whole)]))
+        samples: list[SftSample] = []
+        fused = False
+        for turn in turns:
+            before, whole = next(tokens), next(tokens)
+            if turn.needs_eos and (eos := self._tokenizer.eos_token_id) is not None and list(whole[-1:]) != [eos]:
+                whole = np.append(whole, np.int32(eos))
+            start = shared_length([before, whole])
+            fused |= start < len(before)
+            loss_mask = np.arange(len(whole)) >= start
+            # One pass serves several turns, unless the template rewrites the earlier ones.
+            if samples and shared_length([samples[-1].token_ids, whole[:start]]) == len(samples[-1].token_ids):
+                earlier = samples.pop().loss_mask
+                loss_mask[: len(earlier)] = earlier
+            samples += trimmed(whole, loss_mask)
+        return Encoded(samples, fused)
+
+    def _encode_with_markers(self, messages: list[Message], row: Demonstration) -> list[SftSample]:
+        """Tokenise a conversation, with the loss mask that the template's `{% generation %}` blocks give."""
+        try:
+            encoded = self._tokenizer.apply_chat_template(
+                messages, return_dict=True, return_assistant_tokens_mask=True, **{**self._variables, **row.variables}
+            )
+        except Exception as error:  # templates raise what they like
+            raise BadRow(row.origin, f"the chat template fails on this row: {first_line(error)}") from None
+        tokens = starting_with(special_tokens_around(self._tokenizer)[0], encoded["input_ids"])
+        loss_mask = [0] * (len(tokens) - len(encoded["input_ids"])) + encoded["assistant_masks"]
+        return trimmed(np.array(tokens, np.int32), np.array(loss_mask, bool))
+
+
+def trimmed(token_ids: TokenIds, loss_mask: Sequence[bool] | np.ndarray) -> list[SftSample]:
+    """Return the sample up to the last token of its loss mask, or no sample if the mask is empty."""
+    loss_mask = np.array(loss_mask, bool) & (np.arange(len(token_ids)) > 0)
+    ends = np.flatnonzero(loss_mask)[-1:] + 1
+    return [SftSample(token_ids[:end], loss_mask[:end]) for end in ends]
+
+
+@dataclass(frozen=True)
+class SftDataset:
+    """Tokenised SFT samples on disk. Memory holds only an index of a few numbers for each row."""
+
+    _disk_list: DiskList[list[SftSample]]
+    index: NDArray[Any]
+    row_counts: RowCounts
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def samples(self, numbers: Any) -> list[SftSample]:
+        return [sample for place in self.index["place"][numbers] for sample in self._disk_list[place]]
+
+    def split(self, chosen: NDArray[np.bool_]) -> tuple["SftDataset", "SftDataset"]:
+        """Split the data set into the rest and the chosen rows."""
+        rest = SftDataset(
+            self._disk_list, self.index[~chosen], self.row_counts.also_skipping("held_out", int(chosen.sum()))
+        )
+        return rest, SftDataset(self._disk_list, self.index[chosen], RowCounts(read=int(chosen.sum())))
+
+    def row_summary(self, prefix: str = "") -> dict[str, Any]:
+        return self.row_counts.row_summary(len(self), prefix) | {
+            f"{prefix}rows_truncated": int(self.index["truncated"].sum())
+        }
+
+
+@dataclass(frozen=True)
+class SetBuilder:
+    """The builder of an `SftDataset`: it reads, encodes and truncates rows, and counts those that it skips."""
+
+    reader: Reader
+    encoder: DemonstrationEncoder
+    limit: int | None
+    skips_overlong: bool
+    skips_bad_rows: bool
+
+    def build(self, parts: Sequence[Part], name: str) -> SftDataset:
+        disk_list: DiskList[list[SftSample]] = DiskList()
+        index, row_counts = array("q"), RowCounts(self.skips_bad_rows)
+        for _, cells, example in self.reader.walk(parts, row_counts):
+            if reason := _reason_to_skip(example, cells):
+                row_counts.skipped[reason] += 1
+                continue
+            try:
+                row = _demonstration(example, cells)
+                encoded = self.encoder.encode(row)
+            except BadRow as error:
+                row_counts.reject(error)
+                continue
+            samples = [
+                cut
+                for sample in encoded.samples
+                for cut in trimmed(sample.token_ids[: self.limit], sample.loss_mask[: self.limit])
+            ]
+            truncated = any(len(sample.token_ids) > (self.limit or len(sample.token_ids)) for sample in encoded.samples)
+            if not samples or (truncated and self.skips_overlong):
+                row_counts.skipped["too_long" if truncated else "nothing_to_learn"] += 1
+                continue
+            key = digest(row.response if is_blank(row.prompt) else row.prompt)
+            longest, largest = (
+                max(len(sample.token_ids) for sample in samples),
+                max(int(sample.token_ids.max()) for sample in samples),
+            )
+            chat = not (isinstance(row.prompt, str) and isinstance(row.response, str))
+            place = disk_list.add(samples)
+            index.extend(
+                (place, int.from_bytes(key[:8], signed=True), longest, largest, truncated, encoded.fused, chat)
+            )
+        if not index:
+            raise UserError(
+                f"{name} has no rows to learn from: {row_counts.read} read, {row_counts.reasons() or 'none'} skipped."
+                + (" Raise `max_length`." if row_counts.skipped["too_long"] else f" {FOR_NO_ROWS}")
+            )
+        return SftDataset(disk_list, np.frombuffer(index, dtype=_INDEX), row_counts)
+
+
+@dataclass(frozen=True)
+class _Answer:
+    """One assistant message with its context, which can be rendered as a `Turn`."""
+
+    encoder: PromptEncoder
+    origin: str
+    prompt: list[Message]
+    messages: list[Message]  # up to and with the answer
+    text: str
+    is_text: bool  # the data gave it as text, and not as a message
+
+    def plain(self, ended: bool) -> Turn:
+        if self.messages[-1].get("tool_calls"):
+            raise self._lost_tool_calls()
+        before = self._before()
+        spaced = self.is_text or before[-1:].isspace() or self.text[:1].isspace()
+        return Turn(before, before + ("" if spaced else " ") + self.text, ended)
+
+    def templated(self, ended: bool) -> Turn:
+        """Render the turn as the chat template writes it.
+
+        If that rewrites the prompt or loses part of the answer, such as reasoning, append the answer to the prompt
+        instead.
+        """
+        before, whole = self._before(), self.encoder.render_whole(self.messages, self.origin)
+        kept = whole.startswith(before if self.is_text else self._up_to_the_question(before))
+        last = self.messages[-1]
+        if last.get("tool_calls") and whole == self._render_with_answer(self.text):
+            raise self._lost_tool_calls()
+        if last.get("tool_calls") or any(last.get(key) for key in ("reasoning_content", "thinking")):
+            if not kept:
+                raise BadRow(self.origin, "the chat template rewrites the prompt. Set another `chat_template_path`.")
+            return Turn(before, whole)
+        if kept and ended and self.text.strip() in whole[len(conversations.shared_start([before, whole])) :]:
+            return Turn(before, whole)
+
+        opening, placeholder, closing = self._render_with_answer(_PLACEHOLDER).rpartition(_PLACEHOLDER)
+        if not placeholder:
+            raise BadRow(self.origin, "the chat template leaves the answer out. Set another `chat_template_path`.")
+        text = self.text
+        if before.rstrip().endswith(_THINK) and text.lstrip().startswith(_THINK):
+            text = text.lstrip().removeprefix(_THINK).removeprefix(before.rpartition(_THINK)[2])
+        new_turn = len(self.messages) > len(self.prompt)
+        spaced = new_turn and opening.endswith(" ") and not (before[-1:].isspace() or text[:1].isspace())
+        return Turn(before, before + " " * spaced + text + closing * ended)
+
+    def _before(self) -> str:
+        if not self.prompt:
+            raise BadRow(self.origin, "the prompt is a conversation without messages.")
+        if self.is_text:
+            return self.encoder.render(self.prompt, self.origin)
+        return self.encoder.render_new_turn(self.prompt, self.origin)
+
+    def _up_to_the_question(self, before: str) -> str:
+        """Cut the text after the last question.
+
+        What follows it may differ: some templates open the reasoning only when they sample.
+        """
+        question = self.prompt[-1]["content"].strip()
+        return before[: before.rfind(question) + len(question)] if question and question in before else before
+
+    def _render_with_answer(self, content: str) -> str:
+        return self.encoder.render_whole([*self.messages[:-1], {"role": "assistant", "content": content}], self.origin)
+
+    def _lost_tool_calls(self) -> BadRow:
+        return BadRow(self.origin, "the chat template does not write `tool_calls`. Set another `chat_template_path`.")
+
+
+def _reason_to_skip(example: Example, cells: Cells) -> str | None:
+    if is_labelled_bad(cells):
+        return "labelled_bad"
+    if example.scores is not None and len(example.scores) != 1 and len(set(example.scores)) < 2:
+        return "all_tied"
+    response = _best_response(example)
+    if isinstance(response, str):
+        return "empty_response" if is_blank(response) else None
+    earlier = as_conversation(example.prompt) if example.whole_conversation else []
+    return None if any(map(is_learned, earlier + response)) else "empty_response"
+
+
+def _best_response(example: Example) -> Any:
+    return example.responses[0 if example.scores is None else int(np.argmax(example.scores))]
+
+
+def _demonstration(example: Example, cells: Cells) -> Demonstration:
+    ended, variables = not cells.is_false("ended"), template_variables(cells)
+    return Demonstration(
+        example.origin, example.prompt, _best_response(example), example.whole_conversation, ended, variables
+    )

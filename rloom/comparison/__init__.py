@@ -1,1 +1,0 @@
-"""The work of `rloom evaluate`: comparing systems on the same prompts."""

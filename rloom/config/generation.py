@@ -1,0 +1,125 @@
+"""The options of every job that samples from a policy."""
+
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from rloom.config.schema import OneOrMany, WeightSettings
+from rloom.config.scoring import ScoringConfig
+from rloom.config.section import AFFECTS_EVAL, INCIDENTAL, Section
+
+_SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)(_ID)?$", re.IGNORECASE)
+_VLLM_ONLY = ("tensor_parallel_size", "gpu_memory_utilization", "kv_cache_gib", "sleep", "runtime_env", "engine_kwargs")
+
+
+def _has_a_slot(template: str | None) -> str | None:
+    if template is not None and template.count("{}") != 1:
+        raise ValueError("It must hold `{}` exactly once, where the prompt goes.")
+    return template
+
+
+Template = Annotated[str | None, AfterValidator(_has_a_slot)]
+
+
+class TemplateSettings(Section):
+    """The option that wraps each prompt in a template."""
+
+    subject: ClassVar[str] = "Prompts"
+
+    prompt_template: Template = None
+    """Text around each prompt, with `{}` for the prompt. Only the policy sees it."""
+
+
+class PromptSettings(TemplateSettings):
+    """The options for the template and the length of prompts to sample from."""
+
+    max_prompt_length: int | None = Field(None, ge=1)
+    """Skip prompts with more tokens than this. Unset: what the context leaves beside a full-length completion."""
+    max_length: int | None = Field(None, ge=2)
+    """Limit on prompt plus completion, in tokens. Unset: the model's context."""
+
+
+class SamplingSettings(Section):
+    """The options for how completions are sampled and when they end."""
+
+    subject: ClassVar[str] = "Sampling"
+
+    max_completion_length: Annotated[int, AFFECTS_EVAL] = Field(512, ge=1)
+    """Limit on a completion, in tokens."""
+    temperature: Annotated[float, AFFECTS_EVAL] = Field(1.0, ge=0)
+    """The sampling temperature, which divides the logits. 0 is greedy decoding."""
+    top_p: Annotated[float, AFFECTS_EVAL] = Field(1.0, gt=0, le=1)
+    """Nucleus sampling. Below 1, samples no longer follow the policy."""
+    top_k: Annotated[int, AFFECTS_EVAL] = Field(0, ge=0)
+    """Sample among the k likeliest tokens; 0 is off. Above 0, samples no longer follow the policy."""
+    stop_token: Annotated[list[str], OneOrMany, AFFECTS_EVAL] = ["eos"]
+    """Tokens that end a completion. `eos` stands for all of the model's end-of-text and end-of-turn tokens."""
+    stop_token_id: Annotated[list[int], OneOrMany, AFFECTS_EVAL] = []
+    """The ids of more tokens that end a completion."""
+    missing_eos_penalty: Annotated[float | None, AFFECTS_EVAL] = Field(None, ge=0)
+    """Subtract this from the score of a completion that did not end with a stop token."""
+
+
+class RolloutRole(Section):
+    """The `rollout.*` options of every job that samples: the generation engine and its memory."""
+
+    max_batch_size: Annotated[int | None, INCIDENTAL] = Field(None, ge=1)
+    """Sequences that one worker decodes together, in whole groups. Unset: fitted to the GPUs' free memory, or 128."""
+    cuda_graphs: Annotated[bool | None, INCIDENTAL] = None
+    """Replay the native sampler's decoding steps as CUDA graphs. Unset: on GPUs, if a start-up trial passes."""
+    engine: Literal["native", "vllm"] = "native"
+    """The engine that generates the completions."""
+    tensor_parallel_size: Annotated[int, INCIDENTAL] = Field(1, ge=1)
+    """The number of workers that one vLLM engine is split across. It must divide the number of workers that sample."""
+    gpu_memory_utilization: Annotated[float | None, INCIDENTAL] = Field(None, gt=0, le=1)
+    """The share of its GPU that vLLM fills. Unset: its cache has the size `rollout.kv_cache_gib`."""
+    kv_cache_gib: Annotated[float | None, INCIDENTAL] = Field(None, gt=0)
+    """The size of vLLM's KV cache on each GPU, in GiB. Unset: enough for a batch at full length, or the memory that is
+    left if that is less."""
+    runtime_env: Annotated[dict[str, Any], INCIDENTAL] = {}
+    """A Ray runtime environment for vLLM's workers, such as `{py_executable: /opt/vllm/bin/python}`."""
+    engine_kwargs: dict[str, Any] = {}
+    """More of vLLM's engine arguments, such as `{enforce_eager: true}`."""
+
+    @property
+    def batch_size(self) -> int:
+        """`max_batch_size`, or its fallback if nothing has resolved it."""
+        return self.max_batch_size or 128
+
+    @model_validator(mode="after")
+    def _only_vllm_takes_its_keys(self) -> Self:
+        stated = [key for key, field in type(self).model_fields.items() if getattr(self, key) != field.default]
+        if self.engine == "native" and (keys := [key for key in _VLLM_ONLY if key in stated]):
+            raise ValueError(f"`rollout.{keys[0]}` needs `rollout.engine: vllm`.")
+        return self
+
+    @model_validator(mode="after")
+    def _one_key_sizes_the_cache(self) -> Self:
+        if self.kv_cache_gib is not None and self.gpu_memory_utilization is not None:
+            raise ValueError(
+                "`rollout.kv_cache_gib` and `rollout.gpu_memory_utilization` both size vLLM's cache. Set only one."
+            )
+        return self
+
+    @model_validator(mode="after")  # a field's error would quote its value
+    def _holds_no_secret(self) -> Self:
+        variables = self.runtime_env.get("env_vars")
+        names = variables if isinstance(variables, dict) else {}
+        if secrets := [name for name in names if _SECRET.search(str(name))]:
+            raise ValueError(f"`{secrets[0]}` would be saved with the run. Export it where the job starts instead.")
+        return self
+
+
+class SamplerRoleSettings(Section):
+    """The rollout role, and whether roles share GPUs."""
+
+    subject: ClassVar[str] = "Roles"
+
+    placement: Annotated[Literal["auto", "separate", "colocated"], INCIDENTAL] = "auto"
+    """Whether roles get GPUs of their own or share them. `auto` takes what the planner estimates to be faster."""
+    rollout: RolloutRole = RolloutRole()
+
+
+class GeneratingConfig(SamplerRoleSettings, SamplingSettings, PromptSettings, WeightSettings, ScoringConfig):
+    """The settings of every job that samples."""

@@ -1,0 +1,100 @@
+"""Converting and splitting prompts: conversations, transcripts in the Human/Assistant style, and plain text."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import TypeVar
+
+from rloom.records import Content, Message
+
+Turns = TypeVar("Turns", str, list[Message])
+
+_HUMAN = re.compile(r"(\A\s*|\n\n?)Human:")
+_ASSISTANT = re.compile(r"\nAssistant:")
+_SPEAKERS = {"user": "Human", "assistant": "Assistant"}
+
+
+def opens_transcript(content: Content) -> bool:
+    """Whether the content is text that starts with `Human:`."""
+    return isinstance(content, str) and bool(_HUMAN.match(content))
+
+
+def is_transcript(content: Content) -> bool:
+    """Whether the content is text that starts with `Human:` and has an `Assistant:` turn."""
+    return isinstance(content, str) and bool(_HUMAN.match(content) and _ASSISTANT.search(content))
+
+
+def is_blank(content: Content) -> bool:
+    return not content.strip() if isinstance(content, str) else all(is_blank(m["content"]) for m in content)
+
+
+def plain_text(content: Content) -> str:
+    return content if isinstance(content, str) else "\n\n".join(message["content"] for message in content)
+
+
+def as_conversation(prompt: Content) -> list[Message]:
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}] if prompt else []
+    return prompt
+
+
+def with_response(prompt: Content, response: Content) -> list[Message]:
+    """Join a prompt and its response into one conversation.
+
+    Text after an assistant's turn continues that turn. A new turn drops the space that follows a cue.
+    """
+    messages = as_conversation(prompt)
+    if not isinstance(response, str):
+        return messages + response
+    if messages and messages[-1]["role"] == "assistant":
+        return [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + response}]
+    return [*messages, {"role": "assistant", "content": response.removeprefix(" ")}]
+
+
+def as_transcript(messages: list[Message]) -> str:
+    return "".join(f"\n\n{_SPEAKERS.get(m['role'], m['role'].capitalize())}: {m['content']}" for m in messages)
+
+
+def from_transcript(prompt: str) -> list[Message]:
+    """Parse a transcript into the turns before the assistant's cue at its end."""
+    _, *pieces = re.split(r"(?:\A\s*|\n\n?)(Human|Assistant): ?", prompt)
+    roles = {speaker: role for role, speaker in _SPEAKERS.items()}
+    turns = [{"role": roles[speaker], "content": text} for speaker, text in zip(pieces[::2], pieces[1::2], strict=True)]
+    return turns[:-1] if turns[-1] == {"role": "assistant", "content": ""} else turns
+
+
+def split_prompt(wholes: Sequence[Turns]) -> tuple[Turns, list[Turns]]:
+    """Return the prompt that several texts share, and the rest of each. Prompt + rest is exactly the text."""
+    first = wholes[0]
+    if isinstance(first, str):
+        end = _end_of_shared_text([str(whole) for whole in wholes])
+    else:
+        shortest = min(map(len, wholes))
+        end = next(
+            (index for index in range(shortest) if any(whole[index] != first[index] for whole in wholes)), shortest
+        )
+        end = max(0, min(end, shortest - 1))  # each keeps a turn of its own
+    return first[:end], [whole[end:] for whole in wholes]
+
+
+def shared_start(texts: Sequence[str]) -> str:
+    return os.path.commonprefix(list(texts))  # noqa: RUF071 (by characters is what is meant)
+
+
+def last_turn(prompt: Content) -> Content:
+    """Cut a prompt down to the last user's turn and what follows it. A system message stays."""
+    if isinstance(prompt, str):
+        turns = list(_HUMAN.finditer(prompt))
+        return prompt[turns[-1].start() :] if turns else prompt
+    start = max((index for index, message in enumerate(prompt) if message["role"] == "user"), default=0)
+    return [message for index, message in enumerate(prompt) if index >= start or message["role"] == "system"]
+
+
+def _end_of_shared_text(texts: list[str]) -> int:
+    shared = shared_start(texts)
+    if cues := list(_ASSISTANT.finditer(shared)):
+        return cues[-1].end()
+    end = len(shared)
+    while end and not all(text[end : end + 1].isspace() or len(text) == end for text in texts):
+        end -= 1  # back to the end of a word
+    return end

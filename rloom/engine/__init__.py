@@ -1,0 +1,1 @@
+"""The ZeRO engine, its optimizer, and the micro-batches that feed it."""

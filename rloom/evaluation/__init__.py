@@ -1,0 +1,1 @@
+"""The work of the jobs that train nothing: scoring, rejection sampling, and comparing policies."""

@@ -1,0 +1,134 @@
+"""Everything about scoring, sampling or evaluating that can be checked and resolved before a worker starts."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from rloom.config.inference import InferenceConfig, Policy, SamplingJobConfig
+from rloom.data.prompts import PromptTokenizer
+from rloom.data.rows import RowCounts
+from rloom.data.splits import find_split
+from rloom.data.tokenization import PromptEncoder
+from rloom.evaluation.items import ItemReader, ItemSet
+from rloom.models.quantization import check_quantization
+from rloom.models.spec import (
+    PolicySpec,
+    check_vocabulary,
+    find_causal,
+    find_tokenizer,
+    prompt_limit,
+    stop_ids_of,
+    vocabulary_size,
+)
+from rloom.rewards.lookup import pin
+from rloom.rewards.spec import RewardModelSpec, find_reward_model
+from rloom.rollout.vllm_arguments import check_vllm, engine_arguments, sampling_arguments
+from rloom.rollout.vllm_setup import VllmSetup
+from rloom.runs.fingerprint import Fingerprint, fingerprint_of
+from rloom.runs.paths import with_absolute_paths
+
+log = logging.getLogger(__name__)
+
+_SOURCE_KEYS = {"dataset_name": None, "dataset_config": None, "dataset_split": None}
+
+
+@dataclass(frozen=True)
+class PolicySetup:
+    """One policy to sample from, with its settings resolved."""
+
+    name: str
+    config: SamplingJobConfig  # with the policy's own settings
+    spec: PolicySpec
+    stop_ids: tuple[int, ...] = ()
+    longest_sequence: int = 0  # prompt and completion, in tokens
+    has_first_vocabulary: bool = True  # so that the first policy can give log-probs to its completions
+
+    def for_vllm(self, cuda: bool) -> VllmSetup:
+        model = self.spec.model
+        return VllmSetup(
+            engine_arguments(self.config, model, self.longest_sequence, cuda),
+            sampling_arguments(self.config, self.stop_ids),
+            self.spec.tokenizer_places,
+            adapter=(model.adapter, model.adapter_revision) if model.adapter else None,
+        )
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The resolved settings that workers are given. It is small, and holds no data."""
+
+    config: InferenceConfig
+    policies: Sequence[PolicySetup]
+    reward_model: RewardModelSpec | None
+    columns: dict[str, bool]  # the data's other columns
+
+
+@dataclass(frozen=True)
+class Data:
+    """The job's items, fingerprint and tokenizer, which stay with the coordinator."""
+
+    items: ItemSet
+    run_fingerprint: Fingerprint
+    tokenizer: PreTrainedTokenizerBase | None  # the first policy's
+
+
+def prepare(config: InferenceConfig, reading: ItemReader, dataset: Iterable[Any] | None = None) -> tuple[Setup, Data]:
+    """Find the models, read the data and check both, before any worker starts."""
+    config = with_absolute_paths(config)
+    config = config.model_copy(update={"reward_funcs": [pin(entry) for entry in config.reward_funcs]})
+    policies_and_tokenizers = (
+        [_find_policy(config, entry) for entry in config.sampled_policies()]
+        if isinstance(config, SamplingJobConfig)
+        else []
+    )
+    tokenizers = [
+        PromptTokenizer(
+            PromptEncoder(tokenizer, policy.config.prompt_template, config.chat_template_kwargs),
+            prompt_limit(policy.config, [policy.spec.model]),
+        )
+        for policy, tokenizer in policies_and_tokenizers
+    ]
+    parts = find_split(config, reading.default_splits, dataset)
+    items = reading.items(parts, tokenizers, RowCounts(config.skip_bad_rows), config.max_rows)
+
+    policies = []
+    for number, (policy, tokenizer) in enumerate(policies_and_tokenizers):
+        policy_config, model, (first, first_tokenizer) = policy.config, policy.spec.model, policies_and_tokenizers[0]
+        stop_ids = stop_ids_of(
+            model, tokenizer, items.conversational, policy_config.stop_token, policy_config.stop_token_id
+        )
+        check_vocabulary(model, items.largest_id[number], stop_ids)
+        if policy_config.rollout.engine == "vllm":
+            check_vllm(policy_config, model, stop_ids)
+        same_vocabulary = tokenizer.get_vocab() == first_tokenizer.get_vocab()
+        policies.append(
+            replace(
+                policy,
+                stop_ids=stop_ids,
+                longest_sequence=items.longest[number] + policy_config.max_completion_length,
+                has_first_vocabulary=same_vocabulary and vocabulary_size(model) <= vocabulary_size(first.spec.model),
+            )
+        )
+    reward = None
+    if config.reward_model_name_or_path:
+        reward = find_reward_model(config, items.conversational, policies[0].spec if policies else None)
+        log.info("The reward model reads its input as `%s`.", reward.format.style)
+    # The rows themselves stand for their source, which may be in memory or on the Hub.
+    run_fingerprint = fingerprint_of(config.model_copy(update=_SOURCE_KEYS)) | {
+        "command": config.command,
+        "data": items.checksum,
+    }
+    setup = Setup(config, policies, reward, dict.fromkeys(items.columns, True))
+    return setup, Data(items, run_fingerprint, policies_and_tokenizers[0][1] if policies_and_tokenizers else None)
+
+
+def _find_policy(config: SamplingJobConfig, entry: Policy) -> tuple[PolicySetup, PreTrainedTokenizerBase]:
+    policy_config = config.model_copy(update=entry.overrides)
+    key = "model_name_or_path" if config.command == "sample" else f"policies.{entry.name}"
+    model = find_causal(entry.model_name_or_path, key, entry.model_revision, config.trust_remote_code)
+    check_quantization(policy_config.quantization, [config.policy])
+    tokenizer, places = find_tokenizer(policy_config, model)
+    return PolicySetup(entry.name, policy_config, PolicySpec(model, places)), tokenizer

@@ -1,0 +1,1 @@
+"""What connects a run to the outside: experiment trackers, the Hub, model cards and merged exports."""

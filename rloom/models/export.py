@@ -1,0 +1,60 @@
+"""Writing a trained model as plain transformers or PEFT files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from rloom.engine.zero import full_copy
+from rloom.models.loading import TRAINED_ADAPTER
+from rloom.models.spec import ModelSpec
+
+
+def export(model: Any, origin: ModelSpec, folder: Path, writes: bool, stop_ids: Sequence[int] = ()) -> None:
+    """Save the model or its adapter in `folder`.
+
+    All ranks must call this, since sharded weights have to be gathered; one of them `writes`.
+
+    `save_pretrained` is never left to read the weights itself: at stage 3 it would write empty tensors.
+    """
+    is_adapter = hasattr(model, "peft_config")
+    copies: dict[int, Tensor | None] = {}
+    weights = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if parameter.requires_grad or not is_adapter:
+            if id(parameter) not in copies:  # tied weights stay one tensor
+                copies[id(parameter)] = full_copy(parameter, writes)
+            weights[name] = copies[id(parameter)]
+    if not writes:
+        return
+    if is_adapter:
+        model.save_pretrained(
+            str(folder), state_dict=weights, selected_adapters=[TRAINED_ADAPTER], save_embedding_layers=False
+        )
+        if origin.adapter_alters_base:
+            _complete_adapter(folder, origin.adapter_weights())
+        return
+    if model.can_generate():
+        prepare_generation_config(model.generation_config, stop_ids)
+    model.save_pretrained(folder, state_dict=model.state_dict() | weights)
+
+
+def prepare_generation_config(config: Any, stop_ids: Sequence[int]) -> None:
+    """Add `stop_ids` to the config's EOS ids, and make it valid for saving."""
+    declared = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    if added := [token_id for token_id in stop_ids if token_id not in declared]:
+        config.eos_token_id = [token_id for token_id in declared if token_id is not None] + added
+    try:
+        config.validate(strict=True)
+    except ValueError:
+        # Many published models set a temperature without `do_sample`, which transformers loads but will not save.
+        config.do_sample = True
+
+
+def _complete_adapter(folder: Path, initial: dict[str, Tensor]) -> None:
+    """Add the tensors that the initial adapter brought and training left frozen, such as its own embeddings."""
+    file = folder / "adapter_model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in (initial | load_file(file)).items()}
+    save_file(tensors, file, metadata={"format": "pt"})

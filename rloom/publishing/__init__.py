@@ -1,1 +1,0 @@
-"""What becomes of `final/` once the workers are gone: a merged model, and an upload."""

@@ -1,0 +1,243 @@
+"""The native sampler. Each draw depends only on its completion's own seed.
+
+It obeys the run's settings alone: a model's generation config has no say.
+"""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from rloom.config.generation import GeneratingConfig
+from rloom.data.tokenization import decode_completion
+from rloom.engine.ranks import to_device
+from rloom.errors import RunError
+from rloom.models.causal import CausalLM, ForwardMode
+from rloom.records import Completion, Group, Prompt, SamplingSeed, TokenIds
+from rloom.rollout.decoders import PaddedDecoder, SharedPromptDecoder
+from rloom.rollout.graphs import graphs_for
+
+log = logging.getLogger(__name__)
+
+_LEVELS = 3
+
+
+class Decoder(Protocol):
+    """A model with a KV cache, which returns next-token logits: [sequences, vocabulary], in fp32, after temperature."""
+
+    @property
+    def room(self) -> int:
+        """How many prompts it would admit now."""
+
+    def admit(self, prompts: Sequence[TokenIds]) -> Tensor:
+        """Prefill these prompts and start all their samples, prompt by prompt, after the current sequences."""
+
+    def step(self, tokens: Tensor) -> Tensor: ...
+
+    def keep(self, survivors: NDArray[np.int64], more_to_come: bool) -> None:
+        """Continue with only these of the current sequences."""
+
+
+class _Drafts:
+    """The completions so far. Sequence n is sample n % `samples` of prompt n // `samples`."""
+
+    def __init__(self, sequences: int, limit: int) -> None:
+        self.tokens = np.zeros((sequences, limit), dtype=np.int32)  # what follows a stop token means nothing
+        self.logprobs = np.zeros((sequences, limit), dtype=np.float32)
+        self.lengths = np.zeros(sequences, dtype=np.int64)
+
+    def extend(self, live: NDArray[np.int64], tokens: NDArray[np.int64], logprobs: NDArray[np.float32]) -> None:
+        index = live[:, None], self.lengths[live, None] + np.arange(tokens.shape[1])
+        self.tokens[index], self.logprobs[index] = tokens, logprobs
+        self.lengths[live] += tokens.shape[1]
+
+
+class Sampler:
+    """The native sampler, which generates groups of completions from a `CausalLM` in this process."""
+
+    def __init__(
+        self,
+        model: CausalLM,
+        tokenizer: PreTrainedTokenizerBase,
+        config: GeneratingConfig,
+        stop_ids: Sequence[int],
+        device: torch.device,
+    ) -> None:
+        self._model, self._tokenizer, self._config, self._device = model, tokenizer, config, device
+        self._stop_ids = np.array(stop_ids, dtype=np.int64)
+        # Looking for finished sequences makes the host wait for a GPU, so there it is done every few tokens.
+        self.tokens_between_checks = 1 if device.type == "cpu" else 8
+        self.static_shapes = device.type != "cpu"  # a CPU pays for each spare sequence
+        self.graphs = graphs_for(model, device, config.rollout.cuda_graphs)
+        self._kept: SharedPromptDecoder | None = None  # the last rollout's decoder, whose cache the graphs use
+        self._batch_size, self._budget = config.rollout.batch_size, config.token_budget
+
+    def sample(self, prompts: Sequence[tuple[int, Prompt]], samples: int, seed: SamplingSeed) -> list[Group]:
+        """Return one group for each (position in the step, prompt), in the order of their positions."""
+        return sorted(self.generate(prompts, samples, seed), key=lambda group: group.position)
+
+    @torch.no_grad()
+    def generate(self, prompts: Sequence[tuple[int, Prompt]], samples: int, seed: SamplingSeed) -> Iterator[Group]:
+        """Yield the groups of `sample`, each as soon as its last completion ends.
+
+        If memory runs out, the unfinished ones start again in a smaller batch, with the same seeds.
+        """
+        unfinished = dict(enumerate(sorted(prompts, key=lambda entry: -len(entry[1].token_ids))))
+        while keys := list(unfinished):
+            try:
+                for number, group in self._groups(list(unfinished.values()), samples, seed):
+                    del unfinished[keys[number]]
+                    yield group
+            except torch.OutOfMemoryError:
+                if not self._shrink([len(prompt.token_ids) for _, prompt in unfinished.values()], samples):
+                    raise
+
+    def _groups(
+        self, prompts: Sequence[tuple[int, Prompt]], samples: int, seed: SamplingSeed
+    ) -> Iterator[tuple[int, Group]]:
+        """Yield each finished group with its number in `prompts`."""
+        generators = [seed.generator(position, sample) for position, _ in prompts for sample in range(samples)]
+        drafts = _Drafts(len(generators), self._config.max_completion_length)
+        token_ids = [prompt.token_ids for _, prompt in prompts]
+        with self._decoder(token_ids, samples) as decoder:
+            for number in self._decode(decoder, token_ids, samples, generators, drafts):
+                (position, prompt), sequences = prompts[number], range(number * samples, (number + 1) * samples)
+                completions = (self._completion(prompt, drafts.tokens[n], drafts.logprobs[n]) for n in sequences)
+                yield number, Group(position, prompt, tuple(completions))
+
+    def _shrink(self, prompt_lengths: list[int], samples: int) -> bool:
+        """Halve the batch and the prefill, for later rollouts too. Return False if the batch is down to one group."""
+        lines = self._lines(len(prompt_lengths), samples)
+        if lines == 1:
+            return False
+        self._batch_size, self._budget = lines // 2 * samples, max(1, min(self._budget, sum(prompt_lengths)) // 2)
+        log.warning("Sampling ran out of memory, and continues with %d sequences at a time.", self._batch_size)
+        return True
+
+    def _decode(
+        self,
+        decoder: Decoder,
+        prompts: list[TokenIds],
+        samples: int,
+        generators: list[np.random.Generator],
+        drafts: _Drafts,
+    ) -> Iterator[int]:
+        """Fill the drafts, and yield each prompt's number once its samples have ended. Another takes its place."""
+        limit = self._config.max_completion_length
+        live, admitted, logits = np.empty(0, dtype=np.int64), 0, list[Tensor]()
+        while len(live) or admitted < len(prompts):
+            if newcomers := prompts[admitted : admitted + decoder.room]:
+                logits.append(decoder.admit(newcomers))
+                live = np.append(live, np.arange(admitted * samples, (admitted + len(newcomers)) * samples))
+                admitted += len(newcomers)
+
+            count = min(self.tokens_between_checks, limit - drafts.lengths[live].max())
+            noise = noise_for([generators[n] for n in live], count, logits[0].shape[-1], self._device)
+            drawn = [self._draw(torch.cat(logits) if len(logits) > 1 else logits[0], noise[:, 0])]
+            for offset in range(1, count):
+                drawn.append(self._draw(decoder.step(drawn[-1][0]), noise[:, offset]))
+            tokens, logprobs = (torch.stack(parts, dim=1).cpu().numpy() for parts in zip(*drawn, strict=True))
+            drafts.extend(live, tokens, logprobs)
+
+            survivors = np.flatnonzero(~np.isin(tokens, self._stop_ids).any(axis=1) & (drafts.lengths[live] < limit))
+            if len(survivors) < len(live):
+                decoder.keep(survivors, more_to_come=admitted < len(prompts))
+                yield from np.setdiff1d(live // samples, live[survivors] // samples).tolist()
+                live = live[survivors]
+            logits = [decoder.step(to_device(tokens[survivors, -1], self._device))] if len(live) else []
+
+    def _lines(self, prompts: int, samples: int) -> int:
+        return min(prompts, max(1, self._batch_size // samples))
+
+    @contextmanager
+    def _decoder(self, prompts: list[TokenIds], samples: int) -> Iterator[Decoder]:
+        """Provide the decoder for one rollout. It is kept, with its graphs, if its cache leaves room for training."""
+        lines, longest, graphs = self._lines(len(prompts), samples), max(map(len, prompts)), self.graphs
+        if self._model.mode is not ForwardMode.PACKED:
+            yield PaddedDecoder(self._model, lines, samples, self._device)
+            return
+        if self._kept is not None and self._kept.holds(lines, samples, longest):
+            self._kept.start(lines, longest, self._budget)
+        else:
+            self._drop_cache()
+            sizes = lines, samples, longest, self._config.max_completion_length, self._budget
+            self._kept = SharedPromptDecoder(self._model, *sizes, self._device, self.static_shapes, graphs)
+        if graphs is not None:
+            graphs.start_rollout(self._model)
+        try:
+            yield self._kept
+        except Exception:
+            self._drop_cache()
+            raise
+        finally:
+            if self._kept is not None and not (graphs is not None and graphs.can_keep(self._kept.cache_bytes)):
+                self._drop_cache()
+
+    def _drop_cache(self) -> None:
+        self._kept = None
+        if self.graphs is not None:
+            self.graphs.clear()
+
+    def _draw(self, logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        probabilities = logits.softmax(dim=-1)
+        if self._config.temperature == 0:
+            tokens = logits.argmax(dim=-1)
+        else:
+            tokens = draw(truncate(probabilities, self._config.top_k, self._config.top_p), noise)
+        return tokens, probabilities.gather(1, tokens[:, None]).squeeze(1).log()
+
+    def _completion(self, prompt: Prompt, tokens: TokenIds, logprobs: NDArray[np.float32]) -> Completion:
+        stops = np.flatnonzero(np.isin(tokens, self._stop_ids))
+        length = stops[0] + 1 if len(stops) else len(tokens)
+        tokens, logprobs = tokens[:length].copy(), logprobs[:length].copy()
+        if not np.isfinite(logprobs).all():
+            raise RunError(f"The policy's logits are not finite on row {prompt.row}. Lower `learning_rate`.")
+        return Completion(tokens, decode_completion(self._tokenizer, prompt, tokens), len(stops) > 0, logprobs)
+
+
+def noise_for(generators: Sequence[np.random.Generator], tokens: int, vocabulary: int, device: torch.device) -> Tensor:
+    """Return the noise for each generator's next `tokens` draws: [sequences, tokens, levels, children]."""
+    shape = (tokens, _LEVELS, math.ceil(vocabulary ** (1 / _LEVELS)))
+    # Drawn in double precision. A float32 draw is exactly 0 once in 2^23, and would win for the unlikeliest token.
+    noise = np.stack([generator.standard_exponential(shape) for generator in generators]).astype(np.float32)
+    return to_device(np.maximum(noise, 1e-30), device)
+
+
+def draw(weights: Tensor, noise: Tensor) -> Tensor:
+    """Draw [sequences] token ids from [sequences, vocabulary] weights, which need not sum to 1.
+
+    `noise` is [sequences, levels, children].
+
+    Inverting the cumulative distribution would be simplest, but a rounding error in one probability moves every later
+    boundary, and with a large vocabulary two layouts would soon draw different tokens. An exponential race (argmax p /
+    noise) changes its winner only on a near-tie, but needs one random number per vocabulary entry. Three races down a
+    tree keep that stability with about 3 * vocabulary^(1/3) numbers.
+    """
+    sequences, vocabulary = weights.shape
+    children = noise.shape[-1]
+    rows = torch.arange(sequences, device=weights.device)
+    subtree = torch.nn.functional.pad(weights, (0, children**_LEVELS - vocabulary))
+    tokens = torch.zeros_like(rows)
+    for level in range(_LEVELS):
+        subtrees = subtree.view(sequences, children, -1)
+        winner = (subtrees.sum(dim=-1) / noise[:, level]).argmax(dim=-1)
+        subtree, tokens = subtrees[rows, winner], tokens * children + winner
+    return tokens
+
+
+def truncate(probabilities: Tensor, top_k: int, top_p: float) -> Tensor:
+    """Zero all but the `top_k` likeliest tokens, then all but the fewest that hold `top_p` of what is left."""
+    if not top_k and top_p == 1:
+        return probabilities
+    vocabulary = probabilities.shape[-1]
+    ranked, ids = probabilities.topk(min(top_k or vocabulary, vocabulary), dim=-1)
+    if top_p < 1:
+        ranked = ranked * (ranked.cumsum(dim=-1) - ranked < top_p * ranked.sum(dim=-1, keepdim=True))
+    return torch.zeros_like(probabilities).scatter_(1, ids, ranked)

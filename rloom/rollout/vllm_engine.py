@@ -1,0 +1,284 @@
+"""A sampler that runs vLLM in its own process, and so takes weights without any further copy.
+
+With tensor parallelism, each worker of an engine runs the same scheduler on the same requests, as under `torchrun`.
+"""
+
+import copy
+import json
+import os
+import tempfile
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from rloom import installation
+from rloom.data.tokenization import decode_completion, load_tokenizer
+from rloom.errors import RunError, UserError, first_line
+from rloom.records import Completion, Group, Prompt, SamplingSeed, TokenIds
+from rloom.rollout.dedicated import DedicatedSampler, Receive, WeightManifest
+from rloom.rollout.vllm_setup import VllmSetup, check_adapted
+
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_LOGGING_LEVEL": "ERROR",  # at each update it warns of every layer that has only buffers
+    # Both share memory between GPUs by their numbers, and every worker knows its own as number 0.
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+}
+
+
+class VllmSampler(DedicatedSampler):
+    """A dedicated sampler on a vLLM engine in this process."""
+
+    def __init__(self, setup: VllmSetup, device: torch.device) -> None:
+        """Start the engine. The default process group must hold all workers of all engines."""
+        self._setup, self._device = setup, device
+        self._tokenizer = load_tokenizer(setup.tokenizer_places, setup.arguments["trust_remote_code"])
+        config = engine_config(setup)
+        from vllm import LLMEngine
+
+        with _reporting_refusals(f"vLLM cannot run {setup.arguments['model']} with these settings"):
+            self._engine = LLMEngine.from_vllm_config(config, disable_log_stats=setup.arguments["disable_log_stats"])
+        [self._model] = self._engine.apply_model(lambda model: model)
+        self._has_adapter = bool(setup.arguments.get("enable_lora"))
+        self._adapter: Any = None
+        self._requests = 0
+        if setup.adapter:
+            self._load_adapter(*_read_adapter(*setup.adapter))
+        self.finish()
+
+    def set_manifest(self, policy: WeightManifest) -> None:
+        self._manifest = policy
+        if self._has_adapter:
+            check_adapted(entry.name for entry in policy.entries)
+
+    def load_weights(self, receive: Receive) -> None:
+        if self._setup.sleeps:  # the KV cache stays asleep while the policy gathers its weights
+            self._engine.wake_up(["weights"])
+        entries = self._manifest.entries
+        device = "cpu" if self._has_adapter else self._device
+        arriving = receive(torch.empty(entry.shape, dtype=entry.dtype, device=device) for entry in entries)
+        weights = zip((entry.name for entry in entries), arriving, strict=True)
+        try:
+            if self._has_adapter:
+                self._load_adapter(dict(weights), self._manifest.adapter)
+            else:
+                self._load_model(weights)
+        finally:
+            deque(weights, maxlen=0)  # receive the rest, or the policy would wait for ever
+        if not self._engine.reset_prefix_cache():  # which holds the states of recurrent layers too
+            raise RunError("vLLM would not forget the keys and values of the old weights.")
+
+    def generate(self, share: Sequence[tuple[int, Prompt]], samples: int, seed: SamplingSeed) -> Iterator[Group]:
+        if self._setup.sleeps:
+            self._engine.wake_up()
+        return self._generate_groups(share, samples, seed)
+
+    def finish(self) -> None:
+        super().finish()
+        if self._setup.sleeps:  # a base waits in host memory, and weights that will be sent again are dropped
+            self._engine.sleep(1 if self._has_adapter else 2)
+
+    def logprobs(self, pairs: Sequence[tuple[TokenIds, TokenIds]]) -> list[float]:
+        """Return each (prompt, completion)'s log-prob, at the run's temperature and without `top_k` or `top_p`."""
+        # vLLM takes no prompt of the model's full length, so the last token is asked for as the next one.
+        requests = [
+            (np.concatenate([prompt, completion[:-1]]), scoring_params(int(completion[-1])))
+            for prompt, completion in pairs
+        ]
+        totals = [0.0] * len(pairs)
+        # Greedy decoding is the same at any temperature, and its log-probs are those at 1.
+        temperature = self._setup.sampling["temperature"] or 1.0
+        # vLLM applies a temperature only to the tokens that it draws, and not to a prompt's.
+        with _passing_results(self._model, "compute_logits", lambda logits: logits.float() / temperature):
+            for number, result in self._run(requests):
+                prompt, completion = pairs[number]
+                positions = [*result.prompt_logprobs[len(prompt) :], result.outputs[0].logprobs[0]]
+                tokens = zip(completion.tolist(), positions, strict=True)
+                totals[number] = sum(position[token].logprob for token, position in tokens)
+        return totals
+
+    def _load_model(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+        loaded = []
+
+        def record(names: set[str] | None) -> set[str] | None:
+            loaded.append(names)
+            return names
+
+        # vLLM only warns of a parameter that got no value, and would keep sampling with its old one.
+        with _passing_results(self._model, "load_weights", record), _reporting_refusals("vLLM cannot load the weights"):
+            self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        for head in self._model.modules() if self._device.type == "cpu" else ():
+            if type(head).__name__ == "ParallelLMHead":  # it has a repacked copy, which a tied head would keep
+                head.quant_method.process_weights_after_loading(head)
+        [names] = loaded
+        if names is not None and (left := sorted({name for name, _ in self._model.named_parameters()} - set(names))):
+            raise UserError(f"vLLM found no value for {left[0]} in the policy's weights. Use `rollout.engine: native`.")
+
+    def _load_adapter(self, weights: dict[str, Tensor], settings: dict[str, Any] | None) -> None:
+        """Replace the adapter, through files: vLLM reads one only from files, and again whenever it has dropped it."""
+        from vllm.lora.request import LoRARequest
+        from vllm.model_executor.models.utils import StageMissingLayer
+
+        # `all-linear` also adapts a vision tower, which text never passes through and vLLM has left out.
+        absent = [f".{name}." for name, module in self._model.named_modules() if isinstance(module, StageMissingLayer)]
+        weights = {name: weight for name, weight in weights.items() if not any(part in name for part in absent)}
+        self._folder = tempfile.TemporaryDirectory(prefix="rloom-adapter-")
+        save_file(weights, Path(self._folder.name, "adapter_model.safetensors"))
+        Path(self._folder.name, "adapter_config.json").write_text(json.dumps(settings))
+        number = self._adapter.lora_int_id if self._adapter else 0
+        if number:
+            self._engine.remove_lora(number)
+        self._adapter = LoRARequest(f"policy-{number + 1}", number + 1, self._folder.name)
+        with _reporting_refusals("vLLM cannot load the adapter"):
+            self._engine.add_lora(self._adapter)
+        if unused := _unused_lora_modules(self._model.lora_manager, number + 1):
+            raise UserError(f"vLLM would leave out the adapter's {unused[0]}. Use `rollout.engine: native`.")
+
+    def _generate_groups(
+        self, share: Sequence[tuple[int, Prompt]], samples: int, seed: SamplingSeed
+    ) -> Iterator[Group]:
+        prompts = dict(share)
+        longest_first = sorted(prompts, key=lambda position: -len(prompts[position].token_ids))
+        # A group's samples go one after another, so that they find their prompt in the cache.
+        places = [(position, sample) for position in longest_first for sample in range(samples)]
+        seeds = (int(seed.generator(*place).integers(2**63 - 1)) for place in places)
+        requests = (
+            (prompts[position].token_ids, sampling_params(self._setup, sample_seed))
+            for (position, _), sample_seed in zip(places, seeds, strict=True)
+        )
+        ended: dict[int, dict[int, Completion]] = {position: {} for position in prompts}
+        for number, result in self._run(requests):
+            position, sample = places[number]
+            group = ended[position]
+            group[sample] = self._completion(prompts[position], result.outputs[0])
+            if len(group) == samples:
+                yield Group(position, prompts[position], tuple(group[n] for n in range(samples)))
+
+    def _run(self, requests: Iterable[tuple[TokenIds, Any]]) -> Iterator[tuple[int, Any]]:
+        """Submit each (prompt, `SamplingParams`), and yield each one's index and result as it finishes."""
+        waiting: dict[str, int] = {}
+        with _reporting_refusals("vLLM refuses a request"):
+            for number, (token_ids, params) in enumerate(requests):
+                self._requests += 1
+                waiting[str(self._requests)] = number
+                prompt = {"prompt_token_ids": token_ids.tolist()}
+                self._engine.add_request(str(self._requests), prompt, params, lora_request=self._adapter)
+        while waiting:
+            for result in self._engine.step():
+                yield waiting.pop(result.request_id), result
+
+    def _completion(self, prompt: Prompt, output: Any) -> Completion:
+        tokens, drawn = np.array(output.token_ids, np.int32), output.logprobs
+        if output.finish_reason not in ("stop", "length") or list(drawn.token_ids) != list(output.token_ids):
+            raise RunError(f"vLLM did not finish row {prompt.row} with its log-probs: {output.finish_reason}.")
+        logprobs = np.array(drawn.logprobs, np.float32)
+        if not np.isfinite(logprobs).all():
+            raise RunError(f"The policy's logits are not finite on row {prompt.row}. Lower `learning_rate`.")
+        ended = int(tokens[-1]) in self._setup.sampling["stop_token_ids"]
+        return Completion(tokens, decode_completion(self._tokenizer, prompt, tokens), ended, logprobs)
+
+
+def engine_config(setup: VllmSetup) -> Any:
+    """Build vLLM's own config for `setup`, and have vLLM check the sampling values against it. It loads no weights."""
+    vllm = _import_vllm()
+    from vllm.usage.usage_lib import UsageContext
+
+    try:
+        # vLLM writes into nested arguments. The context gives the defaults of `vllm.LLM`, and not a server's.
+        config = vllm.EngineArgs(**copy.deepcopy(setup.arguments)).create_engine_config(UsageContext.LLM_CLASS)
+        params = sampling_params(setup, seed=0)
+        params.verify(config.model_config, config.speculative_config, config.structured_outputs_config, None)
+    except Exception as error:  # nothing has run yet, so an error of any class is about the settings
+        raise UserError(f"vLLM cannot run {setup.arguments['model']} with these settings: {_gist(error)}") from None
+    return config
+
+
+def sampling_params(setup: VllmSetup, seed: int) -> Any:
+    """Return the `SamplingParams` of one completion."""
+    return _params(**setup.sampling, seed=seed, logprobs=0, flat_logprobs=True)  # of the drawn token alone
+
+
+def scoring_params(next_token: int) -> Any:
+    """Return the `SamplingParams` that ask for the log-probs of a prompt's tokens, and of one token after them."""
+    return _params(temperature=0, max_tokens=1, prompt_logprobs=0, logprob_token_ids=[next_token])
+
+
+def _params(**arguments: Any) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    # Only the run's stop tokens end a completion.
+    return SamplingParams(**arguments, ignore_eos=True, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
+
+
+@contextmanager
+def _passing_results(model: Any, method: str, through: Callable[[Any], Any]) -> Iterator[None]:
+    """Pass whatever this method of the model returns to vLLM `through` a function, while the context is open."""
+    original = getattr(model, method)
+    setattr(model, method, lambda *args, **kwargs: through(original(*args, **kwargs)))
+    try:
+        yield
+    finally:
+        delattr(model, method)
+
+
+def _unused_lora_modules(manager: Any, adapter_id: int) -> list[str]:
+    """List the adapter's modules that match no layer of vLLM's model. vLLM skips them without a warning."""
+    adapter = manager.get_adapter(adapter_id)
+    used = {id(manager._get_lora_layer_weights(adapter, name)) for name in manager.modules}
+    # Of PEFT's two entries for fused experts, vLLM merges the one named `base_layer` into the other.
+    return [name for name, lora in adapter.loras.items() if id(lora) not in used and not name.endswith(".base_layer")]
+
+
+def _read_adapter(name: str, revision: str | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Read a saved adapter's weights and settings without PEFT, which vLLM's environment need not have."""
+    folder = Path(name)
+    if not folder.is_dir():
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns="adapter_*"))
+    file = folder / "adapter_model.safetensors"
+    weights = load_file(file) if file.exists() else torch.load(file.with_suffix(".bin"), "cpu", weights_only=True)
+    return weights, json.loads((folder / "adapter_config.json").read_text())
+
+
+@contextmanager
+def _reporting_refusals(what: str) -> Iterator[None]:
+    """Turn vLLM's refusals into errors for the user. Failures of the device, memory or peers stay as they are."""
+    from vllm.exceptions import VLLMClientError
+
+    try:
+        yield
+    except (VLLMClientError, ValueError, TypeError, LookupError, NotImplementedError, AssertionError) as error:
+        raise UserError(f"{what}: {_gist(error)}\nChange that, or use `rollout.engine: native`.") from None
+
+
+def _import_vllm() -> Any:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    try:
+        import vllm
+    except ImportError as error:
+        remark = f"Do that on its node, or check `rollout.runtime_env`. The import said: {first_line(error)}"
+        raise installation.missing("vllm", "A rollout worker", remark) from None
+    return vllm
+
+
+def _gist(error: Exception) -> str:
+    """Summarise an error in one line.
+
+    Pydantic, which checks vLLM's arguments, gives the reason after a line that only counts the errors.
+    """
+    gist = " ".join(line.strip() for line in str(error).splitlines()[:3])[:500]
+    if gist:
+        return gist
+    frame = traceback.extract_tb(error.__traceback__)[-1]  # a bare assertion
+    return f"`{frame.line}` fails in {Path(frame.filename).name}."

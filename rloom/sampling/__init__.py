@@ -1,1 +1,0 @@
-"""Drawing completions from a causal model."""

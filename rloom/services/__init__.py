@@ -1,1 +1,0 @@
-"""What rloom calls over HTTP: rewards, and a language model as a judge."""

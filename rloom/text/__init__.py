@@ -1,1 +1,0 @@
-"""Tokenizers, and the conversion between text and tokens."""

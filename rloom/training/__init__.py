@@ -1,1 +1,0 @@
-"""The ZeRO engine, and what feeds it."""
