@@ -73,3 +73,9 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in headings], path
+
+
+def test_every_source_file_that_the_docs_name_exists():
+    names = set(re.findall(r"`((?:\w+/)+\w+\.py)`", PAGES))
+    assert len(names) > 20
+    assert [name for name in sorted(names) if not any((top / name).exists() for top in (ROOT, ROOT / "rloom"))] == []
