@@ -35,6 +35,8 @@ class Example:
     single: bool = False  # the row holds one response, and not a list that may have just one
     gaps: tuple[int, ...] = ()  # the places among its candidates where the row holds null
     whole_conversation: bool = False  # the assistant's turns within the prompt are to be imitated too
+    variables: dict[str, Any] = field(default_factory=dict)  # the row's own for the chat template, such as `tools`
+    labelled_bad: bool = False  # the row marks its response as not to be imitated
     rows: int = 1  # of the file
     number: int = 0  # in its data set, from 0; this and `columns` only for jobs that hand rows on
     columns: dict[str, Any] = field(default_factory=dict)
@@ -48,6 +50,7 @@ class Prompt:
     content: Content  # as the user wrote it, before any template
     token_ids: TokenIds  # as the policy reads it
     columns: dict[str, Any] = field(default_factory=dict)  # the rest of the row, for reward functions
+    variables: dict[str, Any] = field(default_factory=dict)  # the row's own for chat templates, such as `tools`
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Loading a tokenizer, turning prompts into the policy's tokens, and turning its tokens back into text."""
+"""Loading a tokenizer, and turning prompts into the policy's tokens."""
 
 import copy
 import logging
@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from rloom.data.rows import BadRow
 from rloom.errors import UserError, first_line
-from rloom.records import Content, Message, Prompt, TokenIds
+from rloom.records import Content, Message, TokenIds
 from rloom.text_files import open_text
 
 log = logging.getLogger(__name__)
@@ -27,8 +27,6 @@ PLAIN_CHAT_TEMPLATE = (
     "{%- if add_generation_prompt -%}{{ '\\n\\nAssistant:' }}{%- endif -%}"
     "{%- endif -%}"
 )
-
-_CONTEXT_FOR_DECODING = 4
 
 
 def load_tokenizer(places: Sequence[tuple[str, str | None]], trust_remote_code: bool) -> PreTrainedTokenizerBase:
@@ -101,9 +99,11 @@ def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
         return None
 
 
-def render_chat(tokenizer: PreTrainedTokenizerBase, messages: list[Message], **variables: Any) -> str:
-    """Apply the tokenizer's chat template, or `PLAIN_CHAT_TEMPLATE` if it has none."""
-    template = None if tokenizer.chat_template else PLAIN_CHAT_TEMPLATE
+def render_chat(
+    tokenizer: PreTrainedTokenizerBase, messages: list[Message], chat_template: str | None = None, **variables: Any
+) -> str:
+    """Apply `chat_template`, or else the tokenizer's, or else `PLAIN_CHAT_TEMPLATE`."""
+    template = chat_template or (None if tokenizer.chat_template else PLAIN_CHAT_TEMPLATE)
     return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **variables)
 
 
@@ -157,18 +157,3 @@ class PromptEncoder:
     def encode(self, texts: Sequence[str]) -> list[TokenIds]:
         encoded = self._tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"] if texts else []
         return [np.array(starting_with(self._bos, token_ids), dtype=np.int32) for token_ids in encoded]
-
-
-def decode_completion(tokenizer: PreTrainedTokenizerBase, prompt: Prompt, token_ids: TokenIds) -> str:
-    """Decode a completion without special tokens, so that its text joins the prompt's correctly."""
-
-    def decode(ids: TokenIds) -> str:
-        return tokenizer.decode(ids.tolist(), skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-    if isinstance(prompt.content, str) or prompt.content[-1]["role"] == "assistant":
-        # Decoded alone, a SentencePiece completion loses its leading space and would fuse with the prompt's last word.
-        context = prompt.token_ids[-_CONTEXT_FOR_DECODING:]
-        before, together = decode(context), decode(np.concatenate([context, token_ids]))
-        if together.startswith(before):
-            return together[len(before) :]
-    return decode(token_ids)

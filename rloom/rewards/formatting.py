@@ -1,6 +1,6 @@
 """How a reward model reads a prompt and a response, and `reward_model.json`, which records that beside its weights."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ from transformers.utils import cached_file
 from rloom.config.schema import Quantization
 from rloom.data import conversations
 from rloom.data.files import read_json
-from rloom.data.tokenization import special_tokens_around
+from rloom.data.tokenization import render_chat, special_tokens_around
 from rloom.errors import UserError, first_line
 from rloom.models.spec import ModelSpec
 from rloom.records import Content, RewardInput
@@ -105,12 +105,15 @@ class RewardFormatter:
     def encode(self, prompt: Content, response: Content, ended: bool = True) -> RewardInput:
         return self.tokenize([self.render(prompt, response)], [ended])[0]
 
-    def render(self, prompt: Content, response: Content) -> Rendered:
-        """Return the text that the model reads, or its two texts in the `pair` style."""
+    def render(self, prompt: Content, response: Content, variables: Mapping[str, Any] | None = None) -> Rendered:
+        """Return the text that the model reads, or its two texts in the `pair` style.
+
+        `variables` are the row's own for the chat template, such as `tools`.
+        """
         if self.format.last_turn_only:
             prompt = conversations.last_turn(prompt)
         if self.format.style == "chat":
-            return self._chat(prompt, response)
+            return self._chat(prompt, response, variables or {})
         question, answer = conversations.plain_text(prompt), conversations.plain_text(response)
         new_turn = not isinstance(prompt, str) and bool(prompt) and prompt[-1]["role"] != "assistant"
         if self.format.transcripts and prompt and not conversations.opens_transcript(prompt):
@@ -161,15 +164,15 @@ class RewardFormatter:
             return []
         return self._after or ([] if self._eos is None else [self._eos])
 
-    def _chat(self, prompt: Content, response: Content) -> str:
+    def _chat(self, prompt: Content, response: Content, variables: Mapping[str, Any]) -> str:
         if isinstance(prompt, str) and isinstance(response, str) and conversations.is_transcript(prompt):
             prompt = conversations.from_transcript(prompt)
         try:
-            return self.tokenizer.apply_chat_template(
+            return render_chat(
+                self.tokenizer,
                 conversations.with_response(prompt, response),
-                chat_template=self.format.chat_template,
-                tokenize=False,
-                **self.format.chat_template_kwargs,
+                self.format.chat_template,
+                **{**self.format.chat_template_kwargs, **variables},
             )
         except Exception as error:  # templates raise what they like
             raise UserError(f"The reward model's chat template fails: {first_line(error)}") from None

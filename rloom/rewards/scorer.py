@@ -33,7 +33,8 @@ class Scorer:
 
     def score(self, groups: Sequence[Group]) -> ModelScores:
         """Return this rank's share of the scores; the other samples hold 0."""
-        texts = [self._formatter.render(g.prompt.content, c.content) for g in groups for c in g.completions]
+        render = self._formatter.render
+        texts = [render(g.prompt.content, c.content, g.prompt.variables) for g in groups for c in g.completions]
         inputs = self._formatter.tokenize(texts, [c.ended for group in groups for c in group.completions])
         # A blank prompt with an empty response leaves some models nothing to read. It stays unscored.
         readable, remaining = np.array([len(entry.token_ids) > 0 for entry in inputs]), iter(inputs)

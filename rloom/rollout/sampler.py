@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from rloom.config.generation import GeneratingConfig
-from rloom.data.tokenization import decode_completion
+from rloom.data.detokenization import decode_completion
 from rloom.engine.ranks import to_device
 from rloom.errors import RunError
 from rloom.models.causal import CausalLM, ForwardMode

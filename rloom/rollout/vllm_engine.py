@@ -21,7 +21,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rloom import installation
-from rloom.data.tokenization import decode_completion, load_tokenizer
+from rloom.data.detokenization import decode_completion
+from rloom.data.tokenization import load_tokenizer
 from rloom.errors import RunError, UserError, first_line
 from rloom.records import Completion, Group, Prompt, SamplingSeed, TokenIds
 from rloom.rollout.dedicated import DedicatedSampler, Receive, WeightManifest

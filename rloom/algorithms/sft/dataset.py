@@ -59,7 +59,7 @@ def is_learned(message: Message) -> bool:
     return message["role"] == "assistant" and bool(says_something) and message.get("weight") != 0
 
 
-def idle_offloading(row: Demonstration, encoder: PromptEncoder, templated: bool) -> list[Turn]:
+def render_turns(row: Demonstration, encoder: PromptEncoder, templated: bool) -> list[Turn]:
     """Render each answer of a row that is trained on, with the chat template or as plain text."""
     if isinstance(row.prompt, str) and isinstance(row.response, str):
         before = encoder.render(row.prompt)
@@ -104,7 +104,7 @@ class DemonstrationEncoder:
             if all(is_learned(message) for message in messages if message["role"] == "assistant"):
                 return Encoded(self._encode_with_markers(messages, row))
         encoder = self._encoder.with_variables(row.variables)
-        turns = idle_offloading(row, encoder, not self._plain)
+        turns = render_turns(row, encoder, not self._plain)
         tokens = iter(encoder.encode([text for turn in turns for text in (turn.before, turn.whole)]))
         samples: list[SftSample] = []
         fused = False

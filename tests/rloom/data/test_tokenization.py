@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from rloom.data.tokenization import PromptEncoder, decode_completion, load_tokenizer, stop_ids
+from rloom.data.detokenization import decode_completion
+from rloom.data.tokenization import PromptEncoder, load_tokenizer, stop_ids
 from rloom.errors import UserError
 from rloom.records import Prompt
 from tests import tiny
