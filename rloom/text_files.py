@@ -1,7 +1,7 @@
 """Opening users' text files, whatever editor saved them."""
 
-import codecs
 import gzip
+import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ def open_text(path: Path) -> Iterator[IO[str]]:
         with path.open("rb") as raw:
             opener = gzip.open if raw.read(2) == b"\x1f\x8b" else open
         with opener(path, "rb") as raw:
-            encoding = _encoding(raw.read(2))
+            encoding = json.detect_encoding(raw.read(4))
         with opener(path, "rt", encoding=encoding, newline="") as file:
             yield file
     except FileNotFoundError:
@@ -27,11 +27,3 @@ def open_text(path: Path) -> Iterator[IO[str]]:
         raise UserError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
-
-
-def _encoding(start: bytes) -> str:
-    if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return "utf-16"
-    if len(start) == 2 and start.count(0) == 1:  # an ASCII character in UTF-16
-        return "utf-16-le" if start[0] else "utf-16-be"
-    return "utf-8-sig"

@@ -25,7 +25,10 @@ def is_transcript(content: Content) -> bool:
 
 
 def is_blank(content: Content) -> bool:
-    return not content.strip() if isinstance(content, str) else all(is_blank(m["content"]) for m in content)
+    """Whether the content has neither text nor a tool call."""
+    if isinstance(content, str):
+        return not content.strip()
+    return all(is_blank(message["content"]) and not message.get("tool_calls") for message in content)
 
 
 def plain_text(content: Content) -> str:
@@ -87,7 +90,7 @@ def last_turn(prompt: Content) -> Content:
         turns = list(_HUMAN.finditer(prompt))
         return prompt[turns[-1].start() :] if turns else prompt
     start = max((index for index, message in enumerate(prompt) if message["role"] == "user"), default=0)
-    return [message for index, message in enumerate(prompt) if index >= start or message["role"] == "system"]
+    return [turn for index, turn in enumerate(prompt) if index >= start or turn["role"] in ("system", "developer")]
 
 
 def _end_of_shared_text(texts: list[str]) -> int:

@@ -22,6 +22,12 @@ _SPACE = re.compile("[\\s\ufeff]*")
 _SPANS_LINES = re.compile("[\\s\ufeff]*(\\[|\\{[ \t]*[\r\n])")
 
 _LINES_BEFORE_HEADER = 20
+_JOINED_LINES = (
+    "quotes join lines that each look like a row into one. If they are rows, a stray quote starts one of them: double "
+    "it, and put quotes around its cell."
+)
+_UNNAMED_COLUMN = "a column has no name in the header, and is not read."
+_ROWS_ABOVE = "the rows start here. The lines above the header are not read, though some look like rows."
 
 
 class WantedColumns(Protocol):
@@ -33,8 +39,39 @@ class WantedColumns(Protocol):
     def hint(self) -> str: ...
 
 
-def json_rows(path: Path) -> Iterator[Row | BadRow]:
-    """Yield the rows of JSONL, or of a JSON document that lists the objects, whatever the file's ending."""
+class UnknownLayout(UserError):
+    """A file whose columns are none that the job can read."""
+
+
+def json_rows(path: Path, wanted: WantedColumns | None = None) -> Iterator[Row | BadRow]:
+    """Yield the rows of JSONL or of a JSON document, whatever the file's ending."""
+    objects = _json_objects(path)
+    first = list(itertools.islice(objects, 2))
+    if len(first) == 1 and isinstance(first[0], Row) and (rows := _rows_within(first[0].values, wanted)):
+        yield from (_json_row(row, 0, f"{path}, row {number}") for number, row in enumerate(rows))
+    else:
+        yield from itertools.chain(first, objects)
+
+
+def _rows_within(table: dict[str, Any], wanted: WantedColumns | None) -> list[Any]:
+    """Return the rows of a file that is one object: a table as pandas writes it, or a list of rows under one key."""
+    members = list(table.values())
+    if members and all(isinstance(member, dict) and member for member in members):
+        if all(map(str.isdigit, table)):
+            return members
+        if all(map(str.isdigit, members[0])) and all(member.keys() == members[0].keys() for member in members):
+            return [{name: column[index] for name, column in table.items()} for index in members[0]]
+    if wanted is None or wanted.fits(list(table)):
+        return []
+    lists = [member for member in members if isinstance(member, list)]
+    if table.keys() - {"index"} == {"columns", "data"} and len(lists) == len(table):
+        return [
+            dict(zip(table["columns"], row, strict=False)) if isinstance(row, list) else row for row in table["data"]
+        ]
+    return lists[0] if len(lists) == 1 and all(isinstance(row, dict) for row in lists[0]) else []
+
+
+def _json_objects(path: Path) -> Iterator[Row | BadRow]:
     with open_text(path) as file:
         is_document = _SPANS_LINES.match(file.read(_CHUNK))
     with open_text(path) as file:
@@ -43,7 +80,7 @@ def json_rows(path: Path) -> Iterator[Row | BadRow]:
 
 def read_json(path: Path) -> dict[str, Any]:
     """Read a file of settings that holds one object."""
-    row = next(json_rows(path), BadRow(str(path), "the file is empty."))
+    row = next(_json_objects(path), BadRow(str(path), "the file is empty."))
     if isinstance(row, BadRow):
         raise row
     return row.values
@@ -64,6 +101,7 @@ def table_rows(path: Path, wanted: WantedColumns) -> Iterator[Row | BadRow]:
         named = [name for name in header if name]
         if len(set(named)) < len(named):
             raise UserError(f"{path}, line {skipped + 1}: two columns have the same name. Rename one.")
+        doubt = _ROWS_ABOVE if any(_filled(line, delimiter) >= max(2, len(named)) for line in top[:skipped]) else None
         body = itertools.chain(top[skipped + 1 :], lines)
         reader = csv.reader(body, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         while True:
@@ -77,7 +115,8 @@ def table_rows(path: Path, wanted: WantedColumns) -> Iterator[Row | BadRow]:
             if any(cell.strip() for cell in cells) and [cell.lstrip("\ufeff").strip() for cell in cells] != header:
                 if top[skipped].endswith("\r\n"):  # whatever changed the rows' line ends changed those within cells
                     cells = [cell.replace("\r\n", "\n") for cell in cells]
-                yield _table_row(cells, header, delimiter, origin)
+                yield _table_row(cells, header, delimiter, origin, doubt)
+                doubt = None
 
 
 def _line_rows(file: IO[str], path: Path) -> Iterator[Row | BadRow]:
@@ -183,10 +222,16 @@ def _bounded_lines(file: IO[str], path: Path) -> Iterator[str]:
         yield line
 
 
-def _table_row(cells: list[str], header: list[str], delimiter: str, origin: str) -> Row | BadRow:
-    lines = "\t".join(cells).split("\n") if delimiter == "\t" and len(header) > 1 else []
-    if len(lines) > 1 and all(line.count("\t") == len(header) - 1 for line in lines):
-        raise UserError(f"{origin}: a quote joins {len(lines)} lines that each look like a row. Save it with quoting.")
+def _table_row(cells: list[str], header: list[str], delimiter: str, origin: str, doubt: str | None) -> Row | BadRow:
+    # A stray quote at the start of a cell, and another at the end of a later one, make valid CSV of the rows between.
+    lines = delimiter.join(cells).split("\n")
+    if len(lines) > 1 and all(line.strip() and line.count(delimiter) == len(header) - 1 for line in lines):
+        if delimiter == "\t" and len(header) > 1:  # few programs quote a TSV
+            problem = f"a quote joins {len(lines)} lines that each look like a row. Save it with quoting."
+            raise UserError(f"{origin}: {problem}")
+        doubt = _JOINED_LINES
+    if any(not name and cell.strip() and not cell.strip().isdigit() for name, cell in zip(header, cells, strict=False)):
+        doubt = _UNNAMED_COLUMN
     if any(cell.strip() for cell in cells[len(header) :]):
         problem = f"{len(cells)} cells under {len(header)} columns. Put quotes around text that holds {delimiter!r}."
         return BadRow(origin, problem)
@@ -194,18 +239,32 @@ def _table_row(cells: list[str], header: list[str], delimiter: str, origin: str)
         return BadRow(origin, f"the row ends before the column `{missing[0]}`. Complete or remove it.")
     if sum(map(len, cells)) > LARGEST_ROW:
         return too_large(origin)
-    return Row(origin, {name: cell for name, cell in zip(header, cells, strict=False) if name}, delimiter)
+    return Row(origin, {name: cell for name, cell in zip(header, cells, strict=False) if name}, delimiter, doubt=doubt)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
+def _filled(line: str, delimiter: str) -> int:
+    return sum(bool(cell.strip()) for cell in _cells(line, delimiter))
+
+
 def _find_header(lines: list[str], wanted: WantedColumns, path: Path) -> tuple[int, str]:
     """Return the header's index among `lines`, and the delimiter that it uses."""
     delimiters = "\t,;|" if re.search(r"\.tsv(\.gz)?$", path.name, re.IGNORECASE) else ",;\t|"
-    for index, line in enumerate(lines):
-        for delimiter in delimiters:
-            if wanted.fits(_cells(line, delimiter)):
-                return index, delimiter
-    raise UserError(f"{path} has no header that rloom knows. It starts with {lines[0].strip()[:80]!r}. {wanted.hint}")
+    fitting = [
+        (index, delimiter)
+        for index, line in enumerate(lines)
+        for delimiter in delimiters
+        if wanted.fits(_cells(line, delimiter))
+    ]
+    if not fitting:
+        start = lines[0].strip()[:80]
+        raise UnknownLayout(f"{path} has no header that rloom knows. It starts with {start!r}. {wanted.hint}")
+    # A title such as "Prompt" fits too. It is one cell, above a header of several.
+    for index, delimiter in fitting:
+        below = [line for line in lines[index + 1 :] if line.strip()]
+        if _filled(lines[index], delimiter) > 1 and (index == fitting[0][0] or delimiter in "".join(below[:1])):
+            return index, delimiter
+    return fitting[0]

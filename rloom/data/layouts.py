@@ -5,18 +5,17 @@ raises `BadRow`.
 """
 
 import re
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from rloom.data.cells import PROMPT_COLUMNS, Cells
 from rloom.data.conversations import as_conversation, is_blank, is_transcript, shared_start, split_prompt
-from rloom.data.rows import Cells
+from rloom.data.rows import plain_name
 from rloom.errors import UserError
 from rloom.records import Content, Example, Message, TokenIds
-
-PROMPT_COLUMNS = ("prompt", "query", "instruction", "question", "conversations", "messages", "input")
 
 SEPARATOR = "<sep>"
 _PAIR = (1.0, 0.0)
@@ -24,6 +23,8 @@ CANDIDATE = re.compile(
     r"(?!.*(_id|_idx|_index|_type|_name|_count|_size|_rate|_weight|score|reward|source|model|rationale)s?$)"
     r"(sample_|ans_|gpt4)"
 )
+# HelpSteer3's and HelpSteer2's. Below 0 the first response is the better, and above 0 the second.
+SIGNED_LABELS = ("overall_preference", "preference_strength")
 _TIES = {"tie", "tie (bothbad)", "equal", "same", "both", "neither", "draw"}
 
 
@@ -65,10 +66,7 @@ class Context:
         if not ("system" in self.others or "history" in self.others):
             return prompt
         # Rows in which these are empty are conversations too, so that all of a file gets the same template.
-        turns = as_conversation(prompt)
-        has_system = any(turn["role"] == "system" for turn in turns)
-        system = [{"role": "system", "content": cells.text("system")}] if cells.filled("system") else []
-        return ([] if has_system else system) + _history(cells) + turns
+        return with_system_column(cells, as_conversation(prompt), _history(cells))
 
     def with_responses(self, cells: Cells, responses: Sequence[Any]) -> tuple[Content, Sequence[Content]]:
         """Return the prompt and the responses.
@@ -88,17 +86,21 @@ class Context:
         return shared, responses
 
 
-def template_variables(cells: Cells) -> dict[str, Any]:
-    """Return what a row gives the chat template beside its messages, in TRL's columns."""
-    variables, tools = cells.structure("chat_template_kwargs") or {}, cells.structure("tools")
-    if not isinstance(variables, dict) or not isinstance(tools, list | None):
-        raise cells.bad("`tools` must be a list, and `chat_template_kwargs` a mapping.")
-    return {name: value for name, value in (variables | {"tools": tools or None}).items() if value is not None}
+def with_system_column(cells: Cells, turns: list[Message], history: Sequence[Message] = ()) -> list[Message]:
+    """Put the row's `system` column and `history` before a conversation. Its own system message takes precedence."""
+    system = cells.system_message()
+    own = [turn["content"] for turn in turns if turn["role"] in ("system", "developer")]
+    if system and own and system[0]["content"] not in own:
+        cells.parts_dropped.add("system_column")
+    return [*([] if own else system), *history, *turns]
 
 
 def before_the_answer(messages: list[Message]) -> list[Message]:
-    """Drop the last message if it is the assistant's."""
-    return messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
+    """Drop the assistant's turns at the end."""
+    end = len(messages)
+    while end and messages[end - 1]["role"] == "assistant":
+        end -= 1
+    return messages[:end]
 
 
 def _history(cells: Cells) -> list[Message]:
@@ -115,7 +117,7 @@ def _is_whole(response: Content, prompt: Content) -> bool:
     if isinstance(response, str):
         return is_transcript(response)
     if response[0]["role"] != "user":
-        return response[0]["role"] == "system"
+        return response[0]["role"] in ("system", "developer")
     # After an assistant's turn, a user's may also be the next one.
     turns = as_conversation(prompt)
     return turns[-1]["role"] != "assistant" or response[0] == next((t for t in turns if t["role"] == "user"), None)
@@ -125,17 +127,21 @@ def _is_whole(response: Content, prompt: Content) -> bool:
 class Header:
     """The column names of a file, from which its layout is recognised."""
 
-    names: Collection[str]  # as rloom calls them
+    names: Collection[str]  # those of the first rows, as rloom calls them
     mapped: Collection[str]  # those that `columns` names
+    data_names: Mapping[str, str]  # those of any row, each with the data's name for it
+    gold: Collection[str] = ()  # those that `columns` names for reward functions, which are not to be the response
+    labels: Mapping[str, Collection[str]] = field(default_factory=dict)  # the values of the columns that may be labels
 
     def first(self, *wanted: str) -> str | None:
         """Return the first of the `wanted` columns that is there. One that the user mapped goes before the others."""
-        return min((name for name in wanted if name in self.names), key=lambda n: n not in self.mapped, default=None)
+        there = [name for name in wanted if name in self.names]
+        return min(there, key=lambda name: (name in self.gold, name not in self.mapped), default=None)
 
     def context(self, *wanted: str) -> Context:
         """Find the prompt's columns, among the `wanted` names or else the usual ones."""
         column = self.first(*wanted or PROMPT_COLUMNS)
-        return Context("instruction" if column == "input" and "instruction" in self.names else column, self.names)
+        return Context("instruction" if column == "input" and "instruction" in self.names else column, self.data_names)
 
 
 @dataclass(frozen=True)
@@ -146,12 +152,15 @@ class Layout:
     columns: Sequence[str | None]  # those that it reads, if they are there
     read: Callable[[Cells], Example]
     grouped: bool = False  # rows with the same prompt belong together
+    responses: Sequence[str] = ()  # the column of a row's one response
     rivals: Sequence[str] = ()  # columns that it does not read, though they might be the response
 
 
 def prompts(header: Header) -> Layout | None:
     """Recognise prompts alone, in `prompt` or `messages`."""
-    names = [name for name in ("prompt", "messages") if name in header.names]
+    if header.first("prompt", "messages") is None:
+        return None
+    names = [name for name in ("prompt", "messages") if name in header.data_names]
     names = [name for name in names if name in header.mapped] or names
     context = header.context()
 
@@ -162,7 +171,20 @@ def prompts(header: Header) -> Layout | None:
         prompt = before_the_answer(cells.conversation(name)) if name == "messages" else name and cells.content(name)
         return Example(cells.origin, context.introduced(cells, prompt) if prompt and not is_blank(prompt) else "")
 
-    return Layout("prompts", ["system", "history", *names], read) if names else None
+    return Layout("prompts", ["system", "history", *names], read)
+
+
+def questions(header: Header) -> Layout | None:
+    """Recognise prompts under any of their usual names."""
+    context = header.context()
+    if context.column is None:
+        return None
+    return Layout("prompts", context.columns, lambda cells: Example(cells.origin, context.prompt(cells)))
+
+
+def _other_prompts(header: Header) -> Layout | None:
+    """Recognise prompts under their other names, such as Alpaca's, where there is no `prompt`."""
+    return None if prompts(header) else questions(header)
 
 
 def tokenised_pairs(header: Header) -> Layout | None:
@@ -213,20 +235,22 @@ def pairs(header: Header) -> Layout | None:
 
 
 def labelled_pairs(header: Header) -> Layout | None:
-    """Recognise two responses and a label that names the better one."""
+    """Recognise two responses and a label that names the better one, or whose sign does."""
     stems, suffixes = ("response", "output", "answer", "completion", "summary"), ("01", "12", "ab")
-    options = ([f"{stem}_{suffix}" for suffix in both] for stem in stems for both in suffixes)
+    options = ([f"{stem}{gap}{suffix}" for suffix in both] for stem in stems for gap in ("_", "") for both in suffixes)
     answers = next((names for names in options if all(name in header.names for name in names)), None)
-    label = header.first("better_response_id", "label", "preference", "winner", "choice")
+    label = header.first("better_response_id", "label", "preference", "winner", "choice", *SIGNED_LABELS)
     if answers is None or label is None:
         return None
-    context = header.context()
+    signed = label in SIGNED_LABELS or plain_name(header.data_names.get(label, "")) in SIGNED_LABELS
+    context = header.context(*PROMPT_COLUMNS, *["context"] * signed)
 
     def read(cells: Cells) -> Example:
-        scores = _scores_by_label(cells, label, answers)
+        scores = _scores_by_sign(cells.number(label)) if signed else _scores_by_label(cells, label, answers)
         return _ranked(cells, context, [cells.content(name) for name in answers], scores)
 
-    return Layout("two answers and a label", [*context.columns, *answers, label, "margin", "type"], read)
+    name = "two answers and a signed preference" if signed else "two answers and a label"
+    return Layout(name, [*context.columns, *answers, label, "margin", "type"], read)
 
 
 def scored_lists(header: Header) -> Layout | None:
@@ -237,7 +261,8 @@ def scored_lists(header: Header) -> Layout | None:
     context = header.context()
 
     def read(cells: Cells) -> Example:
-        responses, values = cells.texts(texts), cells.numbers(scores)
+        responses: list[Any] = cells.contents(texts) if texts == "responses" else list(cells.texts(texts))
+        values = cells.numbers(scores)
         if len(responses) != len(values):
             raise cells.bad(f"`{texts}` has {len(responses)} entries, but `{scores}` has {len(values)}.")
         if texts == "responses" or not any(SEPARATOR in text for text in responses):
@@ -298,7 +323,15 @@ WITH_RESPONSES: tuple[Recogniser, ...] = (
     scored_lists,
     candidates,
 )
-WITH_PROMPTS: tuple[Recogniser, ...] = (pairs, labelled_pairs, prompts, scored_responses, scored_lists, candidates)
+WITH_PROMPTS: tuple[Recogniser, ...] = (
+    pairs,
+    labelled_pairs,
+    prompts,
+    scored_responses,
+    scored_lists,
+    candidates,
+    _other_prompts,
+)
 
 
 def _ranked(cells: Cells, context: Context, responses: Sequence[Content], scores: Sequence[float]) -> Example:
@@ -310,6 +343,10 @@ def _with_margin_and_type(cells: Cells, example: Example) -> Example:
         return example
     margin = cells.number("margin") if cells.filled("margin") else 0.0
     return replace(example, margin=margin, apo=str(cells.get("type")).strip().lower() == "apo")
+
+
+def _scores_by_sign(preference: float) -> tuple[float, float]:
+    return float(preference < 0), float(preference > 0)
 
 
 def _scores_by_label(cells: Cells, name: str, answers: list[str]) -> tuple[float, float]:
@@ -325,7 +362,12 @@ def _scores_by_label(cells: Cells, name: str, answers: list[str]) -> tuple[float
             return scores
     if word.replace(",", ".") == f"{suffixes[0]}.5":
         return 0.0, 0.0
-    problem = f"`{name}` is {value!r}. It must be {' or '.join(suffixes)}, for `{'` or `'.join(answers)}`, or `tie`."
-    if word in ("0", "2"):  # never skipped: if the labels count from another number, every 1 is read the wrong way
+    choices = f"{' or '.join(suffixes)}, for `{'` or `'.join(answers)}`, or `tie`"
+    problem = f"`{cells.label(name)}` is {value!r}. It must be {choices}."
+    # Never skipped: if the labels count from another number, or have a sign, every 1 is read the wrong way.
+    if re.match(r"[-\u2212]\d", word):
+        fix = f"If a negative one prefers `{answers[0]}`, set `columns: {{overall_preference: {cells.label(name)}}}`."
+        raise UserError(f"{cells.origin}: {problem} {fix}")
+    if word.isdigit():
         raise UserError(f"{cells.origin}: {problem}")
     raise cells.bad(problem)

@@ -2,17 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rloom.config.rloo import RlooConfig
+from rloom.data.cells import Cells
 from rloom.data.conversations import is_blank
-from rloom.data.layouts import Layout, template_variables
+from rloom.data.layouts import Layout
 from rloom.data.reader import Reader
-from rloom.data.rows import FOR_LONG_PROMPTS, FOR_NO_ROWS, BadRow, Cells, RowCounts
+from rloom.data.rows import FOR_LONG_PROMPTS, FOR_NO_ROWS, BadRow, RowCounts, tokenizer_batches
 from rloom.data.sources import Part
 from rloom.data.splits import choose_held_out, find_splits
 from rloom.errors import UserError
@@ -20,8 +21,6 @@ from rloom.records import Example, Prompt, TokenIds, digest
 
 if TYPE_CHECKING:  # it imports torch
     from rloom.data.tokenization import PromptEncoder
-
-_ROWS_PER_TOKENIZER_CALL = 1024
 
 
 @dataclass(frozen=True)
@@ -31,11 +30,11 @@ class PromptTokenizer:
     encoder: "PromptEncoder"
     limit: int | None
 
-    def render(self, example: Example, variables: Mapping[str, Any]) -> str:
-        """Return the text that the policy continues, with the row's own `variables` for the chat template."""
+    def render(self, example: Example) -> str:
+        """Return the text that the policy continues, with the row's own variables for the chat template."""
         if is_blank(example.prompt):
             return ""
-        return self.encoder.with_variables(variables).render(example.prompt, example.origin)
+        return self.encoder.with_variables(example.variables).render(example.prompt, example.origin)
 
     def encode(self, texts: Sequence[str]) -> list[TokenIds]:
         """Tokenise rendered prompts. An empty text has no tokens, not even a BOS token."""
@@ -45,11 +44,6 @@ class PromptTokenizer:
         if len(token_ids) == 0:
             return "empty_prompt"
         return "prompt_too_long" if self.limit is not None and len(token_ids) > self.limit else None
-
-
-def prompt_variables(cells: Cells, example: Example) -> dict[str, Any]:
-    """Return a conversation's `tools` and `chat_template_kwargs`. Plain text has none: it meets no chat template."""
-    return {} if isinstance(example.prompt, str) else template_variables(cells)
 
 
 @dataclass(frozen=True)
@@ -82,7 +76,8 @@ def load_prompts(
     elif splits.needs_split:
         keys = np.array([digest(prompt.content) for prompt in train.prompts])
         chosen = choose_held_out(keys, config, config.max_eval_prompts)
-        held_out = PromptSet(list(itertools.compress(train.prompts, chosen)), RowCounts(read=int(chosen.sum())))
+        counts = RowCounts(read=int(chosen.sum()), implied_columns=train.row_counts.implied_columns)
+        held_out = PromptSet(list(itertools.compress(train.prompts, chosen)), counts)
         train = train.keeping(list(itertools.compress(train.prompts, ~chosen)), "held_out")
     return train, held_out.keeping(held_out.prompts[: config.max_eval_prompts], "over_max_eval_prompts")
 
@@ -90,13 +85,14 @@ def load_prompts(
 def _read(parts: Sequence[Part], name: str, config: RlooConfig, tokenizer: PromptTokenizer) -> PromptSet:
     prompts, counts, shortest = [], RowCounts(config.skip_bad_rows), math.inf
     rendered = _rendered(Reader.of_prompts(config.columns).walk(parts, counts), tokenizer, counts)
-    while batch := list(itertools.islice(rendered, _ROWS_PER_TOKENIZER_CALL)):
+    for batch in tokenizer_batches(rendered, lambda row: len(row[1])):
         for (example, _), token_ids in zip(batch, tokenizer.encode([text for _, text in batch]), strict=True):
             if reason := tokenizer.reason_to_skip(token_ids):
                 counts.skipped[reason] += 1
                 shortest = min(shortest, len(token_ids) or math.inf)
             else:
-                prompts.append(Prompt(example.number, example.prompt, token_ids, example.columns))
+                prompts.append(Prompt(example.number, example.prompt, token_ids, example.columns, example.variables))
+                counts.parts_dropped.update(tokenizer.encoder.dropped_parts(example.prompt, example.variables))
 
     if prompts:
         return PromptSet(prompts, counts)
@@ -111,8 +107,8 @@ def _read(parts: Sequence[Part], name: str, config: RlooConfig, tokenizer: Promp
 def _rendered(
     rows: Iterable[tuple[Layout, Cells, Example]], tokenizer: PromptTokenizer, counts: RowCounts
 ) -> Iterator[tuple[Example, str]]:
-    for _, cells, example in rows:
+    for _, _, example in rows:
         try:
-            yield example, tokenizer.render(example, prompt_variables(cells, example))
+            yield example, tokenizer.render(example)
         except BadRow as error:
             counts.reject(error)

@@ -3,24 +3,74 @@
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from rloom.data.cells import VERL_GOLD, Cells, is_filled, map_column_names, nested_values
 from rloom.data.conversations import is_transcript
 from rloom.data.disk_list import DiskList
+from rloom.data.files import UnknownLayout
 from rloom.data.layouts import WITH_PROMPTS, WITH_RESPONSES, Header, Layout, Recogniser
-from rloom.data.rows import BadRow, Cells, NumberReader, Row, RowCounts, map_column_names, plain_name
+from rloom.data.literals import NumberReader
+from rloom.data.rows import BadRow, FileReading, Row, RowCounts, plain_name
 from rloom.data.sources import Part
-from rloom.data.unranked import QUESTION_LAYOUTS, SCORE_LAYOUTS, SFT_LAYOUTS
-from rloom.errors import UserError
+from rloom.data.unranked import (
+    LABEL_COLUMNS,
+    QUESTION_LAYOUTS,
+    SCORE_LAYOUTS,
+    SFT_LAYOUTS,
+    is_labelled_bad,
+    verdict_columns,
+)
+from rloom.errors import UserError, suggest
 from rloom.records import Example, digest
 
 log = logging.getLogger(__name__)
 
 _ROWS_THAT_SHOW_THE_LAYOUT = 100
-_LIKE_CONTEXT = ("input", "context", "system", "history", "post", "article", "system_prompt")
+_MOST_LABELS = 64  # distinct values that are remembered of a column
+_TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs", "enable_thinking")
+_GOLD_COLUMNS = {"answer", "solution", "label"}
+_LIKE_CONTEXT = re.compile(
+    r"input|context|history|post|article|system(_?(prompt|message|instruction))?|(image|video|audio)s?"
+    r"|reasoning(_content)?|thinking"
+)
+
+
+@dataclass
+class _Survey:
+    """What a first pass over a file finds: all of its columns, however late they appear, and its labels."""
+
+    rows: int = 0
+    first_origin: str = ""
+    first_names: dict[str, None] = field(default_factory=dict)  # of the first rows, which decide the layout
+    filled: Counter[str] = field(default_factory=Counter)  # the rows that fill each column
+    labels: dict[str, set[str]] = field(default_factory=dict)  # the values of the columns that may be labels
+
+    @classmethod
+    def of(cls, rows: Iterable[Row | BadRow], columns: Mapping[str, str]) -> "_Survey":
+        survey, parsed, doubts = cls(), 0, set()
+        label_names = {plain_name(columns.get(name, name)) for name in LABEL_COLUMNS}
+        for row in rows:
+            survey.rows += 1
+            if isinstance(row, BadRow):
+                continue
+            values = row.values | nested_values(row.values, columns.values())
+            if (parsed := parsed + 1) <= _ROWS_THAT_SHOW_THE_LAYOUT:
+                survey.first_origin = survey.first_origin or row.origin
+                survey.first_names |= dict.fromkeys(values)
+            for name, value in values.items():
+                survey.filled[name] += is_filled(value)
+                is_label = plain_name(name) in label_names and is_filled(value)
+                if is_label and len(labels := survey.labels.setdefault(name, set())) < _MOST_LABELS:
+                    labels.add(str(value).strip().lower()[:32])
+            if row.doubt and row.doubt not in doubts:
+                doubts.add(row.doubt)
+                log.warning("%s: %s", row.origin, row.doubt)
+        return survey
 
 
 @dataclass(frozen=True)
@@ -32,7 +82,7 @@ class Reader:
     hint: str
     # Whether the job passes on a row's other columns, and takes each row by itself instead of grouping by prompt.
     keeps_rows: bool
-    also_reads: Sequence[str] = ()  # in any layout
+    imitates: bool = False  # whether the job learns the responses, so that marks on rows and turns matter
 
     @classmethod
     def of_prompts(cls, columns: Mapping[str, str]) -> "Reader":
@@ -55,7 +105,7 @@ class Reader:
             "Examples go in `prompt` and `completion`, in `messages`, or in another layout of docs/data.md. "
             "Map other names: `columns: {prompt: NAME, completion: NAME}`."
         )
-        return cls(SFT_LAYOUTS, columns, hint, keeps_rows=False, also_reads=("ended", "tools", "chat_template_kwargs"))
+        return cls(SFT_LAYOUTS, columns, hint, keeps_rows=False, imitates=True)
 
     @classmethod
     def of_candidates(cls, columns: Mapping[str, str]) -> "Reader":
@@ -72,8 +122,10 @@ class Reader:
         return replace(cls.of_prompts(columns), recognisers=QUESTION_LAYOUTS)
 
     def fits(self, names: Sequence[str]) -> bool:
-        """Whether these column names fit any of the reader's layouts."""
-        return self._layout(names) is not None
+        """Whether a table's column names fit any of the reader's layouts."""
+        roots = set(map(plain_name, names))
+        nested = [path for path in self.columns.values() if plain_name(path.partition(".")[0]) in roots]
+        return self._layout(self._header([*names, *nested])) is not None
 
     def read(self, parts: Sequence[Part], row_counts: RowCounts) -> Iterator[Example]:
         """Yield the examples of all parts.
@@ -84,7 +136,7 @@ class Reader:
         groups: dict[bytes, list[int]] = {}
         for layout, _, example in self.walk(parts, row_counts):
             if layout.grouped and not self.keeps_rows:
-                groups.setdefault(digest(example.prompt), []).append(scattered.add(example))
+                groups.setdefault(digest([example.prompt, example.variables]), []).append(scattered.add(example))
             else:
                 yield example
         for indices in groups.values():
@@ -95,89 +147,152 @@ class Reader:
     def walk(self, parts: Sequence[Part], row_counts: RowCounts) -> Iterator[tuple[Layout, Cells, Example]]:
         """Yield each row's layout, cells and example, for a job that needs more of a row than its example."""
         for part in parts:
-            yield from self._read_part(part, row_counts)
+            row_counts.files_not_read += part.passed_over
+            try:
+                yield from self._read_part(part, row_counts)
+            except UnknownLayout as error:
+                if not part.optional:
+                    raise
+                log.warning("%s is not read. %s", part.name, error)
+                row_counts.files_not_read.append(part.name)
 
     def _read_part(self, part: Part, row_counts: RowCounts) -> Iterator[tuple[Layout, Cells, Example]]:
-        rows, numbers = part.rows(self), NumberReader()
-        if not (head := self._head(rows, row_counts)):
-            return
-        layout = self._recognise(part, list(head.values()), numbers)
-        for number, row in itertools.chain(head.items(), enumerate(rows, row_counts.read + len(head))):
+        survey, numbers = _Survey.of(part.rows(self), self.columns), NumberReader()
+        # With no row that could be parsed there is no layout, and the loop only counts.
+        layout, verdicts = self._recognise(part, survey, numbers, row_counts) if survey.first_origin else (None, [])
+        for number, row in enumerate(part.rows(self), row_counts.read):
             row_counts.read += 1
             try:
                 if isinstance(row, BadRow):
                     raise row
+                assert layout is not None
                 cells = Cells(row, self.columns, numbers)
                 example = layout.read(cells)
+                variables, labelled_bad = _variables(cells, example), is_labelled_bad(cells, verdicts)
             except BadRow as error:
                 row_counts.reject(error)
                 continue
+            example = replace(example, variables=variables, labelled_bad=labelled_bad)
+            row_counts.parts_dropped.update(cells.parts_dropped - ({"turn_weight"} if not self.imitates else set()))
             if self.keeps_rows:
-                example = replace(example, number=number, columns=cells.others())
+                example = replace(example, number=number, columns=_reward_columns(cells, row_counts))
+            else:
+                row_counts.columns_not_read.update(sorted(cells.unknown_keys))
             yield layout, cells, example
 
-    def _head(self, rows: Iterator[Row | BadRow], row_counts: RowCounts) -> dict[int, Row]:
-        """Return the first rows that could be parsed, by number. One of them may lack a column, but not all do."""
-        head: dict[int, Row] = {}
-        for row in rows:
-            if isinstance(row, BadRow):
-                row_counts.read += 1
-                row_counts.reject(row)
-                continue
-            head[row_counts.read + len(head)] = row
-            if len(head) == _ROWS_THAT_SHOW_THE_LAYOUT:
-                break
-        return head
+    def _header(self, first_names: Iterable[str], survey: _Survey | None = None) -> Header:
+        names = map_column_names(first_names, self.columns)
+        every = map_column_names(survey.filled, self.columns) if survey else names
+        mapped = {plain_name(rloom_name) for rloom_name, name in self.columns.items() if name}
+        # Where reward functions get the columns, these names are mapped for them, and not to name the response.
+        gold = mapped & _GOLD_COLUMNS if self.keeps_rows else set()
+        labels = {key: survey.labels[name] for key, name in every.items() if name in survey.labels} if survey else {}
+        return Header(list(names), mapped - gold, every, gold, labels)
 
-    def _layout(self, names: Sequence[str]) -> Layout | None:
+    def _layout(self, header: Header) -> Layout | None:
         """Return the first layout that fits, unless another makes more use of `columns`."""
-        header = Header(list(map_column_names(names, self.columns)), set(map(plain_name, self.columns)))
         layouts = [layout for recogniser in self.recognisers if (layout := recogniser(header))]
         return max(layouts, key=lambda layout: sum(name in header.mapped for name in layout.columns), default=None)
 
-    def _recognise(self, part: Part, head: list[Row], numbers: NumberReader) -> Layout:
-        data_names = list(dict.fromkeys(name for row in head for name in row.values))
-        names = map_column_names(data_names, self.columns)
-        for rloom_name, name in self.columns.items():
-            if plain_name(name) in map(plain_name, data_names):
-                continue
-            problem = f"{part.name}: `columns` takes `{rloom_name}` from `{name}`, but the rows have only {data_names}."
-            if plain_name(rloom_name) not in names:
-                raise UserError(f"{problem} Write rloom's name first and the data's second.")
-            log.warning("%s Their own `%s` is read.", problem, rloom_name)
-        layout = self._layout(data_names)
-        if layout is None:
-            raise UserError(f"{head[0].origin}: the columns {data_names} fit no layout. {self.hint}")
-        wanted = [*layout.columns, *self.also_reads]
-        if not self.keeps_rows and (
-            unread := [rloom_name for rloom_name in self.columns if plain_name(rloom_name) not in wanted]
-        ):
+    def _recognise(
+        self, part: Part, survey: _Survey, numbers: NumberReader, row_counts: RowCounts
+    ) -> tuple[Layout, list[str]]:
+        """Return a file's layout, and its columns that say whether a row is good. Report what is not read."""
+        header = self._header(survey.first_names, survey)
+        self._check_columns(part, survey, header)
+        if (layout := self._layout(header)) is None:
+            raise UnknownLayout(f"{survey.first_origin}: the columns {list(survey.filled)} fit no layout. {self.hint}")
+        verdicts = verdict_columns(header, layout)
+        wanted = [*layout.columns, *_TEMPLATE_COLUMNS, *(("ended", *verdicts) if self.imitates else ())]
+        if not self.keeps_rows and (unread := [rloom_name for rloom_name in header.mapped if rloom_name not in wanted]):
             raise UserError(
-                f"{part.name}: `columns` names `{unread[0]}`, which the layout '{layout.name}' does not have."
+                f"{part.name}: `columns` names `{min(unread)}`, which the layout '{layout.name}' does not have."
             )
 
         kind = layout.name
-        for row in head:  # also shows `numbers` how this file writes fractions
-            with suppress(BadRow):
-                if is_transcript(layout.read(Cells(row, self.columns, numbers)).prompt):
+        for row in itertools.islice(part.rows(self), _ROWS_THAT_SHOW_THE_LAYOUT):
+            with suppress(BadRow):  # this also shows `numbers` how the file writes fractions
+                if isinstance(row, Row) and is_transcript(layout.read(Cells(row, self.columns, numbers)).prompt):
                     kind = f"{layout.name}, as Human/Assistant transcripts"
-        used = [names[name] for name in wanted if name in names]
-        unused = [str(name) for name in data_names if name not in used]
-        rest = f"; not read: {', '.join(unused)}" if unused and not self.keeps_rows else ""
+        used = [header.data_names[name] for name in dict.fromkeys(wanted) if name in header.data_names]
+        roots = {plain_name(name.partition(".")[0]) for name in used if name in self.columns.values()}
+        unused = [name for name in survey.filled if name not in used and plain_name(name) not in roots]
+        row_counts.files.append(FileReading(part.name, survey.rows, kind, used, list(map(str, unused))))
+        rest = f"; not read: {', '.join(map(str, unused))}" if unused and not self.keeps_rows else ""
         log.info("%s: %s (%s)%s.", part.name, kind, ", ".join(used), rest)
-        if context := [name for name in unused if plain_name(name) in _LIKE_CONTEXT]:
-            log.warning("`%s` is not part of what the model reads. If it should be, map it in `columns`.", context[0])
+        if not self.keeps_rows:
+            row_counts.columns_not_read += Counter({str(name): survey.filled[name] for name in unused})
+        self._warn_of_unused(part, survey, header, layout, [name for name in unused if survey.filled[name]])
+        return layout, verdicts
+
+    def _check_columns(self, part: Part, survey: _Survey, header: Header) -> None:
+        """Raise an error if `columns` names one that the data lacks."""
+        data_names = list(survey.filled)
+        for rloom_name, name in self.columns.items():
+            if not name or plain_name(name) in map(plain_name, data_names):
+                continue
+            problem = f"{part.name}: `columns` takes `{rloom_name}` from `{name}`, but the rows have only {data_names}."
+            if plain_name(rloom_name) in header.data_names:
+                log.warning("%s Their own `%s` is read.", problem, rloom_name)
+            elif "." in name and (row := next((r for r in part.rows(self) if isinstance(r, Row)), None)):
+                paths = list(_paths(row.values))
+                raise UnknownLayout(problem + (suggest(name, paths) or f" The first row has {paths[:20]}."))
+            elif survey.first_origin:
+                raise UnknownLayout(f"{problem} Write rloom's name first and the data's second.")
+
+    def _warn_of_unused(self, part: Part, survey: _Survey, header: Header, layout: Layout, unused: list[str]) -> None:
+        """Warn of the columns whose being left out may change what is learned."""
+        unused = [name for name in unused if self.columns.get(plain_name(name)) != ""]
+        if context := [f"`{name}`" for name in unused if _LIKE_CONTEXT.fullmatch(plain_name(name))]:
+            log.warning("The model does not read %s. If it should, map that in `columns`.", " or ".join(context))
+        if not self.keeps_rows and (late := [name for name in unused if name not in survey.first_names]):
+            log.warning("%s: only later rows have %s, which is not read.", part.name, ", ".join(f"`{n}`" for n in late))
         if layout.rivals:
-            rival = names[layout.rivals[0]]
+            rival = header.data_names[layout.rivals[0]]
             log.warning("`%s` is not the response. If it should be, set `columns: {completion: %s}`.", rival, rival)
-        if self.recognisers is SFT_LAYOUTS and "score" in names and "score" not in wanted:
-            log.warning("Each row is learned whatever its `score`. To keep only the best, make them a scored list.")
-        return layout
+        if self.recognisers is SCORE_LAYOUTS and (gold := sorted(_GOLD_COLUMNS.intersection(layout.responses))):
+            log.warning(
+                "The responses are read from `%s`, which reward functions may take for the gold answer. If they are "
+                "in another column, set `columns: {completion: NAME}`.",
+                header.data_names[gold[0]],
+            )
+        for name in unused if self.imitates else ():
+            if plain_name(name) in ("score", "reward"):
+                log.warning("Each row is learned whatever its `%s`. To keep only the best, use `rloom sample`.", name)
+            elif plain_name(name) in LABEL_COLUMNS:
+                log.warning("Each row is learned whatever its `%s`. Rows are skipped only by a true or false.", name)
+
+
+def _variables(cells: Cells, example: Example) -> dict[str, Any]:
+    """Return the row's variables for a chat template. Beside plain text, a `tools` column may hold anything."""
+    try:
+        return cells.template_variables()
+    except BadRow:
+        if all(isinstance(part, str) for part in (example.prompt, *example.responses)):
+            return {}
+        raise
+
+
+def _reward_columns(cells: Cells, row_counts: RowCounts) -> dict[str, Any]:
+    """Return the columns that reward functions get. In verl's layout they also get the gold answer as `answer`."""
+    columns = cells.others()
+    if "answer" in columns:
+        return columns
+    if gold := [*nested_values(columns, [VERL_GOLD]).values(), *[columns.get(VERL_GOLD)] * (VERL_GOLD in columns)]:
+        row_counts.implied_columns.add("answer")
+        return columns | {"answer": gold[0]}
+    return columns
+
+
+def _paths(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in values.items():
+        yield from _paths(value, f"{prefix}{name}.") if isinstance(value, dict) else [f"{prefix}{name}"]
 
 
 def raw_rows(parts: Sequence[Part], row_counts: RowCounts) -> Iterator[dict[str, Any]]:
     """Yield rows in no known layout, as mappings, for users' own functions."""
     for part in parts:
+        row_counts.files_not_read += part.passed_over
         for row in part.rows(_AnyColumns()):
             row_counts.read += 1
             if isinstance(row, BadRow):

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from rloom.config.inference import InferenceConfig, PrepareConfig
 from rloom.config.rloo import RlooConfig
 from rloom.config.schema import SupervisedConfig, TrainingConfig
-from rloom.data.sources import Part, Source, dataset_part, open_source, source_label
+from rloom.data.folders import source_label
+from rloom.data.sources import Part, Source, dataset_part, open_source, with_files_passed_over
 from rloom.errors import UserError
 from rloom.records import Prompt
 
@@ -50,10 +51,10 @@ def find_splits(config: TrainingConfig, train_dataset: Iterable[Any] | None = No
         train = [part for source in sources for part in source.parts(config.dataset_train_split, "dataset_train_split")]
     else:
         raise UserError("`dataset_name` is not set. Give a file, a folder or a Hub id that holds the training data.")
-    if config.eval_steps == 0:
-        return Splits(train, {})
-    held_out = _held_out(config, sources, eval_dataset)
-    return Splits(train, held_out, not held_out and (config.eval_dataset_size, config.eval_steps) != (None, None))
+    held_out = {} if config.eval_steps == 0 else _held_out(config, sources, eval_dataset)
+    train = with_files_passed_over(train, sources, [part for parts in held_out.values() for part in parts])
+    asks_for_split = config.eval_steps != 0 and (config.eval_dataset_size, config.eval_steps) != (None, None)
+    return Splits(train, held_out, not held_out and asks_for_split)
 
 
 def find_split(
@@ -64,13 +65,13 @@ def find_split(
         return [dataset_part(dataset, "dataset")]
     if config.dataset_name is None:
         raise UserError("`dataset_name` is not set. Give a file, a folder or a Hub id that holds the data.")
-    parts = []
-    for source in (open_source(name, config.dataset_config) for name in _listed(config.dataset_name)):
+    parts, sources = [], [open_source(name, config.dataset_config) for name in _listed(config.dataset_name)]
+    for source in sources:
         candidates = (
             [*source.splits] if len(source.splits) == 1 else [name for name in default_splits if name in source.splits]
         )
         parts += source.parts(config.dataset_split or (candidates or default_splits)[0], "dataset_split")
-    return parts
+    return with_files_passed_over(parts, sources)
 
 
 def choose_held_out(
@@ -141,7 +142,8 @@ def _held_out(config: TrainingConfig, sources: list[Source], dataset: Any) -> di
     if dataset is not None:
         return {"eval": [dataset_part(dataset, "eval_dataset")]}
     if config.eval_dataset_name is not None:
-        return {label: _test_parts(name, config) for label, name in _labelled(config.eval_dataset_name).items()}
+        names = _labelled(config.eval_dataset_name)
+        return {label: _test_parts(name, config, sources) for label, name in names.items()}
     if not sources or config.eval_dataset_size is not None:
         return {}
     if (split := config.dataset_test_split) is not None:
@@ -163,8 +165,10 @@ def _labelled(names: str | list[str] | dict[str, str]) -> dict[str, str]:
     return labelled
 
 
-def _test_parts(name: str, config: TrainingConfig) -> list[Part]:
+def _test_parts(name: str, config: TrainingConfig, sources: list[Source]) -> list[Part]:
+    """Return the held-out parts of a source, which joins the job's `sources`."""
     source = open_source(name, config.dataset_config if name in _listed(config.dataset_name or []) else None)
+    sources.append(source)
     if list(source.splits) == ["train"]:
         return source.splits["train"]
     split = config.dataset_test_split or next((name for name in _TEST_SPLITS if name in source.splits), "test")

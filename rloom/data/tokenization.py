@@ -9,24 +9,13 @@ from typing import Any
 import numpy as np
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from rloom.data.rows import BadRow
+from rloom.data.chat_templates import PLAIN_CHAT_TEMPLATE, DropFinder, render_chat
+from rloom.data.rows import BadRow, RowCounts
 from rloom.errors import UserError, first_line
 from rloom.records import Content, Message, TokenIds
 from rloom.text_files import open_text
 
 log = logging.getLogger(__name__)
-
-# For models that have no template. A lone user turn is left as it is, because prompts written for base models
-# (TL;DR posts, say) already end in their own cue.
-PLAIN_CHAT_TEMPLATE = (
-    "{%- if messages | length == 1 and messages[0].role == 'user' -%}{{ messages[0].content }}"
-    "{%- else -%}"
-    "{%- for message in messages -%}"
-    "{{ ('' if loop.first else '\\n\\n') + message.role | capitalize + ': ' + message.content }}"
-    "{%- endfor -%}"
-    "{%- if add_generation_prompt -%}{{ '\\n\\nAssistant:' }}{%- endif -%}"
-    "{%- endif -%}"
-)
 
 
 def load_tokenizer(places: Sequence[tuple[str, str | None]], trust_remote_code: bool) -> PreTrainedTokenizerBase:
@@ -99,12 +88,16 @@ def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
         return None
 
 
-def render_chat(
-    tokenizer: PreTrainedTokenizerBase, messages: list[Message], chat_template: str | None = None, **variables: Any
-) -> str:
-    """Apply `chat_template`, or else the tokenizer's, or else `PLAIN_CHAT_TEMPLATE`."""
-    template = chat_template or (None if tokenizer.chat_template else PLAIN_CHAT_TEMPLATE)
-    return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **variables)
+def warn_of_bare_text(tokenizer: PreTrainedTokenizerBase, prompt: str, row_counts: RowCounts) -> None:
+    """Warn if the model has a chat template, unless this rendered plain prompt holds the template's tokens already."""
+    if tokenizer.chat_template in (None, "", PLAIN_CHAT_TEMPLATE):
+        return
+    if not any(token in prompt for token in tokenizer.get_added_vocab() if token.strip()):
+        log.warning(
+            "The model has a chat template, but the prompts are plain text and do not go through it. That suits a base "
+            "model. To make each prompt a user's turn, set `columns: {instruction: %s}`.",
+            next(iter(row_counts.files[0].columns), "prompt"),
+        )
 
 
 class PromptEncoder:
@@ -119,9 +112,9 @@ class PromptEncoder:
         self._tokenizer = tokenizer
         self._template = template or "{}"
         self._chat_variables = chat_variables or {}
-        self._bos, _ = special_tokens_around(
-            tokenizer
-        )  # an EOS that the tokenizer would append has no place in a prompt
+        self._drop_finder = DropFinder()
+        # An EOS that the tokenizer would append has no place in a prompt.
+        self._bos, _ = special_tokens_around(tokenizer)
 
     def render(self, content: Content, origin: str = "A prompt") -> str:
         """Return the text that the policy continues. If the last turn is the assistant's, that turn is left open."""
@@ -135,6 +128,12 @@ class PromptEncoder:
         encoder = copy.copy(self)
         encoder._chat_variables = {**self._chat_variables, **variables}
         return encoder
+
+    def dropped_parts(self, content: Content, variables: Mapping[str, Any]) -> list[str]:
+        """Name the kinds of a prompt's parts that the policy never reads."""
+        return self._drop_finder.dropped(
+            lambda prompt, _, marked: self.with_variables(marked).render(prompt), content, "", variables
+        )
 
     def render_new_turn(self, messages: list[Message], origin: str) -> str:
         """Render a conversation followed by the generation prompt."""

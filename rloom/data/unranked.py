@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rloom.data import layouts
+from rloom.data.cells import Cells
 from rloom.data.conversations import plain_text
-from rloom.data.layouts import CANDIDATE, Header, Layout, Recogniser
-from rloom.data.rows import BadRow, Cells, plain_name
+from rloom.data.layouts import CANDIDATE, Header, Layout, Recogniser, questions, with_system_column
+from rloom.data.rows import BadRow, is_false, plain_name
 from rloom.records import Content, Example
 
 RESPONSES = ("completion", "response")
@@ -21,9 +22,39 @@ _ANSWER_COLUMN = re.compile(
 )
 
 
-def is_labelled_bad(cells: Cells) -> bool:
-    """Whether `label` rejects the response, as in TRL's unpaired preferences. Beside a `text`, a label is a class."""
-    return any(map(cells.has, RESPONSES)) and cells.is_false("label")
+# The columns that may say whether a row's response is one to imitate, and the words in which they do.
+LABEL_COLUMNS = ("label", "kto_tag", "desirable", "correct", "is_correct", "weight", "loss_weight", "train")
+_BAD = {"false", "bad", "undesirable", "rejected", "incorrect", "wrong"}
+_GOOD = {"true", "good", "desirable", "chosen", "correct", "right"}
+_BITS = {"0", "1", "0.0", "1.0", "0,0", "1,0"}
+
+
+def verdict_columns(header: Header, layout: Layout) -> list[str]:
+    """Return the columns of a file that say whether a row's response is good, as in TRL's unpaired preferences.
+
+    A label with other values is a class or a gold answer. So is a 0 or 1 beside a plain text or several responses,
+    and one that is always 0 beside a worked solution.
+    """
+
+    def is_verdict(name: str, values: set[str]) -> bool:
+        if name == "kto_tag" or (name == "label" and header.first(*RESPONSES)):
+            return True
+        if name.endswith("weight"):
+            return values <= _BITS or any(map(is_false, values))
+        is_gold = bool({"solution", "answer"}.intersection(layout.responses)) and all(map(is_false, values))
+        return values <= _BAD | _GOOD | (_BITS if layout.responses and not is_gold else set())
+
+    return [
+        name for name, values in header.labels.items() if name not in layout.columns and is_verdict(name, set(values))
+    ]
+
+
+def is_labelled_bad(cells: Cells, verdicts: Sequence[str]) -> bool:
+    """Whether any of the `verdict_columns` rejects the row's response."""
+    words = {name: str(cells.get(name)).strip().lower() for name in verdicts if cells.filled(name)}
+    if words.get("kto_tag", "true") not in _BAD | _GOOD | _BITS:
+        raise cells.bad(f"`{cells.label('kto_tag')}` must be true or false, not {cells.get('kto_tag')!r}.")
+    return any(word in _BAD or is_false(word) for word in words.values())
 
 
 def completions(header: Header) -> Layout | None:
@@ -47,8 +78,9 @@ def _one_response(header: Header, names: tuple[str, ...]) -> Layout | None:
             return Example(cells.origin, context.prompt(cells), [response], single=True)
         return Example(cells.origin, *context.with_responses(cells, [response]), single=True)
 
-    rivals = [other for other in names if other in header.names and other != name and name not in header.mapped]
-    return Layout("a prompt and its response", [*context.columns, name], read, rivals=rivals)
+    others = [other for other in names if other in header.names and other != name and other not in header.gold]
+    rivals = [] if name in header.mapped else [other for other in others if other != "label"]
+    return Layout("a prompt and its response", [*context.columns, name], read, responses=[name], rivals=rivals)
 
 
 def conversations(header: Header) -> Layout | None:
@@ -58,17 +90,17 @@ def conversations(header: Header) -> Layout | None:
         return None
 
     def read(cells: Cells) -> Example:
-        messages = cells.conversation(name)
-        if cells.filled("system") and not any(message["role"] == "system" for message in messages):
-            messages = [{"role": "system", "content": cells.text("system")}, *messages]
+        messages = with_system_column(cells, cells.conversation(name))
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         if not turns:
             raise cells.bad(f"`{cells.label(name)}` has no turn whose role is `assistant`.")
+        if turns[-1] < len(messages) - 1:
+            cells.parts_dropped.add("turns_after_answer")
         return Example(
             cells.origin, messages[: turns[-1]], [[messages[turns[-1]]]], single=True, whole_conversation=True
         )
 
-    return Layout("conversations", ["system", name], read)
+    return Layout("conversations", ["system", name], read, responses=[name])
 
 
 def response_lists(header: Header) -> Layout | None:
@@ -166,14 +198,6 @@ def chat_prompts(header: Header) -> Layout | None:
     return replace(layout, read=read)
 
 
-def questions(header: Header) -> Layout | None:
-    """Recognise prompts under any of their usual names."""
-    context = header.context()
-    if context.column is None:
-        return None
-    return Layout("prompts", context.columns, lambda cells: Example(cells.origin, context.prompt(cells)))
-
-
 _PAIRS: tuple[Recogniser, ...] = (layouts.pairs, layouts.labelled_pairs)
 SFT_LAYOUTS = (*_PAIRS, completions, conversations, scored_texts, answers, texts)
 SCORE_LAYOUTS = (
@@ -199,7 +223,8 @@ def _answers(layout: Layout, cells: Cells, example: Example, named: Sequence[str
     for name in cells.names:
         chosen = _ANSWER_COLUMN.fullmatch(name) if wanted is None else {name, plain_name(cells.label(name))} & wanted
         repeats = name == "messages" and split and wanted is None
-        if not chosen or repeats or not cells.filled(name) or (name in RESPONSES and is_labelled_bad(cells)):
+        rejected = example.labelled_bad and name in (*RESPONSES, "output", "messages", "conversations")
+        if not chosen or repeats or rejected or not cells.filled(name):
             continue
         try:
             yield name, plain_text(split[name]) if name in split else _answer(_content(cells, name), example.prompt)

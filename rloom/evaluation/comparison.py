@@ -14,9 +14,10 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from rloom.config.inference import EvaluateConfig, Judge
+from rloom.data.cells import Cells
 from rloom.data.layouts import Layout
 from rloom.data.reader import Reader
-from rloom.data.rows import Cells, plain_name
+from rloom.data.rows import plain_name
 from rloom.data.unranked import read_gold_answers
 from rloom.errors import ServiceError, UserError, suggest
 from rloom.evaluation.items import Item, ItemReader, ItemSet

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from rloom.data.cells import Cells
 from rloom.data.conversations import is_blank
 from rloom.data.disk_list import DiskList
 from rloom.data.layouts import Layout
-from rloom.data.prompts import PromptTokenizer, prompt_variables
+from rloom.data.prompts import PromptTokenizer
 from rloom.data.reader import Reader
-from rloom.data.rows import FOR_LONG_PROMPTS, FOR_NO_ROWS, MOST_RESPONSES, BadRow, Cells, RowCounts
+from rloom.data.rows import FOR_LONG_PROMPTS, FOR_NO_ROWS, MOST_RESPONSES, BadRow, RowCounts
 from rloom.data.sources import Part
 from rloom.errors import UserError
 from rloom.records import Completion, Example, Group, Prompt, TokenIds, digest
@@ -29,12 +30,11 @@ class Item:
     given: tuple[Completion, ...] = ()
     gold_answers: dict[str, str] = field(default_factory=dict)  # by column
     values: dict[str, Any] = field(default_factory=dict)  # of the row, to be written back
-    variables: dict[str, Any] = field(default_factory=dict)  # for the chat template
     token_ids: tuple[TokenIds, ...] = ()  # the prompt as each policy reads it
 
     def prompt(self, policy: int | None = None) -> Prompt:
-        token_ids = np.empty(0, np.int32) if policy is None else self.token_ids[policy]
-        return Prompt(self.example.number, self.example.prompt, token_ids, self.example.columns)
+        example, token_ids = self.example, np.empty(0, np.int32) if policy is None else self.token_ids[policy]
+        return Prompt(example.number, example.prompt, token_ids, example.columns, example.variables)
 
     def group(self, completions: Iterable[Completion], policy: int | None = None) -> Group:
         return Group(self.example.number, self.prompt(policy), tuple(completions))
@@ -70,7 +70,8 @@ class ItemSet:
     def add(self, item: Item) -> None:
         example = item.example
         self._items.add(item)
-        self._hash.update(digest([example.number, example.prompt, example.responses, str(example.columns)]))
+        columns = self.row_counts.written_columns(example.columns)
+        self._hash.update(digest([example.number, example.prompt, example.responses, str(columns)]))
         self.rows += example.rows
         self.conversational |= not all(isinstance(part, str) for part in (example.prompt, *example.responses))
         self.columns |= dict.fromkeys(example.columns)
@@ -94,7 +95,7 @@ class ItemReader:
     ) -> ItemSet:
         """Read, check and tokenise the rows, and keep at most `most` items."""
         item_set = ItemSet(row_counts, len(tokenizers))
-        items = self._make_items(parts, row_counts, bool(tokenizers))
+        items = self._make_items(parts, row_counts)
         for item in _join_by_prompt(items) if self.joins_rows else items:
             try:
                 kept = "over_max_rows" if len(item_set) == most else _tokenised(item, tokenizers)
@@ -105,6 +106,9 @@ class ItemReader:
                 row_counts.skipped[kept] += item.example.rows
             else:
                 item_set.add(kept)
+                prompt, variables = item.example.prompt, item.example.variables
+                dropped = (kind for each in tokenizers for kind in each.encoder.dropped_parts(prompt, variables))
+                row_counts.parts_dropped.update(dict.fromkeys(dropped, item.example.rows))
         advice = f" {FOR_LONG_PROMPTS}" * ("prompt_too_long" in row_counts.skipped)
         if not item_set:
             raise UserError(
@@ -115,11 +119,10 @@ class ItemReader:
             log.warning("Skipped rows: %s.%s", reasons, advice)
         return item_set
 
-    def _make_items(self, parts: Sequence[Part], row_counts: RowCounts, samples: bool) -> Iterator[Item]:
+    def _make_items(self, parts: Sequence[Part], row_counts: RowCounts) -> Iterator[Item]:
         for layout, cells, example in self.reader.walk(parts, row_counts):
             try:
-                item = self.make(layout, cells, example)
-                yield replace(item, variables=prompt_variables(cells, example)) if samples else item
+                yield self.make(layout, cells, example)
             except BadRow as error:
                 row_counts.reject(error)
 
@@ -134,7 +137,7 @@ def _tokenised(item: Item, tokenizers: Sequence[PromptTokenizer]) -> Item | str:
     """Return the item with its tokens, or why it is skipped. A row that one policy cannot take goes to none."""
     if (count := len(item.given)) > MOST_RESPONSES:
         raise BadRow(item.example.origin, f"the prompt has {count} responses, over the limit of {MOST_RESPONSES}.")
-    token_ids = tuple(tokenizer.encode([tokenizer.render(item.example, item.variables)])[0] for tokenizer in tokenizers)
+    token_ids = tuple(tokenizer.encode([tokenizer.render(item.example)])[0] for tokenizer in tokenizers)
     reasons = filter(None, map(PromptTokenizer.reason_to_skip, tokenizers, token_ids))
     return next(reasons, None) or replace(item, token_ids=token_ids)
 
@@ -146,7 +149,7 @@ def _join_by_prompt(items: Iterable[Item]) -> Iterator[Item]:
     for item in items:
         place = stored.add(item)
         joins = item.example.single and not is_blank(item.example.prompt)
-        key = digest([item.example.prompt, item.values.get("answer")]) if joins else place
+        key = digest([item.example.prompt, item.values.get("answer"), item.example.variables]) if joins else place
         groups.setdefault(key, []).append(place)
     for places in groups.values():
         members = [stored[place] for place in places]

@@ -9,9 +9,9 @@ import numpy as np
 from rloom.algorithms.reward_model.pairs import Pairs, calibration_curve
 from rloom.config.inference import InferenceConfig
 from rloom.config.reward import LossSettings
+from rloom.data.cells import Cells
 from rloom.data.layouts import Layout
 from rloom.data.reader import Reader
-from rloom.data.rows import Cells
 from rloom.evaluation.items import Item, ItemReader, given_responses
 from rloom.records import Example, Ranking, digest
 

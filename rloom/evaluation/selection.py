@@ -13,18 +13,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rloom.config.inference import SampleConfig
+from rloom.data.cells import Cells
+from rloom.data.conversations import is_blank
 from rloom.data.layouts import Layout
 from rloom.data.reader import Reader
-from rloom.data.rows import Cells
 from rloom.data.unranked import read_gold_answers
 from rloom.evaluation.items import Item, ItemReader, ItemSet, given_responses
-from rloom.records import Completion, Example
+from rloom.records import Completion, Example, digest
 
 log = logging.getLogger(__name__)
 
 GOLD = "gold"
 # Other columns could change the layout that the next job finds.
-_CARRIED = re.compile(r"(.*_)?id|answer|tools|chat_template_kwargs")
+_CARRIED = re.compile(r"(.*_)?id|answer|tools|chat_template_kwargs|enable_thinking")
 _GOLD_COLUMNS = (
     "solution",
     "answer",
@@ -54,6 +55,11 @@ def reading(config: SampleConfig) -> ItemReader:
         carried = {
             name: cells.get(name) for name in cells.names if _CARRIED.fullmatch(name) and name not in layout.columns
         }
+        # In the normal form, since the next job cannot tell that they came from Arrow or from another dialect.
+        carried |= {"tools": example.variables["tools"]} if "tools" in example.variables else {}
+        carried |= (
+            {"answer": example.columns["answer"]} if "answer" in example.columns and not cells.has("answer") else {}
+        )
         return Item(example, () if draws else given_responses(cells, example), gold(layout, cells, example), carried)
 
     if draws:
@@ -79,11 +85,11 @@ class Selection:
 def select(item: Item, candidates: Sequence[Completion], scores: Sequence[float], config: SampleConfig) -> Selection:
     """Choose the candidates to keep. Of equal scores the earlier goes first, and a repeated text is kept once."""
     scored = [(c, score) for c, score in zip(candidates, scores, strict=True) if not math.isnan(score)]
-    usable = sorted(((c, score) for c, score in scored if c.text.strip()), key=lambda entry: -entry[1])
-    firsts: dict[str, tuple[Completion, float]] = {}
+    usable = sorted(((c, score) for c, score in scored if not is_blank(c.content)), key=lambda entry: -entry[1])
+    firsts: dict[bytes, tuple[Completion, float]] = {}
     for candidate, score in usable:
         if config.min_reward is None or score >= config.min_reward:
-            firsts.setdefault(candidate.text, (candidate, score))
+            firsts.setdefault(digest(candidate.content), (candidate, score))
     kept = list(firsts.values())[: config.keep_top or (1 if config.min_reward is None else None)]
 
     prompt, carried = {"prompt": item.example.prompt}, {"row": item.example.number} | item.values
@@ -98,7 +104,7 @@ def select(item: Item, candidates: Sequence[Completion], scores: Sequence[float]
     note = {
         "scores": [score for _, score in usable],
         "candidates": len(candidates),
-        "blank": sum(not candidate.text.strip() for candidate in candidates),
+        "blank": sum(is_blank(candidate.content) for candidate in candidates),
         "kept": [score for _, score in kept],
         "cut_off": sum(not candidate.ended for candidate, _ in kept),
         "lines": {name: len(rows) for name, rows in lines.items()},
@@ -112,7 +118,8 @@ def _best_and_worst(
     if not kept:
         return []
     best, high = kept[0]
-    worst, low = min((entry for entry in scored if entry[0].text != best.text), key=lambda e: e[1], default=kept[0])
+    others = (entry for entry in scored if entry[0].content != best.content)
+    worst, low = min(others, key=lambda entry: entry[1], default=kept[0])
     pair = {"chosen": best.content, "rejected": worst.content, "chosen_reward": high, "rejected_reward": low}
     return [pair] if low < high else []
 

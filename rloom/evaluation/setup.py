@@ -11,7 +11,7 @@ from rloom.config.inference import InferenceConfig, Policy, SamplingJobConfig
 from rloom.data.prompts import PromptTokenizer
 from rloom.data.rows import RowCounts
 from rloom.data.splits import find_split
-from rloom.data.tokenization import PromptEncoder
+from rloom.data.tokenization import PromptEncoder, warn_of_bare_text
 from rloom.evaluation.items import ItemReader, ItemSet
 from rloom.models.quantization import check_quantization
 from rloom.models.spec import (
@@ -23,6 +23,7 @@ from rloom.models.spec import (
     stop_ids_of,
     vocabulary_size,
 )
+from rloom.rewards.dropped import RewardDropFinder
 from rloom.rewards.lookup import pin
 from rloom.rewards.spec import RewardModelSpec, find_reward_model
 from rloom.rollout.vllm_arguments import check_vllm, engine_arguments, sampling_arguments
@@ -103,6 +104,8 @@ def prepare(config: InferenceConfig, reading: ItemReader, dataset: Iterable[Any]
         check_vocabulary(model, items.largest_id[number], stop_ids)
         if policy_config.rollout.engine == "vllm":
             check_vllm(policy_config, model, stop_ids)
+        if not items.conversational:
+            warn_of_bare_text(tokenizer, tokenizers[number].render(next(iter(items)).example), items.row_counts)
         same_vocabulary = tokenizer.get_vocab() == first_tokenizer.get_vocab()
         policies.append(
             replace(
@@ -116,6 +119,12 @@ def prepare(config: InferenceConfig, reading: ItemReader, dataset: Iterable[Any]
     if config.reward_model_name_or_path:
         reward = find_reward_model(config, items.conversational, policies[0].spec if policies else None)
         log.info("The reward model reads its input as `%s`.", reward.format.style)
+        finder = RewardDropFinder(reward.formatter())
+        for item in items:
+            example, responses = item.example, [given.content for given in item.given] or ["A completion."]
+            dropped = finder.dropped(example.prompt, responses, example.variables)
+            items.row_counts.parts_dropped.update(dict.fromkeys(dropped, example.rows))
+    items.row_counts.warn_of_dropped_parts()
     # The rows themselves stand for their source, which may be in memory or on the Hub.
     run_fingerprint = fingerprint_of(config.model_copy(update=_SOURCE_KEYS)) | {
         "command": config.command,

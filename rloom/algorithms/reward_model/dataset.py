@@ -3,7 +3,6 @@
 import itertools
 import logging
 from array import array
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,22 +13,20 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from rloom.config.reward import RewardConfig
+from rloom.data.chat_templates import PLAIN_CHAT_TEMPLATE
 from rloom.data.conversations import is_blank, is_transcript
 from rloom.data.disk_list import DiskList
 from rloom.data.layouts import SEPARATOR
-from rloom.data.rows import FOR_NO_ROWS, MOST_RESPONSES, BadRow, RowCounts
-from rloom.data.tokenization import PLAIN_CHAT_TEMPLATE
+from rloom.data.rows import FOR_NO_ROWS, MOST_RESPONSES, BadRow, RowCounts, tokenizer_batches
 from rloom.errors import UserError
 from rloom.models.packing import shared_length
 from rloom.models.spec import ModelSpec
 from rloom.records import Example, Ranking, RewardInput, checksum_of, digest
+from rloom.rewards.dropped import RewardDropFinder
 from rloom.rewards.formatting import InputFormat, Rendered, RewardFormatter, Style, read_record
 from rloom.rewards.spec import default_style, longest_input
 
 log = logging.getLogger(__name__)
-
-_ROWS_PER_TOKENIZER_CALL = 1024
-_CHARACTERS_PER_TOKENIZER_CALL = 2**21
 
 # `prompt` is a hash. `rows` counts those of the file, which are several where responses were grouped by their prompt.
 # The last three say whether a text was cut, a response is empty, and the prompt is a conversation.
@@ -153,6 +150,7 @@ class SetBuilder:
             longest, truncated = max(len(text.token_ids) for text in texts), any(text.truncated for text in texts)
             blank, turns = any(map(is_blank, example.responses)), not isinstance(example.prompt, str)
             index.extend((place, _prompt_hash(example), example.rows, longest, truncated, blank, turns))
+        row_counts.warn_of_dropped_parts()
         if not index:
             too_long = row_counts.skipped["too_long"] or row_counts.skipped["identical_after_truncation"]
             raise UserError(
@@ -162,6 +160,7 @@ class SetBuilder:
         return PreferenceDataset(disk_list, np.frombuffer(index, dtype=_INDEX), row_counts)
 
     def _rendered(self, examples: Iterable[Example], row_counts: RowCounts) -> Iterator[tuple[Example, list[Rendered]]]:
+        finder = RewardDropFinder(self.formatter)
         for example in examples:
             if example.scores is None:
                 raise UserError(
@@ -172,9 +171,13 @@ class SetBuilder:
                 row_counts.skipped["all_tied" if len(example.scores) > 1 else "too_few_responses"] += example.rows
                 continue
             try:
-                yield example, self._render(example)
+                texts = self._render(example)
             except BadRow as error:
                 row_counts.reject(error, example.rows)
+                continue
+            dropped = finder.dropped(example.prompt, example.responses, example.variables)
+            row_counts.parts_dropped.update(dict.fromkeys(dropped, example.rows))
+            yield example, texts
 
     def _render(self, example: Example) -> list[Rendered]:
         if len(example.responses) > MOST_RESPONSES:
@@ -187,12 +190,12 @@ class SetBuilder:
                 "Tokenise the data with this model's tokenizer."
             )
         try:
-            return [self.formatter.render(example.prompt, response) for response in example.responses]
+            return [self.formatter.render(example.prompt, each, example.variables) for each in example.responses]
         except UserError as error:
             raise BadRow(example.origin, str(error)) from None
 
     def _tokenised(self, rows: Iterator[tuple[Example, list[Rendered]]]) -> Iterator[tuple[Example, list[RewardInput]]]:
-        while batch := _next_batch(rows):
+        for batch in tokenizer_batches(rows, _characters):
             inputs = iter(self.formatter.tokenize([text for _, texts in batch for text in texts]))
             for example, texts in batch:
                 given = [self.formatter.cut(tokens.tolist()) for tokens in example.token_ids or ()]
@@ -210,15 +213,11 @@ class SetBuilder:
         return None
 
 
-def _next_batch(rows: Iterator[tuple[Example, list[Rendered]]]) -> list[tuple[Example, list[Rendered]]]:
-    batch, characters = [], 0
-    for example, texts in itertools.islice(rows, _ROWS_PER_TOKENIZER_CALL):
-        batch.append((example, texts))
-        characters += sum(len(text) if isinstance(text, str) else sum(map(len, text)) for text in texts)
-        characters += sum(map(len, example.token_ids or ()))
-        if characters > _CHARACTERS_PER_TOKENIZER_CALL:
-            break
-    return batch
+def _characters(row: tuple[Example, list[Rendered]]) -> int:
+    example, texts = row
+    return sum(len("".join(text) if isinstance(text, tuple) else text) for text in texts) + sum(
+        map(len, example.token_ids or ())
+    )
 
 
 def _prompt_hash(example: Example) -> int:
@@ -258,10 +257,7 @@ def _checksum(sets: Iterable[PreferenceDataset]) -> str:
 
 
 def _row_summary(sets: list[PreferenceDataset], prefix: str) -> dict[str, Any]:
-    row_counts = RowCounts(
-        read=sum(dataset.row_counts.read for dataset in sets),
-        skipped=sum((dataset.row_counts.skipped for dataset in sets), Counter[str]()),
-    )
+    row_counts = RowCounts.total(dataset.row_counts for dataset in sets)
     truncated = sum(int((dataset.index["rows"] * dataset.index["truncated"]).sum()) for dataset in sets)
     return row_counts.row_summary(sum(dataset.rows for dataset in sets), prefix) | {
         f"{prefix}rows_truncated": truncated

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -33,6 +33,7 @@ from rloom.models.spec import (
     with_adapter_settings,
 )
 from rloom.records import checksum_of
+from rloom.rewards.dropped import RewardDropFinder
 from rloom.rewards.lookup import pin
 from rloom.rewards.spec import RewardModelSpec, find_reward_model
 from rloom.rollout.vllm_arguments import check_vllm, engine_arguments, sampling_arguments
@@ -152,10 +153,15 @@ def prepare(
     )
     if config.has_eval_rewards:
         _check_eval_rewards(config, held_out)
+    for part in (train, held_out):
+        _report_dropped_parts(part, reward)
     _log_setup(config, train, held_out, limit, stop_ids, reward, eval_reward)
     parts = [{name for prompt in part.prompts for name in prompt.columns} for part in (train, held_out) if part.prompts]
     columns = {name: all(name in part for part in parts) for name in sorted(set().union(*parts))}
-    _warn_of_unread_chat(columns, conversational)
+    if "messages" in columns and not conversational:
+        log.warning("`prompt` is read, as plain text. For the chat template, set `columns: {messages: messages}`.")
+    elif not conversational:
+        tokenization.warn_of_bare_text(tokenizer, encoder.render(prompts[0].content), train.row_counts)
     setup = Setup(
         config, policy, reference, reward, places, stop_ids, longest, columns, eval_reward, tuple(sorted(parts[-1]))
     )
@@ -206,9 +212,13 @@ def _check_eval_rewards(config: RlooConfig, held_out: PromptSet) -> None:
         )
 
 
-def _warn_of_unread_chat(columns: Collection[str], conversational: bool) -> None:
-    if "messages" in columns and not conversational:
-        log.warning("`prompt` is read, as plain text. For the chat template, set `columns: {messages: messages}`.")
+def _report_dropped_parts(part: PromptSet, reward: RewardModelSpec | None) -> None:
+    """Warn of the parts of prompts that the policy or the reward model does not read."""
+    if reward is not None:
+        finder = RewardDropFinder(reward.formatter())
+        for prompt in part.prompts:
+            part.row_counts.parts_dropped.update(finder.dropped(prompt.content, ["A completion."], prompt.variables))
+    part.row_counts.warn_of_dropped_parts()
 
 
 def _log_setup(
@@ -244,4 +254,5 @@ def _log_setup(
 
 
 def _checksum(part: PromptSet) -> str:
-    return checksum_of((prompt.token_ids, [prompt.content, prompt.columns]) for prompt in part.prompts)
+    written = part.row_counts.written_columns
+    return checksum_of((prompt.token_ids, [prompt.content, written(prompt.columns)]) for prompt in part.prompts)

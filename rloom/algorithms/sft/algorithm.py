@@ -17,6 +17,7 @@ from rloom.algorithms.supervised import EvalStep, SupervisedAlgorithm, Supervise
 from rloom.config.sft import SftConfig
 from rloom.data.reader import Reader
 from rloom.data.splits import choose_held_out, find_splits, steps_of_run
+from rloom.data.tokenization import warn_of_bare_text
 from rloom.models.spec import (
     check_trainable,
     check_vocabulary,
@@ -119,6 +120,8 @@ def prepare(
     index = np.concatenate([rows.index for rows in (train, held_out) if rows])
     if conversational := bool(index["chat"].any()):
         ensure_chat_template(tokenizer)
+    elif len(prompt := (first := train.samples([0])[0]).token_ids[~first.loss_mask][1:]):
+        warn_of_bare_text(tokenizer, tokenizer.decode(prompt), train.row_counts)
     stop_ids = stop_ids_of(model, tokenizer, conversational)
     check_vocabulary(model, int(index["largest_id"].max()), ())
     steps, longest = steps_of_run(len(train), config), int(index["longest"].max())

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,15 @@ from transformers import PreTrainedTokenizerBase
 from trl.chat_template_utils import has_generation_markers
 
 from rloom.data import conversations
+from rloom.data.cells import Cells
+from rloom.data.chat_templates import PLAIN_CHAT_TEMPLATE, ChatTemplate, DropFinder, render_chat, template_of
 from rloom.data.conversations import as_conversation, is_blank
 from rloom.data.disk_list import DiskList
-from rloom.data.layouts import template_variables
+from rloom.data.messages import REASONING_KEYS
 from rloom.data.reader import Reader
-from rloom.data.rows import FOR_NO_ROWS, BadRow, Cells, RowCounts
+from rloom.data.rows import FOR_NO_ROWS, BadRow, RowCounts
 from rloom.data.sources import Part
-from rloom.data.tokenization import PLAIN_CHAT_TEMPLATE, PromptEncoder, special_tokens_around, starting_with
-from rloom.data.unranked import is_labelled_bad
+from rloom.data.tokenization import PromptEncoder, special_tokens_around, starting_with
 from rloom.errors import UserError, first_line
 from rloom.models.packing import shared_length
 from rloom.records import Content, Example, Message, SftSample, TokenIds, digest
@@ -54,31 +55,29 @@ class Turn:
 
 
 def is_learned(message: Message) -> bool:
-    """Whether a message is trained on. OpenAI's format marks a turn that is only context with `weight: 0`."""
-    says_something = message["content"].strip() or message.get("tool_calls")
-    return message["role"] == "assistant" and bool(says_something) and message.get("weight") != 0
+    """Whether a message is trained on. One with `weight: 0` is only context."""
+    return message["role"] == "assistant" and not is_blank([message]) and message.get("weight") != 0
 
 
-def render_turns(row: Demonstration, encoder: PromptEncoder, templated: bool) -> list[Turn]:
+def render_turns(row: Demonstration, encoder: PromptEncoder, template: ChatTemplate) -> list[Turn]:
     """Render each answer of a row that is trained on, with the chat template or as plain text."""
     if isinstance(row.prompt, str) and isinstance(row.response, str):
         before = encoder.render(row.prompt)
         return [Turn(before, before + row.response, row.ended)]
     messages, given = conversations.with_response(row.prompt, row.response), conversations.as_conversation(row.prompt)
+    answers = []
     if isinstance(row.response, str):  # as a sampler wrote it, perhaps within a turn that the prompt began
-        answers = [_Answer(encoder, row.origin, given, messages, row.response, is_text=True)]
+        answers.append(_Answer(encoder, row.origin, given, messages, row.response, is_text=True))
     else:
         # A greeting that opens the conversation follows no prompt, and is only context.
-        places = range(1 if row.whole_conversation else max(1, len(given)), len(messages))
-        answers = [
-            _Answer(
-                encoder, row.origin, messages[:index], messages[: index + 1], messages[index]["content"], is_text=False
-            )
-            for index in places
-            if is_learned(messages[index])
-        ]
+        for index in range(1 if row.whole_conversation else max(1, len(given)), len(messages)):
+            if is_learned(answer := messages[index]):
+                text = template.with_reasoning(answer)["content"]
+                answers.append(_Answer(encoder, row.origin, messages[:index], messages[: index + 1], text, False))
     ends = [row.ended or answer is not answers[-1] for answer in answers]
-    return [a.templated(ended) if templated else a.plain(ended) for a, ended in zip(answers, ends, strict=True)]
+    if template.source == PLAIN_CHAT_TEMPLATE:
+        return [answer.plain(ended) for answer, ended in zip(answers, ends, strict=True)]
+    return [answer.templated(template, ended) for answer, ended in zip(answers, ends, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -95,17 +94,13 @@ class DemonstrationEncoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str | None, variables: Mapping[str, Any]) -> None:
         self._tokenizer, self._variables = tokenizer, variables
         self._encoder = PromptEncoder(tokenizer, template, variables)
-        self._plain = tokenizer.chat_template in (None, "", PLAIN_CHAT_TEMPLATE)
-        self._marked = not self._plain and template is None and has_generation_markers(tokenizer.chat_template)
+        self._wraps_prompts, self._drop_finder = template is not None, DropFinder()
 
     def encode(self, row: Demonstration) -> Encoded:
-        if self._marked and row.whole_conversation and row.ended:
-            messages = conversations.with_response(row.prompt, row.response)
-            if all(is_learned(message) for message in messages if message["role"] == "assistant"):
-                return Encoded(self._encode_with_markers(messages, row))
-        encoder = self._encoder.with_variables(row.variables)
-        turns = render_turns(row, encoder, not self._plain)
-        tokens = iter(encoder.encode([text for turn in turns for text in (turn.before, turn.whole)]))
+        if self._uses_markers(row):
+            return Encoded(self._encode_with_markers(row))
+        turns = self._turns(row)
+        tokens = iter(self._encoder.encode([text for turn in turns for text in (turn.before, turn.whole)]))
         samples: list[SftSample] = []
         fused = False
         for turn in turns:
@@ -122,14 +117,46 @@ class DemonstrationEncoder:
             samples += trimmed(whole, loss_mask)
         return Encoded(samples, fused)
 
-    def _encode_with_markers(self, messages: list[Message], row: Demonstration) -> list[SftSample]:
-        """Tokenise a conversation, with the loss mask that the template's `{% generation %}` blocks give."""
+    def dropped_parts(self, row: Demonstration) -> list[str]:
+        """Name the kinds of a row's parts that are in none of its samples."""
+
+        def render(prompt: Content, response: Content, variables: Mapping[str, Any]) -> str:
+            marked = replace(row, prompt=prompt, response=response, variables=variables)
+            return self._whole(marked) if self._uses_markers(marked) else "".join(t.whole for t in self._turns(marked))
+
+        # Turns after the last that is learned are in no sample, and need not be.
+        prompt, response = row.prompt, row.response
+        if not isinstance(response, str):
+            messages = conversations.with_response(prompt, response)
+            end = 1 + max((index for index, message in enumerate(messages) if is_learned(message)), default=0)
+            start = min(end - 1, len(messages) - len(response))
+            prompt, response = messages[:start], messages[start:end]
+        return self._drop_finder.dropped(render, prompt, response, row.variables, (row.whole_conversation, row.ended))
+
+    def _template(self, row: Demonstration) -> ChatTemplate:
+        return template_of(self._tokenizer, tools=row.variables.get("tools"))
+
+    def _turns(self, row: Demonstration) -> list[Turn]:
+        return render_turns(row, self._encoder.with_variables(row.variables), self._template(row))
+
+    def _uses_markers(self, row: Demonstration) -> bool:
+        """Whether the template's `{% generation %}` blocks mark just what is to be learned of the row."""
+        if self._wraps_prompts or not (row.whole_conversation and row.ended):
+            return False
+        messages = conversations.with_response(row.prompt, row.response)
+        all_learned = all(is_learned(message) for message in messages if message["role"] == "assistant")
+        return all_learned and has_generation_markers(self._template(row).source)
+
+    def _whole(self, row: Demonstration, **options: bool) -> Any:
+        messages = conversations.with_response(row.prompt, row.response)
         try:
-            encoded = self._tokenizer.apply_chat_template(
-                messages, return_dict=True, return_assistant_tokens_mask=True, **{**self._variables, **row.variables}
-            )
+            return render_chat(self._tokenizer, messages, **{**self._variables, **row.variables, **options})
         except Exception as error:  # templates raise what they like
             raise BadRow(row.origin, f"the chat template fails on this row: {first_line(error)}") from None
+
+    def _encode_with_markers(self, row: Demonstration) -> list[SftSample]:
+        """Tokenise a conversation, with the loss mask that the template's `{% generation %}` blocks give."""
+        encoded = self._whole(row, tokenize=True, return_dict=True, return_assistant_tokens_mask=True)
         tokens = starting_with(special_tokens_around(self._tokenizer)[0], encoded["input_ids"])
         loss_mask = [0] * (len(tokens) - len(encoded["input_ids"])) + encoded["assistant_masks"]
         return trimmed(np.array(tokens, np.int32), np.array(loss_mask, bool))
@@ -183,7 +210,7 @@ class SetBuilder:
         disk_list: DiskList[list[SftSample]] = DiskList()
         index, row_counts = array("q"), RowCounts(self.skips_bad_rows)
         for _, cells, example in self.reader.walk(parts, row_counts):
-            if reason := _reason_to_skip(example, cells):
+            if reason := _reason_to_skip(example):
                 row_counts.skipped[reason] += 1
                 continue
             try:
@@ -201,6 +228,7 @@ class SetBuilder:
             if not samples or (truncated and self.skips_overlong):
                 row_counts.skipped["too_long" if truncated else "nothing_to_learn"] += 1
                 continue
+            row_counts.parts_dropped.update(self.encoder.dropped_parts(row))
             key = digest(row.response if is_blank(row.prompt) else row.prompt)
             longest, largest = (
                 max(len(sample.token_ids) for sample in samples),
@@ -211,6 +239,7 @@ class SetBuilder:
             index.extend(
                 (place, int.from_bytes(key[:8], signed=True), longest, largest, truncated, encoded.fused, chat)
             )
+        row_counts.warn_of_dropped_parts()
         if not index:
             raise UserError(
                 f"{name} has no rows to learn from: {row_counts.read} read, {row_counts.reasons() or 'none'} skipped."
@@ -237,7 +266,7 @@ class _Answer:
         spaced = self.is_text or before[-1:].isspace() or self.text[:1].isspace()
         return Turn(before, before + ("" if spaced else " ") + self.text, ended)
 
-    def templated(self, ended: bool) -> Turn:
+    def templated(self, template: ChatTemplate, ended: bool) -> Turn:
         """Render the turn as the chat template writes it.
 
         If that rewrites the prompt or loses part of the answer, such as reasoning, append the answer to the prompt
@@ -245,13 +274,17 @@ class _Answer:
         """
         before, whole = self._before(), self.encoder.render_whole(self.messages, self.origin)
         kept = whole.startswith(before if self.is_text else self._up_to_the_question(before))
-        last = self.messages[-1]
+        last = template.with_reasoning(self.messages[-1])
         if last.get("tool_calls") and whole == self._render_with_answer(self.text):
             raise self._lost_tool_calls()
-        if last.get("tool_calls") or any(last.get(key) for key in ("reasoning_content", "thinking")):
+        if not kept and (turn := self._turn_alone()):
+            whole, kept = before + turn, True
+        if last.get("tool_calls") or any(last.get(key) for key in REASONING_KEYS):
             if not kept:
                 raise BadRow(self.origin, "the chat template rewrites the prompt. Set another `chat_template_path`.")
-            return Turn(before, whole)
+            text = last["content"].strip()
+            is_cut_off = not (ended or last.get("tool_calls")) and text and text in whole
+            return Turn(before, whole[: whole.rindex(text) + len(text)] if is_cut_off else whole)
         if kept and ended and self.text.strip() in whole[len(conversations.shared_start([before, whole])) :]:
             return Turn(before, whole)
 
@@ -264,6 +297,23 @@ class _Answer:
         new_turn = len(self.messages) > len(self.prompt)
         spaced = new_turn and opening.endswith(" ") and not (before[-1:].isspace() or text[:1].isspace())
         return Turn(before, before + " " * spaced + text + closing * ended)
+
+    def _turn_alone(self) -> str:
+        """Return what the template adds for this turn, given a prompt with nothing in it to rewrite.
+
+        gpt-oss's drops the reasoning before tool calls once the answer is there, though the policy samples with it.
+        """
+        if len(self.messages) == len(self.prompt):
+            return ""
+        prompt = [
+            {key: value for key, value in message.items() if key != "reasoning_content"} | {"content": ""}
+            if message.get("tool_calls")
+            else message
+            for message in self.prompt
+        ]
+        before = self.encoder.render_new_turn(prompt, self.origin)
+        whole = self.encoder.render_whole([*prompt, self.messages[-1]], self.origin)
+        return whole[len(before) :] if whole.startswith(before) else ""
 
     def _before(self) -> str:
         if not self.prompt:
@@ -287,8 +337,8 @@ class _Answer:
         return BadRow(self.origin, "the chat template does not write `tool_calls`. Set another `chat_template_path`.")
 
 
-def _reason_to_skip(example: Example, cells: Cells) -> str | None:
-    if is_labelled_bad(cells):
+def _reason_to_skip(example: Example) -> str | None:
+    if example.labelled_bad:
         return "labelled_bad"
     if example.scores is not None and len(example.scores) != 1 and len(set(example.scores)) < 2:
         return "all_tied"
@@ -296,7 +346,9 @@ def _reason_to_skip(example: Example, cells: Cells) -> str | None:
     if isinstance(response, str):
         return "empty_response" if is_blank(response) else None
     earlier = as_conversation(example.prompt) if example.whole_conversation else []
-    return None if any(map(is_learned, earlier + response)) else "empty_response"
+    if any(map(is_learned, earlier + response)):
+        return None
+    return "labelled_bad" if any(message.get("weight") == 0 for message in earlier + response) else "empty_response"
 
 
 def _best_response(example: Example) -> Any:
@@ -304,7 +356,5 @@ def _best_response(example: Example) -> Any:
 
 
 def _demonstration(example: Example, cells: Cells) -> Demonstration:
-    ended, variables = not cells.is_false("ended"), template_variables(cells)
-    return Demonstration(
-        example.origin, example.prompt, _best_response(example), example.whole_conversation, ended, variables
-    )
+    response, ended = _best_response(example), not cells.is_false("ended")
+    return Demonstration(example.origin, example.prompt, response, example.whole_conversation, ended, example.variables)

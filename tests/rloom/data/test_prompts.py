@@ -126,7 +126,7 @@ def test_a_repeated_prompt_is_never_on_both_sides():
     ("name", "content", "message"),
     [
         ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt": ', "a.jsonl, line 3: not valid JSON"),
-        ("a.jsonl", b'{"question": "a"}', r"line 1: the columns \['question'\] fit no layout. Prompts go in `prompt`"),
+        ("a.jsonl", b'{"riddle": "a"}', r"line 1: the columns \['riddle'\] fit no layout. Prompts go in `prompt`"),
         ("a.jsonl", b'{"prompt": 5}', "must be text or a list of messages"),
         ("a.jsonl", b'{"prompt": [{"from": "human"}]}', "needs `role` and `content`"),
         ("a.jsonl", b'{"prompt": "\\ud83d"}', "half a surrogate pair"),

@@ -1,11 +1,7 @@
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
-import trl
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from rloom.algorithms.sft.algorithm import prepare
 from rloom.algorithms.sft.dataset import Demonstration, DemonstrationEncoder
@@ -17,8 +13,8 @@ from rloom.data.tokenization import PromptEncoder
 from rloom.errors import UserError
 from tests import demonstrations, oracles, tiny
 from tests.demonstrations import MARKED_TEMPLATE, ROWS, TEXTS, chat
+from tests.dialects import byte_tokenizer
 
-TEMPLATES = Path(trl.__file__).with_name("chat_templates")
 ONE_STEP = {"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "lr_scheduler_type": "constant", "max_grad_norm": 0}
 
 
@@ -132,12 +128,6 @@ def test_the_prompt_template_is_context(learned):
     ]
 
 
-def byte_tokenizer(template):
-    core = Tokenizer(models.BPE({c: n for n, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(False, use_regex=False), decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template)
-
-
 @pytest.mark.parametrize(
     "name",
     [
@@ -157,7 +147,7 @@ def byte_tokenizer(template):
     ],
 )
 def test_under_real_templates_each_answer_is_learned_once_and_no_question_is(name):
-    tokenizer = byte_tokenizer((TEMPLATES / f"{name}.jinja").read_text())
+    tokenizer = byte_tokenizer(name)
     messages = [{"role": "system", "content": "RULES"}, *chat("ASK1", "SAY1", "ASK2", "SAY2")]
     row = Demonstration("row", messages[:-1], messages[-1:], whole_conversation=True)
     samples = DemonstrationEncoder(tokenizer, None, {}).encode(row).samples
@@ -169,7 +159,7 @@ def test_under_real_templates_each_answer_is_learned_once_and_no_question_is(nam
 
 @pytest.mark.parametrize("name", ["deepseek_r1_distill", "deepseekv3", "qwen3", "olmo3_think", "nemotron_3_nano"])
 def test_reasoning_is_learned_once_and_a_sample_as_it_was_drawn(name):
-    tokenizer = byte_tokenizer((TEMPLATES / f"{name}.jinja").read_text())
+    tokenizer = byte_tokenizer(name)
     encoder, asked = DemonstrationEncoder(tokenizer, None, {}), PromptEncoder(tokenizer).render(chat("ASK"))
     answer = "<think>\nREASON\n</think>\n\nSAY"
     [sample] = encoder.encode(Demonstration("row", chat("ASK"), chat("ASK", answer)[1:])).samples
