@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from jobs.commands import COMMANDS, JOB_SCHEMAS, SCHEMAS
 from rloom import __version__
+from rloom.check import flags as check
 from rloom.config.flags import parse_flags
 from rloom.config.rloo import RlooConfig
 from rloom.doctor import checks as doctor
@@ -44,6 +45,7 @@ _ENTRIES = {
         partial(parse_plan_flags, JOB_SCHEMAS),
         _run_of("jobs.plan"),
     ),
+    "check": _Entry(check.PURPOSE, partial(check.parse_check_flags, JOB_SCHEMAS), _run_of("jobs.check")),
     "doctor": _Entry(doctor.PURPOSE, doctor.parse_doctor_flags, _run_of("jobs.doctor")),
     "report": _Entry(report.PURPOSE, report.parse_report_flags, _run_of("jobs.report")),
 }

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -22,6 +22,8 @@ from rloom.runs.state import BestMetric
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from rloom.data.reader import Reader
+    from rloom.data.rows import RowCounts
     from rloom.engine.engine import TrainingEngine
     from rloom.engine.ranks import Ranks
     from rloom.models.spec import ModelSpec
@@ -76,6 +78,9 @@ class SupervisedData(Protocol):
     @property
     def held_out_checksum(self) -> str | None: ...
 
+    def row_counts(self) -> dict[str, RowCounts]:
+        """Say what became of the rows of the training data and of each held-out set, by its name."""
+
     def row_summary(self) -> dict[str, Any]:
         """Count the rows that were read, used and skipped, for `summary.json`."""
 
@@ -84,6 +89,7 @@ class SupervisedAlgorithm(ABC):
     """The coordinator's side of an algorithm. Building it reads and checks the data, before any worker starts."""
 
     trainer: ClassVar[type[SupervisedTrainer]]
+    reader: Callable[[Mapping[str, str]], Reader]  # from the setting `columns`
     card: ClassVar[CardText]
     best_metric: ClassVar[BestMetric]
     setup: SupervisedSetup

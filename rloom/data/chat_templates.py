@@ -5,7 +5,6 @@ another: they write nothing, or write it wrongly. So each template is tried once
 """
 
 import json
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -68,7 +67,8 @@ class ChatTemplate:
                 message = message | {"role": "system"}
             if merges and adapted and message["role"] == adapted[-1]["role"] == "system":
                 message = message | {"content": adapted.pop()["content"] + "\n\n" + message["content"]}
-            adapted.append(_with_calls(message, *self._call_form) if message.get("tool_calls") else message)
+            spells = message.get("tool_calls") and self._wants_arguments_as_text
+            adapted.append(_with_arguments_as_text(message) if spells else message)
         return adapted
 
     def with_reasoning(self, message: Message) -> Message:
@@ -105,13 +105,10 @@ class ChatTemplate:
         return None
 
     @cached_property
-    def _call_form(self) -> tuple[bool, bool]:
-        """Whether the template wants a call's arguments as JSON text, and a content of None beside it."""
-        for form in ((False, False), (True, False), (False, True), (True, True)):
-            text = self._try(_with_calls(_trial_call(_MARK), *form))
-            if _MARK in text and not re.search(rf"""': '{_MARK}|\\"{_MARK}""", text):  # Python's, or JSON twice
-                return form
-        return False, False
+    def _wants_arguments_as_text(self) -> bool:
+        """Whether the template fails on a call's arguments as a mapping, or writes them as Python does."""
+        as_mapping, as_text = (self._try(spell(_trial_call(_MARK))) for spell in (dict, _with_arguments_as_text))
+        return _MARK in as_text and (_MARK not in as_mapping or f"': '{_MARK}" in as_mapping)
 
     def _try(self, answer: Message, **variables: Any) -> str:
         messages = [{"role": "user", "content": "q"}, {"role": "assistant"} | answer]
@@ -135,12 +132,11 @@ def _trial_call(argument: str = "v") -> Message:
     return {"content": "", "tool_calls": [call]}
 
 
-def _with_calls(message: Message, as_text: bool, none_for_blank: bool) -> Message:
+def _with_arguments_as_text(message: Message) -> Message:
     def spelled(function: dict[str, Any]) -> dict[str, Any]:
         return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str)}
 
-    calls = [call | {"function": spelled(call["function"])} if as_text else call for call in message["tool_calls"]]
-    return message | {"tool_calls": calls, "content": message["content"] or (None if none_for_blank else "")}
+    return message | {"tool_calls": [call | {"function": spelled(call["function"])} for call in message["tool_calls"]]}
 
 
 def _with_call_ids(messages: Sequence[Message]) -> list[Message]:

@@ -241,9 +241,9 @@ class _Turn:
 def _function_schema(schema: Any) -> dict[str, Any]:
     if not (isinstance(schema, dict) and isinstance(schema.get("name"), str)):
         raise ValueError(f"a tool's schema needs a `name`: {excerpt(schema)}")
-    names = dict.fromkeys(("parameters", "input_schema", "inputSchema", "parametersJsonSchema"), "parameters")
+    names = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema")
     return {
-        names.get(key, key): _with_json_types(parse_literal(value)) if key in names else value
+        "parameters" if key in names else key: _with_json_types(parse_literal(value)) if key in names else value
         for key, value in schema.items()
         if key != "type"
     }

@@ -203,7 +203,7 @@ class Reader:
         if (layout := self._layout(header)) is None:
             raise UnknownLayout(f"{survey.first_origin}: the columns {list(survey.filled)} fit no layout. {self.hint}")
         verdicts = verdict_columns(header, layout)
-        wanted = [*layout.columns, *_TEMPLATE_COLUMNS, *(("ended", *verdicts) if self.imitates else ())]
+        wanted = [*filter(None, layout.columns), *_TEMPLATE_COLUMNS, *(("ended", *verdicts) if self.imitates else ())]
         if not self.keeps_rows and (unread := [rloom_name for rloom_name in header.mapped if rloom_name not in wanted]):
             raise UserError(
                 f"{part.name}: `columns` names `{min(unread)}`, which the layout '{layout.name}' does not have."
@@ -278,9 +278,9 @@ def _reward_columns(cells: Cells, row_counts: RowCounts) -> dict[str, Any]:
     columns = cells.others()
     if "answer" in columns:
         return columns
-    if gold := [*nested_values(columns, [VERL_GOLD]).values(), *[columns.get(VERL_GOLD)] * (VERL_GOLD in columns)]:
+    if VERL_GOLD in (found := columns | nested_values(columns, [VERL_GOLD])):
         row_counts.implied_columns.add("answer")
-        return columns | {"answer": gold[0]}
+        return columns | {"answer": found[VERL_GOLD]}
     return columns
 
 

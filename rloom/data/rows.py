@@ -42,8 +42,11 @@ _BY_TEMPLATE = {
 }
 OF_REWARD_MODEL = "reward_model/"
 _DROPPED = {
-    **{kind: f"the chat template leaves out {part}, or there is none" for kind, part in _BY_TEMPLATE.items()},
-    **{OF_REWARD_MODEL + kind: f"the reward model is not given {part}" for kind, part in _BY_TEMPLATE.items()},
+    **{kind: f"the model is not given {part}, which its template drops" for kind, part in _BY_TEMPLATE.items()},
+    **{
+        OF_REWARD_MODEL + kind: f"the reward model is not given {part}, which its template or `reward_input` drops"
+        for kind, part in _BY_TEMPLATE.items()
+    },
     "turns_after_answer": "turns follow the assistant's last, and are left out",
     "system_column": "the `system` column is left out, since the conversation has another system message",
     "turn_weight": "a turn has a weight other than 0 or 1, which counts as 1",
@@ -194,4 +197,4 @@ class RowCounts:
 
     def warn_of_dropped_parts(self) -> None:
         for kind, rows in self.parts_dropped.items():
-            log.warning("In %d of %d rows, %s (`%s`).", rows, self.read, _DROPPED[kind], kind)
+            log.warning("In %d of %d rows, %s.", rows, self.read, _DROPPED[kind])

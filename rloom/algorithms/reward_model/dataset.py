@@ -66,6 +66,8 @@ def choose_format(
     if style == "chat" and not tokenizer.chat_template:
         log.info("The tokenizer has no chat template, so conversations are written as plain text.")
         tokenizer.chat_template = PLAIN_CHAT_TEMPLATE
+    if style == "concat" and config.reward_input == "auto" and tokenizer.chat_template:
+        log.warning("The model has a chat template, but is fed plain text. To use it, set `reward_input: chat`.")
     template = tokenizer.get_chat_template() if style == "chat" else None
     closes = template in (None, PLAIN_CHAT_TEMPLATE)  # a real template ends its turns itself
     if given := [tokens for example in first for tokens in example.token_ids or ()]:
@@ -245,6 +247,10 @@ class Data:
     @cached_property
     def held_out_checksum(self) -> str:
         return _checksum(self.held_out.values())
+
+    def row_counts(self) -> dict[str, RowCounts]:
+        held_out = {f"held-out `{name}`": dataset.row_counts for name, dataset in self.held_out.items()}
+        return {"training": self.train.row_counts} | held_out
 
     def row_summary(self) -> dict[str, Any]:
         row_summary = _row_summary([self.train], "")

@@ -16,6 +16,7 @@ from rloom.algorithms.sft.trainer import SftTrainer
 from rloom.algorithms.supervised import EvalStep, SupervisedAlgorithm, SupervisedSetup
 from rloom.config.sft import SftConfig
 from rloom.data.reader import Reader
+from rloom.data.rows import RowCounts
 from rloom.data.splits import choose_held_out, find_splits, steps_of_run
 from rloom.data.tokenization import warn_of_bare_text
 from rloom.models.spec import (
@@ -57,6 +58,9 @@ class Data:
     def held_out_checksum(self) -> str | None:
         return _checksum(self.held_out) if self.held_out else None
 
+    def row_counts(self) -> dict[str, RowCounts]:
+        return {"training": self.train.row_counts} | ({"held-out": self.held_out.row_counts} if self.held_out else {})
+
     def row_summary(self) -> dict[str, Any]:
         return self.train.row_summary() | (self.held_out.row_summary("eval_") if self.held_out else {})
 
@@ -65,6 +69,7 @@ class Sft(SupervisedAlgorithm):
     """The algorithm of `rloom sft`."""
 
     trainer = SftTrainer
+    reader = Reader.of_demonstrations
     card = CardText(
         "Fine-tuned model",
         "text-generation",

@@ -59,6 +59,11 @@ def is_learned(message: Message) -> bool:
     return message["role"] == "assistant" and not is_blank([message]) and message.get("weight") != 0
 
 
+def _learned_turns(row: Demonstration) -> list[Message]:
+    earlier = as_conversation(row.prompt) if row.whole_conversation else []
+    return [] if isinstance(row.response, str) else list(filter(is_learned, earlier + row.response))
+
+
 def render_turns(row: Demonstration, encoder: PromptEncoder, template: ChatTemplate) -> list[Turn]:
     """Render each answer of a row that is trained on, with the chat template or as plain text."""
     if isinstance(row.prompt, str) and isinstance(row.response, str):
@@ -97,6 +102,9 @@ class DemonstrationEncoder:
         self._wraps_prompts, self._drop_finder = template is not None, DropFinder()
 
     def encode(self, row: Demonstration) -> Encoded:
+        if any(turn.get("tool_calls") for turn in _learned_turns(row)) and "tool_call" in self.dropped_parts(row):
+            problem = "the chat template does not write `tool_calls`, or not all of a turn's."
+            raise BadRow(row.origin, f"{problem} Set another `chat_template_path`.")
         if self._uses_markers(row):
             return Encoded(self._encode_with_markers(row))
         turns = self._turns(row)
@@ -260,8 +268,6 @@ class _Answer:
     is_text: bool  # the data gave it as text, and not as a message
 
     def plain(self, ended: bool) -> Turn:
-        if self.messages[-1].get("tool_calls"):
-            raise self._lost_tool_calls()
         before = self._before()
         spaced = self.is_text or before[-1:].isspace() or self.text[:1].isspace()
         return Turn(before, before + ("" if spaced else " ") + self.text, ended)
@@ -275,8 +281,6 @@ class _Answer:
         before, whole = self._before(), self.encoder.render_whole(self.messages, self.origin)
         kept = whole.startswith(before if self.is_text else self._up_to_the_question(before))
         last = template.with_reasoning(self.messages[-1])
-        if last.get("tool_calls") and whole == self._render_with_answer(self.text):
-            raise self._lost_tool_calls()
         if not kept and (turn := self._turn_alone()):
             whole, kept = before + turn, True
         if last.get("tool_calls") or any(last.get(key) for key in REASONING_KEYS):
@@ -332,9 +336,6 @@ class _Answer:
 
     def _render_with_answer(self, content: str) -> str:
         return self.encoder.render_whole([*self.messages[:-1], {"role": "assistant", "content": content}], self.origin)
-
-    def _lost_tool_calls(self) -> BadRow:
-        return BadRow(self.origin, "the chat template does not write `tool_calls`. Set another `chat_template_path`.")
 
 
 def _reason_to_skip(example: Example) -> str | None:

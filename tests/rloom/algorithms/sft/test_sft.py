@@ -184,7 +184,7 @@ def test_a_blank_or_weightless_turn_is_only_context(learned, template):
     ]
 
 
-@pytest.mark.parametrize("template", [None, tiny.CHAT_TEMPLATE], ids=["none", "without tools"])
+@pytest.mark.parametrize("template", [None, tiny.CHAT_TEMPLATE, MARKED_TEMPLATE], ids=["none", "unmarked", "marked"])
 def test_a_tool_call_that_the_template_drops_is_not_learned_as_silence(prepared, template):
     call = {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {}}}]}
     with pytest.raises(UserError, match="does not write `tool_calls`"):

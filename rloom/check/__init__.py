@@ -1,0 +1,1 @@
+"""`rloom check`: what a job would read and learn, and what would stop it, without Ray or weights."""
