@@ -74,14 +74,15 @@ def test_a_new_command_is_one_folder_and_one_entry(forking, files, tmp_path):
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "the film was", "completion": " very good"}])
     flags = f"--model_name_or_path {files.policy} --dataset_name {rows} --max_steps 1 --output_dir run --optim sgd"
     flags += " --learning_rate 1 --lr_scheduler_type constant --max_grad_norm 0"
-    script = "import sys; from jobs.cli import main; sys.exit(main(['plan', *sys.argv[1:]]) or main(sys.argv[1:]))"
+    script = "import sys; from jobs.cli import main; "
+    script += "sys.exit(any(main([*before, *sys.argv[1:]]) for before in (['check'], ['plan'], [])))"
     command, environment = (
         [sys.executable, "-c", script, "dft", *flags.split()],
         os.environ | {"PYTHONPATH": python_path()},
     )
     job = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
     assert job.returncode == 0, job.stdout + job.stderr
-    assert "The job fits." in job.stdout
+    assert "was⟦ very good</s>⟧" in job.stdout and "The job fits." in job.stdout
     assert "Dynamic fine-tuning" in (tmp_path / "run/report.html").read_text("utf-8")
 
     model, tokenizer = AutoModelForCausalLM.from_pretrained(files.policy), tiny.word_tokenizer()

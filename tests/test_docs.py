@@ -7,6 +7,7 @@ import yaml
 
 from jobs.commands import JOB_SCHEMAS, SCHEMAS
 from jobs.reference_page import reference_page
+from rloom.check.flags import parse_check_flags
 from rloom.config.flags import parse_flags
 from rloom.config.loading import load_config
 from rloom.config.reward import RewardConfig
@@ -41,18 +42,19 @@ def test_every_recipe_is_a_valid_config(recipe):
 
 def test_every_command_and_config_in_the_docs_is_valid(monkeypatch):
     monkeypatch.chdir(ROOT)
-    pattern = (
-        rf"(?:rloom |jobs\.)({'|'.join(JOB_SCHEMAS)}|pipeline|plan|report) ((?:--|(?<=plan )|(?<=report ))[^`\n]*)$"
-    )
+    pattern = rf"(?:rloom |jobs\.)({'|'.join(JOB_SCHEMAS)}|pipeline|plan|check|report) ((?:--|(?<=plan )|(?<=check )|(?<=report ))[^`\n]*)$"
     commands = re.findall(pattern, PAGES.replace("\\\n", ""), re.MULTILINE)
     snippets = re.findall(r"```yaml\n(?:# rloom (\w+)\n)?(.*?)```", PAGES, re.DOTALL)
-    assert {name for name, _ in commands} == {*JOB_SCHEMAS, "pipeline", "plan", "report"}
+    assert {name for name, _ in commands} == {*JOB_SCHEMAS, "pipeline", "plan", "check", "report"}
     for name, flags in commands:
         if name == "pipeline":
             assert load_pipeline(SCHEMAS, *parse_pipeline_flags(SCHEMAS, shlex.split(flags))).stages
         elif name == "plan":
             job, cluster, *sources = parse_plan_flags(JOB_SCHEMAS, shlex.split(flags))
             assert cluster_settings(cluster) and load_config(schema_of(JOB_SCHEMAS, job), *sources)
+        elif name == "check":
+            job, *sources = parse_check_flags(JOB_SCHEMAS, shlex.split(flags))
+            load_config(JOB_SCHEMAS[job], *sources)
         elif name == "report":
             assert parse_report_flags(shlex.split(flags, comments=True))[0]
         else:
@@ -62,7 +64,11 @@ def test_every_command_and_config_in_the_docs_is_valid(monkeypatch):
         if name == "pipeline":
             check_stages(load_pipeline(SCHEMAS, yaml.safe_load(snippet)))
         else:
-            load_config(SCHEMAS[name or "rloo"], {} if name else {"model_name_or_path": "m"}, yaml.safe_load(snippet))
+            load_config(
+                SCHEMAS[name or "rloo"],
+                {} if name else {"model_name_or_path": "m", "reward_funcs": "a:b"},
+                yaml.safe_load(snippet),
+            )
 
 
 @pytest.mark.parametrize("page", FILES, ids=lambda page: page.name)

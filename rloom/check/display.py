@@ -37,7 +37,7 @@ def show(inputs: JobInputs, trials: Sequence[RewardTrial], warnings: Iterable[st
 
 
 def _show_data(name: str, counts: RowCounts, hands_on_columns: bool) -> None:
-    say(f"\nThe {name} data: {counts.read} rows, of which {counts.read - counts.skipped.total()} are used", "bold")
+    say(f"\nThe {name} data: {counts.read} rows, {counts.read - counts.skipped.total()} used", "bold")
     for file in counts.files[:_FILES_SHOWN]:
         say(f"  {file.name}: {file.rows} rows as {file.layout}, from {', '.join(file.columns)}")
         if file.other_columns:

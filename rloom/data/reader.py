@@ -220,8 +220,9 @@ class Reader:
         row_counts.files.append(FileReading(part.name, survey.rows, kind, used, list(map(str, unused))))
         rest = f"; not read: {', '.join(map(str, unused))}" if unused and not self.keeps_rows else ""
         log.info("%s: %s (%s)%s.", part.name, kind, ", ".join(used), rest)
-        if not self.keeps_rows:
-            row_counts.columns_not_read += Counter({str(name): survey.filled[name] for name in unused})
+        # A job that hands its columns to reward functions misses only those that the model should have read.
+        missed = [name for name in unused if not self.keeps_rows or _LIKE_CONTEXT.fullmatch(plain_name(name))]
+        row_counts.columns_not_read += Counter({str(name): survey.filled[name] for name in missed})
         self._warn_of_unused(part, survey, header, layout, [name for name in unused if survey.filled[name]])
         return layout, verdicts
 

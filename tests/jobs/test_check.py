@@ -52,7 +52,7 @@ def test_it_shows_what_sft_reads_skips_and_learns(check, tmp_path):
     code, text = check("sft --model_name_or_path model --dataset_name data")
     assert code == 0
     for expected in (
-        "2 rows, of which 1 are used",
+        "2 rows, 1 used",
         "train.jsonl: 2 rows as conversations, from messages, label",
         "Columns not read: id",
         f"Files not read: {tmp_path / 'data/spare.jsonl'}",
