@@ -246,6 +246,11 @@ class SupervisedRoles(TrainingRoles):
         self.config = resolve_trained(self.config, role, self.hardware[role])
         self.setup = algorithm.trainer_setup(self.config)
 
+    def _load(self, setups: Mapping[str, object]) -> None:
+        super()._load(setups)
+        for warning in self.trained.call(TrainerActor.warnings).get()[0] if setups else ():
+            log.warning("%s", warning)
+
     def train_step(self, rows: Sequence[Any]) -> dict[str, float]:
         metrics = self.trained.call(TrainerActor.train_step, rows).get()[0]
         self.steps_trained += 1

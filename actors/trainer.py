@@ -47,6 +47,9 @@ class TrainerActor(TorchWorker):
 
     # Supervised training
 
+    def warnings(self) -> Sequence[str]:
+        return self._supervised.warnings
+
     def train_step(self, rows: Sequence[Any]) -> dict[str, float]:
         return self._supervised.train_step(rows)
 

@@ -57,3 +57,16 @@ def reward(path, text):
 @cache
 def _reward_model(path):
     return AutoModelForSequenceClassification.from_pretrained(path), AutoTokenizer.from_pretrained(path)
+
+
+def sft_loss(model, samples):
+    losses = [-token_logprobs(model, s.token_ids[:1], s.token_ids[1:])[s.loss_mask[1:].tolist()] for s in samples]
+    return torch.cat(losses).mean()
+
+
+def assert_takes_the_plain_step(trainer, samples, plain):
+    """An SFT trainer's step of SGD at rate 1 is the gradient of `plain`, which has the same weights and names."""
+    before, loss = weights(trainer.module.model), sft_loss(plain, samples)
+    assert abs(trainer.train_step(samples)["loss"] / loss.item() - 1) < 1e-5
+    loss.backward()
+    assert relative_error(before - weights(trainer.module.model), gradient(plain)) < 1e-4

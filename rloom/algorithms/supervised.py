@@ -37,6 +37,7 @@ class SupervisedTrainer(Protocol):
 
     engine: TrainingEngine
     fallback_reason: str | None  # why the model is not packed
+    warnings: Sequence[str]  # what only the weights could show, for the coordinator to print
 
     def __init__(self, setup: SupervisedSetup, ranks: Ranks) -> None: ...
 
@@ -58,6 +59,7 @@ class SupervisedSetup:
     longest_text: int  # in tokens
     stop_ids: tuple[int, ...] = ()  # these two go into the saved model's configs
     saved_pad_id: int | None = None
+    skipped_id: int | None = None  # a classifier is read at the last token that is not this one
 
 
 class SupervisedData(Protocol):

@@ -20,6 +20,9 @@ class InputSettings(Section):
     """With `concat`, put the tokenizer's separator between prompt and response, or `<sep>` if it has none."""
     last_turn_only: bool = False
     """Keep only the last exchange of a conversation or a transcript."""
+    keep_score_position: bool | None = None
+    """Go on reading a reward model from another library where its own code does. With false, its head is trained to
+    read rloom's format at the last token. Unset: true, unless a run that began otherwise is resumed."""
     max_length: int | None = Field(None, ge=8)
     """Limit on a prompt with one response, in tokens. Unset: the model's context."""
     overlong: Literal["truncate", "skip"] = "truncate"

@@ -81,7 +81,10 @@ class ModelSettings(WeightSettings):
     lora_alpha: int = Field(32, ge=1)
     """LoRA scale."""
     lora_target_modules: Annotated[list[str] | None, OneOrMany] = None
-    """Modules to adapt, or `all-linear`. Unset: PEFT's choice for the architecture."""
+    """Modules to adapt, or `all-linear`. Unset: PEFT's choice for the architecture, or else the query and value
+    projections."""
+    lora_modules_to_save: Annotated[list[str] | None, OneOrMany] = None
+    """Modules to train whole and save in the adapter, such as `lm_head` and `embed_tokens`."""
 
 
 class SourceSettings(Section):

@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Conv1D
+from transformers import AutoModelForSequenceClassification, Conv1D
 
 from rloom.config.schema import TrainingConfig
 from rloom.installation import kept_out, without_trackers
 from rloom.models.export import prepare_generation_config
 from rloom.models.loading import load_incomplete, with_adapter
+from rloom.models.multimodal import causal_class
 from rloom.models.quantization import CLASSIFIER_HEADS, quantization_arguments
-from rloom.models.spec import ModelSpec, find_model
+from rloom.models.spec import ModelSpec, adapter_stop_ids, find_model
 from rloom.rewards.formatting import read_record
 from rloom.runs.model_card import merged_card
 from rloom.runs.terminal import quietly
@@ -32,13 +33,16 @@ def merge(config: TrainingConfig, final: Path, folder: Path, stop_ids: Sequence[
         base = _base_as_trained(config, spec, trained)
         if config.merge_dtype == "float32":
             base.float()
-        _untie_if_adapted(base, spec)
-        model = with_adapter(base, spec).merge_and_unload(safe_merge=True)
+        unties = _adapts_tied_layer(base, spec)
+        adapted = with_adapter(base, spec)
+        if unties:  # only now, since PEFT reads from the tie what the adapter's tensors apply to
+            _untie(base)
+        model = adapted.merge_and_unload(safe_merge=True)
         model.to(getattr(torch, trained if config.merge_dtype == "auto" else config.merge_dtype))
         if model.can_generate():
-            prepare_generation_config(model.generation_config, stop_ids)
+            prepare_generation_config(model.generation_config, sorted({*stop_ids, *adapter_stop_ids(spec)}))
         else:
-            model.config.pad_token_id, model.config.problem_type = pad_id, None
+            model.config.get_text_config().pad_token_id, model.config.problem_type = pad_id, None
         with kept_out("deepspeed"):  # Accelerate would import it, only to see whether the model is one of its engines
             model.save_pretrained(folder)
 
@@ -56,7 +60,7 @@ def _base_as_trained(config: TrainingConfig, spec: ModelSpec, dtype: str) -> Any
 
     QLoRA's adapter was trained beside the rounded weights, so is added to those.
     """
-    architecture: Any = AutoModelForCausalLM
+    architecture = causal_class(spec.config())
     head, spared = {}, None
     if spec.adapter_settings().get("task_type") == "SEQ_CLS":
         architecture, spared = AutoModelForSequenceClassification, CLASSIFIER_HEADS
@@ -86,15 +90,18 @@ def _round_as(quantised: Any, plain: Any) -> None:
             )
 
 
-def _untie_if_adapted(base: Any, spec: ModelSpec) -> None:
-    """Untie the output layer from the embeddings if either is adapted.
-
-    A change to the output layer must not reach the embeddings that share its weights, nor the other way round.
-    """
+def _adapts_tied_layer(base: Any, spec: ModelSpec) -> bool:
+    """Whether the embeddings and the output layer share their weights, and the adapter changes either."""
     inputs, outputs = base.get_input_embeddings(), base.get_output_embeddings()
     if outputs is None or outputs.weight is not inputs.weight:
-        return
+        return False
     names = [name for name, module in base.named_modules() if module is inputs or module is outputs]
-    if any(f".{name}." in tensor for tensor in spec.adapter_weights() for name in names):
-        outputs.weight = torch.nn.Parameter(outputs.weight.detach().clone())
-        base.config.tie_word_embeddings = False
+    return any(f".{name}." in tensor for tensor in spec.adapter_weights() for name in names)
+
+
+def _untie(base: Any) -> None:
+    """Give the output layer weights of its own, so that a change to it or to the embeddings reaches only that one."""
+    for layer in base.get_output_embeddings().modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
+    base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False

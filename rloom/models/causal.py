@@ -62,9 +62,13 @@ class CausalLM(nn.Module):
         output = self.pretrained.get_output_embeddings()
         if output is not None:
             keep_logits_in_fp32(output)
+        # With `lora_modules_to_save`, the base and each adapter have an output layer of their own.
+        copies = getattr(output, "modules_to_save", None)
+        outputs = [output] if copies is None else [output.original_module, *copies.values()]
         # A subclass or a wrapper (LoRA, quantisation) computes more than its `weight` says.
-        chunkable = type(output) is nn.Linear and self.backbone is not self.pretrained
-        self.head = ChunkedHead(output, LogitRule.of(self.pretrained.config, temperature)) if chunkable else None
+        chunkable = all(type(layer) is nn.Linear for layer in outputs) and self.backbone is not self.pretrained
+        rule = LogitRule.of(self.pretrained.config, temperature)
+        self.heads = nn.ModuleList([ChunkedHead(layer, rule) for layer in outputs] if chunkable else [])
         layers = getattr(self.pretrained.config.get_text_config(), "num_hidden_layers", 0)
         self.last_layer: int | None = layers - 1  # None if it cannot skip the positions that predict nothing
         skip_unread_positions(self.backbone, layers)
@@ -80,6 +84,14 @@ class CausalLM(nn.Module):
     @property
     def backbone(self) -> nn.Module:
         return self.pretrained.base_model
+
+    @property
+    def head(self) -> Any:
+        """The chunked form of the output layer that is in use now, or None if it has none."""
+        if len(self.heads) < 2:
+            return next(iter(self.heads), None)
+        weight = self.pretrained.get_output_embeddings().weight
+        return next(head for head in self.heads if head.weight is weight)
 
     def set_mode(self, mode: ForwardMode) -> None:
         if (mode is ForwardMode.PACKED) != (self.mode is ForwardMode.PACKED):

@@ -32,11 +32,14 @@ class Classifier(nn.Module):
     """A sequence classifier that maps texts to logits. It is the module that DeepSpeed wraps.
 
     It starts on padded batches, and `choose_forward_mode` tries packing.
+
+    A causal model is read at each text's last token. Given a `skipped_id`, it is read as transformers reads a model
+    with that pad id: at the last token that is another.
     """
 
-    def __init__(self, model: nn.Module, checkpointing: bool = False) -> None:
+    def __init__(self, model: nn.Module, checkpointing: bool = False, skipped_id: int | None = None) -> None:
         super().__init__()
-        self.model, self.packs = model, False
+        self.model, self.packs, self.skipped_id = model, False, skipped_id
         self.config = self.pretrained.config.get_text_config()
         self.config.use_cache = False
         self.layers: int = getattr(self.config, "num_hidden_layers", 0)
@@ -67,7 +70,7 @@ class Classifier(nn.Module):
             return self.head(hidden.index_select(0, batch.ends)).float()
 
         lines, original_pad_id = [text.token_ids for text in batch], self.config.pad_token_id
-        pad_id = self._pad_id({int(line[-1]) for line in lines})
+        pad_id = self._pad_id({int(line[-1]) for line in lines}) if self.skipped_id is None else self.skipped_id
         left = getattr(self.config, "summary_type", None) == "last"  # XLNet reads the last column, whatever it holds
         inputs = dict(zip(("input_ids", "attention_mask"), padded(lines, device, pad_id, left), strict=True))
         if batch[0].token_types is not None and getattr(self.config, "type_vocab_size", 0) > 1:
@@ -77,6 +80,15 @@ class Classifier(nn.Module):
             return self.pretrained(**inputs).logits.float()
         finally:
             self.config.pad_token_id = original_pad_id
+
+    def pack(self, rows: Sequence[Sequence[TokenIds]], device: torch.device) -> PackedTexts:
+        return pack_texts([[text[: self.read_at(text) + 1] for text in row] for row in rows], device, self.layers)
+
+    def read_at(self, text: TokenIds) -> int:
+        """Return the position at which a causal model's score is read."""
+        if self.skipped_id is None:
+            return len(text) - 1
+        return int(np.flatnonzero(text != self.skipped_id).max(initial=0))
 
     def _pad_id(self, endings: set[int]) -> int:
         """Choose a pad id in which no text ends.
@@ -148,7 +160,7 @@ class ClassifierRunner:
         pieces = [[work.texts[text_index] for text_index in piece] for piece in microbatch]
         pieces = pieces or [[min(work.texts, key=lambda text: len(text.token_ids))]]
         if self.module.packs:
-            packed = pack_texts([[text.token_ids for text in piece] for piece in pieces], device, self.module.layers)
+            packed = self.module.pack([[text.token_ids for text in piece] for piece in pieces], device)
             logits = self._engine(batch=packed, device=device)
         else:
             logits = self._engine(batch=[text for piece in pieces for text in piece], device=device)
@@ -224,8 +236,12 @@ def _packing_trial(model: Classifier, forward: Callable[..., Tensor], longest: i
     It compares the head's input as well as its output, because a new head can be blind to a difference.
     """
     rows = _probe_rows(model.config.vocab_size, longest)
+    if model.skipped_id is not None:  # a model's own code may read at the first such token, or at the very end
+        text = rows[0][0].copy()
+        text[[len(text) // 2, -1]] = model.skipped_id
+        rows.append([text])
     texts = [RewardInput(text) for row in rows for text in row]
-    batch = pack_texts(rows, device, model.layers)
+    batch = model.pack(rows, device)
     probe = AttentionProbe(batch.inputs["shared_attention"], longest)
     states: list[Tensor] = []
     with model.head.register_forward_pre_hook(lambda _, arguments: states.append(arguments[0].float())):
@@ -237,7 +253,8 @@ def _packing_trial(model: Classifier, forward: Callable[..., Tensor], longest: i
     if objection := probe.objection(model.pretrained):
         return objection
 
-    padded_states = torch.stack([line[len(text.token_ids) - 1] for line, text in zip(states[0], texts, strict=True)])
+    ends = [model.read_at(text.token_ids) for text in texts]
+    padded_states = torch.stack([line[end] for line, end in zip(states[0], ends, strict=True)])
     tolerance = _tolerance(model)
     if not (states[1] - padded_states).norm() <= tolerance * (padded_states - padded_states.mean(0)).norm():
         return "its hidden states differ when it is packed"

@@ -1,5 +1,6 @@
 """Writing a trained model as plain transformers or PEFT files."""
 
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rloom.engine.zero import full_copy
-from rloom.models.loading import TRAINED_ADAPTER
+from rloom.models.embeddings import OUTPUT_LAYER
+from rloom.models.loading import TRAINED_ADAPTER, without_peft_wrapper
+from rloom.models.multimodal import PROCESSOR_FILES, is_wrapper
 from rloom.models.spec import ModelSpec
 
 
@@ -29,16 +32,23 @@ def export(model: Any, origin: ModelSpec, folder: Path, writes: bool, stop_ids: 
             weights[name] = copies[id(parameter)]
     if not writes:
         return
+    pretrained = without_peft_wrapper(model)
+    if writes_text := pretrained.can_generate():
+        prepare_generation_config(pretrained.generation_config, stop_ids)
     if is_adapter:
         model.save_pretrained(
             str(folder), state_dict=weights, selected_adapters=[TRAINED_ADAPTER], save_embedding_layers=False
         )
         if origin.adapter_alters_base:
-            _complete_adapter(folder, origin.adapter_weights())
-        return
-    if model.can_generate():
-        prepare_generation_config(model.generation_config, stop_ids)
-    model.save_pretrained(folder, state_dict=model.state_dict() | weights)
+            initial = origin.adapter_weights().items()
+            _complete_adapter(folder, {n: t for n, t in initial if writes_text or not OUTPUT_LAYER.search(n)})
+        if writes_text:  # PEFT saves none, and the base's may lack the token that the adapter has learned to end with
+            pretrained.generation_config.save_pretrained(folder)
+    else:
+        model.save_pretrained(folder, state_dict=model.state_dict() | weights)
+    for name in PROCESSOR_FILES if is_wrapper(pretrained.config) else ():  # so that it can still be given images
+        if file := origin.file(name, of_base=True):
+            shutil.copyfile(file, folder / name)
 
 
 def prepare_generation_config(config: Any, stop_ids: Sequence[int]) -> None:

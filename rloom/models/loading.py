@@ -1,6 +1,7 @@
 """Loading causal models and classifiers: plain, quantised, and with LoRA adapters."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -9,17 +10,19 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
+from transformers import AutoModelForSequenceClassification, PreTrainedModel
 from transformers.activations import NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rloom.config.schema import ModelSettings, Quantization, Role, TrainingConfig, WeightSettings
 from rloom.engine.ranks import Ranks
 from rloom.engine.zero import overwrite, partitioned_loading
-from rloom.errors import UserError, first_line, suggest
-from rloom.installation import without_trackers
+from rloom.errors import UserError, first_line
+from rloom.models.embeddings import OUTPUT_LAYER, resize
+from rloom.models.lora import with_new_adapter
+from rloom.models.multimodal import causal_class, freeze_towers
 from rloom.models.quantization import CLASSIFIER_HEADS, import_bitsandbytes, keep_differentiable, quantization_arguments
-from rloom.models.spec import ModelSpec
+from rloom.models.spec import ModelSpec, openrlhf_head
 
 TRAINED_ADAPTER = "default"
 _INITIAL_ADAPTER = "initial"
@@ -91,43 +94,18 @@ def with_adapter(model: PreTrainedModel, spec: ModelSpec, trainable: bool = Fals
     import_bitsandbytes()
     from peft import PeftModel
 
-    # PEFT would keep the adapter in fp32 while DeepSpeed casts the policy's, and the reference would then differ.
-    return PeftModel.from_pretrained(
-        model, spec.adapter, revision=spec.adapter_revision, is_trainable=trainable, autocast_adapter_dtype=False
-    ).eval()
-
-
-def with_new_adapter(
-    model: PreTrainedModel,
-    settings: ModelSettings,
-    seed: int,
-    task: str = "CAUSAL_LM",
-    trained_whole: Sequence[str] = (),
-) -> Any:
-    """Wrap the model in a new LoRA adapter. The modules in `trained_whole` are trained in full."""
-    import_bitsandbytes()
-    from peft import get_peft_model
-
-    with without_trackers():
-        from trl import ModelConfig, get_peft_config
-
-    targets, names = settings.lora_target_modules or [], [f".{name}" for name, _ in model.named_modules()]
-    # PEFT complains only if no target at all matches. A lone one may be a pattern, and is left to it.
-    if len(targets) > 1 and (unknown := [t for t in targets if not any(name.endswith(f".{t}") for name in names)]):
-        hint = suggest(unknown[0], {name.rpartition(".")[2] for name in names})
-        raise UserError(f"`lora_target_modules` holds `{unknown[0]}`, which is no module of the model.{hint}")
-    keys = settings.model_dump(include={"use_peft", "lora_r", "lora_alpha", "lora_target_modules"})
-    lora = ModelConfig(**keys, lora_dropout=0.0, lora_task_type=task, lora_modules_to_save=list(trained_whole) or None)
-    torch.manual_seed(seed)  # the same adapter on every rank and in every layout
     try:
-        return get_peft_model(
-            model,
-            get_peft_config(lora),
-            revision=settings.model_revision,
-            autocast_adapter_dtype=False,
-        )
-    except ValueError as error:
-        raise UserError(f"Cannot add LoRA: {first_line(error)} Set `lora_target_modules`, say to all-linear.") from None
+        # PEFT would keep the adapter in fp32 while DeepSpeed casts the policy's, and the reference would then differ.
+        return PeftModel.from_pretrained(
+            model, spec.adapter, revision=spec.adapter_revision, is_trainable=trainable, autocast_adapter_dtype=False
+        ).eval()
+    except RuntimeError as error:
+        if not (mismatch := re.search(r"size mismatch for ([^:]+)", str(error))):
+            raise
+        raise UserError(
+            f"The adapter {spec.adapter} does not fit {spec.base}: {mismatch[1]} has another shape. "
+            "Set its `base_model_name_or_path` to the model that it was trained on."
+        ) from None
 
 
 @contextmanager
@@ -156,6 +134,10 @@ def load_incomplete(
 
     It stays in evaluation mode: that turns off every kind of dropout, not only `nn.Dropout`.
     """
+    if head := openrlhf_head(spec.config()):
+        arguments = {"num_labels": 1} | arguments
+        if head != "score":
+            arguments["key_mapping"] = {rf"^{re.escape(head)}\.": "score."}
     try:
         model, report = architecture.from_pretrained(
             spec.base,
@@ -169,6 +151,11 @@ def load_incomplete(
         raise UserError(f"The weights of {spec.base} are damaged ({error}). Copy or download them again.") from None
     except (OSError, ValueError, ImportError) as error:
         raise UserError(f"Cannot load {spec.base}: {first_line(error)}") from None
+    if head:
+        _forget_openrlhf(model)
+    if spec.resized_to:
+        resize(model, spec.resized_to)
+    freeze_towers(model)
     _fuse_gelu(model)
     keep_differentiable(model)
     return model.eval(), sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
@@ -186,7 +173,7 @@ def refuse_missing(spec: ModelSpec, model: PreTrainedModel, missing: list[str]) 
 def _load_causal_base(spec: ModelSpec, settings: WeightSettings, device: torch.device) -> PreTrainedModel:
     arguments = quantization_arguments(settings.quantization, settings.dtype, device)
     arguments["attn_implementation"] = settings.attn_implementation
-    model, missing = load_incomplete(AutoModelForCausalLM, spec, settings.dtype, **arguments)
+    model, missing = load_incomplete(causal_class(spec.config()), spec, settings.dtype, **arguments)
     refuse_missing(spec, model, missing)
     return model
 
@@ -222,6 +209,15 @@ def _load_base(
         return load_incomplete(AutoModelForSequenceClassification, spec, dtype, **arguments)
 
 
+def _forget_openrlhf(model: PreTrainedModel) -> None:
+    """Make a reward model from OpenRLHF a plain classifier, so that it is saved as one."""
+    for key in ("value_head_prefix", "normalize_reward", "mean", "std"):
+        vars(model.config).pop(key, None)
+    # Saving would undo the renaming of the head.
+    conversions = getattr(model, "_weight_conversions", None) or []
+    model._weight_conversions = [rule for rule in conversions if rule.target_patterns != ["score."]]
+
+
 def _not_in_adapter(spec: ModelSpec, names: list[str]) -> list[str]:
     supplied = spec.adapter_weights() if spec.adapter and names else {}
     return [name for name in names if _PEFT_PREFIX + name not in supplied]
@@ -251,8 +247,15 @@ def _with_headless_adapter(model: PreTrainedModel, spec: ModelSpec, head: list[s
 
     settings = LoraConfig.from_pretrained(spec.adapter, revision=spec.adapter_revision)
     settings.task_type, settings.modules_to_save, settings.inference_mode = "SEQ_CLS", head, False
+    settings.ensure_weight_tying = False
     adapted = get_peft_model(model, settings, autocast_adapter_dtype=False)
-    weights = get_peft_model_state_dict(adapted, save_embedding_layers=False) | spec.adapter_weights()
+    # A classifier has no output layer. Other modules that were trained whole replace the base's, and stay frozen.
+    saved = {
+        name: tensor
+        for name, tensor in spec.adapter_weights().items()
+        if not (OUTPUT_LAYER.search(name) or ".original_module." in name or ".modules_to_save." in name)
+    }
+    weights = get_peft_model_state_dict(adapted, save_embedding_layers=False) | saved
     if unexpected := set_peft_model_state_dict(adapted, weights).unexpected_keys:
         raise UserError(f"The adapter {spec.name} holds {unexpected[0]}, which a classifier lacks. Merge it first.")
     return adapted.eval()

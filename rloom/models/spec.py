@@ -7,9 +7,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModelForSequenceClassification,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import cached_file, find_adapter_config_file
 
@@ -19,6 +27,9 @@ from rloom.config.schema import Role, TrainingConfig, WeightSettings
 from rloom.data import tokenization
 from rloom.data.files import read_json
 from rloom.errors import UserError, first_line
+from rloom.models.embeddings import adapter_vocabulary, layer_without_added_rows
+from rloom.models.lora import import_peft, with_new_adapter
+from rloom.models.multimodal import WRAPPERS, causal_class, freeze_towers, is_wrapper
 from rloom.models.quantization import check_quantization
 
 log = logging.getLogger(__name__)
@@ -38,6 +49,7 @@ class ModelSpec:
     # The adapter is more than LoRA matrices beside linear layers: it rewrites the base (as PiSSA does when it loads),
     # or brings embeddings, biases or whole modules other than a classifier's head.
     adapter_alters_base: bool = False
+    resized_to: int | None = None  # the adapter's number of tokens, if its run changed the base's
 
     @property
     def name(self) -> str:
@@ -50,9 +62,38 @@ class ModelSpec:
         return [*adapter, (self.base, self.base_revision)]
 
     def config(self) -> PreTrainedConfig:
-        return AutoConfig.from_pretrained(
+        """Return the config of the model as it will be loaded."""
+        config = AutoConfig.from_pretrained(
             self.base, revision=self.base_revision, trust_remote_code=self.trust_remote_code
         )
+        if self.resized_to:
+            config.get_text_config().vocab_size = self.resized_to
+        if openrlhf_head(config):
+            config.num_labels = 1
+        return config
+
+    def on_meta(self, outputs: int | None = None) -> PreTrainedModel:
+        """Build the base without weights: a classifier with so many `outputs`, or else a language model."""
+        config = self.config()
+        if outputs is not None:
+            config.num_labels = outputs
+        architecture = causal_class(config) if outputs is None else AutoModelForSequenceClassification
+        with torch.device("meta"):
+            model = architecture.from_config(config, trust_remote_code=self.trust_remote_code)
+        freeze_towers(model)
+        return model
+
+    def file(self, file_name: str, of_base: bool = False) -> Path | None:
+        """Return a file of the adapter, or else of the base, or None if it has no such file."""
+        name, revision = self.tokenizer_places[-1 if of_base else 0]
+        file = cached_file(
+            name,
+            file_name,
+            revision=revision,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,  # offline, a file that is not in the cache counts as absent
+        )
+        return Path(file) if file else None
 
     def adapter_settings(self) -> dict[str, Any]:
         return _adapter_settings(self.adapter, self.adapter_revision) if self.adapter else {}
@@ -82,10 +123,12 @@ def find_model(name: str, key: str, revision: str | None = None, trust_remote_co
                 raise UserError(f"`{key}`: {name} is a {adapter.get('peft_type')} adapter. Only LoRA is supported.")
             base = absolute_if_local(adapter["base_model_name_or_path"])
             spec = ModelSpec(base, adapter.get("revision"), name, revision, trust_remote_code)
+            weights = spec.adapter_weights()
+            resized_to = _resized_to(spec, weights, key)
             plain = adapter.get("init_lora_weights", True) in (True, False, "gaussian") and all(
-                _LORA_OR_HEAD.search(tensor) for tensor in spec.adapter_weights()
+                _LORA_OR_HEAD.search(tensor) for tensor in weights
             )
-            spec = replace(spec, adapter_alters_base=not plain)
+            spec = replace(spec, adapter_alters_base=bool(resized_to) or not plain, resized_to=resized_to)
         else:
             spec = ModelSpec(name, revision, trust_remote_code=trust_remote_code)
         spec.config()
@@ -111,10 +154,22 @@ def find_causal(name: str, key: str, revision: str | None, trust_remote_code: bo
     is_causal = architecture.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or hasattr(architecture, "auto_map")
     # BERT and its kin have a causal class too, but it looks ahead unless the config says `is_decoder`.
     other_head = [name for name in architecture.architectures or [] if name.endswith(("Classification", "MaskedLM"))]
-    if not is_causal or other_head:
+    other_head += ["reward model"] * bool(openrlhf_head(architecture))
+    if other_head or not (is_causal or is_wrapper(architecture)):
         kind = other_head[0] if other_head else f"{architecture.model_type} model"
-        raise UserError(f"`{key}`: {spec.name} is a {kind}, not a causal language model. Name one that writes text.")
+        advice = "Name one that writes text."
+        if hasattr(architecture, "vision_config"):
+            advice = f"Of the models that have no causal class in transformers, rloom takes {', '.join(WRAPPERS)}."
+        raise UserError(f"`{key}`: {spec.name} is a {kind}, not a causal language model. {advice}")
     return spec
+
+
+def openrlhf_head(config: PreTrainedConfig) -> str | None:
+    """Return the name of the scoring head if this is the config of a reward model from OpenRLHF, and else None."""
+    if any(name.endswith("CausalLM") for name in config.architectures or ()):
+        return None
+    # Its earlier releases did not record the name.
+    return getattr(config, "value_head_prefix", "value_head" if hasattr(config, "normalize_reward") else None)
 
 
 def find_tokenizer(
@@ -126,6 +181,9 @@ def find_tokenizer(
     tokenizer = tokenization.load_tokenizer(places, config.trust_remote_code)
     if config.chat_template_path:
         tokenizer.chat_template = tokenization.read_chat_template(config.chat_template_path, config.trust_remote_code)
+    elif not tokenizer.chat_template and is_wrapper(model.config()):
+        file = model.file("chat_template.json", of_base=True)  # the processor's, which no tokenizer reads
+        tokenizer.chat_template = read_json(file).get("chat_template") if file else None
     return tokenizer, places
 
 
@@ -151,7 +209,14 @@ def stop_ids_of(
         declared = GenerationConfig.from_pretrained(policy.base, revision=policy.base_revision).eos_token_id
     except OSError:
         declared = getattr(policy.config().get_text_config(), "eos_token_id", None)
+    declared = [*_listed(declared), *adapter_stop_ids(policy)]
     return tuple(sorted({*tokenization.stop_ids(tokenizer, tokens, declared, conversational), *ids}))
+
+
+def adapter_stop_ids(model: ModelSpec) -> list[int]:
+    """Return the stop ids in the generation config that was saved with the model's adapter."""
+    file = model.file("generation_config.json") if model.adapter else None
+    return _listed(read_json(file).get("eos_token_id")) if file else []
 
 
 def ensure_chat_template(tokenizer: PreTrainedTokenizerBase) -> None:
@@ -210,10 +275,18 @@ def with_adapter_settings(config: Trained, model: ModelSpec) -> Trained:
         ]
         if lora and not config.use_peft:
             log.warning("`%s` has no effect without `use_peft: true`: all weights will be trained.", lora[0])
+        if config.use_peft:
+            _try_new_adapter(config, model)
         return config
     adapter = model.adapter_settings()
     log.info("Training continues in the adapter %s, with its own LoRA settings, over %s.", model.adapter, model.base)
     targets = adapter.get("target_modules")
+    saved = adapter.get("modules_to_save") or ()
+    if lacking := [name for name in config.lora_modules_to_save or () if name not in saved]:
+        raise UserError(
+            f"`lora_modules_to_save` holds `{lacking[0]}`, which the adapter {model.adapter} does not train. "
+            "Remove the key, or merge the adapter (`merge_lora`) and train a new one over the result."
+        )
     lora_settings = {"lora_r": adapter["r"], "lora_alpha": adapter["lora_alpha"]}
     lora_settings["lora_target_modules"] = [targets] if isinstance(targets, str) else targets
     return config.model_copy(update=lora_settings | {"use_peft": True})
@@ -237,10 +310,46 @@ def warn_of_long_rope(model: ModelSpec, longest: int) -> None:
 
 
 def check_trainable(config: TrainingConfig, roles: list[Role]) -> None:
-    """Raise an error if the run's quantisation rules out training with these settings."""
+    """Raise an error if the run's quantisation or its sampler rules out training with these settings."""
+    uses_vllm = isinstance(config, GeneratingConfig) and config.rollout.engine == "vllm"
+    if uses_vllm and config.use_peft and config.lora_modules_to_save:
+        raise UserError(
+            "vLLM takes only LoRA matrices, so its samples would not follow `lora_modules_to_save`. "
+            "Remove that key, or use `rollout.engine: native`."
+        )
     if config.quantization and not config.use_peft:
         raise UserError("Quantised weights cannot be trained. Set `use_peft: true` to train an adapter over them.")
     check_quantization(config.quantization, roles)
+
+
+def _try_new_adapter(config: TrainingConfig, model: ModelSpec) -> None:
+    """Add the run's adapter to the model without its weights, so that a mistake in its settings shows now."""
+    import_peft()
+    outputs, task = (1, "SEQ_CLS") if config.trained_role == "reward" else (None, "CAUSAL_LM")
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        try:
+            base = model.on_meta(outputs)
+        except (ValueError, ArithmeticError, ImportError, RuntimeError):
+            return  # a model's own code may need real tensors, and the workers check the same
+        with_new_adapter(base, config, config.seed, task)
+
+
+def _resized_to(spec: ModelSpec, weights: dict[str, Any], key: str) -> int | None:
+    """Return the adapter's number of tokens if that is not its base's. It must hold the rows of any that it added."""
+    size, base = adapter_vocabulary(weights), spec.config()
+    if size is None or size == (base_size := base.get_text_config().vocab_size):
+        return None
+    if size > base_size and (layer := layer_without_added_rows(weights, spec.adapter_settings(), base, size)):
+        raise UserError(
+            f"`{key}`: {spec.name} was trained with {size} tokens, and its base has {base_size}. It was saved without "
+            f"the {layer} of the added ones. Save it with `save_embedding_layers=True`, or name the resized model as "
+            "its `base_model_name_or_path`."
+        )
+    return size
+
+
+def _listed(token_ids: int | list[int] | None) -> list[int]:
+    return token_ids if isinstance(token_ids, list) else [] if token_ids is None else [token_ids]
 
 
 def _commit(name: str, file: str, revision: str | None) -> str | None:

@@ -10,15 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.pytorch_utils import Conv1D
 
 from rloom.config.schema import ModelSettings
 from rloom.errors import UserError, first_line
-from rloom.installation import without_trackers
 from rloom.models.causal import packing_obstacle
-from rloom.models.loading import with_new_adapter, without_peft_wrapper
-from rloom.models.quantization import import_bitsandbytes
+from rloom.models.loading import without_peft_wrapper
+from rloom.models.lora import import_peft, with_new_adapter
 from rloom.models.spec import ModelSpec, absolute_if_local, context_length, find_causal, find_model
 from rloom.rewards.formatting import RewardRecord, read_record
 
@@ -67,6 +65,7 @@ def shape_of(model: nn.Module, longest: int) -> ModelShape:
     gated = any(_GATE.search(name) for name, _ in model.named_parameters())
     inner = _first(config, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", "hidden_dim")
     tables = [module for module in pretrained.modules() if isinstance(module, nn.Embedding) or module is output]
+    tables += [output.original_module] if hasattr(output, "modules_to_save") else []
     embeddings = sum(map(Tensor.numel, {table.weight for table in tables}))
     experts = sum(parameter.numel() for name, parameter in model.named_parameters() if ".experts." in name)
     chosen, offered = _first(config, "num_experts_per_tok"), _first(config, *_EXPERT_COUNTS)
@@ -162,7 +161,7 @@ class ModelCatalog:
     def shape(self, model: Model, longest: int, training: ModelSettings | None = None) -> ModelShape:
         """Return the shape of the model as these settings would train it, or else frozen."""
         lora = training and (training.use_peft, training.lora_r, *(training.lora_target_modules or ()))
-        key = (model.spec, model.outputs, longest, lora)
+        key = (model.spec, model.outputs, longest, lora, training and tuple(training.lora_modules_to_save or ()))
         if key not in self._shapes:
             # A new adapter seeds torch, which a mere estimate must not do to its caller.
             with torch.random.fork_rng(devices=[]):
@@ -184,25 +183,21 @@ class ModelCatalog:
             adapter.get("init_lora_weights", True) not in (True, False, "gaussian")
             or adapter.get("bias", "none") != "none"
             or bool(set(adapter.get("modules_to_save") or ()) - _HEADS)
+            or bool(adapter.get("trainable_token_indices"))
         )
         return replace(base, adapter=name, adapter_revision=revision, adapter_alters_base=alters_base)
 
 
 def _build_on_meta(model: Model, training: ModelSettings | None) -> Any:
-    spec, config = model.spec, model.spec.config()
-    architecture, task = AutoModelForCausalLM, "CAUSAL_LM"
+    spec, outputs, task = model.spec, None, "CAUSAL_LM"
     if model.outputs is not None:
-        architecture, task = AutoModelForSequenceClassification, "SEQ_CLS"
-        config.num_labels = 1 if training or spec.adapter else model.outputs
+        outputs, task = 1 if training or spec.adapter else model.outputs, "SEQ_CLS"
     if spec.adapter or (training and training.use_peft):
-        import_bitsandbytes()  # all three up front, since tensors that an import makes must not be meta ones
+        import_peft()
         import peft
-
-        with without_trackers():
-            from trl import get_peft_config  # noqa: F401
     with torch.device("meta"):
         try:
-            module = architecture.from_config(config, trust_remote_code=spec.trust_remote_code)
+            module: Any = spec.on_meta(outputs)
             if spec.adapter:
                 lora = peft.LoraConfig.from_pretrained(spec.adapter, revision=spec.adapter_revision)
                 lora.init_lora_weights, lora.inference_mode, lora.task_type = True, False, task

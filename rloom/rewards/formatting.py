@@ -7,7 +7,6 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from transformers import PreTrainedTokenizerBase
-from transformers.utils import cached_file
 
 from rloom.config.schema import Quantization
 from rloom.data import conversations
@@ -18,7 +17,8 @@ from rloom.models.spec import ModelSpec
 from rloom.records import Content, RewardInput
 
 FILE_NAME = "reward_model.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_ADDED_IN_VERSION_2 = {"skipped_token_id", "openrlhf"}
 
 Style = Literal["chat", "concat", "pair"]
 
@@ -42,6 +42,10 @@ class InputFormat(_Stored):
     last_turn_only: bool = False
     chat_template: str | None = None  # None: the tokenizer's
     chat_template_kwargs: dict[str, Any] = {}
+    # The score is read at the last token that is not this one. None: at the last token, whichever it is.
+    skipped_token_id: int | None = None
+    # Texts are framed as OpenRLHF trains on them: no BOS is added, and the end is EOS, after a space if it is added.
+    openrlhf: bool = False
 
 
 class ScoreSpread(_Stored):
@@ -56,28 +60,24 @@ class ScoreSpread(_Stored):
 class RewardRecord(_Stored):
     """The contents of `reward_model.json`, by which every later job feeds a reward model as it was trained."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     input: InputFormat
     quantization: Quantization | None = None  # of the base under an adapter
     scores: ScoreSpread | None = None
 
     def save(self, folder: Path) -> None:
-        (folder / FILE_NAME).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        """Write the record in the oldest format version that can hold it, so that earlier releases read it too."""
+        is_newer = bool(self.input.model_dump(include=_ADDED_IN_VERSION_2, exclude_defaults=True))
+        record = self.model_copy(update={"format_version": 2 if is_newer else 1})
+        text = record.model_dump_json(indent=2, exclude=None if is_newer else {"input": _ADDED_IN_VERSION_2})
+        (folder / FILE_NAME).write_text(text + "\n", encoding="utf-8")
 
 
 def read_record(model: ModelSpec) -> RewardRecord | None:
     """Read a model's `reward_model.json`. None for a model that rloom did not train."""
-    revision = model.adapter_revision if model.adapter else model.base_revision
-    file = cached_file(
-        model.name,
-        FILE_NAME,
-        revision=revision,
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,  # offline, a file that is not in the cache counts as absent
-    )
-    if file is None:
+    if (file := model.file(FILE_NAME)) is None:
         return None
-    values = read_json(Path(file))
+    values = read_json(file)
     if isinstance(version := values.get("format_version"), int) and version > FORMAT_VERSION:
         raise UserError(
             f"{file} has format version {version}, and this rloom reads up to {FORMAT_VERSION}. Upgrade it."
@@ -99,7 +99,7 @@ class RewardFormatter:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, input_format: InputFormat) -> None:
         self.tokenizer, self.format = tokenizer, input_format
-        self._before, self._after = special_tokens_around(tokenizer)
+        self._before, self._after = ([], []) if input_format.openrlhf else special_tokens_around(tokenizer)
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
 
     def encode(self, prompt: Content, response: Content, ended: bool = True) -> RewardInput:
@@ -131,6 +131,8 @@ class RewardFormatter:
             return []
         if self.format.style == "pair":
             return [self._pair(text[0], text[1]) for text in texts]
+        if self.format.openrlhf:
+            texts = [self._closed_as_in_openrlhf(str(text)) for text in texts]
         bodies = self.tokenizer(
             list(texts),
             add_special_tokens=False,
@@ -140,6 +142,10 @@ class RewardFormatter:
         )["input_ids"]
         endings = ended or [True] * len(texts)
         return [self._framed(body, self._closing(body, end)) for body, end in zip(bodies, endings, strict=True)]
+
+    def _closed_as_in_openrlhf(self, text: str) -> str:
+        text, eos = text.rstrip("\n"), self.tokenizer.eos_token or ""
+        return text if text.endswith(eos) else f"{text} {eos}"
 
     def _framed(self, body: list[int], after: list[int]) -> RewardInput:
         """Truncate `body` and add the special tokens: exactly one BOS, even if a template or the text brought one."""

@@ -23,9 +23,8 @@ class Scorer:
 
     def __init__(self, spec: RewardModelSpec, role: RewardRole, budget: int, ranks: Ranks) -> None:
         self._spec, self._formatter = spec, spec.formatter()
-        module = Classifier(
-            load_frozen_classifier(spec.model, spec.outputs, spec.quantization, role, role.dtype, ranks.device)
-        )
+        model = load_frozen_classifier(spec.model, spec.outputs, spec.quantization, role, role.dtype, ranks.device)
+        module = Classifier(model, skipped_id=spec.format.skipped_token_id)
         self._independent = spec.outputs == 1 or module.config.problem_type == "multi_label_classification"
         self.engine = Engine(module, role, role.dtype, ranks)
         self.model = ClassifierRunner(module, self.engine, budget, spec.format.max_length, self._read_out)

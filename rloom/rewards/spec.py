@@ -1,5 +1,7 @@
 """What can be known of a reward model without its weights: what it reads, and which of its outputs is the score."""
 
+import logging
+import math
 from dataclasses import dataclass
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -9,7 +11,7 @@ from rloom.config.scoring import ScoringConfig
 from rloom.data.tokenization import load_tokenizer
 from rloom.errors import UserError, suggest
 from rloom.models.quantization import check_quantization
-from rloom.models.spec import ModelSpec, PolicySpec, context_length, find_model
+from rloom.models.spec import ModelSpec, PolicySpec, context_length, find_model, openrlhf_head
 from rloom.rewards.formatting import (
     FILE_NAME,
     InputFormat,
@@ -19,6 +21,8 @@ from rloom.rewards.formatting import (
     Style,
     read_record,
 )
+
+log = logging.getLogger(__name__)
 
 _NO_LIMIT = 10**9
 
@@ -63,6 +67,16 @@ def find_reward_model(config: ScoringConfig, conversational: bool, policy: Polic
     record = read_record(model)
     if record is None:
         input_format = _assumed_format(config, model, tokenizer, conversational)
+        if (
+            getattr(architecture, "normalize_reward", False)
+            and config.role == "reward"
+            and not config.reward_standardize
+        ):
+            log.warning(
+                "%s has `normalize_reward` in its config, which OpenRLHF too overrides when it loads a model. "
+                "Its scores are raw: set `reward_standardize` to scale them by its mean and spread.",
+                model.name,
+            )
     else:
         input_format = _recorded_format(config, model, tokenizer, record)
         check_quantization(record.quantization, [config.reward])
@@ -106,13 +120,31 @@ def default_style(architecture: PreTrainedConfig, can_chat: bool) -> Style:
     return "chat" if can_chat else "concat"
 
 
+def as_in_its_own_code(input_format: InputFormat, model: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> InputFormat:
+    """Add to the format how a reward model that rloom did not train is read by the code that did.
+
+    Transformers reads a causal model at the last token that is not its pad token. Where that is EOS, as TRL makes it
+    for want of another, the head has never been trained on the EOS that ends a text.
+    """
+    architecture = model.config()
+    if openrlhf_head(architecture) and not model.adapter:
+        return input_format.model_copy(update={"openrlhf": input_format.style != "pair"})
+    architecture = architecture.get_text_config()
+    pad_id = getattr(architecture, "pad_token_id", None)
+    if model.adapter and tokenizer.pad_token_id is not None:  # the config is its base's, which its run did not save
+        pad_id = tokenizer.pad_token_id
+    exists = pad_id in range(getattr(architecture, "vocab_size", 0))
+    return input_format.model_copy(update={"skipped_token_id": pad_id if exists else None})
+
+
 def head_labels(model: ModelSpec) -> list[str] | None:
     """Return the names of the head's outputs, or None if the model was saved without a head."""
     architecture = model.config()
     names = [str(architecture.id2label[index]) for index in range(architecture.num_labels)]
     if not model.adapter:
         saved_as = architecture.architectures or []
-        return names if not saved_as or any("Classif" in name or "Reward" in name for name in saved_as) else None
+        has_head = any(part in name for name in saved_as for part in ("Classif", "Reward", "SequenceRegression"))
+        return names if has_head or not saved_as else None
     weights = model.adapter_weights()
     for ending in (".score.weight", ".classifier.weight", ".classifier.out_proj.weight"):
         if heads := [tensor for name, tensor in weights.items() if name.endswith(ending)]:
@@ -126,16 +158,23 @@ def _assumed_format(
     style = config.reward_input
     if style == "auto":
         style = default_style(model.config(), conversational and bool(tokenizer.chat_template))
+        if style == "concat" and tokenizer.chat_template:
+            log.warning(
+                "%s has a chat template, but is fed plain text, since the prompts are not conversations. "
+                "Set `%s_input: chat` to use the template, or `concat` if plain text is meant.",
+                *(model.name, config.role),
+            )
     if style == "chat" and not tokenizer.chat_template:
         raise UserError(
             f"`{config.role}_input` is chat, but {model.name} has no chat template. Use `concat` or `pair`."
         )
-    return InputFormat(
+    input_format = InputFormat(
         style=style,
         max_length=min(config.reward_max_length or _NO_LIMIT, longest_input(model, tokenizer)),
         eos="if_ended" if config.reward_append_eos and style == "concat" else "never",
         chat_template_kwargs=config.chat_template_kwargs,
     )
+    return as_in_its_own_code(input_format, model, tokenizer)
 
 
 def _recorded_format(
@@ -151,14 +190,24 @@ def _recorded_format(
 
 
 def _recorded_spread(config: ScoringConfig, model: ModelSpec, record: RewardRecord | None) -> ScoreSpread:
-    if record is None or record.scores is None or not record.scores.std:
+    spread = record.scores if record else _openrlhf_spread(model)
+    if spread is None or not spread.std:
         raise UserError(
             f"`reward_standardize` needs the mean and a spread above 0 in the {FILE_NAME} that `rloom reward` "
-            f"writes, and {model.name} has none. Remove the key, or scale the scores with `reward_weights`."
+            f"writes, or in the config that OpenRLHF writes, and {model.name} has none. Remove the key, or scale the "
+            "scores with `reward_weights`."
         )
     if config.reward_label is not None:
         raise UserError("The recorded mean and spread are those of raw scores. Remove `reward_label`.")
-    return record.scores
+    return spread
+
+
+def _openrlhf_spread(model: ModelSpec) -> ScoreSpread | None:
+    architecture = model.config()
+    mean, std = (getattr(architecture, key, math.nan) for key in ("mean", "std"))
+    if model.adapter or not openrlhf_head(architecture) or not (math.isfinite(mean) and 0 < std < math.inf):
+        return None
+    return ScoreSpread(mean=mean, std=std, responses=0, measured_on="held_out")  # it does not say on how many
 
 
 def _label_index(wanted: str | None, labels: list[str], name: str, key: str) -> int | None:

@@ -10,12 +10,15 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
+from rloom import storage
 from rloom.algorithms.reward_model.dataset import Data, SetBuilder, choose_format, choose_pad_token
 from rloom.algorithms.reward_model.evaluation import Evaluator
 from rloom.algorithms.reward_model.trainer import RewardTrainer
 from rloom.algorithms.supervised import EvalStep, SupervisedAlgorithm, SupervisedSetup
+from rloom.checkpoints.folder import CheckpointFolder
 from rloom.config.reward import RewardConfig
 from rloom.data.reader import Reader
 from rloom.data.rows import RowCounts
@@ -30,12 +33,14 @@ from rloom.models.spec import (
     with_adapter_settings,
 )
 from rloom.records import Ranking
-from rloom.rewards.formatting import InputFormat, RewardFormatter, RewardRecord
+from rloom.rewards.formatting import InputFormat, RewardFormatter, RewardRecord, read_record
 from rloom.rewards.lookup import find_function, pin_name
-from rloom.rewards.spec import check_embeddings, head_labels
+from rloom.rewards.spec import as_in_its_own_code, check_embeddings, head_labels
+from rloom.runs.folder import TRAINING_RECORD, RunFolder
 from rloom.runs.model_card import CardText
 from rloom.runs.paths import with_absolute_paths
 from rloom.runs.reports import Report
+from rloom.runs.resuming import outside_checkpoint
 from rloom.runs.state import BestMetric
 
 log = logging.getLogger(__name__)
@@ -105,6 +110,10 @@ def prepare(
     examples = reader.read(splits.train, row_counts)
     first = list(itertools.islice(examples, _ROWS_TO_DETECT_FORMAT))
     input_format = choose_format(config, model, tokenizer, first, has_head)
+    if record := read_record(model):
+        input_format = input_format.model_copy(update={"skipped_token_id": record.input.skipped_token_id})
+    elif has_head:
+        config, input_format = _with_original_reading(config, input_format, model, tokenizer, vocabulary)
     builder = SetBuilder(RewardFormatter(tokenizer, input_format), config.overlong == "skip", vocabulary)
     train, held_out = builder.build(itertools.chain(first, examples), row_counts, splits.name), {}
     for name, parts in splits.held_out.items():
@@ -121,9 +130,19 @@ def prepare(
     warn_of_long_rope(model, longest)
     data = Data(train, held_out, tokenizer, compute_metrics)
     _log_setup(config, data)
-    pad_id = choose_pad_token(tokenizer, input_format, vocabulary)
+    if (pad_id := input_format.skipped_token_id) is None:
+        pad_id = choose_pad_token(tokenizer, input_format, vocabulary)
+    else:
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad_id)
+        log.info("The head goes on reading the last token that is not its pad token, %s.", tokenizer.pad_token)
     setup = Setup(
-        config=config, model=model, longest_text=longest, saved_pad_id=pad_id, format=input_format, has_head=has_head
+        config=config,
+        model=model,
+        longest_text=longest,
+        saved_pad_id=pad_id,
+        skipped_id=input_format.skipped_token_id,
+        format=input_format,
+        has_head=has_head,
     )
     return setup, data
 
@@ -143,6 +162,29 @@ def _find_backbone(config: RewardConfig) -> tuple[ModelSpec, bool]:
             raise UserError(f"The adapter {model.name} has a head of {len(labels)} classes. Merge it into its base.")
         log.info("A new head with one output replaces that of %d classes.", len(labels))
     return model, labels is not None and len(labels) == 1
+
+
+def _with_original_reading(
+    config: RewardConfig, rlooms: InputFormat, model: ModelSpec, tokenizer: PreTrainedTokenizerBase, vocabulary: int
+) -> tuple[RewardConfig, InputFormat]:
+    """Choose the format for a head that another library trained, and resolve `keep_score_position` if it matters."""
+    original = as_in_its_own_code(rlooms, model, tokenizer)
+    if original.skipped_token_id == choose_pad_token(tokenizer, rlooms, vocabulary):  # no text ends in that one
+        original = original.model_copy(update={"skipped_token_id": None})
+    keeps = config.keep_score_position
+    if original == rlooms or keeps is False or (keeps is None and _began_without_the_key(config)):
+        return config, rlooms
+    return config.model_copy(update={"keep_score_position": True}), original
+
+
+def _began_without_the_key(config: RewardConfig) -> bool:
+    """Whether the job resumes a run from before `keep_score_position`, which has trained the head at the last token."""
+    earlier = outside.state if (outside := outside_checkpoint(config)) else None
+    if config.output_dir:
+        folder = RunFolder(storage.location(config.output_dir))
+        if CheckpointFolder(folder.path).complete() or folder.read_json("summary.json"):
+            earlier = folder.read_json(TRAINING_RECORD)
+    return earlier is not None and "keep_score_position" not in earlier.get("identity", {})
 
 
 def _log_setup(config: RewardConfig, data: Data) -> None:

@@ -29,10 +29,12 @@ class RewardTrainer:
         module = Classifier(
             load_trainable_classifier(setup.model, config, config.reward, ranks.device),
             bool(config.gradient_checkpointing),
+            setup.skipped_id,
         )
         self.engine = TrainingEngine(module, config.reward, config.dtype, ranks, config)
         self.model = ClassifierRunner(module, self.engine, config.token_budget, setup.longest_text)
         self.fallback_reason = self.model.fallback_reason
+        self.warnings: Sequence[str] = ()
 
     def train_step(self, rows: Sequence[Ranking]) -> dict[str, float]:
         """Make one update. Every rank gets the whole step, works on its share, and returns the same metrics.

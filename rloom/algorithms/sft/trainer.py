@@ -14,9 +14,11 @@ from rloom.engine.engine import TrainingEngine
 from rloom.engine.microbatches import Footprint
 from rloom.engine.ranks import Ranks
 from rloom.models.causal import CausalLM, ForwardMode, choose_forward_mode
+from rloom.models.embeddings import untrained_tokens
 from rloom.models.export import export
 from rloom.models.loading import load_policy, loading_causal
 from rloom.models.packing import pack_sft_samples
+from rloom.models.spec import find_tokenizer
 from rloom.records import SftSample
 
 # What a rank runs, at zero weight, to stay in step with the others.
@@ -35,6 +37,7 @@ class SftTrainer:
         self.module = CausalLM(self._weights, temperature=1.0, checkpointing=bool(config.gradient_checkpointing))
         self.engine = TrainingEngine(self.module, config.policy, config.dtype, ranks, config)
         self.fallback_reason = choose_forward_mode(self.module, self.engine, setup.longest_text, ranks.device)
+        self.warnings: Sequence[str] = self._unteachable_stop_tokens()
 
     def token_loss(self, logprobs: Tensor) -> Tensor:
         """Return each token's loss: its negative log-likelihood."""
@@ -63,6 +66,21 @@ class SftTrainer:
 
     def export(self, folder: Path) -> None:
         export(self._weights, self._setup.model, folder, self._ranks.rank == 0, self._setup.stop_ids)
+
+    def _unteachable_stop_tokens(self) -> list[str]:
+        """Return a warning for each stop token that the frozen output layer keeps the model from learning."""
+        setup, model = self._setup, self.module.pretrained
+        if not (untrained := untrained_tokens(model, setup.stop_ids)):
+            return []
+        tokenizer, _ = find_tokenizer(setup.config, setup.model)
+        output = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
+        fix = "Merge the adapter (`merge_lora`) and train a new one with" if setup.model.adapter else "Set"
+        return [
+            f"LoRA cannot teach the model to end with {tokenizer.convert_ids_to_tokens(token)}: the base was never "
+            f"trained on that token, and its frozen output layer has nearly the same row for {twins} others. "
+            f"{fix} `lora_modules_to_save: {output}`, or train all weights."
+            for token, twins in untrained.items()
+        ]
 
     def _logprobs(self, samples: Sequence[SftSample]) -> Iterator[Tensor]:
         """Yield, for each of this rank's micro-batches, the log-probs of the tokens in its loss masks, in float64."""

@@ -96,7 +96,7 @@ def test_a_merged_reward_model_gives_the_adapters_scores(trained, tmp_path, base
     model = loaded(AutoModelForSequenceClassification, tmp_path / "run/final/merged")
     torch.testing.assert_close(model(torch.cat([IDS, IDS])).logits[:1], expected, rtol=1e-4, atol=1e-4)
     saved = json.loads((tmp_path / "run/final/merged/reward_model.json").read_text())
-    assert saved == record.model_dump() | {"quantization": None}
+    assert RewardRecord.model_validate(saved) == record.model_copy(update={"quantization": None})
 
 
 @pytest.mark.parametrize(("asked", "dtype"), [("auto", torch.bfloat16), ("float32", torch.float32)])

@@ -36,7 +36,7 @@ def alone(model, encodings):
 
 @pytest.mark.parametrize("pad_id", [None, tiny.EOS])
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
-def test_a_causal_model_is_read_at_the_last_real_token_whatever_its_pad_id(reward_setup, architecture, pad_id):
+def test_a_causal_model_is_read_where_transformers_reads_it(reward_setup, architecture, pad_id):
     tokenizer = tiny.word_tokenizer(chat=True)
     model = tiny.classifier(architecture, pad_token_id=pad_id)
     setup = reward_setup(model, tokenizer, conversational=True)
@@ -44,7 +44,6 @@ def test_a_causal_model_is_read_at_the_last_real_token_whatever_its_pad_id(rewar
         tokenizer.apply_chat_template([*CHAT, {"role": "assistant", "content": t.lstrip()}])["input_ids"] for t in TEXTS
     ]
     assert all(line.count(tiny.BOS) == 1 and line[-1] == tiny.EOS for line in ids)
-    model.config.pad_token_id = None  # so that transformers reads the last position
     expected = alone(model, [{"input_ids": line} for line in ids])
     np.testing.assert_allclose(scores(setup, CHAT), expected[:, 0], atol=1e-5)
 
