@@ -42,7 +42,8 @@ def test_every_recipe_is_a_valid_config(recipe):
 
 def test_every_command_and_config_in_the_docs_is_valid(monkeypatch):
     monkeypatch.chdir(ROOT)
-    pattern = rf"(?:rloom |jobs\.)({'|'.join(JOB_SCHEMAS)}|pipeline|plan|check|report) ((?:--|(?<=plan )|(?<=check )|(?<=report ))[^`\n]*)$"
+    names = "|".join([*JOB_SCHEMAS, "pipeline", "plan", "check", "report"])
+    pattern = rf"(?:rloom |jobs\.)({names}) ((?:--|(?<=plan )|(?<=check )|(?<=report ))[^`\n]*)$"
     commands = re.findall(pattern, PAGES.replace("\\\n", ""), re.MULTILINE)
     snippets = re.findall(r"```yaml\n(?:# rloom (\w+)\n)?(.*?)```", PAGES, re.DOTALL)
     assert {name for name, _ in commands} == {*JOB_SCHEMAS, "pipeline", "plan", "check", "report"}

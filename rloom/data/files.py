@@ -22,6 +22,7 @@ _SPACE = re.compile("[\\s\ufeff]*")
 _SPANS_LINES = re.compile("[\\s\ufeff]*(\\[|\\{[ \t]*[\r\n])")
 
 _LINES_BEFORE_HEADER = 20
+_SUM_ROW = re.compile(r"\s*((grand |sub)?totals?|sum|average):?\s*(\0[-+\d.,\s]*)+", re.IGNORECASE)
 _JOINED_LINES = (
     "quotes join lines that each look like a row into one. If they are rows, a stray quote starts one of them: double "
     "it, and put quotes around its cell."
@@ -57,10 +58,10 @@ def _rows_within(table: dict[str, Any], wanted: WantedColumns | None) -> list[An
     """Return the rows of a file that is one object: a table as pandas writes it, or a list of rows under one key."""
     members = list(table.values())
     if members and all(isinstance(member, dict) and member for member in members):
-        if all(map(str.isdigit, table)):
-            return members
-        if all(map(str.isdigit, members[0])) and all(member.keys() == members[0].keys() for member in members):
-            return [{name: column[index] for name, column in table.items()} for index in members[0]]
+        if all(map(str.isdecimal, table)):
+            return [table[index] for index in sorted(table, key=int)]
+        if all(map(str.isdecimal, members[0])) and all(member.keys() == members[0].keys() for member in members):
+            return [{name: column[index] for name, column in table.items()} for index in sorted(members[0], key=int)]
     if wanted is None or wanted.fits(list(table)):
         return []
     lists = [member for member in members if isinstance(member, list)]
@@ -230,6 +231,8 @@ def _table_row(cells: list[str], header: list[str], delimiter: str, origin: str,
             problem = f"a quote joins {len(lines)} lines that each look like a row. Save it with quoting."
             raise UserError(f"{origin}: {problem}")
         doubt = _JOINED_LINES
+    if len(cells) > 1 and _SUM_ROW.fullmatch("\0".join(cells)):
+        doubt = "this row looks like a spreadsheet's total, and is read like any other. Remove it."
     if any(not name and cell.strip() and not cell.strip().isdigit() for name, cell in zip(header, cells, strict=False)):
         doubt = _UNNAMED_COLUMN
     if any(cell.strip() for cell in cells[len(header) :]):

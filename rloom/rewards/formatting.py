@@ -18,7 +18,7 @@ from rloom.records import Content, RewardInput
 
 FILE_NAME = "reward_model.json"
 FORMAT_VERSION = 2
-_ADDED_IN_VERSION_2 = {"skipped_token_id", "openrlhf"}
+_ADDED_IN_VERSION_2 = {"skipped_token_id", "openrlhf", "row_variables"}
 
 Style = Literal["chat", "concat", "pair"]
 
@@ -42,6 +42,7 @@ class InputFormat(_Stored):
     last_turn_only: bool = False
     chat_template: str | None = None  # None: the tokenizer's
     chat_template_kwargs: dict[str, Any] = {}
+    row_variables: bool = False  # the chat template also gets a row's own variables, such as its `tools`
     # The score is read at the last token that is not this one. None: at the last token, whichever it is.
     skipped_token_id: int | None = None
     # Texts are framed as OpenRLHF trains on them: no BOS is added, and the end is EOS, after a space if it is added.
@@ -113,7 +114,7 @@ class RewardFormatter:
         if self.format.last_turn_only:
             prompt = conversations.last_turn(prompt)
         if self.format.style == "chat":
-            return self._chat(prompt, response, variables or {})
+            return self._chat(prompt, response, variables if variables and self.format.row_variables else {})
         question, answer = conversations.plain_text(prompt), conversations.plain_text(response)
         new_turn = not isinstance(prompt, str) and bool(prompt) and prompt[-1]["role"] != "assistant"
         if self.format.transcripts and prompt and not conversations.opens_transcript(prompt):

@@ -173,6 +173,7 @@ def _assumed_format(
         max_length=min(config.reward_max_length or _NO_LIMIT, longest_input(model, tokenizer)),
         eos="if_ended" if config.reward_append_eos and style == "concat" else "never",
         chat_template_kwargs=config.chat_template_kwargs,
+        row_variables=True,
     )
     return as_in_its_own_code(input_format, model, tokenizer)
 

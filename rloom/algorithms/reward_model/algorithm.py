@@ -61,6 +61,7 @@ class RewardModelling(SupervisedAlgorithm):
     """The algorithm of `rloom reward`."""
 
     trainer = RewardTrainer
+    reader = Reader.of_responses
     card = CardText(
         "Reward model",
         "text-classification",
@@ -114,7 +115,8 @@ def prepare(
         input_format = input_format.model_copy(update={"skipped_token_id": record.input.skipped_token_id})
     elif has_head:
         config, input_format = _with_original_reading(config, input_format, model, tokenizer, vocabulary)
-    builder = SetBuilder(RewardFormatter(tokenizer, input_format), config.overlong == "skip", vocabulary)
+    with_variables = input_format.model_copy(update={"row_variables": True})
+    builder = SetBuilder(RewardFormatter(tokenizer, with_variables), config.overlong == "skip", vocabulary)
     train, held_out = builder.build(itertools.chain(first, examples), row_counts, splits.name), {}
     for name, parts in splits.held_out.items():
         row_counts = RowCounts(config.skip_bad_rows)
@@ -123,6 +125,8 @@ def prepare(
         chosen = choose_held_out(train.index["prompt"], config)
         train, held_out["held_out"] = train.split(chosen)
 
+    if input_format.style == "chat" and train.index["variables"].any():  # else later jobs give it none either
+        input_format = with_variables
     steps = steps_of_run(len(train), config)
     resolved = {"max_steps": steps, "max_length": input_format.max_length, "reward_input": input_format.style}
     config = config.model_copy(update=resolved)

@@ -29,8 +29,9 @@ from rloom.rewards.spec import default_style, longest_input
 log = logging.getLogger(__name__)
 
 # `prompt` is a hash. `rows` counts those of the file, which are several where responses were grouped by their prompt.
-# The last three say whether a text was cut, a response is empty, and the prompt is a conversation.
-_INDEX = np.dtype([(name, np.int64) for name in ("place", "prompt", "rows", "longest", "truncated", "blank", "turns")])
+# The flags say whether a text was cut, a response is empty, the prompt is a conversation, and the row has variables.
+_FLAGS = ("truncated", "blank", "turns", "variables")
+_INDEX = np.dtype([(name, np.int64) for name in ("place", "prompt", "rows", "longest", *_FLAGS)])
 
 
 def choose_format(
@@ -151,7 +152,8 @@ class SetBuilder:
             place = disk_list.add((example, Ranking(texts, example.scores, example.margin, example.apo)))
             longest, truncated = max(len(text.token_ids) for text in texts), any(text.truncated for text in texts)
             blank, turns = any(map(is_blank, example.responses)), not isinstance(example.prompt, str)
-            index.extend((place, _prompt_hash(example), example.rows, longest, truncated, blank, turns))
+            flags = truncated, blank, turns, bool(example.variables)
+            index.extend((place, _prompt_hash(example), example.rows, longest, *flags))
         row_counts.warn_of_dropped_parts()
         if not index:
             too_long = row_counts.skipped["too_long"] or row_counts.skipped["identical_after_truncation"]

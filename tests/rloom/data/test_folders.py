@@ -92,6 +92,7 @@ def test_json_in_each_of_pandas_orientations_gives_the_rows(tmp_path, orient, in
         ('prompt\n"we\n\nit"\n', ["we\n\nit"], None),
         ('prompt\n"we\nit\na 6"\n', ["we\nit\na 6"], "line 2: quotes join lines"),
         ('n,prompt\n1,"we\n2,a 6"\n', ["we\n2,a 6"], "line 2: quotes join lines"),
+        ("prompt,n,answer\nwe,,1\nTotal,,1\n", ["we", "Total"], "line 3: this row looks like a spreadsheet's total"),
         ("prompt,\nwe,liked\n", ["we"], "a column has no name"),
         ("1,we\n2,prompt\n3,it\n", ["it"], "lines above the header are not read"),
     ],

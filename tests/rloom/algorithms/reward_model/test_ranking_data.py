@@ -5,6 +5,8 @@ from rloom.config.loading import load_config
 from rloom.config.reward import RewardConfig
 from rloom.data.splits import rows_for_step
 from rloom.errors import UserError
+from rloom.rewards.dropped import RewardDropFinder
+from rloom.rewards.formatting import RewardFormatter
 from tests import preferences, tiny
 
 USER = {"role": "user", "content": "the film"}
@@ -123,3 +125,16 @@ def test_each_epoch_takes_every_row_once_with_a_short_last_step():
 def test_candidates_without_a_gold_answer_are_refused(ranking_of):
     with pytest.raises(UserError, match="no order to learn"):
         ranking_of([{"query": "we", "sample_0": " good", "sample_1": " bad"}])
+
+
+def test_a_model_gets_a_rows_tools_if_it_was_trained_with_some(ranking_of, tmp_path, caplog):
+    tokenizer = tiny.word_tokenizer()
+    tokenizer.chat_template = "{{ tools[0].function.name if tools }} " + tiny.CHAT_TEMPLATE
+    model, row = tiny.save(tmp_path, tiny.causal(), tokenizer), pair([USER], "good", "bad")
+    for rows in ([row], [row] * 150 + [row | {"tools": [{"name": "soup"}]}]):
+        setup, data = ranking_of(rows, model_name_or_path=model)
+        assert ("soup" in read(data)[-1][0]) == (len(rows) > 1)
+        finder = RewardDropFinder(RewardFormatter(tokenizer, setup.format))
+        assert finder.dropped([USER], ["good"], {"tools": [{}]}) == ["reward_model/tools"] * (len(rows) == 1)
+    ranking_of([pair("we")], model_name_or_path=model)
+    assert "has a chat template, but is fed plain text" in caplog.text
