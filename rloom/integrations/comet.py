@@ -1,8 +1,5 @@
 """Logging to Comet."""
 
-import csv
-import io
-
 import comet_ml
 
 from rloom.integrations.tracker_protocol import PROJECT, Entry, Outcome, Run
@@ -44,8 +41,7 @@ class Comet:
         self._experiment.log_metrics(entry.metrics, step=entry.step)
         for name, table in entry.tables.items():
             # `log_table` would upload a file of that name in its place, if the working directory has one.
-            csv.writer(text := io.StringIO()).writerows([table.columns, *table.rows])
-            self._experiment.log_asset_data(text.getvalue(), f"{name}.csv", step=entry.step)
+            self._experiment.log_asset_data(table.as_csv(), f"{name}.csv", step=entry.step)
 
     def close(self, outcome: Outcome) -> None:
         self._experiment.log_other("outcome", outcome)

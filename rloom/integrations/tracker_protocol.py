@@ -1,5 +1,8 @@
 """What a tracker's process is told, and what each tracker has to do with it."""
 
+import csv
+import io
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -34,6 +37,17 @@ class Table:
 
     columns: list[str]
     rows: list[list[Any]]
+
+    def as_csv(self) -> str:
+        """The table as CSV. A text that a spreadsheet would run as a formula gets an apostrophe before it."""
+
+        def cell(value: Any) -> Any:
+            return f"'{value}" if isinstance(value, str) and re.match(r"[\t\r]|\s*[-+=@]", value) else value
+
+        # All text is quoted, for the spreadsheets that also split at a semicolon.
+        writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerows(map(cell, row) for row in (self.columns, *self.rows))
+        return text.getvalue()
 
 
 @dataclass(frozen=True)
