@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
@@ -10,6 +10,8 @@ from pydantic import Field, field_validator, model_validator
 from rloom.config.schema import Dtype, IdlingRole, InputStyle, JobConfig, OneOrMany
 from rloom.config.section import AFFECTS_EVAL, INCIDENTAL, NO_GRADIENT, Section
 from rloom.errors import without_secrets
+
+RATE_LIMIT_SECONDS = 60  # most limits count requests or tokens by the minute
 
 
 class ServiceSettings(Section):
@@ -20,7 +22,8 @@ class ServiceSettings(Section):
     timeout: Annotated[float, INCIDENTAL] = Field(60, gt=0)
     """Seconds that one request may take, to the end of its reply."""
     retries: Annotated[int, INCIDENTAL] = Field(4, ge=0)
-    """How many times to retry a request after a time-out, a broken connection, or the status 408, 429 or 5xx."""
+    """How many times to retry a request after a time-out, a broken connection, or the status 408, 429 or 5xx. A 429 is
+    retried for at least a minute."""
     concurrency: Annotated[int, INCIDENTAL] = Field(8, ge=1)
     """The most requests in flight at once."""
 
@@ -47,7 +50,7 @@ class RewardFactory(Section):
     """An entry of `reward_funcs` that names a factory, which makes the reward function from `kwargs`."""
 
     name: str
-    kwargs: dict[str, Any] = {}
+    kwargs: dict[str, Any] = Field({}, repr=False)  # they may hold a secret
 
 
 class RewardService(ServiceSettings):
@@ -55,6 +58,10 @@ class RewardService(ServiceSettings):
 
     url: str
     batch_size: Annotated[int, INCIDENTAL] = Field(32, ge=1)
+    protocol: Literal["rloom", "openrlhf"] = "rloom"
+    # These two are for OpenRLHF's protocol.
+    tokenizer_name_or_path: str | None = None
+    label_column: str | None = None
 
 
 RewardFunc = str | RewardFactory | RewardService | Callable[..., Any]
@@ -70,6 +77,18 @@ def service_of(entry: RewardFunc) -> RewardService | None:
 def check_urls(entries: list[RewardFunc], key: str) -> None:
     for service in filter(None, map(service_of, entries)):
         check_url(service.url, f"A URL in `{key}`", service.token_env)
+        if service.protocol != "openrlhf" and (service.tokenizer_name_or_path or service.label_column):
+            raise ValueError(f"In `{key}`, `tokenizer_name_or_path` and `label_column` need `protocol: openrlhf`.")
+
+
+def _give_tokenizers(entries: list[RewardFunc], config: Section) -> None:
+    """Give the policy's tokenizer to each of OpenRLHF's servers that names none, as OpenRLHF does."""
+    models = [config, *getattr(config, "policies", ())]
+    names = (getattr(model, key, None) for model in models for key in ("tokenizer_name_or_path", "model_name_or_path"))
+    default = next(filter(None, names), None)
+    for index, entry in enumerate(entries):
+        if isinstance(entry, RewardService) and entry.protocol == "openrlhf" and not entry.tokenizer_name_or_path:
+            entries[index] = entry.model_copy(update={"tokenizer_name_or_path": default})
 
 
 class RewardSettings(Section):
@@ -125,6 +144,7 @@ class RewardSettings(Section):
                 "Give one for each, the reward model's first."
             )
         check_urls(self.reward_funcs, "reward_funcs")
+        _give_tokenizers(self.reward_funcs, self)
         return self
 
 
@@ -175,6 +195,7 @@ class EvalRewardSettings(Section):
     @model_validator(mode="after")
     def _eval_rewards_are_complete(self) -> Self:
         check_urls(self.eval_reward_funcs, "eval_reward_funcs")
+        _give_tokenizers(self.eval_reward_funcs, self)
         if not self.eval_reward_model_name_or_path:
             for key, field in EvalRewardSettings.model_fields.items():
                 if key != "eval_reward_funcs" and getattr(self, key) not in (field.default, ""):

@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -21,6 +21,7 @@ from rloom.data.rows import plain_name
 from rloom.data.unranked import read_gold_answers
 from rloom.errors import ServiceError, UserError, suggest
 from rloom.evaluation.items import Item, ItemReader, ItemSet
+from rloom.evaluation.parameters import Parameters
 from rloom.records import Completion, Content, Example, digest
 from rloom.rewards.server import Client, Refusal
 
@@ -64,11 +65,14 @@ class LlmJudge:
         address = urlsplit(settings.url)
         path = address.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self._client, self._settings = Client(address._replace(path=path).geturl(), settings), settings
+        self._parameters = Parameters({"temperature": 0} | settings.request)
 
     def check(self) -> None:
         """Ask one question, so that a wrong URL, model or token shows before anything is sampled."""
         try:
-            [reply] = _run(self._client.post_all([self._request(Match("What is 2 + 2?", "4", "5"))]))
+            [reply] = self._replies([Match("What is 2 + 2?", "4", "5")])
+            if isinstance(reply, Refusal):
+                raise reply
             if math.isnan(self._vote(reply)):
                 raise self._client.failure("named no winner, or was cut off: see `judge.request`.", reply["choices"][0])
         except ServiceError as error:
@@ -87,10 +91,22 @@ class LlmJudge:
         ]
 
     def _ask(self, matches: Sequence[Match]) -> list[float]:
-        replies = _run(self._client.post_all([self._request(match) for match in matches], may_refuse=True))
+        replies = self._replies(matches)
         if refusals := [reply for reply in replies if isinstance(reply, Refusal)]:  # too long for its context, say
             log.warning("The judge refused %d questions, which stay undecided: %s", len(refusals), refusals[0])
         return [math.nan if isinstance(reply, Refusal) else self._vote(reply) for reply in replies]
+
+    def _replies(self, matches: Sequence[Match]) -> list[Any]:
+        """Return each match's reply or `Refusal`. Those refused for a parameter are asked again without it."""
+        replies = _run(self._client.post_all([self._request(match) for match in matches], may_refuse=True))
+        refused = [number for number, reply in enumerate(replies) if isinstance(reply, Refusal)]
+        if any(
+            self._parameters.drop_unsupported(replies[n].reply, " ".join(map(str, astuple(matches[n]))))
+            for n in refused
+        ):
+            for number, reply in zip(refused, self._replies([matches[n] for n in refused]), strict=True):
+                replies[number] = reply
+        return replies
 
     def _request(self, match: Match) -> dict[str, Any]:
         prompt = match.prompt
@@ -100,8 +116,8 @@ class LlmJudge:
         material = "".join(f"\n\n<{tag}>\n{_TAG.sub('&lt;', text)}\n</{tag}>" for tag, text in parts.items())
         # One user turn, since some templates have no system role.
         question = _INSTRUCTIONS.format(criteria=self._settings.criteria) + material
-        request = {"model": self._settings.model, "messages": [{"role": "user", "content": question}], "temperature": 0}
-        return {key: value for key, value in (request | self._settings.request).items() if value is not None}
+        request = {"model": self._settings.model, "messages": [{"role": "user", "content": question}]}
+        return {key: value for key, value in (request | self._parameters.values).items() if value is not None}
 
     def _vote(self, reply: Any) -> float:
         """Return the outcome for answer A in one reply: 1, 0.5 or 0, or NaN if it names no winner."""

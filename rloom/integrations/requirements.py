@@ -1,5 +1,6 @@
 """What a config needs of the installation and of the user's accounts, checked before any work."""
 
+import logging
 import re
 import sys
 from pathlib import Path
@@ -7,8 +8,10 @@ from pathlib import Path
 from rloom.config.loading import as_written
 from rloom.config.outputs import TRACKERS
 from rloom.config.schema import CommandConfig, TrainingConfig
-from rloom.config.scoring import RewardFactory
+from rloom.config.scoring import RATE_LIMIT_SECONDS, RewardFactory, service_of
 from rloom.installation import check_not_shadowed, require
+
+log = logging.getLogger(__name__)
 
 _CHECKS_ANSWERS = re.compile(r"trl\.rewards[\w.]*:(\w*accuracy_reward|get_cosine_scaled_reward|_CosineScaledReward)")
 
@@ -26,6 +29,10 @@ def check_requirements(config: CommandConfig) -> None:
         name = entry.name if isinstance(entry, RewardFactory) else as_written(entry)
         if isinstance(name, str) and _CHECKS_ANSWERS.fullmatch(name):
             require("math", f"The reward {name}")
+        if (service := service_of(entry)) and getattr(config, "reward_timeout", 0) <= RATE_LIMIT_SECONDS:
+            log.warning(
+                "`reward_timeout` is too short to wait out a rate limit of %s, which takes a minute.", service.url
+            )
     if isinstance(config, TrainingConfig):
         for name in config.report_to:
             require(TRACKERS[name].extra, f"`report_to: {name}`")

@@ -1,6 +1,6 @@
 """A reward function that asks a server, and the HTTP client behind it. No message ever holds the token.
 
-docs/rewards.md has the protocol.
+docs/reward-servers.md has the protocols.
 """
 
 import asyncio
@@ -11,7 +11,9 @@ import math
 import os
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import urlsplit
@@ -19,9 +21,10 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
-from rloom.config.scoring import RewardService, ServiceSettings
+from rloom.config.scoring import RATE_LIMIT_SECONDS, RewardService, ServiceSettings
 from rloom.errors import ServiceError, UserError, first_line, without_secrets
 from rloom.records import to_json
+from rloom.rewards.openrlhf import OpenRlhfRequests, log_extras
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +37,26 @@ _SHOWN_CHARACTERS = 200
 class Refusal(ServiceError):
     """A server's refusal of one request because of what it holds."""
 
+    def __init__(self, message: str, reply: str = "") -> None:
+        super().__init__(message)
+        self.reply = reply  # whole, where the message has an excerpt
+
 
 class _RetryableError(Exception):
     """A failure that another try may not meet."""
 
-    def __init__(self, problem: str, retry_after: float = 0.0) -> None:
+    def __init__(self, problem: str, retry_after: float = 0.0, is_rate_limit: bool = False) -> None:
         super().__init__(problem)
-        self.retry_after = retry_after
+        self.retry_after, self.is_rate_limit = retry_after, is_rate_limit
+
+
+@dataclass
+class _Tries:
+    """The failures of one request so far. A rate limit uses up none of the retries that other failures have."""
+
+    failed: int = 0
+    rate_limited: int = 0
+    seconds_rate_limited: float = 0.0
 
 
 class HttpReward:
@@ -49,18 +65,20 @@ class HttpReward:
     def __init__(self, service: RewardService, columns: Sequence[str], token: str | None = None) -> None:
         self._client, self._batch_size = Client(service.url, service, token), service.batch_size
         self._sent = ["prompts", "completions", *columns]
+        self._openrlhf = OpenRlhfRequests(service, columns) if service.protocol == "openrlhf" else None
         address = urlsplit(service.url)
         self.__name__ = address.path.rstrip("/").rpartition("/")[2] or address.hostname
 
     async def __call__(self, **arguments: Any) -> list[float | None]:
         starts = range(0, len(arguments["completions"]), self._batch_size)
-        bodies = [{name: arguments[name][start : start + self._batch_size] for name in self._sent} for start in starts]
-        replies = await self._client.post_all(bodies)
-        return [
-            reward
-            for body, reply in zip(bodies, replies, strict=True)
-            for reward in self._checked(reply, len(body["completions"]))
-        ]
+        sent = self._openrlhf.lists(arguments) if self._openrlhf else {name: arguments[name] for name in self._sent}
+        bodies = [{name: values[start : start + self._batch_size] for name, values in sent.items()} for start in starts]
+        rewards = []
+        for body, reply in zip(bodies, await self._client.post_all(bodies), strict=True):
+            rewards += self._checked(reply, len(body["prompts"]))
+            if self._openrlhf:
+                log_extras(reply, len(body["prompts"]), str(self.__name__), arguments["log_metric"])
+        return rewards
 
     def _checked(self, reply: Any, count: int) -> list[float | None]:
         """Return the rewards in one batch's reply.
@@ -68,6 +86,10 @@ class HttpReward:
         Each batch is checked by itself: one reward too many here and one too few there would shift all those between.
         """
         rewards = reply.get("rewards") if isinstance(reply, dict) else reply
+        if self._openrlhf and type(rewards) in (int, float):  # OpenRLHF itself sends one query at a time
+            if count > 1:
+                raise self._client.failure(f"returned one number for {count} queries. Set `batch_size: 1`.")
+            rewards = [rewards]
         if not isinstance(rewards, list) or not all(type(item) in (int, float, type(None)) for item in rewards):
             raise self._client.failure('must answer {"rewards": [...]}, with a number or null for each.', str(reply))
         if len(rewards) != count:
@@ -113,10 +135,9 @@ class Client:
         return ServiceError(self._redact(f"{self.url} {problem}") + shown)
 
     async def _post(self, session: aiohttp.ClientSession, slots: asyncio.Semaphore, body: Any, may_refuse: bool) -> Any:
-        tries = 0
+        tries = _Tries()
         async with slots:
             while True:
-                tries += 1
                 try:
                     return await self._try(session, to_json(body).encode(errors="backslashreplace"))
                 except Refusal as refusal:
@@ -127,13 +148,23 @@ class Client:
                     pause = self._pause_after(failure, tries)
                 await asyncio.sleep(pause)
 
-    def _pause_after(self, failure: _RetryableError, tries: int) -> float:
-        if tries > self._settings.retries:
-            raise self.failure(f"{failure} That was try {tries} of {tries}: see `retries` and `timeout`.") from None
+    def _pause_after(self, failure: _RetryableError, tries: _Tries) -> float:
+        """Count a failure, and return the seconds until the next try. It raises if there is to be none."""
+        if failure.is_rate_limit:
+            tries.rate_limited += 1
+            gives_up = tries.rate_limited > self._settings.retries and tries.seconds_rate_limited >= RATE_LIMIT_SECONDS
+            advice = f"That has lasted {tries.seconds_rate_limited:.0f} s: lower `concurrency`, or raise `retries`."
+        else:
+            tries.failed += 1
+            gives_up = tries.failed > self._settings.retries
+            advice = f"That was try {tries.failed} of {tries.failed}: see `retries` and `timeout`."
+        if gives_up:
+            raise self.failure(f"{failure} {advice}") from None
         if failure.retry_after > _LONGEST_RETRY_AFTER:
             raise self.failure(f"{failure} It asks to wait {failure.retry_after:.0f} s. Run again later.") from None
-        backoff = min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(tries - 1, 16)) * random.uniform(0.5, 1)
-        pause = max(failure.retry_after, backoff)
+        doublings = min((tries.rate_limited if failure.is_rate_limit else tries.failed) - 1, 16)
+        pause = max(failure.retry_after, min(_LONGEST_PAUSE, _FIRST_PAUSE * 2**doublings) * random.uniform(0.5, 1))
+        tries.seconds_rate_limited += pause * failure.is_rate_limit
         log.warning("%s", self._redact(f"{self.url} {failure} Trying again in {pause:.1f} s."))
         return pause
 
@@ -151,12 +182,12 @@ class Client:
         status = response.status
         if status in (408, 429) or status >= 500:
             detail = f" ({self._excerpt(text)})" if text.strip() else ""
-            raise _RetryableError(f"answered {status}{detail}.", _seconds(response.headers.get("Retry-After", "")))
+            raise _RetryableError(f"answered {status}{detail}.", _retry_after(response.headers), status == 429)
         if status in (401, 403):
             state = "refused the token in" if self._token else "wants a token. Put it in"
             raise self.failure(f"answered {status}, and {state} ${self._settings.token_env}.")
         if status in (400, 413, 422):
-            raise Refusal(str(self.failure(f"answered {status}.", text or None)))
+            raise Refusal(str(self.failure(f"answered {status}.", text or None)), self._redact(text))
         if status >= 300:
             raise self.failure(f"answered {status}. Check the URL.", response.headers.get("Location") or text or None)
         try:
@@ -182,16 +213,16 @@ class Client:
         return without_secrets(text)  # those of a proxy's URL
 
 
-def _seconds(retry_after: str) -> float:
-    """Return the wait that a Retry-After header asks for. It holds a number of seconds or a date."""
+def _retry_after(headers: Mapping[str, str]) -> float:
+    """Return the seconds that a reply asks to wait: by `retry-after-ms`, or by `Retry-After`, which may be a date."""
+    for name, unit in (("retry-after-ms", 1e-3), ("Retry-After", 1.0)):
+        with suppress(ValueError):
+            if 0 < (seconds := float(headers.get(name, "")) * unit) < math.inf:
+                return seconds
     try:
-        seconds = float(retry_after)
+        return max(0.0, parsedate_to_datetime(headers.get("Retry-After", "")).timestamp() - time.time())
     except ValueError:
-        try:
-            seconds = parsedate_to_datetime(retry_after).timestamp() - time.time()
-        except ValueError:
-            return 0.0
-    return max(0.0, seconds) if math.isfinite(seconds) else 0.0
+        return 0.0
 
 
 def _proxy_for(url: str) -> str | None:

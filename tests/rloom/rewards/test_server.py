@@ -1,7 +1,9 @@
 import asyncio
+import json
 import math
 import time
 from email.utils import formatdate
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from rloom.config.loading import load_config
 from rloom.config.scoring import RewardService
 from rloom.errors import RunError, UserError
 from rloom.evaluation.comparison import LlmJudge, Match
+from rloom.integrations.requirements import check_requirements
 from rloom.rewards.functions import RewardFunctions, TrainerState
 from tests import servers, tiny
 from tests.servers import completion, drip, hang_up, reply, serving, stall, status
@@ -251,3 +254,112 @@ def test_the_judge_is_told_the_criteria():
     with serving(servers.longer_wins) as server:
         outcome(server, criteria="Prefer rhymes.")
     assert ["Prefer rhymes." in str(request.body) for request in server.requests] == [True, True]
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The seconds that the client would have slept."""
+    slept = []
+
+    async def sleep(seconds):
+        slept.append(seconds)
+
+    monkeypatch.setattr("rloom.rewards.server._FIRST_PAUSE", 0.5)
+    monkeypatch.setattr("rloom.rewards.server.asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
+    return slept
+
+
+@BOTH
+@pytest.mark.parametrize("retries", [0, 4])
+def test_a_rate_limit_of_a_minute_is_waited_out(answer, ask, retries, pauses):
+    def limited(handler):
+        (status(429) if sum(pauses) < 60 else reply(answer(handler.server.requests[-1].body)))(handler)
+
+    with serving(answer, *[limited] * 20) as server:
+        ask(server, retries=retries)
+    assert 60 <= sum(pauses) < 90
+
+
+def test_a_rate_limit_that_lasts_ends_the_run_and_one_that_ends_leaves_the_retries_whole(pauses):
+    with serving(servers.lengths, *[status(429)] * 20) as server, pytest.raises(RunError, match=r"429.*`concurrency`"):
+        ask_reward(server)
+    assert 60 <= sum(pauses) < 90
+    with serving(servers.lengths, *[status(429)] * 5, status(503)) as server:
+        ask_reward(server, retries=1)
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"retry_after_ms": 7500}, 7.5),
+        ({"Retry_After_Ms": 7500, "Retry_After": 8}, 7.5),
+        ({"retry_after_ms": "soon", "Retry_After": 8}, 8),
+        ({"retry_after_ms": "nan", "Retry_After": 8}, 8),
+    ],
+)
+def test_retry_after_ms_is_honoured(headers, seconds, pauses):
+    with serving(servers.lengths, status(429, **headers)) as server:
+        ask_reward(server)
+    assert pauses == [seconds]
+
+
+def test_a_reward_timeout_that_would_cut_the_wait_short_is_named(caplog):
+    for seconds in (300, 30):
+        check_requirements(load_config(ScoreConfig, {"reward_funcs": "http://localhost", "reward_timeout": seconds}))
+        assert ("too short to wait out a rate limit" in caplog.text) == (seconds == 30)
+
+
+def refusing(**errors):
+    """The script of a judge that refuses each request with one of these parameters."""
+
+    def step(handler):
+        body = handler.server.requests[-1].body
+        error = next((error for name, error in errors.items() if name in body), None)
+        (status(400, json.dumps({"error": error})) if error else reply(servers.longer_wins(body)))(handler)
+
+    return [step] * 20
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        {"message": "No.", "param": "temperature", "code": "unsupported_value"},
+        {"message": "Unsupported value: 'temperature' does not support 0 with this model."},
+        {"message": "Unrecognized request argument supplied: temperature"},
+        {"message": "`temperature` is deprecated for this model."},
+        {"message": "This provider does not support parameters: ['temperature']"},
+        [{"type": "extra_forbidden", "loc": ["body", "temperature"]}],
+    ],
+)
+def test_the_judge_drops_an_unsupported_parameter_once(error, caplog):
+    with serving(servers.longer_wins, *refusing(temperature=error)) as server:
+        asked = judge(server, concurrency=1, request={"seed": 1})
+        assert [asked.compare([Match("q", "long", "no")])[0].outcome for _ in range(2)] == [1, 1]
+    assert ["temperature" in request.body for request in server.requests] == [True] * 2 + [False] * 4
+    assert server.requests[-1].body["seed"] == caplog.text.count("does not support `temperature`") == 1
+
+
+@pytest.mark.parametrize("refuses_both", [False, True])
+def test_the_judges_trial_renames_max_tokens_where_the_server_says_so(refuses_both):
+    advice = "Unsupported parameter: '{}' is not supported with this model. Use '{}' instead."
+    names = ("max_tokens", "max_completion_tokens")
+    errors = {"max_tokens": advice.format(*names), "temperature": "Unsupported parameter: 'temperature'"}
+    errors |= {"max_completion_tokens": advice.format(*names[::-1])} if refuses_both else {}
+    with serving(servers.longer_wins, *refusing(**errors)) as server:
+        judge(server, request={"max_tokens": 9}).check()
+    sent = {name: value for name, value in server.requests[-1].body.items() if name not in ("model", "messages")}
+    assert sent == ({} if refuses_both else {"max_completion_tokens": 9})
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        {"message": "'max_tokens' is too large: this model supports 8 tokens.", "param": "max_tokens", "code": None},
+        {"message": "Too long: max_tokens is not supported, they say"},
+    ],
+)
+def test_a_parameter_that_a_refusal_only_mentions_stays(error):
+    with serving(servers.longer_wins, *refusing(max_tokens=error)) as server:
+        asked = judge(server, concurrency=1, request={"max_tokens": 9})
+        assert math.isnan(asked.compare([Match("max_tokens is not supported, they say", "a", "b")])[0].outcome)
+    assert len(server.requests) == 2
