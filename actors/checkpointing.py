@@ -18,8 +18,9 @@ from cluster.worker import Worker
 from rloom.checkpoints.folder import Checkpoint, CheckpointFolder
 from rloom.errors import RunError
 from rloom.records import to_json
-from rloom.runs.fingerprint import differences
-from rloom.runs.resuming import outside_checkpoint
+from rloom.runs.changes import Change, change_since, describe
+from rloom.runs.fingerprint import VERSION, differences
+from rloom.runs.resuming import note_changes, outside_checkpoint, state_of
 from rloom.storage import FileEntry
 
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ class Checkpointer:
         self._saved_at: float | None = None
         self._step, self._is_saved = 0, True
         self.safe_step = 0  # the step of the newest checkpoint
+        self.changes: list[Change] = []  # those that the present weights have been through
 
     def restore(self) -> int:
         """Put freshly loaded models, the state and the logs back to the newest valid checkpoint. Returns its step."""
@@ -78,7 +80,7 @@ class Checkpointer:
         self._abandon()
         latest = self._newest_valid()
         checkpoint = latest or self._external_checkpoint()
-        state = checkpoint.state if checkpoint else {}
+        state = state_of(checkpoint, self._run_fingerprint, self._eval_fingerprint) if checkpoint else {}
         self._roles.restore(checkpoint, state.get("identity") == self._run_fingerprint)
         self._step = self.safe_step = self._roles.steps_trained
         self._is_saved, self._saved_at = checkpoint is latest, self._saved_at or time.monotonic()
@@ -90,6 +92,7 @@ class Checkpointer:
         self._folder.rewind(state["logs"] if latest else {})
         if checkpoint:
             log.info("Resuming after step %d, from %s.", checkpoint.step, checkpoint.folder)
+        self._restore_changes(state)
         return self._step
 
     def after_step(self, step: int) -> None:
@@ -155,12 +158,24 @@ class Checkpointer:
             self._failure = error
             self._abandon()
 
+    def _restore_changes(self, state: dict[str, Any]) -> None:
+        """Take the changes from a checkpoint's state, and add how this job differs from the one that saved it.
+
+        So a change is on record once, however often the run goes back to that checkpoint.
+        """
+        change = change_since(state, self._step, self._config, self._run_fingerprint) if state else None
+        if change and change not in self.changes:
+            log.warning("%s", describe(change))
+        self.changes = [*state.get("changes", []), *([change] if change else [])]
+        note_changes(self._folder, self.changes)
+
     def _start(self) -> None:
         if self._is_saved or self._config.save_strategy == "no":
             return
         self._finish()
         extras, step, trained = self._roles.in_flight(), self._step, self._roles.trained
-        state = {"identity": self._run_fingerprint, "yardstick": self._eval_fingerprint, "logs": self._folder.mark()}
+        state: dict[str, Any] = {"identity": self._run_fingerprint, "yardstick": self._eval_fingerprint, **VERSION}
+        state |= {"logs": self._folder.mark(), "max_steps": self._config.max_steps, "changes": self.changes}
         state |= json.loads(to_json(self._state.state_dict()))  # a copy, since training continues while it is written
         self._folder.check_owned()
         destination = self._checkpoints.begin(step)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from jobs.commands import REPORTS
 from rloom.config.inference import InferenceConfig, SamplingJobConfig
-from rloom.config.loading import Config, ConfigSource, dump_config, load_config
+from rloom.config.loading import Config, ConfigSource, dump_config, load_config, log_secrets
 from rloom.data.files import read_json
 from rloom.integrations.requirements import check_requirements
 from rloom.report.writing import reporting
@@ -63,6 +63,7 @@ def load_settings(
     show_messages()
     settings = load_config(schema, *sources, {"reward_funcs": list(reward_funcs)} if reward_funcs else {})
     check_requirements(settings)
+    log_secrets(settings)
     folder = choose_folder(settings.output_dir, settings.run_name or settings.command, RUN_RECORD)
     return settings.model_copy(update={"output_dir": str(folder)})
 

@@ -8,7 +8,7 @@ from typing import Any
 from jobs.commands import COMMANDS, REPORTS, SCHEMAS
 from rloom.config.schema import CommandConfig, JobConfig
 from rloom.pipeline.file import PipelineSource, in_stage, load_pipeline
-from rloom.pipeline.stages import check_stages, link, outputs_of, resolve, set_aside_if_stopped, stage_folder
+from rloom.pipeline.stages import check_stages, claim_stage_folder, link, outputs_of, resolve, set_aside_if_stopped
 from rloom.report.writing import reporting
 from rloom.runs.folder import PIPELINE_RECORD, choose_folder, lock_folder, summary_if_complete
 from rloom.runs.reports import Callback, Result
@@ -34,7 +34,9 @@ def run(config: PipelineSource, *overrides: Mapping[str, Any], callbacks: Sequen
         ExitStack() as cluster,
     ):
         say(f"Pipeline folder: {root}")
-        pipeline_folder.write_json(PIPELINE_RECORD, {"format_version": FORMAT_VERSION})
+        folders = (pipeline_folder.read_json(PIPELINE_RECORD) or {}).get("folders", {})
+        record = {"format_version": FORMAT_VERSION, "folders": folders}
+        pipeline_folder.write_json(PIPELINE_RECORD, record)
         pipeline_folder.write_config(pipeline.dump())
         # Whatever happens next, no summary or link points to the results of other settings.
         (root / "summary.json").unlink(missing_ok=True)
@@ -43,7 +45,8 @@ def run(config: PipelineSource, *overrides: Mapping[str, Any], callbacks: Sequen
         for number, stage in enumerate(pipeline.stages, 1):
             with in_stage(stage.name):
                 settings = resolve(pipeline, stage, earlier)
-                folder = stage_folder(root, stage.name, settings)
+                folder = claim_stage_folder(root, stage.name, settings, folders)
+                pipeline_folder.write_json(PIPELINE_RECORD, record)
                 link(root, stage.name, folder)
                 summary = summary_if_complete(folder, outputs_of(settings))
                 state = "finished already, and unchanged" if summary else f"rloom {settings.command}"

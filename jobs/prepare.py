@@ -5,7 +5,8 @@ from typing import Any
 
 from jobs.commands import REPORTS
 from rloom.config.inference import PrepareConfig
-from rloom.config.loading import ConfigSource, load_config
+from rloom.config.loading import ConfigSource, load_config, log_secrets
+from rloom.config.secrets import resolved_arguments
 from rloom.data.reader import raw_rows
 from rloom.data.rows import RowCounts
 from rloom.data.splits import find_split
@@ -20,6 +21,7 @@ from rloom.runs.terminal import say
 def run(config: ConfigSource, *overrides: ConfigSource, callbacks: Sequence[Callback] = ()) -> Result:
     """Write the rows that the config's `function` yields to `results.jsonl`."""
     settings = load_config(PrepareConfig, config, *overrides)
+    log_secrets(settings)
     path = choose_folder(settings.output_dir, settings.run_name or settings.command)
     row_counts = RowCounts(settings.skip_bad_rows)
     rows = raw_rows(find_split(settings, ["train"]) if settings.dataset_name else [], row_counts)
@@ -37,8 +39,9 @@ def run(config: ConfigSource, *overrides: ConfigSource, callbacks: Sequence[Call
 
 def _make_rows(settings: PrepareConfig, rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     function = find_function(pin_name(settings.function, "function"), "function")
+    arguments = resolved_arguments(settings.function, settings.kwargs, {})
     try:
-        for row in function(rows, **settings.kwargs):
+        for row in function(rows, **arguments):
             if not isinstance(row, dict):
                 raise UserError(f"{settings.function} must yield mappings, and gave a {type(row).__name__}.")
             yield row

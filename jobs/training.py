@@ -13,7 +13,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from jobs.commands import REPORTS
-from rloom.config.loading import ConfigSource, load_config
+from rloom.config.loading import ConfigSource, load_config, log_secrets
 from rloom.config.roles import Trained
 from rloom.config.schema import TrainingConfig
 from rloom.errors import RunError, Stopped, UserError, first_line
@@ -64,6 +64,7 @@ def load_settings(schema: type[Trained], *sources: ConfigSource) -> Trained:
     show_messages()
     settings = load_config(schema, *sources)
     check_requirements(settings)
+    log_secrets(settings)
     folder = choose_folder(settings.output_dir, settings.run_name or settings.command, TRAINING_RECORD, remote=True)
     if (folder / TRAINING_RECORD).exists():  # or a second job would first wait for the first one's GPUs
         check_free(folder)
@@ -160,6 +161,7 @@ class _Loop:
             raise
         self._write_final()
         summary = self._job.row_summary() | state.summary
+        summary |= {"changes": self._checkpointer.changes} if self._checkpointer.changes else {}
         self._folder.write_json("summary.json", summary)
         return Result(str(self._folder.path), summary)
 

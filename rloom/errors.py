@@ -4,7 +4,6 @@ import difflib
 import re
 from collections.abc import Iterable
 
-_SECRET_NAME = re.compile("(?i)token|key|secret|passw|auth|credential|header|cookie")
 _USER = re.compile(r"(?<=://)[^/?#\s]*@")
 _SECRET_PARAMETER = re.compile(
     r"(?i)(?<=[?&])([\w.-]*(?:token|key|secret|password|auth|code|sig|signature)=)[^&\s'\"]*"
@@ -41,11 +40,6 @@ def first_line(error: BaseException) -> str:
     """The gist of a library's exception, for quoting in a short message."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
-
-
-def may_be_secret(name: str, value: object) -> bool:
-    """Whether an argument that rloom passes on may hold a secret. A count such as `max_tokens` does not."""
-    return bool(_SECRET_NAME.search(name)) and not (name.endswith("tokens") and isinstance(value, int))
 
 
 def without_secrets(text: str) -> str:

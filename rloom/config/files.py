@@ -1,6 +1,7 @@
 """Config files: finding one, which may be a recipe that comes with rloom, and parsing its YAML within limits."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,9 @@ def parse_yaml(text: str, origin: str) -> Any:
         return yaml.load(text, _StrictLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
+        # YAML takes a password that starts with `*` or `!` for one of these.
+        problem = re.sub(r"(alias|tag|tag handle) ['\"].*", r"\1. Put the value in quotes", str(error.problem))
+        raise UserError(f"{origin}{line}: not valid YAML: {problem}.") from None
     except (yaml.YAMLError, ValueError) as error:  # ValueError: an impossible date, say
         raise UserError(f"{origin}: not valid YAML: {error}") from None
 

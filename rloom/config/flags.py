@@ -9,6 +9,7 @@ from rloom.config.aliases import aliases_of
 from rloom.config.files import RECIPES, parse_yaml
 from rloom.config.loading import ConfigSource, check_key
 from rloom.config.schema import CommandConfig
+from rloom.config.secrets import redacted
 from rloom.config.section import Option, options
 from rloom.errors import UserError
 
@@ -25,7 +26,7 @@ class _Parser(argparse.ArgumentParser):
         self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse would take `-1e-3` for a flag
 
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See `{self.prog} --help`.")
+        raise UserError(f"{redacted(message)}. See `{self.prog} --help`.")
 
 
 def parse_flags(

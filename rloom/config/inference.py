@@ -244,7 +244,7 @@ class FunctionSettings(SourceSettings):
     function: str
     """The function that makes the new rows from those of the data: `file.py:name` or `module:name`."""
     kwargs: dict[str, Any] = {}
-    """More keyword arguments for `function`."""
+    """More keyword arguments for `function`. In a text, `${env:NAME}` stands for an environment variable."""
 
 
 class PrepareConfig(CommandConfig, SplitSettings, FunctionSettings):

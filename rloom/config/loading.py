@@ -1,5 +1,6 @@
 """Loading a config from YAML files, mappings and overrides; changing it; and writing it out again."""
 
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,9 +13,12 @@ from pydantic_core import ErrorDetails
 from rloom.config.aliases import ALIASES, aliases_of
 from rloom.config.files import LARGEST_CONFIG, find_config, parse_yaml
 from rloom.config.schema import CommandConfig, JobConfig
+from rloom.config.secrets import check_nothing_left_out, may_be_secret, redacted, secrets_in, storable
 from rloom.config.section import options
-from rloom.errors import UserError, may_be_secret, suggest, without_secrets
+from rloom.errors import UserError, suggest, without_secrets
 from rloom.text_files import open_text
+
+log = logging.getLogger(__name__)
 
 ConfigSource = CommandConfig | Mapping[str, Any] | str | os.PathLike[str]
 Config = TypeVar("Config", bound=CommandConfig)
@@ -29,6 +33,7 @@ def load_config(schema: type[Config], *sources: ConfigSource) -> Config:
     for key, value in aliases_of(schema).compute(merged_settings(schema, *sources)).items():
         role, dot, name = key.partition(".")
         (nested.setdefault(role, {}) if dot else nested)[name or key] = value
+    check_nothing_left_out(nested)
     try:
         return schema.model_validate(nested)
     except ValidationError as error:
@@ -69,7 +74,14 @@ def check_key(schema: type[CommandConfig], key: str) -> None:
 
 
 def dump_config(config: CommandConfig) -> str:
-    return yaml.safe_dump(as_written(config.model_dump()), sort_keys=False, allow_unicode=True)
+    """The config as YAML, without its secrets."""
+    return yaml.safe_dump(storable(as_written(config.model_dump())), sort_keys=False, allow_unicode=True)
+
+
+def log_secrets(config: CommandConfig) -> None:
+    """Name the arguments that are taken for secrets, so that none is mistaken for one unnoticed."""
+    if keys := dict.fromkeys(f"`{key}`" for key, _ in secrets_in(as_written(config.model_dump()))):
+        log.info("The secret in %s is not stored, and a new one is no change of the run.", " and ".join(keys))
 
 
 def as_written(value: Any) -> Any:
@@ -94,7 +106,7 @@ def public_settings(config: CommandConfig) -> dict[str, Any]:
     No key of rloom's takes a secret, but the mappings that it passes on to others may hold one.
     """
     flat: dict[str, Any] = {}
-    for key, value in as_written(config.model_dump()).items():
+    for key, value in storable(as_written(config.model_dump())).items():
         is_role = key in roles_of(type(config))
         flat |= {f"{key}.{name}": setting for name, setting in value.items()} if is_role else {key: value}
     return {key: _masked(value) for key, value in flat.items() if not key.endswith("runtime_env")}
@@ -173,8 +185,11 @@ def _explain(schema: type[CommandConfig], detail: ErrorDetails) -> str:
     if key.endswith("reward_funcs"):
         message = "Give `file.py:name`, `module:name`, `{name: ..., kwargs: {...}}`, a URL, or `{url: ...}`."
         return f"`{key}` has an entry that is none of the kinds in docs/rewards.md. {message}"  # it may hold a token
+    if key.endswith(("kwargs", "request", "runtime_env")):  # these may hold one too
+        return f"`{key}`: {message}"
     inner = f" at `{detail['loc'][-1]}`" if key == "policies" and len(detail["loc"]) > 2 else ""
-    return f"`{key}`{inner} is {without_secrets(repr(detail['input']))[:_SHOWN_CHARACTERS]}: {message}"
+    shown = without_secrets(redacted(repr(storable(detail["input"]))))
+    return f"`{key}`{inner} is {shown[:_SHOWN_CHARACTERS]}: {message}"
 
 
 def _masked(value: Any) -> Any:
@@ -186,4 +201,4 @@ def _masked(value: Any) -> Any:
         return value
     if not isinstance(value, str):  # an object that was passed from Python, whose text may show anything
         return type(value).__name__
-    return without_secrets(value).encode(errors="backslashreplace").decode()
+    return without_secrets(redacted(value)).encode(errors="backslashreplace").decode()

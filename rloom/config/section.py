@@ -39,6 +39,7 @@ class Section(BaseModel):
     model_config = ConfigDict(
         defer_build=True,  # a command needs one schema, and must answer a mistake quickly
         extra="forbid",
+        hide_input_in_errors=True,  # it may hold a secret
         frozen=True,
         use_attribute_docstrings=True,
         allow_inf_nan=False,

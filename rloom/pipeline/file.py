@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ from rloom.config.aliases import aliases_of
 from rloom.config.files import find_config
 from rloom.config.loading import as_written, merged_settings, read_yaml, roles_of, takes
 from rloom.config.schema import CommandConfig
+from rloom.config.secrets import secrets_in, storable
 from rloom.config.section import options
 from rloom.errors import RunError, UserError, suggest
 
@@ -21,6 +22,7 @@ PipelineSource = Mapping[str, Any] | str | os.PathLike[str]
 Schemas = Mapping[str, type[CommandConfig]]  # by command
 
 NAME = r"[A-Za-z][A-Za-z0-9_-]*"
+_PLACEHOLDER = re.compile(rf"(\$?)\$\{{({NAME})\}}")
 _KEYS = ("output_dir", "vars", "defaults", "stages")
 
 
@@ -42,10 +44,41 @@ class Pipeline:
     stages: list[Stage]
 
     def dump(self) -> str:
-        """Return the pipeline as YAML."""
+        """Return the pipeline as YAML, without its secrets. A variable that holds one is left without a value."""
         stages = {stage.name: {"command": stage.schema.command} | stage.settings for stage in self.stages}
-        whole = {"output_dir": self.output_dir, "vars": self.variables, "stages": stages}
-        return yaml.safe_dump(as_written(whole), sort_keys=False, allow_unicode=True)
+        variables = self.variables | dict.fromkeys(self._secret_variables())
+        # Each stage by itself, since one may be called `request` or `kwargs`.
+        stages = {name: storable(as_written(settings)) for name, settings in stages.items()}
+        whole = {"output_dir": self.output_dir, "vars": as_written(variables), "stages": stages}
+        return yaml.safe_dump(whole, sort_keys=False, allow_unicode=True)
+
+    def _secret_variables(self) -> list[str]:
+        """List the variables that hold a secret, by their own looks or by the arguments that they go into."""
+
+        def secrets(variables: Mapping[str, Any]) -> list[tuple[str, str]]:
+            def value_of(placeholder: re.Match[str]) -> Any:
+                return placeholder[0] if placeholder[1] else variables.get(placeholder[2], placeholder[0])
+
+            return secrets_in([filled(stage.settings, value_of) for stage in self.stages])
+
+        all_secrets = secrets(self.variables)
+        return [
+            name
+            for name, value in self.variables.items()
+            if secrets_in({"kwargs": {name: value}}) or secrets(self.variables | {name: None}) != all_secrets
+        ]
+
+
+def filled(value: Any, value_of: Callable[[re.Match[str]], Any]) -> Any:
+    """Return a setting with each `${name}` replaced. A match's groups are its escaping `$`, if any, and the name."""
+    if isinstance(value, Mapping):
+        return {key: filled(item, value_of) for key, item in value.items()}
+    if isinstance(value, list):
+        return [filled(item, value_of) for item in value]
+    if not isinstance(value, str):
+        return value
+    whole = _PLACEHOLDER.fullmatch(value)
+    return value_of(whole) if whole else _PLACEHOLDER.sub(lambda placeholder: str(value_of(placeholder)), value)
 
 
 @contextmanager

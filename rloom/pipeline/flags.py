@@ -6,6 +6,7 @@ from typing import Any
 
 from rloom.config.files import parse_yaml, recipe_names
 from rloom.config.flags import parse_flags
+from rloom.config.secrets import redacted
 from rloom.errors import UserError
 from rloom.pipeline.file import Schemas, in_stage, load_pipeline, targets
 
@@ -72,7 +73,7 @@ def _grouped(arguments: Sequence[str]) -> dict[str, list[str]]:
             flags.pop(flag[1], None)
             values = flags[flag[1]] = [] if flag[2] is None else [flag[2]]
         elif values is None:
-            raise UserError(f"`{argument}` follows no flag.\n\n{_USAGE}")
+            raise UserError(f"`{redacted(argument)}` follows no flag.\n\n{_USAGE}")
         else:
             values.append(argument)
     return flags

@@ -12,22 +12,22 @@ from pathlib import Path
 from typing import Any
 
 from rloom.config.inference import SampleConfig
-from rloom.config.loading import load_config
+from rloom.config.loading import load_config, merged_settings, read_yaml
 from rloom.config.schema import CommandConfig, JobConfig, TrainingConfig
+from rloom.config.secrets import LEFT_OUT, comparable
 from rloom.data.sources import source_files
 from rloom.errors import UserError, suggest
 from rloom.evaluation.selection import files_of
 from rloom.integrations.delivery import delivered_files
 from rloom.integrations.requirements import check_requirements
-from rloom.pipeline.file import NAME, Pipeline, Stage, in_stage
+from rloom.pipeline.file import Pipeline, Stage, filled, in_stage
 from rloom.records import digest
 from rloom.rewards.lookup import pin_name
-from rloom.runs.fingerprint import fingerprint_of, kind_of
+from rloom.runs.fingerprint import Fingerprint, fingerprint_of, imports_in, kind_of
 from rloom.runs.terminal import quietly
 
 log = logging.getLogger(__name__)
 
-_PLACEHOLDER = re.compile(rf"(\$?)\$\{{({NAME})\}}")
 _OTHER_FILES = (
     "summary.json",
     "config.yaml",
@@ -66,17 +66,7 @@ def resolve(pipeline: Pipeline, stage: Stage, earlier: Mapping[str, tuple[Path, 
         hint = suggest(name, [*earlier, *pipeline.variables]) or f" For that text itself, write `$${{{name}}}`."
         raise UserError(f"`${{{name}}}` is neither a variable nor a stage.{hint}")
 
-    def filled(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: filled(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [filled(item) for item in value]
-        if not isinstance(value, str):
-            return value
-        whole = _PLACEHOLDER.fullmatch(value)
-        return value_of(whole) if whole else _PLACEHOLDER.sub(lambda placeholder: str(value_of(placeholder)), value)
-
-    return load_config(stage.schema, {"run_name": stage.name}, filled(stage.settings))
+    return load_config(stage.schema, {"run_name": stage.name}, filled(stage.settings, value_of))
 
 
 def _check_output(name: str, rest: str, config: CommandConfig) -> None:
@@ -126,7 +116,50 @@ def _check_input(key: str, name: str) -> str:
 
 def stage_folder(root: Path, name: str, config: CommandConfig) -> Path:
     """Return the stage's folder, named for the stage and a hash of its command and fingerprint."""
-    return root / f"{name}-{digest([config.command, fingerprint_of(config)]).hex()[:12]}"
+    return root / _folder_name(name, config.command, fingerprint_of(config))
+
+
+def claim_stage_folder(root: Path, name: str, config: CommandConfig, folders: dict[str, str]) -> Path:
+    """Return the folder that the stage runs in, and enter it in `folders` under the name that `stage_folder` gives.
+
+    The two differ where the first release made the folder, since its hash took in secrets and left out imports. Such a
+    folder goes to the first stage that fits it, and is from then on bound to the modules as they were at that time.
+    """
+    folder = stage_folder(root, name, config)
+    if folder.name not in folders and not folder.exists():
+        unclaimed = (other for other in sorted(root.glob(f"{name}-*")) if other.name not in folders.values())
+        fitting = [other for other in unclaimed if other.name == _first_release_name(name, config, other)]
+        # There is one for each secret that the stage has run with.
+        if chosen := max(
+            fitting, key=lambda other: ((other / "summary.json").exists(), other.stat().st_mtime), default=None
+        ):
+            folders[folder.name] = chosen.name
+            log.info("%s is from the first release. Edits to imported modules are noticed from now on.", chosen)
+    return root / Path(folders.setdefault(folder.name, folder.name)).name
+
+
+def _folder_name(name: str, command: str, fingerprint: Fingerprint) -> str:
+    return f"{name}-{digest([command, fingerprint]).hex()[:12]}"
+
+
+def _first_release_name(name: str, config: CommandConfig, folder: Path) -> str | None:
+    """Return what the first release called the stage's folder, given the secrets that it stored in `folder`."""
+    fingerprint = fingerprint_of(config)
+    fingerprint = {key: value for key, value in fingerprint.items() if key not in imports_in(fingerprint)}
+    try:
+        stored = merged_settings(type(config), read_yaml(folder / "config.yaml"))
+    except (UserError, OSError):
+        return None
+    with_secrets = _with_secrets(fingerprint, stored)
+    return _folder_name(name, config.command, with_secrets) if comparable(with_secrets) == fingerprint else None
+
+
+def _with_secrets(value: Any, stored: Any) -> Any:
+    if isinstance(value, dict) and isinstance(stored, dict):
+        return {key: _with_secrets(item, stored.get(key)) for key, item in value.items()}
+    if isinstance(value, list) and isinstance(stored, list) and len(value) == len(stored):
+        return list(map(_with_secrets, value, stored))
+    return stored if isinstance(value, str) and LEFT_OUT in value else value
 
 
 def set_aside_if_stopped(folder: Path, config: CommandConfig) -> None:

@@ -10,7 +10,8 @@ from pkgutil import resolve_name
 from typing import Any
 from urllib.parse import quote
 
-from rloom.errors import UserError, may_be_secret, without_secrets
+from rloom.config.secrets import may_be_secret, redacted, storable
+from rloom.errors import UserError, without_secrets
 from rloom.report.cards import text_of
 from rloom.report.page import Cell, Chart, Page, ReportKinds, Section, Table, shown
 from rloom.report.run import Run, mapping, number
@@ -31,7 +32,7 @@ _PER_RUN_KEYS = ("output_dir", "run_name")
 
 def flat_settings(run: Run) -> dict[str, str]:
     """Return a run's settings as text, by dotted key, with secrets hidden."""
-    return dict(_flattened(run.config))
+    return dict(_flattened(storable(run.config)))  # the first release stored them
 
 
 def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -44,9 +45,9 @@ def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[st
         elif isinstance(value, dict):
             yield from _flattened(value, f"{name}.")
         elif isinstance(value, list):
-            yield name, without_secrets(", ".join(map(text_of, value))) or "[]"
+            yield name, without_secrets(redacted(", ".join(map(text_of, value)))) or "[]"
         elif value is not None:
-            yield name, without_secrets(text_of(value))
+            yield name, without_secrets(redacted(text_of(value)))
 
 
 def settings_section(run: Run) -> Section:

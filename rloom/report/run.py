@@ -208,6 +208,14 @@ class Run:
                     return command
         return None
 
+    @cached_property
+    def changes(self) -> list[Row]:
+        """The changes that a training run was resumed with."""
+        with suppress(ValueError, RecursionError):
+            record = mapping(json.loads(storage.read_if_there(self.path / TRAINING_RECORD) or ""))
+            return list(map(mapping, listed(record.get("changes"))))
+        return []
+
     @property
     def name(self) -> str:
         return str(self.config.get("run_name") or self.path.name)

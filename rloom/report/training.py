@@ -9,7 +9,7 @@ import numpy as np
 from rloom.algorithms.reward_model.pairs import Values
 from rloom.report import curves
 from rloom.report.page import Cell, Chart, Figure, Finding, Mark, Section, Series, Table, shown
-from rloom.report.run import Run, evenly, number
+from rloom.report.run import Run, evenly, mapping, number
 
 LEARNING = "Is it learning?"
 _OF_CALLS = "Of a role's mean worker, from 0.1% up. Roles overlap."
@@ -44,8 +44,9 @@ def duration(run: Run) -> Figure:
 
 
 def marks(run: Run) -> list[Mark]:
-    """Return chart marks for the run's recoveries, warnings and best step."""
+    """Return chart marks for the run's recoveries, changes, warnings and best step."""
     events = [(row.get("step"), "recovery") for row in run.log("recoveries.jsonl").rows()]
+    events += [(change.get("after_step"), "change") for change in run.changes]
     events += [(row.get("step"), str(row.get("kind"))) for row in run.log("warnings.jsonl").rows()]
     events += [(run.summary.get("best_step"), "best")] * (run.summary.get("best_step") != run.last_step)
     labels: dict[float, dict[str, None]] = {}
@@ -66,8 +67,20 @@ def warnings(run: Run) -> Section:
 
 
 def closing_sections(run: Run, charted: Sequence[str]) -> list[Section]:
-    """Lay out the times, the recoveries, and the metrics that are not in `charted`, which the page shows already."""
-    return [_times(run), _recoveries(run), _other_metrics(run, charted)]
+    """Lay out the changes, times and recoveries, and the metrics that are not among those `charted` already."""
+    return [*_changes(run), _times(run), _recoveries(run), _other_metrics(run, charted)]
+
+
+def _changes(run: Run) -> list[Section]:
+    cells: list[list[str | Cell]] = []
+    for change in run.changes:
+        step = shown(number(change.get("after_step")), ",.0f")
+        values = mapping(change.get("settings")) | {"learning rate of the step": change.get("learning_rate")}
+        for key, pair in values.items():
+            before, after = (mapping(pair).get(side) for side in ("from", "to"))
+            cells.append([step, key, *("unset" if value is None else str(value)[:300] for value in (before, after))])
+    table = Table("", ["After step", "Setting", "From", "To"], cells[-_MOST_EVENTS:], _the_last(len(cells)))
+    return [Section("Changes", [table])] if cells else []
 
 
 def _times(run: Run) -> Section:

@@ -4,6 +4,8 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import logging
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
@@ -11,16 +13,33 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rloom.config.scoring import RewardFactory, RewardFunc, service_of
+from rloom.config.scoring import RewardFactory, RewardFunc, RewardService, service_of
+from rloom.config.secrets import redacted, resolved_arguments, variables_in
 from rloom.errors import UserError, suggest
+from rloom.rewards.imports import Modules, add_folder, local_modules, serve, unlisted_modules
 
-_IMPORTED: dict[str, int] = {}  # when each module's file was written
+log = logging.getLogger(__name__)
+
+
+class Sources(dict[str, bytes]):
+    """The files of some functions by path, and what else workers need from the coordinator to load them.
+
+    It travels as an argument, so that no secret shows in a runtime environment or in Ray's logs.
+    """
+
+    def __init__(self) -> None:
+        self.modules: Modules = {}  # the local ones that they import
+        self.variables: dict[str, str] = {}  # of the environment, which their factories' arguments name
 
 
 def pin(entry: RewardFunc, key: str = "reward_funcs") -> RewardFunc:
     """Check an entry as far as is possible without running it, and make a file's path absolute."""
     if isinstance(entry, RewardFactory):
         return RewardFactory(name=pin_name(entry.name, key), kwargs=entry.kwargs)
+    if isinstance(entry, RewardService) and (tokenizer := entry.tokenizer_name_or_path):
+        from rloom.models.spec import absolute_if_local  # it imports transformers
+
+        return entry.model_copy(update={"tokenizer_name_or_path": absolute_if_local(tokenizer)})
     return pin_name(entry, key) if isinstance(entry, str) and not service_of(entry) else entry
 
 
@@ -28,7 +47,7 @@ def pin_name(target: str, key: str = "reward_funcs") -> str:
     """Check the form of a `file.py:name` or `module:name`, and make a file's path absolute."""
     place, _, name = target.rpartition(":")
     if not place or not name:
-        raise UserError(f"`{key}` holds {target!r}. Write `file.py:name` or `module:name`.")
+        raise UserError(f"`{key}` holds {redacted(target)!r}. Write `file.py:name` or `module:name`.")
     if not place.endswith(".py"):
         return target
     file = Path(place).expanduser().resolve()
@@ -37,11 +56,24 @@ def pin_name(target: str, key: str = "reward_funcs") -> str:
     return f"{file}:{name}"
 
 
-def sources_of(entries: Iterable[RewardFunc]) -> dict[str, bytes]:
-    """Read the files that the entries name, for workers on nodes that lack them."""
-    names = (entry.name if isinstance(entry, RewardFactory) else entry for entry in entries if not service_of(entry))
-    places = (name.rpartition(":")[0] for name in names if isinstance(name, str))
-    return {place: Path(place).read_bytes() for place in places if place.endswith(".py")}
+def sources_of(entries: Iterable[RewardFunc]) -> Sources:
+    """Read the entries' files, local modules and variables, for workers on nodes that lack them or have others."""
+    sources = Sources()
+    for entry in entries:
+        if isinstance(entry, RewardFactory):
+            sources.variables |= {name: os.environ[name] for name in variables_in(entry.kwargs) if name in os.environ}
+        target = entry.name if isinstance(entry, RewardFactory) else entry
+        if not isinstance(target, str) or service_of(target):
+            continue
+        if (place := target.rpartition(":")[0]).endswith(".py"):
+            sources[place] = Path(place).read_bytes()
+        for name, module in local_modules(target).items():
+            if (first := sources.modules.setdefault(name, module)).source != module.source:
+                raise UserError(
+                    f"The reward functions import two modules called `{name}`, {first.path} and {module.path}, and "
+                    "Python would give them all the first. Rename one."
+                )
+    return sources
 
 
 def load_function(
@@ -55,8 +87,9 @@ def load_function(
     if isinstance(entry, str):
         return find_function(entry, key, sources)
     factory = find_function(entry.name, key, sources)
+    arguments = resolved_arguments(entry.name, entry.kwargs, sources.variables if isinstance(sources, Sources) else {})
     try:
-        function = factory(**entry.kwargs)
+        function = factory(**arguments)
     except Exception as error:
         raise UserError(f"The reward factory {entry.name} failed:\n{users_traceback(error)}") from None
     if not callable(function):
@@ -75,26 +108,41 @@ def is_async(function: Any) -> bool:
 
 
 def users_traceback(error: BaseException) -> str:
-    """Format the traceback below rloom's own frame."""
+    """Format the traceback below rloom's own frame, without the secrets that users' functions were given."""
     frames = error.__traceback__.tb_next if error.__traceback__ else None
-    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    return redacted("".join(traceback.format_exception(type(error), error, frames)).rstrip())
 
 
 def find_function(
     target: str, key: str = "reward_funcs", sources: Mapping[str, bytes] | None = None
 ) -> Callable[..., Any]:
-    """Import a `file.py:name` or `module:name`. A file's text in `sources` goes before that on disk."""
+    """Import a `file.py:name` or `module:name`. The texts in `sources` go before those on disk."""
     place, _, name = target.rpartition(":")
+    modules = sources.modules if isinstance(sources, Sources) else local_modules(target)
+    if serve(modules):
+        _import_file.cache_clear()
+    imported_before = set(sys.modules)
     try:
         if place.endswith(".py"):
+            add_folder(Path(place).parent)
             module = _import_file(Path(place), (sources or {}).get(place) or Path(place).read_bytes())
         else:
-            module = _import_module(place)
+            module = importlib.import_module(place)
     except Exception as error:
         lines = traceback.format_exception_only(error)
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]
         where = f" (line {frames[-1].lineno})" if frames else ""
-        raise UserError(f"`{key}`: cannot import {place}{where}: {''.join(lines).strip()}") from None
+        raise UserError(f"`{key}`: cannot import {place}{where}: {redacted(''.join(lines).strip())}") from None
+    finally:
+        if sources is None:  # this is the user's own process, where a later import must see later edits
+            serve({})
+    if unlisted := unlisted_modules(sys.modules.keys() - imported_before - {module.__name__}, modules):
+        log.warning(
+            "%s imports %s in a way that rloom cannot follow, so a resume will not notice an edit there, and each node "
+            "uses its own copy. A plain `import` mends that.",
+            place,
+            ", ".join(unlisted),
+        )
     try:
         function = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -104,21 +152,9 @@ def find_function(
     return function
 
 
-def _import_module(name: str) -> ModuleType:
-    """Import a module, and reload it if its file has changed, as it may between two pipeline runs in a notebook."""
-    module = importlib.import_module(name)
-    file = Path(getattr(module, "__file__", None) or "")
-    changed = file.stat().st_mtime_ns if file.is_file() else 0
-    if _IMPORTED.setdefault(name, changed) != changed:
-        module, _IMPORTED[name] = importlib.reload(module), changed
-    return module
-
-
 @functools.cache
 def _import_file(file: Path, source: bytes) -> ModuleType:
     """Import a file once for each version, bypassing Python's bytecode cache, which misses an edit within a second."""
-    if str(file.parent) not in sys.path:
-        sys.path.append(str(file.parent))  # for the modules beside it
     name = f"rloom_reward_{len(sys.modules)}_{file.stem}"  # the file may be called `math.py`
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec is not None

@@ -1,4 +1,7 @@
-"""Fingerprints: the settings that decide a run's results, with each local file's checksum in place of its path."""
+"""Fingerprints: the settings that decide a run's results, with each local file's checksum in place of its path.
+
+They hold no secret, and any two secrets count as the same.
+"""
 
 import hashlib
 import importlib.machinery
@@ -12,14 +15,18 @@ from typing import Any, Literal
 
 from rloom.config.loading import as_written
 from rloom.config.scoring import RewardFactory, RewardService
+from rloom.config.secrets import comparable, with_variables_fingerprinted
 from rloom.config.section import INCIDENTAL, Section
 from rloom.data.files import read_json
 from rloom.data.sources import source_files
 from rloom.records import digest
+from rloom.rewards.imports import local_modules
 
 Fingerprint = dict[str, Any]
 Kind = Literal["model", "data", "function", "argument"]
 Look = Callable[[str, str], str]  # from a key and the model, data or function that it names, to its fingerprint
+
+VERSION = {"fingerprint_version": 2}  # stored beside fingerprints
 
 _KINDS: dict[str, Kind] = {
     "kwargs": "argument",
@@ -30,6 +37,7 @@ _KINDS: dict[str, Kind] = {
     "compute_metrics": "function",
     "function": "function",
 }
+_IMPORTS = " imports "  # in a key, between that of some functions and the name of a module
 # Large weights are read at this many places, since reading all of a big model would take minutes at every start.
 _WEIGHTS, _PLACES, _BYTES_PER_PLACE = (".safetensors", ".bin"), 4096, 2**16
 
@@ -69,7 +77,25 @@ def fingerprint_of(
             fingerprint |= {f"{key}.{name}": inner for name, inner in fingerprint_of(value, look).items()}
         else:
             fingerprint[key] = _fingerprint_value(value, key, look)
-    return fingerprint
+            fingerprint |= _imports(key, value) if kind_of(key) == "function" else {}
+    return comparable(fingerprint)
+
+
+def stored_fingerprint(record: Mapping[str, Any], key: str, imports: Fingerprint) -> Fingerprint:
+    """Return the fingerprint under `key` in a run's record or a checkpoint's state, as this version would make it.
+
+    The first release stored secrets, and knew nothing of imports. Its runs are taken to have had those of `imports`.
+    """
+    return dict(comparable(record[key])) | (imports_in(imports) if is_from_first_release(record) else {})
+
+
+def is_from_first_release(record: Mapping[str, Any]) -> bool:
+    return not VERSION.keys() <= record.keys()
+
+
+def imports_in(fingerprint: Fingerprint) -> Fingerprint:
+    """Return the checksums of imported modules in a fingerprint."""
+    return {key: value for key, value in fingerprint.items() if _IMPORTS in key}
 
 
 def differences(old: Fingerprint, new: Fingerprint) -> str:
@@ -82,22 +108,40 @@ def differences(old: Fingerprint, new: Fingerprint) -> str:
     return "".join(f"\n  {key}: {shown(old, key)} -> {shown(new, key)}" for key in keys)
 
 
-def _fingerprint_value(value: Any, key: str, look: Look) -> Any:
+def _imports(key: str, entries: Any) -> Fingerprint:
+    """Return a checksum of each local module that the functions under this key import."""
+    checksums: Fingerprint = {}
+    for entry in entries if isinstance(entries, list) else [entries]:
+        function = entry.name if isinstance(entry, RewardFactory) else entry
+        if isinstance(function, RewardService) or (isinstance(function, str) and "://" in function):
+            continue
+        named = function.rpartition(":")[0] if isinstance(function, str) else None
+        for name, module in local_modules(function).items():
+            if module.source is not None and not (name == named and _users_module(name)):  # `content_of` has that one
+                checksums.setdefault(key + _IMPORTS + name, f"sha256:{hashlib.sha256(module.source).hexdigest()[:16]}")
+    return checksums
+
+
+def _fingerprint_value(value: Any, key: str, look: Look, name: str = "") -> Any:
+    """Fingerprint the value of `key`, or a part of it that has this `name` in a mapping."""
     if isinstance(value, RewardService):
-        return value.url
+        settings = fingerprint_of(value, look)
+        return settings if len(settings) > 1 else value.url
     if isinstance(value, RewardFactory):
         return {"name": look(key, value.name), "kwargs": _fingerprint_value(value.kwargs, "kwargs", look)}
     if isinstance(value, Section):
         return fingerprint_of(value, look)
     if isinstance(value, Mapping):
-        return {str(name): _fingerprint_value(item, key, look) for name, item in value.items()}
+        return {str(inner): _fingerprint_value(item, key, look, str(inner)) for inner, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_fingerprint_value(item, key, look) for item in value]
+        return [_fingerprint_value(item, key, look, name) for item in value]
     if callable(value):
         return f"{as_written(value)} {digest(_state_of(value)).hex()}"
     kind = kind_of(key)
     if kind == "argument" and isinstance(value, str | os.PathLike):
-        return _checksum([Path(value)], named=False) if os.path.isfile(value) else os.fspath(value)  # noqa: PTH113 (it never raises)
+        if os.path.isfile(value):  # noqa: PTH113 (it never raises)
+            return _checksum([Path(value)], named=False)
+        return with_variables_fingerprinted(name, os.fspath(value))
     if isinstance(value, str):
         return look(key, value) if kind and kind != "argument" and "://" not in value else value
     return value if isinstance(value, int | float | None) else str(value)

@@ -17,7 +17,15 @@ from rloom.config.section import AFFECTS_EVAL, NO_GRADIENT
 from rloom.data.files import read_json
 from rloom.errors import UserError
 from rloom.records import to_json
-from rloom.runs.fingerprint import Fingerprint, differences, fingerprint_of
+from rloom.runs.fingerprint import (
+    VERSION,
+    Fingerprint,
+    differences,
+    fingerprint_of,
+    imports_in,
+    is_from_first_release,
+    stored_fingerprint,
+)
 from rloom.runs.folder import RUN_RECORD, TRAINING_RECORD, RunFolder
 from rloom.runs.logs import PROGRESS
 from rloom.runs.state import is_out_of_patience
@@ -33,6 +41,8 @@ FORMAT_VERSION = 1
 _SOURCES = {"dataset_name": None, "eval_dataset_name": None}
 _EVAL_SOURCES = ("held_out", "judge commits")
 _PRECISIONS = ("dtype", "reward.dtype")
+# In the record of a run that the first release began: what the checkpoints of that release do not say.
+_UPGRADE = "first_release"
 
 
 def sources_of(
@@ -110,9 +120,13 @@ def claim_run(
 
     Call it under the folder's lock, once `finished_summary` has allowed the job to continue.
     """
+    record = {"format_version": FORMAT_VERSION, **VERSION, "identity": run_fingerprint, "max_steps": config.max_steps}
     if earlier := folder.read_json(TRAINING_RECORD):
         folder.retire_final(earlier.get("final_step", earlier.get("max_steps", 0)))
-    record = {"format_version": FORMAT_VERSION, "identity": run_fingerprint, "max_steps": config.max_steps}
+        record |= {key: earlier[key] for key in (_UPGRADE, "changes") if key in earlier}
+        if is_from_first_release(earlier):
+            imports = {"identity": imports_in(run_fingerprint), "yardstick": imports_in(eval_fingerprint)}
+            record[_UPGRADE] = imports | {"max_steps": earlier.get("max_steps")}
     folder.write_json(
         TRAINING_RECORD, record | {"yardstick": eval_fingerprint, "ends_with_best": config.ends_with_best}
     )
@@ -122,6 +136,25 @@ def claim_run(
 def note_final_step(folder: RunFolder[UPath], step: int) -> None:
     """Record whose weights `final/` is about to hold, which gives it its name if the run is continued."""
     folder.write_json(TRAINING_RECORD, (folder.read_json(TRAINING_RECORD) or {}) | {"final_step": step})
+
+
+def note_changes(folder: RunFolder[UPath], changes: Sequence[Mapping[str, Any]]) -> None:
+    """Keep in the run's record what has changed in the course of the run."""
+    if (record := folder.read_json(TRAINING_RECORD) or {}).get("changes", []) != changes:
+        folder.write_json(TRAINING_RECORD, record | {"changes": changes})
+
+
+def state_of(checkpoint: Checkpoint, run_fingerprint: Fingerprint, eval_fingerprint: Fingerprint) -> dict[str, Any]:
+    """Return a checkpoint's state, with fingerprints that compare with these, and its run's `max_steps` if known."""
+    state = dict(checkpoint.state)
+    known: dict[str, Any] = {"identity": run_fingerprint, "yardstick": eval_fingerprint}
+    if is_from_first_release(state):
+        record = RunFolder(checkpoint.folder.parent.parent).read_json(TRAINING_RECORD) or {}
+        known |= {"max_steps": record.get("max_steps")} if is_from_first_release(record) else record.get(_UPGRADE, {})
+        state["max_steps"] = known.get("max_steps")
+    return state | {
+        key: stored_fingerprint(state, key, known[key]) for key in ("identity", "yardstick") if key in state
+    }
 
 
 def outside_checkpoint(config: TrainingConfig) -> Checkpoint | None:
@@ -152,7 +185,7 @@ def start_or_resume(folder: RunFolder[Path], config: ScoringConfig, run_fingerpr
     precisions = dict(zip(_PRECISIONS, (config.dtype, config.reward.dtype), strict=True))
     check_same_run(folder.path, config, run_fingerprint | precisions)
     folder.write_json(
-        RUN_RECORD, {"format_version": FORMAT_VERSION, "identity": run_fingerprint, "precisions": precisions}
+        RUN_RECORD, {"format_version": FORMAT_VERSION, **VERSION, "identity": run_fingerprint, "precisions": precisions}
     )
     (folder.path / "summary.json").unlink(missing_ok=True)  # of rows that were removed, and are now written again
 
@@ -188,7 +221,7 @@ def _readable(record: dict[str, Any], file: Path | UPath) -> dict[str, Any]:
 
 def _check_same(config: JobConfig, record: Mapping[str, Any], new: Fingerprint, place: Path | UPath) -> None:
     """Refuse to continue another run, or to pass its results off as this one's."""
-    old = dict(record["identity"])
+    old = stored_fingerprint(record, "identity", new)
     # `auto` stays open until the workers' devices are known, and then stands for what it came to. A training run
     # records that within its fingerprint, and any other beside it.
     resolved = record.get("precisions") or {key: old.pop(key) for key in _PRECISIONS if key in old}
@@ -198,4 +231,13 @@ def _check_same(config: JobConfig, record: Mapping[str, Any], new: Fingerprint, 
     if (changes := differences(old, json.loads(to_json(new)))) and not getattr(config, "resume_with_changes", False):
         advice = "Change that back to resume it, or set another `output_dir`."
         advice += " To resume with the changes, add `--resume_with_changes`." * isinstance(config, TrainingConfig)
+        if is_from_first_release(record) and old.get("data") != new.get("data"):
+            advice += (
+                "\nThe first release of rloom began this run. It misread some data, such as tool calls, roles and late "
+                "columns, so the rows may differ although their files do not. "
+            ) + (
+                "`--resume_with_changes` then trains on the corrected rows from here on."
+                if isinstance(config, TrainingConfig)
+                else "The results so far are then of the misread rows, so start again in another `output_dir`."
+            )
         raise UserError(f"{place} is from a run that differs from this one:{changes}\n{advice}")
