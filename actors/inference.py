@@ -19,6 +19,7 @@ from cluster.checks import check_shared_folder
 from cluster.group import WorkerGroup, shared
 from rloom.config.inference import InferenceConfig, SamplingJobConfig
 from rloom.config.roles import resolve_frozen
+from rloom.data.detokenization import sampled_completion
 from rloom.evaluation.comparison import Answer
 from rloom.evaluation.items import Item
 from rloom.records import Group, PerSample, Prompt, SamplingPurpose, SamplingSeed
@@ -52,7 +53,8 @@ class InferenceRoles(ModelRoles):
         self.config = resolve_frozen(self.config, self.hardware)
         self.setup = replace(setup, config=self.config)
         self._rewards = Rewards(self.config, setup.columns, groups.get("reward"), groups.get("reward_funcs"))
-        self._loaded = self._has_warned = self._holds_vllm = False
+        self._loaded = self._has_warned = self._holds_vllm = self._has_scored = False
+        self._tokenizers: dict[int, PreTrainedTokenizerBase] = {}
 
     def check_folder(self, run_file: Path) -> None:
         """Check that all workers can see this file of the run's folder."""
@@ -86,6 +88,15 @@ class InferenceRoles(ModelRoles):
         self._holds_vllm = True
         self._load({"policy": setup})
 
+    def tokenizer(self, policy: int) -> PreTrainedTokenizerBase:
+        """Return the tokenizer of the policy with this index."""
+        from rloom.data.tokenization import load_tokenizer  # it imports torch
+
+        if policy not in self._tokenizers:
+            setup = self.setup.policies[policy]
+            self._tokenizers[policy] = load_tokenizer(setup.spec.tokenizer_places, setup.config.trust_remote_code)
+        return self._tokenizers[policy]
+
     def sample(self, prompts: Sequence[Prompt], samples: int, purpose: SamplingPurpose) -> Rollout:
         seed = SamplingSeed(self._seed, 0, purpose)
         return Rollout.sampled(self._models["policy"].call(GeneratorActor.sample, shared(prompts), samples, seed))
@@ -98,6 +109,9 @@ class InferenceRoles(ModelRoles):
         if scores.metrics.get(TRUNCATED) and not self._has_warned:
             log.warning("Some inputs lose their start to the reward model's length limit.")
             self._has_warned = True
+        if not self._has_scored and np.isnan(scores.total).all():  # a long job should not say so only at its end
+            log.warning("No response of the first batch has a score: every reward gave None or NaN.")
+        self._has_scored = True
         return scores
 
     def score_given(self, groups: Sequence[Group]) -> list[list[float]]:
@@ -118,7 +132,7 @@ class AnswerCollector:
         """Sample and score one answer for each item. `policy` is the index of the policy that is loaded."""
         rollout = self._roles.sample([item.prompt(policy) for item in self._items], 1, SamplingPurpose.EVALUATION)
         completions = [group.completions[0] for group in rollout.groups]
-        answers = self._scored([Answer(c.text, c.ended, c.token_ids.tolist()) for c in completions], rollout)
+        answers = self._scored(list(map(Answer.of, completions)), rollout)
         if policy == 0 or not self._roles.setup.policies[policy].has_first_vocabulary:
             return answers
         # The log-probs are recomputed, and not the sampler's, so that both sides of the KL are rounded alike.
@@ -130,6 +144,8 @@ class AnswerCollector:
 
         Each answer follows the prompt as the baseline reads it.
         """
+        if any(answer.with_special_tokens is None for answer in answers):
+            answers = self._scored_again(policy, answers)
         if not self._roles.setup.policies[policy].has_first_vocabulary:
             return answers
         groups = [item.group([answer.completion()], 0) for item, answer in zip(self._items, answers, strict=True)]
@@ -145,6 +161,16 @@ class AnswerCollector:
         groups = [item.group([answer.completion()]) for item, answer in zip(with_gold, answers, strict=True)]
         scored = iter(self._scored(answers, Rollout.of(groups)) if with_gold else ())
         return [next(scored) if column in item.gold_answers else None for item in self._items]
+
+    def _scored_again(self, policy: int, answers: list[Answer]) -> list[Answer]:
+        """Decode and score the answers that an older release stored, or they would not compare with the baseline's."""
+        tokenizer, groups, decoded = self._roles.tokenizer(policy), [], []
+        for item, answer in zip(self._items, answers, strict=True):
+            old = answer.completion()
+            new = sampled_completion(tokenizer, item.prompt(policy), old.token_ids, old.ended, old.sampler_logprobs)
+            groups.append(item.group([new], policy))
+            decoded.append(replace(Answer.of(new), logprob=answer.logprob))
+        return self._scored(decoded, Rollout.of(groups))
 
     def _tokens(self, text: str) -> list[int] | None:
         return (

@@ -19,6 +19,7 @@ from rloom.rewards.functions import (
     TRUNCATED,
     FunctionInfo,
     FunctionScores,
+    Mean,
     ModelScores,
     RewardFunctions,
     Scores,
@@ -106,24 +107,26 @@ class Rewards:
     def score(self, rollout: Rollout, state: TrainerState) -> Scores:
         """Score a rollout and combine the rewards. The reward model and the functions work at the same time."""
         model_call = self._model.call(RewardActor.score, *rollout.shards) if self._model is not None else None
-        values, columns, metrics = self._run_functions(rollout, state) if self._functions is not None else ([], {}, {})
+        values, columns, means = self._run_functions(rollout, state) if self._functions is not None else ([], {}, {})
+        metrics = {name: mean.value for name, mean in means.items()}
+        sizes = {name: mean.completions for name, mean in means.items()}
         if model_call is not None:
             shares = model_call.get()
             values.insert(0, np.sum([share.values for share in shares], axis=0))
             metrics[TRUNCATED] = sum(share.truncated for share in shares)
         total = mix(values, records.ended(rollout.groups), self._config)
-        return Scores(total, dict(zip(self.names, values, strict=True)), columns, metrics)
+        return Scores(total, dict(zip(self.names, values, strict=True)), columns, metrics, sizes)
 
     def _run_functions(
         self, rollout: Rollout, state: TrainerState
-    ) -> tuple[list[PerSample], dict[str, list[Any]], dict[str, float]]:
+    ) -> tuple[list[PerSample], dict[str, list[Any]], dict[str, Mean]]:
         assert self._functions is not None
         count, starts = len(rollout.groups), np.cumsum([0, *(len(group.completions) for group in rollout.groups)])
         workers = min(len(self._functions), count)
         shares = [slice(rank * count // workers, (rank + 1) * count // workers) for rank in range(workers)]
         values = np.full((len(self._infos), count, np.diff(starts).max()), np.nan)
         columns: dict[str, list[Any]] = {}
-        logged: dict[str, list[float]] = {}
+        logged: dict[str, list[Mean]] = {}
         for numbers in self._calls:
             pending = gather(
                 worker.call(FunctionActor.score, numbers, share, state, *rollout.shards)
@@ -134,9 +137,9 @@ class Rewards:
                 for name, cells in result.columns.items():
                     column = columns.setdefault(name, [None] * starts[-1])
                     column[starts[share.start] : starts[share.stop]] = cells
-                for name, metric_values in result.metrics.items():
-                    logged.setdefault(name, []).extend(metric_values)
-        return list(values), columns, {name: float(np.mean(metric_values)) for name, metric_values in logged.items()}
+                for name, means in result.metrics.items():
+                    logged.setdefault(name, []).extend(means)
+        return list(values), columns, {name: Mean.pooled(means) for name, means in logged.items()}
 
     def _wait(
         self, pending: Pending[FunctionScores], numbers: list[int], groups: Sequence[Group], shares: list[slice]

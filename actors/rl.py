@@ -149,7 +149,7 @@ class RLRoles(TrainingRoles):
         self._accumulating = Pending()
         if self._async_rollout:
             stored = checkpoint.read(_IN_FLIGHT) if checkpoint and same_run and self.config.max_staleness else b"{}"
-            self._async_rollout.restore(stored)
+            self._async_rollout.restore(stored, self.setup.tokenizer)
 
     def _load_roles(self, roles: set[str]) -> None:
         config, shares_gpus = self.config, self._shares_gpus("rollout")

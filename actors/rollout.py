@@ -1,11 +1,13 @@
 """How the coordinator gets rollouts: from the policy's own ranks, or from dedicated samplers that may run ahead."""
 
+from __future__ import annotations
+
 import json
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,8 +18,12 @@ from cluster.failures import RecoverableError
 from cluster.group import Pending, WorkerGroup, gather, shared
 from cluster.worker import Transport
 from rloom.config.rloo import RlooConfig
+from rloom.data.detokenization import sampled_completion
 from rloom.errors import RunError
 from rloom.records import Completion, Group, Prompt, SamplingSeed, join_shards, shard_prompts
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 log = logging.getLogger("rloom.roles")
 
@@ -33,12 +39,12 @@ class Rollout:
     shards: list[Any]  # references to the same groups, as the samplers left them in Ray's object store
 
     @classmethod
-    def of(cls, groups: list[Group]) -> "Rollout":
+    def of(cls, groups: list[Group]) -> Rollout:
         """Make a rollout of groups that the coordinator built."""
         return cls(groups, [shared(groups)])
 
     @classmethod
-    def sampled(cls, sampling: Pending[list[Group]]) -> "Rollout":
+    def sampled(cls, sampling: Pending[list[Group]]) -> Rollout:
         """Wait for the samplers' calls, and make a rollout of their groups."""
         return cls(join_shards(sampling.get()), sampling.refs)
 
@@ -80,7 +86,9 @@ class AsyncRollout:
         # A lost sampler's work needs its weights again. One update is short enough to wait for the rollout in
         # progress. Several are not, and there the policy keeps a copy.
         self.outlasts_updates = bool(config.max_staleness) and config.updates_per_step > 1
-        self.restore(b"{}")
+        self._stored: dict[str, Any] = {}  # by step: the rollouts of a checkpoint, until their step is requested
+        self._tokenizer: PreTrainedTokenizerBase | None = None  # to decode those
+        self._requests: dict[SamplingSeed, RolloutRequest] = {}
 
     def connect(self, sleeps: bool) -> None:
         """Set up the weight sync. Call it once the models are loaded, and again whenever the samplers are new."""
@@ -111,9 +119,8 @@ class AsyncRollout:
                 request = self._requests[seed] = RolloutRequest(
                     prompts_of(later), config.num_generations, seed, step - 1, parts
                 )
-                request.done = [
-                    Rollout.of(from_json(part, request.prompts)) for part in self._stored.pop(str(later), ())
-                ]
+                stored = self._stored.pop(str(later), ())
+                request.done = [Rollout.of(from_json(part, request.prompts, self._tokenizer)) for part in stored]
         self._with_recovery(self._queue_all)
         yield from self._parts_of(self._requests[SamplingSeed(config.seed, step)])
 
@@ -139,10 +146,10 @@ class AsyncRollout:
         }
         return json.dumps(self._stored | parts).encode()
 
-    def restore(self, in_flight: bytes) -> None:
+    def restore(self, in_flight: bytes, load_tokenizer: Callable[[], PreTrainedTokenizerBase]) -> None:
         """Drop all requests, and keep the rollouts that `in_flight` serialised for their steps."""
-        self._stored = json.loads(in_flight)
-        self._requests: dict[SamplingSeed, RolloutRequest] = {}
+        self._stored, self._requests = json.loads(in_flight), {}
+        self._tokenizer = load_tokenizer() if self._stored else None
 
     def _parts_of(self, request: RolloutRequest) -> Iterator[Rollout]:
         yield from list(request.done)
@@ -239,14 +246,21 @@ def as_json(groups: Sequence[Group]) -> list[dict[str, Any]]:
     ]
 
 
-def from_json(groups: Sequence[dict[str, Any]], prompts: Sequence[Prompt]) -> list[Group]:
-    """Rebuild the groups that `as_json` converted, given their step's prompts."""
+def from_json(
+    groups: Sequence[dict[str, Any]], prompts: Sequence[Prompt], tokenizer: PreTrainedTokenizerBase
+) -> list[Group]:
+    """Rebuild the groups that `as_json` converted, given their step's prompts.
 
-    def read(completion: dict[str, Any]) -> Completion:
+    The tokens are decoded again, since the stored text has no special tokens, and may lack the template's `<think>`.
+    """
+
+    def read(prompt: Prompt, completion: dict[str, Any]) -> Completion:
         tokens, logprobs = np.array(completion["token_ids"], np.int32), np.array(completion["logprobs"], np.float32)
-        return Completion(tokens, completion["text"], completion["ended"], logprobs)
+        return sampled_completion(tokenizer, prompt, tokens, completion["ended"], logprobs)
 
-    return [
-        Group(group["position"], prompts[group["position"]], tuple(map(read, group["completions"])), group["version"])
-        for group in groups
-    ]
+    def read_group(group: dict[str, Any]) -> Group:
+        prompt = prompts[group["position"]]
+        completions = tuple(read(prompt, completion) for completion in group["completions"])
+        return Group(group["position"], prompt, completions, group["version"])
+
+    return list(map(read_group, groups))

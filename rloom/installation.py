@@ -27,7 +27,7 @@ EXTRAS = {
     "quantization": Extra("bitsandbytes", "bitsandbytes>=0.50,<1"),
     "vllm": Extra("vllm", "vllm>=0.35,<0.36"),
     "s3": Extra("s3fs", "s3fs>=2026.9"),
-    "math": Extra("math_verify", "trl[math_verify]"),
+    "math": Extra("math_verify", "math-verify>=0.9,<1"),
     "tensorboard": Extra("tensorboard", "tensorboard>=2.22,<3"),
     "wandb": Extra("wandb", "wandb>=0.32,<1"),
     "mlflow": Extra("mlflow", "mlflow-skinny>=3.18,<4"),

@@ -58,10 +58,11 @@ class Completion:
     """One response to a prompt, sampled from the policy or given by the data."""
 
     token_ids: TokenIds  # with the stop token, if it came
-    text: str
+    text: str  # without special tokens; it starts with a `<think>` that the chat template opened
     ended: bool
     sampler_logprobs: NDArray[np.float32]  # per token; for the mismatch metric and importance weights, never as pi_old
-    messages: list[Message] | None = None  # if the data gave it as a conversation
+    messages: list[Message] | None = None  # if the data gave it so, or if only special tokens mark its reasoning
+    with_special_tokens: str | None = None  # None for a response from the data, which is all in `text`
 
     @classmethod
     def given(cls, content: Content) -> "Completion":
@@ -91,15 +92,17 @@ class Group:
         logprobs = np.concatenate(
             [np.empty(0, np.float32), *(c.sampler_logprobs for c in completions)], dtype=np.float32
         )
-        rest = [(len(c.token_ids), c.text, c.ended, c.messages) for c in completions]
+        rest = [(len(c.token_ids), c.text, c.ended, c.messages, c.with_special_tokens) for c in completions]
         return _unpacked, (self.position, self.prompt, self.version, tokens.tobytes(), logprobs.tobytes(), rest)
 
 
 def _unpacked(position: int, prompt: Prompt, version: int, ids: bytes, values: bytes, rest: list[Any]) -> Group:
     tokens, logprobs, completions, end = np.frombuffer(ids, np.int32), np.frombuffer(values, np.float32), [], 0
-    for length, text, has_ended, messages in rest:
+    for length, text, has_ended, messages, with_special_tokens in rest:
         start, end = end, end + length
-        completions.append(Completion(tokens[start:end], text, has_ended, logprobs[start:end], messages))
+        completions.append(
+            Completion(tokens[start:end], text, has_ended, logprobs[start:end], messages, with_special_tokens)
+        )
     return Group(position, prompt, tuple(completions), version)
 
 

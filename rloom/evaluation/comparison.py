@@ -147,6 +147,13 @@ class Answer:
     rewards: dict[str, float | None] = field(default_factory=dict)
     logprob: float | None = None  # under the policy that wrote it
     baseline_logprob: float | None = None
+    with_special_tokens: str | None = None  # None for a gold answer, and in the progress files of older releases
+
+    @classmethod
+    def of(cls, completion: Completion) -> "Answer":
+        """Make the answer of a policy's completion."""
+        token_ids, special = completion.token_ids.tolist(), completion.with_special_tokens
+        return cls(completion.text, completion.ended, token_ids, with_special_tokens=special)
 
     def completion(self) -> Completion:
         token_ids = np.array(self.token_ids or [], np.int32)

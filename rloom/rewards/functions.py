@@ -4,9 +4,9 @@ import asyncio
 import copy
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,10 @@ from rloom.rewards.lookup import is_async, load_function, name_of, users_traceba
 
 TRUNCATED = "reward_model/truncated"
 
-_PROVIDED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_PROVIDED = (
+    *("prompts", "completions", "completion_ids", "completions_with_special_tokens"),
+    *("trainer_state", "log_extra", "log_metric"),
+)
 _ROWS_NAMED = 20
 
 
@@ -39,13 +42,27 @@ class ModelScores:
     truncated: int  # inputs that were cut to the reward model's limit
 
 
+class Mean(NamedTuple):
+    """A logged mean, with the number of completions that it stands for."""
+
+    value: float
+    completions: int
+
+    @classmethod
+    def pooled(cls, means: Iterable["Mean"]) -> "Mean":
+        """Weight each mean by its completions. One that is NaN has measured none."""
+        known = [mean for mean in means if not math.isnan(mean.value)]
+        count = sum(mean.completions for mean in known)
+        return cls(sum(mean.value * mean.completions for mean in known) / count if count else math.nan, count)
+
+
 @dataclass(frozen=True)
 class FunctionScores:
     """What some reward functions returned and logged."""
 
     values: list[PerSample]  # one array for each function that was called
     columns: dict[str, list[Any]]  # from `log_extra`: one value for each completion
-    metrics: dict[str, list[float]]  # from `log_metric`
+    metrics: dict[str, list[Mean]]  # from `log_metric`: one mean for each function that logged the name
 
 
 @dataclass(frozen=True)
@@ -56,6 +73,7 @@ class Scores:
     by_reward: dict[str, PerSample]
     columns: dict[str, list[Any]] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
+    metric_sizes: dict[str, int] = field(default_factory=dict)  # the completions behind each that is a mean
 
 
 @dataclass(frozen=True)
@@ -93,13 +111,14 @@ def join_scores(parts: Sequence[Sequence[Group]], scores: Sequence[Scores]) -> S
     for name in dict.fromkeys(name for part in scores for name in part.columns):
         cells = [cell for part in scores for cell in part.columns.get(name, [None] * part.total.size)]
         columns[name] = [cells[place] for place in order]
-    metrics = {}
+    metrics, sizes = {}, {}
     for name in dict.fromkeys(name for part in scores for name in part.metrics):
-        values, sizes = zip(
-            *((part.metrics[name], len(part.total)) for part in scores if name in part.metrics), strict=True
-        )
-        metrics[name] = sum(values) if name == TRUNCATED else float(np.average(values, weights=sizes))
-    return Scores(in_step_order(parts, [part.total for part in scores]), by_reward, columns, metrics)
+        logged = [part for part in scores if name in part.metrics]
+        if name == TRUNCATED:
+            metrics[name] = sum(part.metrics[name] for part in logged)
+        else:
+            metrics[name], sizes[name] = Mean.pooled(Mean(p.metrics[name], p.metric_sizes[name]) for p in logged)
+    return Scores(in_step_order(parts, [part.total for part in scores]), by_reward, columns, metrics, sizes)
 
 
 def mix(rewards: list[PerSample], ended: SampleMask, config: RewardSettings) -> PerSample:
@@ -124,6 +143,14 @@ def timed_out(name: str, seconds: float, groups: Sequence[Group]) -> RunError:
     return RunError(
         f"The reward function `{name}` took more than {seconds:g} s on {name_rows(groups)}. "
         "If it needs that long, raise `reward_timeout`."
+    )
+
+
+def nothing_scored(responses: int) -> RunError:
+    """Return the error for a job that has gone through its data without scoring a response."""
+    return RunError(
+        f"None of the {responses} responses has a score: every reward gave None or NaN. Check the rewards, and the "
+        "columns that they read: an answer checker has no opinion where it cannot read the gold answer."
     )
 
 
@@ -155,11 +182,19 @@ class RewardFunctions:
 
     def call(self, numbers: Sequence[int], groups: Sequence[Group], state: TrainerState) -> FunctionScores:
         """Score whole groups with the functions of these numbers. The async ones among them run concurrently."""
-        result = FunctionScores([], {}, {})
-        started = [self._start(number, groups, state, result) for number in numbers]
+        result, count = FunctionScores([], {}, {}), sum(len(group.completions) for group in groups)
+        logged: list[dict[str, list[float]]] = [{} for _ in numbers]
+        started = [
+            self._start(number, groups, state, result.columns, metrics)
+            for number, metrics in zip(numbers, logged, strict=True)
+        ]
         if any(inspect.isawaitable(output) for output in started):
             started = self._loop.run_until_complete(self._finish_all(numbers, started, groups))
         result.values.extend(self._checked(n, output, groups) for n, output in zip(numbers, started, strict=True))
+        for name, values in (entry for metrics in logged for entry in metrics.items()):
+            # A function may log once for each completion, and its call still weighs no more than its size.
+            mean = Mean.pooled(Mean(value, 1) for value in values)
+            result.metrics.setdefault(name, []).append(Mean(mean.value, count))
         return result
 
     def _load(self, entry: RewardFunc, tokens: Mapping[str, str]) -> Callable[..., Any]:
@@ -186,27 +221,46 @@ class RewardFunctions:
                 f"{', '.join(offered)}. Map a column to it (`columns: {{{missing[0]}: NAME}}`) or, if it makes a "
                 "reward function, write `{name: ..., kwargs: {...}}`."
             )
+        if check := getattr(function, "check_setup", None):  # what a ready-made reward needs beyond its signature
+            check(self._columns)
         return offered if any(p.kind is p.VAR_KEYWORD for p in parameters) else [p.name for p in named]
 
-    def _start(self, number: int, groups: Sequence[Group], state: TrainerState, logs: FunctionScores) -> Any:
+    def _start(
+        self,
+        number: int,
+        groups: Sequence[Group],
+        state: TrainerState,
+        columns: dict[str, list[Any]],
+        metrics: dict[str, list[float]],
+    ) -> Any:
+        """Call a function. What it logs goes into `columns` and `metrics`."""
         samples = [(group.prompt, completion) for group in groups for completion in group.completions]
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
+            if not _yields_its_values(values):
+                raise TypeError(f"log_extra({column!r}) got a {type(values).__name__}, and takes a list of values")
             if len(values) != len(samples):
                 raise ValueError(f"log_extra({column!r}) got {len(values)} values for {len(samples)} completions")
-            logs.columns[column] = list(values)
+            columns[column] = list(values)
 
         # Copies, so that a function that edits its arguments misleads no other.
         arguments = {name: [copy.deepcopy(p.columns.get(name)) for p, _ in samples] for name in self._columns} | {
             "prompts": [copy.deepcopy(prompt.content) for prompt, _ in samples],
             "completions": [_as_argument(prompt, completion) for prompt, completion in samples],
             "completion_ids": [c.token_ids.tolist() if len(c.token_ids) or not c.text else None for _, c in samples],
+            "completions_with_special_tokens": [c.with_special_tokens or c.text for _, c in samples],
             "trainer_state": state,
             "log_extra": log_extra,
-            "log_metric": lambda name, value: logs.metrics.setdefault(name, []).append(float(value)),
+            "log_metric": lambda name, value: metrics.setdefault(name, []).append(float(value)),
         }
         try:
-            return self._functions[number](**{k: v for k, v in arguments.items() if k in self._argument_names[number]})
+            given = {name: value for name, value in arguments.items() if name in self._argument_names[number]}
+            output = self._functions[number](**given)
+            # A generator's code runs only now, and its errors are the function's.
+            return list(output) if isinstance(output, Iterator) and not inspect.isawaitable(output) else output
+        except UserError as error:
+            name = self.infos[number].name
+            raise UserError(f"The reward function `{name}` refuses {name_rows(groups)}. {error}") from None
         except (Exception, SystemExit) as error:
             raise self._failure(number, groups, f"raised:\n{users_traceback(error)}") from None
 
@@ -228,11 +282,14 @@ class RewardFunctions:
     def _checked(self, number: int, output: Any, groups: Sequence[Group]) -> PerSample:
         count = sum(len(group.completions) for group in groups)
         try:
-            if isinstance(output, str | dict | set):
+            if not _yields_its_values(output):
                 raise TypeError
-            values = np.array([math.nan if value is None else float(value) for value in output])
-        except (TypeError, ValueError, RuntimeError):
-            problem = f"returned {str(output)[:80]}. It must return a list of numbers, with None for no opinion."
+            values = np.array([_as_reward(value) for value in output])
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            problem = (
+                f"returned the {type(output).__name__} {' '.join(repr(output)[:80].split())}. It must return a list of "
+                "numbers, one for each completion, with None for no opinion."
+            )
             raise self._failure(number, groups, problem) from None
         if len(values) != count:
             raise self._failure(number, groups, f"returned {len(values)} rewards for {count} completions.")
@@ -248,4 +305,18 @@ def _as_argument(prompt: Prompt, completion: Completion) -> Content:
     """Return a completion in the form of its prompt: text or messages."""
     if isinstance(prompt.content, str):
         return completion.text
-    return copy.deepcopy(completion.messages) or [{"role": "assistant", "content": completion.text}]
+    given = completion.messages if completion.with_special_tokens is None else None  # a sample is its text, as in TRL
+    return copy.deepcopy(given) or [{"role": "assistant", "content": completion.text}]
+
+
+def _yields_its_values(collection: Any) -> bool:
+    """Whether iterating gives values in order. A table yields its labels, a mapping its keys and bytes their codes."""
+    is_table = hasattr(collection, "columns")
+    return not (is_table or isinstance(collection, str | bytes | bytearray | Mapping | Set))
+
+
+def _as_reward(value: Any) -> float:
+    # `float` would read digits in a text, and drop the imaginary part of NumPy's complex numbers.
+    if isinstance(value, str | bytes | bytearray | np.complexfloating):
+        raise TypeError
+    return math.nan if value is None else float(value)

@@ -1,35 +1,35 @@
 """An answer checker for arithmetic word problems: `reward_funcs: [rloom.rewards.gsm8k:gsm8k_reward]`."""
 
-import re
 from collections.abc import Sequence
-from decimal import Decimal
+from dataclasses import replace
 from typing import Any
 
 from rloom.records import Content
-
-# A minus sign counts unless it follows a digit or a letter, where it is a subtraction or a hyphen.
-_NUMBER = r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?"
-_MARKS = (r"####", r"\\boxed\{", r"(?m:^A:)", r"(?i:answer(?: is)?:?)")
-_PATTERNS = [re.compile(rf"{mark}[\s*$\\]{{0,8}}({_NUMBER})") for mark in _MARKS] + [re.compile(f"({_NUMBER})")]
+from rloom.rewards.answers import final_statement, gold_answers, has_words, replies
+from rloom.rewards.quantities import Quantity, quantity_in
 
 
-def final_number(text: str) -> Decimal | None:
-    """Return the last number after the strongest mark that the text uses, however much text follows.
-
-    Without a mark, return its last number.
-    """
-    text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
-    for pattern in _PATTERNS:
-        if numbers := pattern.findall(text):
-            return Decimal(numbers[-1].replace(",", "").replace("$", ""))
-    return None
+def final_number(reply: str) -> Quantity | None:
+    """Return the number that a reply gives as its final answer. None if it gives none, or offers several."""
+    return quantity_in(final_statement(reply))
 
 
-def gsm8k_reward(completions: Sequence[Content], answer: Sequence[Any], **_: Any) -> list[float | None]:
-    """1 if the completion's final number is that of the `answer` column, else 0. None if that holds no number."""
+def gsm8k_reward(
+    completions: Sequence[Content],
+    answer: Sequence[Any],
+    completions_with_special_tokens: Sequence[str] | None = None,
+    **_: Any,
+) -> list[float | None]:
+    """1 if the completion's final answer has the value of the `answer` column, else 0. None if that is no number."""
     rewards = []
-    for completion, gold in zip(completions, answer, strict=True):
-        text = completion if isinstance(completion, str) else completion[-1]["content"]
-        expected = final_number(str(gold))
-        rewards.append(None if expected is None else float(final_number(text) == expected))
+    for reply, gold in zip(replies(completions, completions_with_special_tokens), answer, strict=True):
+        expected, given = list(filter(None, map(gold_number, gold_answers(gold)))), final_number(reply)
+        rewards.append(float(given is not None and any(map(given.matches, expected))) if expected else None)
     return rewards
+
+
+def gold_number(gold: str) -> Quantity | None:
+    """Return the number of a gold answer, which may be a whole solution."""
+    statement = final_statement(gold)
+    # A gold without words is an answer as it stands, so "(1, 2)" is two numbers and no sentence that ends in 2.
+    return quantity_in(statement if statement.marked or has_words(statement.text) else replace(statement, marked=True))

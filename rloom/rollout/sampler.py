@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from rloom.config.generation import GeneratingConfig
-from rloom.data.detokenization import decode_completion
+from rloom.data.detokenization import sampled_completion
 from rloom.engine.ranks import to_device
 from rloom.errors import RunError
 from rloom.models.causal import CausalLM, ForwardMode
@@ -199,7 +199,7 @@ class Sampler:
         tokens, logprobs = tokens[:length].copy(), logprobs[:length].copy()
         if not np.isfinite(logprobs).all():
             raise RunError(f"The policy's logits are not finite on row {prompt.row}. Lower `learning_rate`.")
-        return Completion(tokens, decode_completion(self._tokenizer, prompt, tokens), len(stops) > 0, logprobs)
+        return sampled_completion(self._tokenizer, prompt, tokens, len(stops) > 0, logprobs)
 
 
 def noise_for(generators: Sequence[np.random.Generator], tokens: int, vocabulary: int, device: torch.device) -> Tensor:

@@ -21,7 +21,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rloom import installation
-from rloom.data.detokenization import decode_completion
+from rloom.data.detokenization import sampled_completion
 from rloom.data.tokenization import load_tokenizer
 from rloom.errors import RunError, UserError, first_line
 from rloom.records import Completion, Group, Prompt, SamplingSeed, TokenIds
@@ -186,7 +186,7 @@ class VllmSampler(DedicatedSampler):
         if not np.isfinite(logprobs).all():
             raise RunError(f"The policy's logits are not finite on row {prompt.row}. Lower `learning_rate`.")
         ended = int(tokens[-1]) in self._setup.sampling["stop_token_ids"]
-        return Completion(tokens, decode_completion(self._tokenizer, prompt, tokens), ended, logprobs)
+        return sampled_completion(self._tokenizer, prompt, tokens, ended, logprobs)
 
 
 def engine_config(setup: VllmSetup) -> Any:

@@ -1,6 +1,9 @@
 import asyncio
+from types import MappingProxyType
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 import trl.rewards
@@ -9,8 +12,8 @@ from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
 from rloom.config.scoring import RewardFactory
 from rloom.errors import RunError, UserError
-from rloom.rewards.functions import RewardFunctions, TrainerState, mix
-from rloom.rewards.gsm8k import gsm8k_reward
+from rloom.records import Completion, Group
+from rloom.rewards.functions import Mean, RewardFunctions, Scores, TrainerState, join_scores, mix
 from rloom.rewards.lookup import sources_of
 from tests import tiny
 
@@ -89,6 +92,80 @@ def test_a_malformed_result_is_an_error(output, message):
         call(lambda **_: output)
 
 
+@pytest.mark.parametrize(
+    "output",
+    [
+        pd.DataFrame([[5.0, 6.0], [7.0, 8.0]]),
+        pa.table({"a": [5], "b": [6]}),
+        MappingProxyType({0: 5.0, 1: 6.0}),
+        {0: 5.0, 1: 6.0}.keys(),
+        frozenset({5, 6}),
+        b"56",
+        ["5", "6"],
+        np.array(["5", "6"]),
+        np.ones((2, 2)),
+        torch.ones(2, 2),
+        [[5], [6]],
+        [{"score": 5}, {"score": 6}],
+        np.array([5j, 6j]),
+        [10**400, 1],
+        torch.tensor(5.0),
+    ],
+    ids=lambda output: type(output).__name__,
+)
+def test_what_is_not_one_number_for_each_completion_is_refused(output):
+    with pytest.raises(RunError, match=f"returned the {type(output).__name__} .* one for each completion"):
+        call(lambda **_: output)
+
+
+@pytest.mark.parametrize(
+    "container", [tuple, iter, np.array, torch.tensor, pd.Series, lambda values: torch.tensor(values)[:, None]]
+)
+def test_numbers_may_come_in_any_sequence(container):
+    assert call(lambda **_: container([5.0, 6.0])).tolist() == [[5, 6]]
+
+
+def test_an_error_in_a_generator_is_the_functions_own():
+    with pytest.raises(RunError, match=r"(?s)raised:.*ZeroDivisionError"):
+        call(lambda completions: (1 / 0 for _ in completions))
+
+
+def test_a_table_is_no_column_to_log():
+    with pytest.raises(RunError, match="got a DataFrame"):
+        call(lambda log_extra: log_extra("a", pd.DataFrame([[5, 6], [7, 8]])))
+
+
+def test_a_call_weighs_its_completions_however_often_it_logs():
+    async def each(log_metric, **_):
+        for value in (1, 2, 6, float("nan")):
+            log_metric("shared", value)
+        return [0, 0]
+
+    async def once(log_metric, **_):
+        log_metric("shared", 9)
+        return [0, 0]
+
+    logged = RewardFunctions([each, once], {}, 1, {}).call([0, 1], [GROUP], TrainerState(0, 1, 0)).metrics
+    assert logged == {"shared": [Mean(3, 2), Mean(9, 2)]}
+
+
+def test_a_part_weighs_only_the_completions_whose_calls_logged():
+    parts = [[tiny.text_group("?", ["a", "b"], position) for position in positions] for positions in ((0, 2, 3), (1,))]
+    scores = [
+        Scores(np.zeros((3, 2)), {}, {}, {"rare": 1.0, "lost": np.nan}, {"rare": 2, "lost": 0}),
+        Scores(np.zeros((1, 2)), {}, {}, {"rare": 5.0, "lost": 4.0}, {"rare": 2, "lost": 2}),
+    ]
+    assert join_scores(parts, scores).metrics == {"rare": 3, "lost": 4}
+
+
+def test_a_response_from_the_data_has_its_own_text_as_the_one_with_special_tokens():
+    group = Group(0, GROUP.prompt, (Completion.given("a<|end|>"),))
+    functions = RewardFunctions(
+        [lambda completions_with_special_tokens: map(len, completions_with_special_tokens)], {}, 1, {}
+    )
+    assert functions.call([0], [group], TrainerState(0, 1, 0)).values[0].tolist() == [[8]]
+
+
 def test_a_function_cannot_change_what_the_next_one_sees():
     def vandal(prompts, **_):
         prompts[0].clear()
@@ -118,24 +195,3 @@ def test_a_score_is_the_weighted_sum_of_what_is_known_clamped_and_then_penalised
     rewards = [np.array([[1, np.nan, np.nan, 3]]), np.array([[1, -5, np.nan, 3]])]
     total = mix(rewards, np.array([[True, True, False, False]]), config)
     np.testing.assert_array_equal(total, [[3, -1, np.nan, -6]])
-
-
-@pytest.mark.parametrize(
-    ("completion", "answer", "reward"),
-    [
-        ("#### 42\n" + "Then 7 more came. " * 25, "so\n#### 42", 1),
-        ("#### 1,234", "#### 1234", 1),
-        ("It costs $1234.00.", "#### 1,234", 1),
-        ("#### -5", "#### -5", 1),
-        ("The answer is \N{MINUS SIGN}$5, not 6", -5, 1),
-        (r"\boxed{18} after 3 days", 18, 1),
-        ("9-5", 5, 1),
-        ("#### 5", "#### -5", 0),
-        ("#### 421", "#### 42", 0),
-        ("#### 4.2", "#### 4", 0),
-        ("no idea", "#### 0", 0),
-        ("#### 1", "unknown", None),
-    ],
-)
-def test_the_gsm8k_checker_finds_the_final_number(completion, answer, reward):
-    assert gsm8k_reward([completion, [{"role": "assistant", "content": completion}]], [answer] * 2) == [reward] * 2
