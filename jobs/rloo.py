@@ -41,6 +41,7 @@ class RLJob:
         for part in self.rollout(step):
             self.roles.forward_backward(part, self.state.beta)
             parts.append(part)
+        self.state.check_scored(step, parts)
         return self.state.step_report(step, parts, self.roles.update())
 
     def rollout(self, step: int) -> Iterator[ScoredGroups]:

@@ -58,6 +58,8 @@ class ObjectiveSettings(Section):
     """Give no gradient and no KL penalty to completions that did not end. Their scores stay in the baseline."""
     normalize_advantages: bool = False
     """Standardise the advantages over the step."""
+    max_unscored_steps: Annotated[int, INCIDENTAL] = Field(5, ge=1)
+    """Stop after this many steps in a row in which no scored completion could be trained on."""
 
     @model_validator(mode="after")
     def _has_a_beta_to_adapt(self) -> Self:

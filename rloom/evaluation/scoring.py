@@ -14,6 +14,7 @@ from rloom.data.layouts import Layout
 from rloom.data.reader import Reader
 from rloom.evaluation.items import Item, ItemReader, given_responses
 from rloom.records import Example, Ranking, digest
+from rloom.rewards.functions import nothing_scored
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,8 @@ def summarise(items: Iterable[Item], notes: Iterable[Sequence[float | None]]) ->
             lists.setdefault(key, []).extend((y, score, len(c.text)) for y, score, c in entries if score is not None)
     scores = np.array(parts)
     known = scores[~np.isnan(scores)]
+    if len(scores) and not len(known):
+        raise nothing_scored(len(scores))
     if len(known) < len(scores):
         log.warning("%d responses got no reward at all, and their score is null.", len(scores) - len(known))
     summary = {"responses": len(scores), "unscored": len(scores) - len(known)}

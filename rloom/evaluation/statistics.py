@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from scipy import optimize, special, stats
 
 from rloom.evaluation.comparison import Answer, Systems
+from rloom.rewards.functions import nothing_scored
 
 Values = NDArray[np.float64]
 
@@ -51,6 +52,9 @@ def summarise(
 
     `verdicts` are the LLM judge's: for each row and each of `systems.pairs`, the outcome and whether it flipped.
     """
+    scores = [answer.score for row in rows for answer in row.values()]
+    if rewarded and verdicts is None and not len(_known(scores)):
+        raise nothing_scored(len(scores))
     comparisons: list[dict[str, Any]] = []
     for number, pair in enumerate(systems.pairs):
         comparisons += _compare(

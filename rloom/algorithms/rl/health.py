@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from rloom.config.rloo import RlooConfig
-from rloom.records import PerSample
+from rloom.records import PerSample, ended
+from rloom.rewards.functions import ScoredGroups, name_rows
 
 FIRST_STEPS = 10
 # Without a change, 15 steps in a row lie on one side of all the first ten with a chance of 1 in C(25, 10) = 3 million.
@@ -134,6 +135,34 @@ class HealthMonitor:
         if message is not None and kind not in self._raised:
             self._raised.append(kind)
             yield HealthWarning(step, kind, message)
+
+
+def why_unscored(parts: Sequence[ScoredGroups], config: RlooConfig) -> str | None:
+    """Return why no completion of a step can be trained on by its score, with a remedy. None if one can."""
+    groups = [group for part in parts for group in part.groups]
+    names, weights = list(parts[0].scores.by_reward), config.reward_weights
+    scored = ~np.isnan(np.concatenate([part.scores.total for part in parts]))
+    if weights and not all(weights):  # a reward without weight is only logged
+        names = [name for name, weight in zip(names, weights, strict=True) if weight] or names
+        scored &= np.concatenate([~np.isnan([part.scores.by_reward[n] for n in names]).all(axis=0) for part in parts])
+    if not scored.any():
+        return (
+            f"{' and '.join(f'`{name}`' for name in names)} gave None or NaN for all {scored.size} completions, on "
+            f"{name_rows(groups)}. Check the rewards, and the columns that they read: an answer checker has no opinion "
+            "where it cannot read the gold answer."
+        )
+    compared = scored & (scored.sum(axis=1, keepdims=True) > 1)
+    if not compared.any():
+        return (
+            "no prompt has two scored completions to compare. Have the rewards give a low score, and not None, to a "
+            "bad completion, or raise `num_generations`."
+        )
+    if config.mask_truncated_completions and not (compared & ended(groups)).any():
+        return (
+            f"every scored completion is cut off at {config.max_completion_length} tokens, and "
+            "`mask_truncated_completions` leaves those out. Raise `max_completion_length`, or check `stop_token`."
+        )
+    return None
 
 
 def kl_runaway(history: History) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rloom import records
-from rloom.algorithms.rl.health import HealthMonitor, HealthWarning
+from rloom.algorithms.rl.health import HealthMonitor, HealthWarning, why_unscored
 from rloom.config.rloo import ObjectiveSettings, RlooConfig
 from rloom.errors import RunError
 from rloom.records import Group, PerSample, TokenLogprobs, TrainStepOutput
@@ -116,6 +116,7 @@ class RLState(TrainState):
         return super().state_dict() | {
             "beta": {"start": self.config.beta, "next": self.beta},
             "watch": self._health.state(),
+            "unscored": {"in_a_row": self._unscored_in_a_row, "always": self._never_scored},
         }
 
     def restore(self, state: Mapping[str, Any], same_folder: bool = True) -> None:
@@ -124,9 +125,34 @@ class RLState(TrainState):
         # A run that resumes with another `beta`, or without `target_kl`, uses the configured `beta`.
         self.beta = stored["next"] if config.target_kl and stored.get("start") == config.beta else config.beta
         self._health = HealthMonitor(config, self._conversational, state.get("watch"))
+        unscored = state.get("unscored") or self._unscored_by_summary()
+        self._unscored_in_a_row: int = unscored["in_a_row"]
+        self._never_scored: bool = unscored["always"]
+        self._unscored_reason: str | None = None  # of the last step
         self._pending_warnings: list[HealthWarning] = []
         if not same_folder:  # they are in the other run's log
             self._health.forget_warnings()
+
+    def _unscored_by_summary(self) -> dict[str, Any]:
+        """Return what the summary tells of unscored steps, for a new run or a checkpoint that does not count them."""
+        steps, size = self.summary.get("steps", 0), self.config.prompts_per_step * self.config.num_generations
+        always = self.summary.get("total_unscored", 0) == steps * size
+        return {"in_a_row": steps * always, "always": always}
+
+    def check_scored(self, step: int, parts: Sequence[ScoredGroups]) -> None:
+        """Raise if this step makes `max_unscored_steps` in a row, or ends a run in which nothing was ever scored.
+
+        Call it before the update. No checkpoint then holds the step, so a resumed run meets it again.
+        """
+        if (reason := why_unscored(parts, self.config)) is None:
+            return
+        if self._never_scored and step == self.steps:
+            raise RunError(f"No step of the run had a scored completion to train on. In step {step}, {reason}")
+        if (count := self._unscored_in_a_row + 1) >= self.config.max_unscored_steps:
+            raise RunError(
+                f"{count} steps in a row had no scored completion to train on (`max_unscored_steps`). "
+                f"In step {step}, {reason}"
+            )
 
     def forget_evaluations(self) -> None:
         super().forget_evaluations()
@@ -143,6 +169,11 @@ class RLState(TrainState):
     def record_step(self, report: Report) -> Report:
         report = super().record_step(report)
         assert isinstance(report, RolloutReport)
+        if self._never_scored and self.is_out_of_patience:
+            raise RunError(
+                f"The run stops early, and no step had a scored completion to train on. In step {report.step}, "
+                f"{self._unscored_reason}"
+            )
         metrics = report.metrics
         if self.config.mask_truncated_completions and metrics["completions/clipped_ratio"] == 1:
             metrics = metrics | dict.fromkeys(("kl", "kl_per_sequence", "entropy"), math.nan)  # 0 for want of tokens
@@ -179,6 +210,9 @@ class RLState(TrainState):
         shards, scored = [part.groups for part in parts], [part.scores for part in parts]
         groups, scores = records.join_shards(shards), join_scores(shards, scored)
         metrics = _rollout_metrics(groups, scores) | output.metrics
+        self._unscored_reason = why_unscored(parts, self.config)
+        self._unscored_in_a_row = self._unscored_in_a_row + 1 if self._unscored_reason else 0
+        self._never_scored &= self._unscored_reason is not None
         metrics["staleness"] = step - 1 - float(np.mean([group.version for group in groups]))
         self._count(
             "completions/unscored", "total_unscored", metrics, "completions got no reward at all, and so no gradient"
