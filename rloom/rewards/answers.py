@@ -24,7 +24,7 @@ _BETWEEN_BOXES = re.compile(r"(?:[\s,;$*]|\\[ ()\[\],;]|\\q?quad|\\text|[{}]|and
 _TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
 _MARK = re.compile(
     r"(?P<hashes>#{4,})|(?P<label>^\W{0,4}A:)"
-    r"|(?i:(?P<final>final\W{1,3})?\banswer\b[*_ ]{0,4}"
+    r"|(?i:(?P<final>final\W{1,3})?\banswer\b[*_\" ]{0,4}"
     r"(?:(?P<colon>[:=]|$)|(?:to th\w+ \w+ )?(?:is|was|(?:would|should|must|will) be)\b|(?=[$\d])))",
     re.MULTILINE,
 )
@@ -70,7 +70,7 @@ class _Mark:
 def replies(completions: Sequence[Content], with_special_tokens: Sequence[str] | None) -> list[str]:
     """Return each completion's last message, without its reasoning."""
     found = []
-    for completion, whole in zip(completions, with_special_tokens or [None] * len(completions), strict=True):
+    for completion, whole in zip(completions, with_special_tokens or [""] * len(completions), strict=True):
         if isinstance(completion, str):
             found.append(reply_of(completion, whole))
         else:

@@ -1,5 +1,6 @@
 """An answer checker for mathematics, on math-verify: `reward_funcs: [rloom.rewards.math:math_reward]`."""
 
+import logging
 import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
@@ -13,10 +14,17 @@ from rloom.rewards.answers import SMALL_NUMBERS, Statement, final_statement, gol
 from rloom.rewards.math_process import MathProcess
 from rloom.rewards.quantities import Quantity, plain_quantity, quantity_in
 
+log = logging.getLogger(__name__)
+
 # A dollar sign before a digit closes no formula, so "$5 and $6" are prices.
 _FORMULA = re.compile(r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<!\\)\$((?:\\.|[^$\\])+)\$(?!\d)", re.DOTALL)
 _BETWEEN_FORMULAS = re.compile(r"[ ,;]*(?:and|or)?[ ,]*")
 _CONJUNCTION = re.compile(r",? ?(?:\\(?:text\w*|mbox) ?\{[ ,]*(?:and|or) *\}|\b(?:and|or)\b)")
+# A number with words before it or a unit after it. A lone letter is a variable, unless it is `m/s`.
+_MEASURE = re.compile(
+    r"(?:\\text\{[a-zA-Z]+ [a-zA-Z :]*\})?(?P<number>.+?)"
+    r"(?:(?:\\text\{ [a-zA-Z /.]+\}| (?:[kcm]m|[km]g|ft|mph|k?m/[hs]))(?:\^\{?\d\}?)?)?"
+)
 _SYMBOLIC = re.compile(r"[\\^√π]")
 
 Answer = Quantity | str  # a number, or else LaTeX
@@ -45,6 +53,8 @@ def math_reward(
         verdicts = [_equal(gold, _final_answer(reply, isinstance(gold, Quantity))) for gold in golds]
         rewards.append(float(any(verdicts)) if golds else None)
         timeouts += None in verdicts
+    if timeouts:
+        log.warning("`math_reward` ran out of time on %d answers, which score 0.", timeouts)
     if log_metric is not None and rewards:
         log_metric("math_reward/timed_out", timeouts / len(rewards))
     return rewards
@@ -107,8 +117,12 @@ def _runs_of_formulas(text: str) -> list[str]:
 
 
 def _formula(latex: str) -> Answer | None:
+    if number := plain_quantity(latex):
+        return number
+    if (measure := _MEASURE.fullmatch(latex)) and plain_quantity(measure["number"]):
+        return quantity_in(Statement(latex, marked=True, boxed=True))
     # math-verify would take all that follows `\text{ or }` for a unit, and leave it out.
-    return plain_quantity(latex) or _CONJUNCTION.sub(",", latex).strip() or None
+    return _CONJUNCTION.sub(",", latex).strip() or None
 
 
 def _equal(gold: Answer, given: Answer | None) -> bool | None:

@@ -15,6 +15,7 @@ from rloom.rewards.answers import SMALL_NUMBERS, Statement
 _CURRENCY, _BOLD, _SYMBOL = "¤", "¦", "§"
 
 _SCALES = {"hundred": 2, "thousand": 3, "k": 3, "million": 6, "billion": 9, "trillion": 12}
+_SPELLED_OPERATORS = {"times": " * ", "plus": " + ", "minus": " - ", "divided by": " / "}
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
 _DIGITS = r"(?:\d+(?:\.\d+)?|\.\d+)"
 
@@ -23,7 +24,7 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     ("[\N{MINUS SIGN}\N{EN DASH}]", "-"),
     (r"(?<=\d)\*\*(?=\d)", "^"),
     (r"\*\*", _BOLD),
-    (r"\\!|\\left|\\right(?![a-z])|\\displaystyle|\\[()\[\]]|`|(?<!\w)_+|_+(?!\w)", ""),
+    (r"\\! *|\\left|\\right(?![a-z])|\\displaystyle|\\[()\[\]]|`|(?<!\w)_+|_+(?!\w)", ""),
     (r"\\[,;: ]|\\q?quad|~|\s+", " "),
     (r"\\?\$|[€£¥₹]|\\(?:euro|pounds)\b|\b(?:USD|EUR|Rs\.?) ?(?=\d)", _CURRENCY),
     (rf"(?<=[\d}}%]){_CURRENCY}+", ""),
@@ -46,6 +47,7 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\^ ?\{([^{}]*)\}", r"^(\1)"),
     (r"[{}]", ""),
     (rf"\\times|\\cdot|[\N{{MULTIPLICATION SIGN}}·]|(?:(?<=[\d)]) ?x ?|(?<=[a-z]) x )(?=[\d({_CURRENCY}])", " * "),
+    (r"(?<=\d) (times|plus|minus|divided by) (?=\d)", lambda m: _SPELLED_OPERATORS[m[1]]),
     (r"\\div|÷", "/"),
     (r"\\approx|≈|\bequals\b", "="),
     (r"(?<![\d)] )\b(?:negative|minus) (?=[\d¤])", "-"),
@@ -63,7 +65,7 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
 
 _ATOM = rf"(?:{_DIGITS}(?:[eE][-+]?\d+)?%?|{_SYMBOL})"
 # A minus sign counts unless it follows a digit or a letter, where it is a subtraction or a hyphen.
-_TERM = rf"(?:(?<![\w)%])-)?(?:\( ?-?)*{_ATOM}(?: ?\))*"
+_TERM = rf"(?:(?<![\w)%])-)?(?:\( ?-?)*{_ATOM}(?: ?\))*%?"
 _JOINT = rf"(?: *[-+*/^] *| ?(?=\(*{_SYMBOL})|(?<={_SYMBOL}) ?|(?=\())"
 _EXPRESSION = re.compile(rf"{_TERM}(?:{_JOINT}{_TERM})*")
 
@@ -89,6 +91,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Div: operator.truediv,
     ast.Pow: operator.pow,
 }
+_ROUNDING = Fraction(5, 10**7)  # at six decimals
 _MOST_BITS = 4096  # of a power, which would otherwise take for ever
 
 
@@ -109,7 +112,7 @@ class Quantity:
         pairs = [(self.value, gold.value), *[(self.number, gold.number)] * (self.percent != gold.percent)]
         rounded = self.decimal or gold.decimal
         return any(
-            abs(given - right) <= (min(abs(right) / 10**5, 5e-7) if rounded and right.denominator > 1 else 0)
+            abs(given - right) <= (min(abs(right) / 10**5, _ROUNDING) if rounded and right.denominator > 1 else 0)
             for given, right in pairs
         )
 
@@ -253,7 +256,7 @@ def _evaluated(expression: str) -> Quantity | None:
             number = numbers[int(node.id[1:])]
             if len(number.lower().partition("e")[2].lstrip("+-")) > 3:
                 raise OverflowError
-            return Fraction(number.rstrip("%")) / (100 if number.endswith("%") and not percent else 1)
+            return Fraction(number.rstrip("%")) / (100 if number.endswith("%") else 1)
         if isinstance(node, ast.UnaryOp):
             return -value(node.operand) if isinstance(node.op, ast.USub) else value(node.operand)
         if isinstance(node, ast.Call):  # 3(4 + 2)
@@ -268,7 +271,9 @@ def _evaluated(expression: str) -> Quantity | None:
         return _OPERATORS[type(node.op)](left, right)
 
     try:
-        source = re.sub(rf"{_DIGITS}(?:[eE][-+]?\d+)?%?", named, expression).replace("^", "**")
+        source = re.sub(rf"{_DIGITS}(?:[eE][-+]?\d+)?%?", named, expression.removesuffix("%" * percent)).replace(
+            "^", "**"
+        )
         return Quantity(value(ast.parse(source.strip(), mode="eval").body), percent, "." in expression)
     except (SyntaxError, ValueError, ArithmeticError, LookupError, RecursionError):
         return None

@@ -66,12 +66,13 @@ def test_a_short_run_that_never_had_a_score_to_train_on_does_not_succeed(train, 
     assert not (tmp_path / "final").exists() and not (tmp_path / "summary.json").exists()
 
 
-def test_nor_does_one_that_stops_early_but_one_scored_step_is_enough(train, tmp_path):
+def test_nor_does_one_that_stops_early_but_one_scored_step_is_enough(train, tmp_path, caplog):
     settings = ALONE | {"eval_dataset_size": 1, "eval_steps": 1, "early_stopping_patience": 1, "max_steps": 9}
     with pytest.raises(RunError, match="stops early, and no step had a scored completion"):
         train(**settings, reward_funcs=[silent_in(range(99))], output_dir=tmp_path)
     assert not (tmp_path / "final").exists()
     assert train(**ALONE, reward_funcs=[silent_in((2,))]).summary["total_unscored"] == 12
+    assert caplog.text.count("`moody` gave None or NaN for every completion of step 2") == 1
 
 
 def test_a_logged_mean_is_that_of_all_completions_in_any_layout(train):

@@ -111,6 +111,7 @@ class RLState(TrainState):
         # vLLM gives its log-probs after `top_k` and `top_p`.
         self._same_distribution = not (self._uses_vllm and (config.top_k or config.top_p < 1))
         self._has_warned_of_sampler = False
+        self._silent_rewards: set[str] = set()  # that a warning has named
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
@@ -223,6 +224,7 @@ class RLState(TrainState):
             metrics,
             "inputs lost their start to the reward model's length limit",
         )
+        self._check_silent_rewards(step, scores)
         if not metrics["staleness"] and self._same_distribution:
             self._check_sampler_mismatch(metrics["sampling/sampling_logp_difference/mean"])
         prompt_tokens = sum(len(group.prompt.token_ids) * len(group.completions) for group in groups)
@@ -234,6 +236,13 @@ class RLState(TrainState):
         if count and not self.summary.get(total):
             log.warning("%d %s. The metric `%s` counts them from here on.", count, meaning, name)
         self.summary[total] = self.summary.get(total, 0) + count
+
+    def _check_silent_rewards(self, step: int, scores: Scores) -> None:
+        """Warn once of a reward that has no opinion of a whole step, which the other rewards' scores would hide."""
+        for name, values in scores.by_reward.items():
+            if name not in self._silent_rewards and np.isnan(values).all():
+                log.warning("The reward `%s` gave None or NaN for every completion of step %d.", name, step)
+                self._silent_rewards.add(name)
 
     def _check_sampler_mismatch(self, mismatch: float) -> None:
         if self._uses_vllm and mismatch > _ROUNDED_MISMATCH:  # importance weights would make this look like a slow run
