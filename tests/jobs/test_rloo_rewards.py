@@ -103,7 +103,7 @@ def test_a_rollout_that_was_stored_gives_rewards_the_same_texts(train, tmp_path)
     settings["dataset_name"] = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
     with pytest.raises(RunError, match="killed"):
         train(**settings, output_dir=tmp_path / "run", callbacks=[Kill(1)])
-    [stored] = (tmp_path / "run").glob("checkpoints/*/rollouts.json")
+    [stored] = (tmp_path / "run").glob("checkpoints/*/*rollouts.json")
     assert '"token_ids"' in stored.read_text()
 
     runs = train(**settings, output_dir=tmp_path / "run"), train(**settings)

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from rloom.algorithms.rl.setup import vllm_setup
 from rloom.errors import UserError
 from rloom.records import Prompt
-from tests import oracles, tiny
+from tests import oracles, reasoners, tiny
 from tests.real_vllm import environment
 from tests.real_vllm.models import PROMPTS, checkpoint
 
@@ -60,6 +60,19 @@ def test_after_an_update_it_samples_and_scores_as_the_policy_does(in_vllm, train
         expected = oracles.token_logprobs(model, prompt.token_ids, completion.token_ids, 0.7).detach().numpy()
         assert completion.sampler_logprobs == pytest.approx(expected, abs=1e-3)
         assert total == pytest.approx(expected.sum(), abs=1e-3)
+
+
+def test_a_completion_starts_with_the_templates_think_and_has_its_special_tokens(in_vllm, trained, tmp_path):
+    tokenizer, question = reasoners.tokenizer("deepseek_r1_distill"), [{"role": "user", "content": "Why?"}]
+    ids = tokenizer.encode(tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False))
+    folder = checkpoint(tmp_path / "reasoner", vocab_size=len(tokenizer))
+    tokenizer.save_pretrained(folder)
+    setup, *_ = trained()
+    setup = replace(setup, arguments=setup.arguments | {"model": folder}, tokenizer_places=[(folder, None)])
+    [group], _ = in_vllm("sample", setup, [Prompt(0, question, np.array(ids, np.int32))])
+    for completion in group.completions:
+        assert completion.text == "<think>\n" + tokenizer.decode(completion.token_ids, skip_special_tokens=True)
+        assert completion.with_special_tokens == "<think>\n" + tokenizer.decode(completion.token_ids)
 
 
 def test_a_parameter_that_gets_no_value_is_an_error(in_vllm, trained):
