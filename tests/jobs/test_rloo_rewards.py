@@ -101,6 +101,7 @@ def test_a_rollout_that_was_stored_gives_rewards_the_same_texts(train, tmp_path)
     settings = ALONE | {"rollout.workers": 1, "max_staleness": 1, "max_steps": 3, "reward_funcs": [sees]}
     settings["model_name_or_path"] = reasoners.save(tmp_path / "model", "qwen3_5_think")
     settings["dataset_name"] = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    settings["max_completion_length"] = 40  # enough to meet a special token
     with pytest.raises(RunError, match="killed"):
         train(**settings, output_dir=tmp_path / "run", callbacks=[Kill(1)])
     [stored] = (tmp_path / "run").glob("checkpoints/*/*rollouts.json")
