@@ -99,12 +99,16 @@ def _prepare(config: JobConfig, faults: Faults | None) -> JobInputs:
         return inputs.inference_inputs(job.setup, job.data, count)
     if isinstance(command, SupervisedCommand):
         algorithm = resolve_name(command.job)(config)
-        resolved, sources = algorithm.setup.config, supervised._sources(algorithm)
+        resolved, sources = algorithm.setup.config, supervised.fingerprint_sources(algorithm)
         found = inputs.supervised_inputs(algorithm, count)
     else:
         assert isinstance(config, RlooConfig)
         setup, data = prepare(config)
-        resolved, sources, found = setup.config, rloo._sources(setup, data), inputs.rl_inputs(setup, data, count)
+        resolved, sources, found = (
+            setup.config,
+            rloo.fingerprint_sources(setup, data),
+            inputs.rl_inputs(setup, data, count),
+        )
     if faults is not None:
         with faults.collecting():
             training.finished(resolved, sources)

@@ -7,15 +7,15 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from jobs.commands import REPORTS
 from rloom.config.inference import InferenceConfig, SamplingJobConfig
-from rloom.config.loading import Config, ConfigSource, dump_config, load_config, log_secrets
+from rloom.config.loading import ConfigSource, dump_config, load_config, log_secrets
 from rloom.data.files import read_json
 from rloom.integrations.requirements import check_requirements
 from rloom.report.writing import reporting
-from rloom.runs.folder import RUN_RECORD, RunFolder, choose_folder, lock_folder, summary_if_complete
+from rloom.runs.folder import RUN_RECORD, RunFolder, choose_folder, in_folder, lock_folder, summary_if_complete
 from rloom.runs.reports import Callback, Report, Result
 from rloom.runs.terminal import ProgressBar, say, show_messages
 from rloom.runs.writer import Batch, ResumableWriter
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from rloom.evaluation.setup import Data, Setup
 
 _GIVEN_ROWS_PER_WORKER = 64
+
+Config = TypeVar("Config", bound=InferenceConfig)
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def load_settings(
     check_requirements(settings)
     log_secrets(settings)
     folder = choose_folder(settings.output_dir, settings.run_name or settings.command, RUN_RECORD)
-    return settings.model_copy(update={"output_dir": str(folder)})
+    return in_folder(settings, folder)
 
 
 def run(job: Job, callbacks: Sequence[Callback]) -> Result:

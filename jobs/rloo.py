@@ -123,7 +123,7 @@ def run(
 
     setup, data = prepare(settings, train_dataset, eval_dataset)
     with delivering(setup.config, setup.stop_ids):
-        if result := finished(setup.config, _sources(setup, data)):
+        if result := finished(setup.config, fingerprint_sources(setup, data)):
             return result
         with connect(), start_workers(setup) as workers:
             return run_on(workers, setup, data, callbacks)
@@ -133,10 +133,10 @@ def run_on(workers: Mapping[str, WorkerGroup], setup: Setup, data: Data, callbac
     """Load the models into started workers, train, and write the results."""
     from actors.rl import RLRoles
 
-    return train(RLJob(RLRoles(setup, workers), data), _sources(setup, data), callbacks)
+    return train(RLJob(RLRoles(setup, workers), data), fingerprint_sources(setup, data), callbacks)
 
 
-def _sources(setup: Setup, data: Data) -> Fingerprint:
+def fingerprint_sources(setup: Setup, data: Data) -> Fingerprint:
     """Fingerprint the data and the models, which the config only names."""
     from rloom.runs.resuming import sources_of
 

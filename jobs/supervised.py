@@ -77,7 +77,7 @@ def run(
     algorithm: SupervisedAlgorithm = resolve_name(command.job)(settings, train_dataset, eval_dataset)
     setup = algorithm.setup
     with delivering(setup.config, setup.stop_ids, setup.saved_pad_id):
-        if result := finished(setup.config, _sources(algorithm)):
+        if result := finished(setup.config, fingerprint_sources(algorithm)):
             return result
         with connect(), start_workers(setup.config, setup.longest_text) as workers:
             return run_on(workers, algorithm, callbacks)
@@ -97,10 +97,12 @@ def run_on(
     """Load the model into started workers, train, and write the results."""
     from actors.roles import SupervisedRoles
 
-    return train(SupervisedJob(SupervisedRoles(algorithm, workers), algorithm), _sources(algorithm), callbacks)
+    return train(
+        SupervisedJob(SupervisedRoles(algorithm, workers), algorithm), fingerprint_sources(algorithm), callbacks
+    )
 
 
-def _sources(algorithm: SupervisedAlgorithm) -> Fingerprint:
+def fingerprint_sources(algorithm: SupervisedAlgorithm) -> Fingerprint:
     """Fingerprint the data and the model, which the config only names."""
     from rloom.runs.resuming import sources_of
 

@@ -20,7 +20,7 @@ from rloom.errors import RunError, Stopped, UserError, first_line
 from rloom.integrations.requirements import check_requirements
 from rloom.integrations.trackers import Trackers, tracking
 from rloom.report.writing import reporting
-from rloom.runs.folder import TRAINING_RECORD, RunFolder, check_free, choose_folder, claim_folder
+from rloom.runs.folder import TRAINING_RECORD, RunFolder, check_free, choose_folder, claim_folder, in_folder
 from rloom.runs.reports import Callback, Report, Result
 from rloom.runs.state import TrainState
 from rloom.runs.terminal import ProgressDisplay, say, show_messages
@@ -68,7 +68,7 @@ def load_settings(schema: type[Trained], *sources: ConfigSource) -> Trained:
     folder = choose_folder(settings.output_dir, settings.run_name or settings.command, TRAINING_RECORD, remote=True)
     if (folder / TRAINING_RECORD).exists():  # or a second job would first wait for the first one's GPUs
         check_free(folder)
-    return settings.model_copy(update={"output_dir": str(folder)})
+    return in_folder(settings, folder)
 
 
 def finished(config: TrainingConfig, sources: Fingerprint) -> Result | None:

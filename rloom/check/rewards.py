@@ -17,7 +17,7 @@ from rloom.data.messages import normal_messages
 from rloom.data.rows import plain_name
 from rloom.records import Completion, Group, Prompt
 from rloom.rewards.functions import RewardFunctions, TrainerState
-from rloom.rewards.lookup import load_function, pin
+from rloom.rewards.lookup import load_function, pin, sources_of
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,8 @@ def try_rewards(config: ScoringConfig, inputs: JobInputs, faults: Faults) -> lis
     key, trials = f"{config.role}_funcs", []
     prompts = inputs.prompts if config.role == "reward" else inputs.held_out_prompts
     golds = list(_gold_answers(prompts, _GOLD_COLUMNS + _RESPONSE_COLUMNS * (inputs.tokenizer is not None)))
+    with faults.collecting():
+        sources_of([pin(entry, key) for entry in config.reward_funcs])  # they may clash
     for entry in config.reward_funcs:
         with faults.collecting():
             entry = pin(entry, key)

@@ -1,5 +1,6 @@
 """The options that all jobs share. The CLI, the validation and docs/configuration.md come from these classes."""
 
+from datetime import date
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -23,6 +24,10 @@ def _unlisted(value: Any) -> Any:
     return None if value == {} else value
 
 
+def _iso_date(value: Any) -> Any:
+    return None if value is None else date.fromisoformat(str(value)).isoformat()
+
+
 OneOrMany = BeforeValidator(_listed)
 LoneItem = BeforeValidator(_unlisted)
 
@@ -34,10 +39,17 @@ class LoadingSettings(Section):
 
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, such as `{enable_thinking: false}`."""
+    chat_template_date: Annotated[str | None, BeforeValidator(_iso_date), INCIDENTAL] = None
+    """The date for chat templates that write today's, as YYYY-MM-DD. Unset: the day on which the run began."""
     dtype: Dtype = "auto"
     """Precision of the weights in use. `auto` is bfloat16 on GPUs that have it, otherwise float32."""
     trust_remote_code: Annotated[bool, INCIDENTAL] = False
     """Run Python code that comes with a model."""
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        """The run's variables for `render_chat`."""
+        return self.chat_template_kwargs | {"chat_template_date": self.chat_template_date}
 
 
 class WeightSettings(LoadingSettings):

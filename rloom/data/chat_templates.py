@@ -5,8 +5,10 @@ another: they write nothing, or write it wrongly. So each template is tried once
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -35,14 +37,19 @@ _MOST_SHAPES = 4096
 
 
 def render_chat(
-    tokenizer: PreTrainedTokenizerBase, messages: list[Message], chat_template: str | None = None, **variables: Any
+    tokenizer: PreTrainedTokenizerBase,
+    messages: list[Message],
+    chat_template: str | None = None,
+    chat_template_date: str | None = None,
+    **variables: Any,
 ) -> Any:
     """Apply `chat_template`, or else the tokenizer's, or else `PLAIN_CHAT_TEMPLATE`. The result is text by default."""
     template = template_of(tokenizer, chat_template, variables.get("tools"))
+    source = _on_date(template.source, chat_template_date) if chat_template_date else template.source
     options = {"tokenize": False} | variables
     if variables.get("tools") and template.reads_bare_tools:
         options["tools"] = [tool.get("function", tool) for tool in variables["tools"]]
-    return tokenizer.apply_chat_template(template.adapt(messages), chat_template=template.source, **options)
+    return tokenizer.apply_chat_template(template.adapt(messages), chat_template=source, **options)
 
 
 def template_of(tokenizer: PreTrainedTokenizerBase, given: str | None = None, tools: Any = None) -> "ChatTemplate":
@@ -120,6 +127,13 @@ class ChatTemplate:
 
 
 _template = lru_cache(maxsize=16)(ChatTemplate)
+
+
+@lru_cache(maxsize=16)
+def _on_date(source: str, day: str) -> str:
+    """Put a date in place of a template's clock, or a run that resumed a day later would get other prompts."""
+    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(call, lambda match: json.dumps(date.fromisoformat(day).strftime(match[2])), source)
 
 
 def _trial_tool(name: str) -> dict[str, Any]:

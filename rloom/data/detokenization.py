@@ -114,12 +114,14 @@ def _split_reasoning(text: str) -> tuple[str, str]:
 
 
 def _as_messages(with_special_tokens: str) -> list[Message] | None:
-    """Return the assistant's turn, with its reasoning under the key that its chat template reads.
+    """Return the assistant's turn, with its reasoning apart.
 
     Return None for a tool call, or for tokens that make no message.
     """
     reasoning, reply = _split_reasoning(with_special_tokens)
     if not (reasoning or reply) or "<|call|>" in with_special_tokens:
         return None
-    key = "thinking" if _CHANNEL in with_special_tokens else "reasoning_content"
-    return [{"role": "assistant", "content": reply} | ({key: reasoning.strip()} if reasoning.strip() else {})]
+    return [
+        {"role": "assistant", "content": reply}
+        | ({"reasoning_content": reasoning.strip()} if reasoning.strip() else {})
+    ]

@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 
 from rloom.config.inference import SampleConfig
 from rloom.data.cells import Cells
-from rloom.data.conversations import is_blank
+from rloom.data.conversations import is_blank, plain_text
 from rloom.data.layouts import Layout
 from rloom.data.reader import Reader
 from rloom.data.unranked import read_gold_answers
 from rloom.evaluation.items import Item, ItemReader, ItemSet, given_responses
 from rloom.records import Completion, Example, digest
+from rloom.rewards.functions import nothing_scored
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +86,7 @@ class Selection:
 def select(item: Item, candidates: Sequence[Completion], scores: Sequence[float], config: SampleConfig) -> Selection:
     """Choose the candidates to keep. Of equal scores the earlier goes first, and a repeated text is kept once."""
     scored = [(c, score) for c, score in zip(candidates, scores, strict=True) if not math.isnan(score)]
-    usable = sorted(((c, score) for c, score in scored if not is_blank(c.content)), key=lambda entry: -entry[1])
+    usable = sorted(((c, score) for c, score in scored if not _is_blank(c)), key=lambda entry: -entry[1])
     firsts: dict[bytes, tuple[Completion, float]] = {}
     for candidate, score in usable:
         if config.min_reward is None or score >= config.min_reward:
@@ -99,17 +100,22 @@ def select(item: Item, candidates: Sequence[Completion], scores: Sequence[float]
         lines["pairs.jsonl"] = [prompt | pair | carried for pair in _best_and_worst(kept, scored)]
     if config.write_apo:
         gold = item.gold_answers.get(GOLD)
-        others = [c.text for c in candidates if gold and c.text.strip() != gold.strip()]
+        others = [plain_text(c.content) for c in candidates if gold and plain_text(c.content).strip() != gold.strip()]
         lines["apo.jsonl"] = [prompt | {"chosen": gold, "rejected": text, "type": "apo"} | carried for text in others]
     note = {
         "scores": [score for _, score in usable],
         "candidates": len(candidates),
-        "blank": sum(is_blank(candidate.content) for candidate in candidates),
+        "blank": sum(map(_is_blank, candidates)),
         "kept": [score for _, score in kept],
         "cut_off": sum(not candidate.ended for candidate, _ in kept),
         "lines": {name: len(rows) for name, rows in lines.items()},
     }
     return Selection(note, lines)
+
+
+def _is_blank(candidate: Completion) -> bool:
+    """Whether a candidate has nothing of its own. It may start with a `<think>` that the chat template opened."""
+    return is_blank(candidate.messages or candidate.text.removeprefix("<think>"))
 
 
 def _best_and_worst(
@@ -158,6 +164,8 @@ def summarise(items: ItemSet, notes: Iterable[dict[str, Any]]) -> dict[str, Any]
             curves[size] = curves.get(size, 0) + best_of_n(scores, size)
         if not note["kept"]:
             skipped["below_min_reward" if scores else "no_usable_candidate"] += item.example.rows
+    if not counts["usable"] and (responses := counts["candidates"] - counts["blank"]):
+        raise nothing_scored(responses)
     # A prompt with fewer than n candidates gives the best of all that it has.
     curve = sum(np.pad(total, (0, max(curves) - size), mode="edge") for size, total in curves.items())
     if counts["cut_off"]:

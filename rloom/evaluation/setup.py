@@ -87,7 +87,7 @@ def prepare(config: InferenceConfig, reading: ItemReader, dataset: Iterable[Any]
     )
     tokenizers = [
         PromptTokenizer(
-            PromptEncoder(tokenizer, policy.config.prompt_template, config.chat_template_kwargs),
+            PromptEncoder(tokenizer, policy.config.prompt_template, config.template_variables),
             prompt_limit(policy.config, [policy.spec.model]),
         )
         for policy, tokenizer in policies_and_tokenizers

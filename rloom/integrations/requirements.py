@@ -13,7 +13,10 @@ from rloom.installation import check_not_shadowed, require
 
 log = logging.getLogger(__name__)
 
-_CHECKS_ANSWERS = re.compile(r"trl\.rewards[\w.]*:(\w*accuracy_reward|get_cosine_scaled_reward|_CosineScaledReward)")
+_CHECKS_ANSWERS = re.compile(
+    r"rloom\.rewards\.math:math_reward"
+    r"|trl\.rewards[\w.]*:(\w*accuracy_reward|get_cosine_scaled_reward|_CosineScaledReward)"
+)
 
 
 def check_requirements(config: CommandConfig) -> None:

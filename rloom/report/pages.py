@@ -59,6 +59,10 @@ def settings_section(run: Run) -> Section:
         }
         skipped = mapping(run.summary.get(f"{prefix}rows_skipped"))
         row_counts |= {f"{label} skipped: {reason}": count for reason, count in skipped.items()}
+        dropped = mapping(run.summary.get(f"{prefix}parts_dropped"))
+        row_counts |= {f"{label} that lose a part: {kind}": count for kind, count in dropped.items()}
+        if isinstance(files := run.summary.get(f"{prefix}files_not_read"), list):
+            row_counts["Files not read"] = len(files)
         counts += [[name, shown(number(count), ",.0f")] for name, count in row_counts.items() if count is not None]
     settings = Table("Settings", ["Key", "Value"], list(flat_settings(run).items()))
     return Section("Data and settings", [Table("Data", ["", "Count"], counts), settings], folded=True)

@@ -98,8 +98,8 @@ class RewardFormatter:
     Each text is cut by itself, so that a response's score never depends on the responses beside it.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, input_format: InputFormat) -> None:
-        self.tokenizer, self.format = tokenizer, input_format
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, input_format: InputFormat, date: str | None = None) -> None:
+        self.tokenizer, self.format, self._date = tokenizer, input_format, date
         self._before, self._after = ([], []) if input_format.openrlhf else special_tokens_around(tokenizer)
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
 
@@ -179,6 +179,7 @@ class RewardFormatter:
                 self.tokenizer,
                 conversations.with_response(prompt, response),
                 self.format.chat_template,
+                self._date,
                 **{**self.format.chat_template_kwargs, **variables},
             )
         except Exception as error:  # templates raise what they like

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rloom.config.scoring import RewardFunc, RewardService, RewardSettings, service_of
+from rloom.config.secrets import redacted
 from rloom.errors import RunError, ServiceError, UserError
 from rloom.records import (
     Completion,
@@ -260,7 +261,9 @@ class RewardFunctions:
             return list(output) if isinstance(output, Iterator) and not inspect.isawaitable(output) else output
         except UserError as error:
             name = self.infos[number].name
-            raise UserError(f"The reward function `{name}` refuses {name_rows(groups)}. {error}") from None
+            raise UserError(
+                f"The reward function `{name}` refuses {name_rows(groups)}. {redacted(str(error))}"
+            ) from None
         except (Exception, SystemExit) as error:
             raise self._failure(number, groups, f"raised:\n{users_traceback(error)}") from None
 
@@ -287,7 +290,7 @@ class RewardFunctions:
             values = np.array([_as_reward(value) for value in output])
         except (TypeError, ValueError, RuntimeError, OverflowError):
             problem = (
-                f"returned the {type(output).__name__} {' '.join(repr(output)[:80].split())}. It must return a list of "
+                f"returned the {type(output).__name__} {' '.join(redacted(repr(output))[:80].split())}. It must return a list of "
                 "numbers, one for each completion, with None for no opinion."
             )
             raise self._failure(number, groups, problem) from None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rloom.config.scoring import RewardService
+from rloom.data.messages import normal_tools
 from rloom.errors import ServiceError, UserError, first_line, suggest
 from rloom.records import Completion, Content
 
@@ -66,9 +67,11 @@ class OpenRlhfRequests:
             raise ServiceError(
                 f"{self._url} reads conversations as text. Give it a `tokenizer_name_or_path` with a chat template."
             )
+        from rloom.data.chat_templates import render_chat  # it imports transformers
+
+        assert not isinstance(messages, str)
         try:
-            tools = tools if isinstance(tools, list) and tools else None
-            return str(self._tokenizer.apply_chat_template(messages, tools, tokenize=False, **options))
+            return str(render_chat(self._tokenizer, messages, tools=normal_tools(tools or []) or None, **options))
         except Exception as error:  # a template may raise anything
             raise ServiceError(f"The chat template for {self._url} refuses a prompt: {first_line(error)}") from None
 

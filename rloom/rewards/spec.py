@@ -39,9 +39,11 @@ class RewardModelSpec:
     quantization: Quantization | None = None
     standardized_by: ScoreSpread | None = None
     role: str = "reward"  # for messages
+    date: str | None = None  # for its chat template
 
     def formatter(self) -> RewardFormatter:
-        return RewardFormatter(load_tokenizer(self.tokenizer_places, self.model.trust_remote_code), self.format)
+        tokenizer = load_tokenizer(self.tokenizer_places, self.model.trust_remote_code)
+        return RewardFormatter(tokenizer, self.format, self.date)
 
 
 def find_reward_model(config: ScoringConfig, conversational: bool, policy: PolicySpec | None) -> RewardModelSpec:
@@ -89,6 +91,7 @@ def find_reward_model(config: ScoringConfig, conversational: bool, policy: Polic
         record.quantization if record else None,
         _recorded_spread(config, model, record) if config.reward_standardize else None,
         config.role,
+        config.chat_template_date,
     )
 
 

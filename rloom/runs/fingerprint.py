@@ -7,6 +7,7 @@ import hashlib
 import importlib.machinery
 import inspect
 import os
+import re
 import sysconfig
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
@@ -86,7 +87,18 @@ def stored_fingerprint(record: Mapping[str, Any], key: str, imports: Fingerprint
 
     The first release stored secrets, and knew nothing of imports. Its runs are taken to have had those of `imports`.
     """
-    return dict(comparable(record[key])) | (imports_in(imports) if is_from_first_release(record) else {})
+    return dict(comparable(_without_own_code(record[key]))) | (
+        imports_in(imports) if is_from_first_release(record) else {}
+    )
+
+
+def _without_own_code(value: Any) -> Any:
+    """Drop the checksum that the first release gave a callable of rloom's own, which now counts by its name."""
+    if isinstance(value, dict):
+        return {key: _without_own_code(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_own_code, value))
+    return own[1] if isinstance(value, str) and (own := re.fullmatch(r"(rloom\.[\w.]+:\w+) \w{24}", value)) else value
 
 
 def is_from_first_release(record: Mapping[str, Any]) -> bool:
@@ -135,6 +147,8 @@ def _fingerprint_value(value: Any, key: str, look: Look, name: str = "") -> Any:
         return {str(inner): _fingerprint_value(item, key, look, str(inner)) for inner, item in value.items()}
     if isinstance(value, list | tuple):
         return [_fingerprint_value(item, key, look, name) for item in value]
+    if inspect.isfunction(value) and value.__module__.startswith("rloom."):  # like one that the config names
+        return as_written(value)
     if callable(value):
         return f"{as_written(value)} {digest(_state_of(value)).hex()}"
     kind = kind_of(key)

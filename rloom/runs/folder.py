@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
 from rloom import __version__, storage
 from rloom.config.loading import dump_config
-from rloom.config.schema import CommandConfig, TrainingConfig
+from rloom.config.schema import CommandConfig, JobConfig, TrainingConfig
 from rloom.data.files import read_json
 from rloom.errors import UserError
 from rloom.records import to_json
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from upath import UPath
 
 Place = TypeVar("Place", Path, "UPath")
+Job = TypeVar("Job", bound=JobConfig)
 
 CONFIG_MARK = "# Written by rloom"
 REPORT = "report.html"
@@ -71,6 +72,17 @@ def choose_folder(
     storage.check_reachable(store)
     storage.with_retries(store, partial(_check_unused, store, resumes))
     return store
+
+
+def in_folder(config: Job, folder: Path | UPath) -> Job:
+    """Return the config with its `output_dir`, and with the `chat_template_date` of the run that it continues."""
+    day = config.chat_template_date
+    checkpoint = getattr(config, "resume_from_checkpoint", None)
+    for run in [folder, *([storage.location(checkpoint).parent.parent] if isinstance(checkpoint, str) else [])]:
+        if day is None and (stored := storage.read_if_there(run / "config.yaml")):
+            found = re.search(rb"(?m)^chat_template_date: '?([\d-]{10})", stored)
+            day = found[1].decode() if found else None
+    return config.model_copy(update={"output_dir": str(folder), "chat_template_date": day or time.strftime("%Y-%m-%d")})
 
 
 @contextmanager

@@ -116,7 +116,8 @@ def prepare(
     elif has_head:
         config, input_format = _with_original_reading(config, input_format, model, tokenizer, vocabulary)
     with_variables = input_format.model_copy(update={"row_variables": True})
-    builder = SetBuilder(RewardFormatter(tokenizer, with_variables), config.overlong == "skip", vocabulary)
+    formatter = RewardFormatter(tokenizer, with_variables, config.chat_template_date)
+    builder = SetBuilder(formatter, config.overlong == "skip", vocabulary)
     train, held_out = builder.build(itertools.chain(first, examples), row_counts, splits.name), {}
     for name, parts in splits.held_out.items():
         row_counts = RowCounts(config.skip_bad_rows)

@@ -129,7 +129,7 @@ def prepare(
     tokenizer, places = find_tokenizer(config, policy)
     reference = _find_reference(config, policy, tokenizer)
 
-    encoder = PromptEncoder(tokenizer, config.prompt_template, config.chat_template_kwargs)
+    encoder = PromptEncoder(tokenizer, config.prompt_template, config.template_variables)
     limit = prompt_limit(config, [policy, reference or policy])
     train, held_out = load_prompts(config, PromptTokenizer(encoder, limit), train_dataset, eval_dataset)
     prompts = train.prompts + held_out.prompts

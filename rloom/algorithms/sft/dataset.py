@@ -289,7 +289,13 @@ class _Answer:
             text = last["content"].strip()
             is_cut_off = not (ended or last.get("tool_calls")) and text and text in whole
             return Turn(before, whole[: whole.rindex(text) + len(text)] if is_cut_off else whole)
-        if kept and ended and self.text.strip() in whole[len(conversations.shared_start([before, whole])) :]:
+        is_open = self.text.lstrip().startswith(_THINK) and "</think>" not in self.text  # a template would close it
+        if (
+            kept
+            and ended
+            and not is_open
+            and self.text.strip() in whole[len(conversations.shared_start([before, whole])) :]
+        ):
             return Turn(before, whole)
 
         opening, placeholder, closing = self._render_with_answer(_PLACEHOLDER).rpartition(_PLACEHOLDER)

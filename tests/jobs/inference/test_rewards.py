@@ -48,7 +48,7 @@ def test_evaluate_scores_the_answers_of_an_older_release_as_it_does_the_baseline
     assert run("evaluate", ROWS, **settings).rows == expected
 
 
-@pytest.mark.parametrize("command", ["score", "evaluate"])
+@pytest.mark.parametrize("command", ["score", "sample", "evaluate"])
 def test_a_job_that_scores_nothing_fails(run, files, tmp_path, caplog, command):
     rows = [{"prompt": "the film", "completion": "was good"}]
     settings = ALONE | ({"policies": {"only": files.policy}} if command == "evaluate" else {})

@@ -70,3 +70,15 @@ def test_what_a_prompt_loses_is_named():
     encoder, thought = PromptEncoder(byte_tokenizer("qwen3")), SAY | {"content": "<think>WHY</think>SAY"}
     assert encoder.dropped_parts([ASK, thought, ASK], TOOLS) == ["reasoning"]
     assert (encoder.dropped_parts("ASK", TOOLS), encoder.dropped_parts("ASK", {})) == (["tools"], [])
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "qwen3_thinking_2507"])
+def test_reasoning_that_was_never_closed_is_learned_as_it_was_drawn(template):
+    tokenizer = byte_tokenizer(template)
+    [sample] = DemonstrationEncoder(tokenizer, None, {}).encode(Demonstration("row", [ASK], "<think>\nWHY")).samples
+    assert tokenizer.decode(sample.token_ids).endswith("assistant\n<think>\nWHY<|im_end|>\n")
+
+
+@pytest.mark.parametrize(("template", "date"), [("gptoss", "2031-05-04"), ("llama3_2", "04 May 2031")])
+def test_a_template_that_writes_todays_date_writes_the_runs(template, date):
+    assert date in render_chat(byte_tokenizer(template), [ASK], chat_template_date="2031-05-04")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from trl.rewards import think_format_reward
 
+from rloom.data.chat_templates import render_chat
 from rloom.data.detokenization import sampled_completion
 from rloom.data.tokenization import PromptEncoder
 from rloom.records import Group, Prompt
@@ -70,23 +71,22 @@ def test_the_users_own_think_is_not_repeated_and_the_checkers_still_know_of_it(c
 
 
 @pytest.mark.parametrize(
-    ("template", "start", "end", "key"),
+    ("template", "start", "end"),
     [
         (
             "gptoss",
             "<|channel|>analysis<|message|>",
             "<|end|><|start|>assistant<|channel|>final<|message|>",
-            "thinking",
         ),
-        ("mistral_medium_3_5", "[THINK]", "[/THINK]", "reasoning_content"),
+        ("mistral_medium_3_5", "[THINK]", "[/THINK]"),
     ],
 )
-def test_reasoning_between_special_tokens_is_told_from_the_reply(template, start, end, key):
+def test_reasoning_between_special_tokens_is_told_from_the_reply(template, start, end):
     group, tokenizer = sampled(template, f"{start}so the answer is 36{end}42"), reasoners.tokenizer(template)
     [completion] = group.completions
-    assert completion.content == [{"role": "assistant", "content": "42", key: "so the answer is 36"}]
+    assert completion.content == [{"role": "assistant", "content": "42", "reasoning_content": "so the answer is 36"}]
     written = tokenizer.decode(np.concatenate([group.prompt.token_ids, completion.token_ids]))
-    assert tokenizer.apply_chat_template(QUESTION + completion.content, tokenize=False) == written
+    assert render_chat(tokenizer, QUESTION + completion.content) == written
 
     def sees_both(completions, completions_with_special_tokens):
         assert completions[0][0]["content"] == tokenizer.decode(completion.token_ids, skip_special_tokens=True)
