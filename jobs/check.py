@@ -66,7 +66,7 @@ def _prepare_or_diagnose(config: JobConfig, faults: Faults) -> JobInputs:
     with faults.collecting():
         if isinstance(config, TrainingConfig):
             config, has_folder = training.load_settings(type(config), config), True
-        else:
+        elif isinstance(config, InferenceConfig):
             config, has_folder = inference.load_settings(type(config), [config], ()), True
     with faults.collecting():
         return _prepare(config, faults if has_folder else None)

@@ -289,9 +289,10 @@ class RewardFunctions:
                 raise TypeError
             values = np.array([_as_reward(value) for value in output])
         except (TypeError, ValueError, RuntimeError, OverflowError):
+            shown = " ".join(redacted(repr(output))[:80].split())
             problem = (
-                f"returned the {type(output).__name__} {' '.join(redacted(repr(output))[:80].split())}. It must return a list of "
-                "numbers, one for each completion, with None for no opinion."
+                f"returned the {type(output).__name__} {shown}. It must return a list of numbers, one for each "
+                "completion, with None for no opinion."
             )
             raise self._failure(number, groups, problem) from None
         if len(values) != count:
