@@ -186,7 +186,8 @@ def _read_without_a_model(config: JobConfig, faults: Faults) -> JobInputs:
                 if reader.keeps_rows and len(prompts) < _PROMPTS_KEPT:
                     prompts.append(Prompt(example.number, example.prompt, np.empty(0, np.int32), example.columns))
     columns = {name: True for prompt in prompts for name in prompt.columns}
-    return JobInputs({"input": row_counts} if parts else {}, prompts=prompts, held_out_prompts=prompts, columns=columns)
+    counts = {"input": row_counts} if row_counts.read else {}
+    return JobInputs(counts, prompts=prompts, held_out_prompts=prompts, columns=columns, is_prepared=False)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ _LONGEST_SPAN = 4000  # characters
 
 def show(inputs: JobInputs, trials: Sequence[RewardTrial], warnings: Iterable[str]) -> None:
     for name, row_counts in inputs.row_counts.items():
-        _show_data(name, row_counts, hands_on_columns=bool(inputs.prompts))
+        _show_data(name, row_counts, hands_on_columns=bool(inputs.prompts), is_prepared=inputs.is_prepared)
     if lengths := {name: values for name, values in inputs.lengths.items() if len(values)}:
         say("\nLengths in tokens", "bold")
         show_table([{"": name} | _percentiles(values) for name, values in lengths.items()])
@@ -36,8 +36,9 @@ def show(inputs: JobInputs, trials: Sequence[RewardTrial], warnings: Iterable[st
         say(f"Warning: {warning}", "yellow")
 
 
-def _show_data(name: str, counts: RowCounts, hands_on_columns: bool) -> None:
-    say(f"\nThe {name} data: {counts.read} rows, {counts.read - counts.skipped.total()} used", "bold")
+def _show_data(name: str, counts: RowCounts, hands_on_columns: bool, is_prepared: bool) -> None:
+    fate = "used" if is_prepared else "readable"
+    say(f"\nThe {name} data: {counts.read} rows, {counts.read - counts.skipped.total()} {fate}", "bold")
     for file in counts.files[:_FILES_SHOWN]:
         say(f"  {file.name}: {file.rows} rows as {file.layout}, from {', '.join(file.columns)}")
         if file.other_columns:

@@ -55,6 +55,7 @@ class JobInputs:
     held_out_prompts: Sequence[Prompt] = ()
     columns: Mapping[str, bool] = field(default_factory=dict)  # as `RewardFunctions` takes them
     tokenizer: PreTrainedTokenizerBase | None = None
+    is_prepared: bool = True  # if not, the rows were only read, and the job may skip more of them
 
 
 def rl_inputs(setup: rl.Setup, data: rl.Data, count: int) -> JobInputs:

@@ -1,12 +1,13 @@
 """Typed access to a row's cells, by rloom's names for the columns."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from rloom.data.literals import NumberReader, parse_literal
-from rloom.data.messages import KNOWN_KEYS, LOSS_KEYS, normal_messages, normal_tools, spells_messages
+from rloom.data.messages import KNOWN_KEYS, LOSS_KEYS, REASONING_KEYS, normal_messages, normal_tools, spells_messages
 from rloom.data.rows import BadRow, Row, excerpt, is_false, plain_name
 from rloom.records import Content, Message, TokenIds
 
@@ -20,6 +21,10 @@ _OTHER_NAMES = (
     ("systeminstruction", "contents", "system"),
     ("system_instruction", "contents", "system"),
     ("functions", "messages", "tools"),
+    ("input.messages", "preferred_output", "prompt"),
+    ("input.tools", "preferred_output", "tools"),
+    ("preferred_output", "non_preferred_output", "chosen"),
+    ("non_preferred_output", "preferred_output", "rejected"),
 )
 _READABLE = {*PROMPT_COLUMNS, "text", "chosen"}
 
@@ -67,12 +72,18 @@ def nested_values(values: Mapping[str, Any], paths: Iterable[str]) -> dict[str, 
     return found
 
 
+def with_nested_values(values: Mapping[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
+    """Add to a row's values the nested ones that `columns` names, and those of OpenAI's preference files."""
+    implied = ("input.messages", "input.tools") if "preferred_output" in values else ()
+    return {**values, **nested_values(values, [*columns.values(), *implied])}
+
+
 class Cells:
     """One row's values, by rloom's names for them and as the types that a layout needs."""
 
     def __init__(self, row: Row, columns: Mapping[str, str], numbers: NumberReader) -> None:
         self.origin, self._row, self._numbers, self._columns = row.origin, row, numbers, columns
-        self._values = row.values | nested_values(row.values, columns.values())
+        self._values = with_nested_values(row.values, columns)
         self._names = map_column_names(self._values, columns)
         self.parts_dropped: set[str] = set()  # by whoever reads the row
         self.unknown_keys: set[str] = set()  # of its messages, such as `messages.language`
@@ -164,17 +175,19 @@ class Cells:
         body = value["parts"] if isinstance(value, dict) and "parts" in value else self.get("system")
         return self._conversation({"role": "system", "content": body}, "system")
 
-    def template_variables(self) -> dict[str, Any]:
+    def template_variables(self, with_tools: bool = True) -> dict[str, Any]:
         """Read what the row gives the chat template beside its messages, in TRL's columns and in verl's."""
         variables = self.structure("chat_template_kwargs") or {}
         if not isinstance(variables, dict):
             raise self._type_error("chat_template_kwargs", variables, "a mapping")
         if self.filled("enable_thinking"):
             variables = {"enable_thinking": not self.is_false("enable_thinking")} | variables
+        written = self.get("tools") if with_tools and holds_something(self.get("tools")) else []
         try:
-            tools = normal_tools(self.structure("tools") or [], self._row.from_arrow)
+            tools = normal_tools(written, self._row.from_arrow)
         except ValueError as problem:
-            raise self.bad(f"in `{self.label('tools')}`, {problem}.") from None
+            fix = 'To do without the column, set `columns: {tools: ""}`.'
+            raise self.bad(f"in `{self.label('tools')}`, {problem}. {fix}") from None
         self._check_encodable(tools)
         variables = variables | {"tools": tools or variables.get("tools")}
         return {name: value for name, value in variables.items() if value is not None}
@@ -200,8 +213,8 @@ class Cells:
         except ValueError as problem:
             raise self.bad(f"in `{self.label(name)}`, {problem}.") from None
         self._check_encodable(messages)
-        for key, cell in ((key, cell) for item in items for key, cell in item.items() if cell is not None):
-            if key not in KNOWN_KEYS:
+        for key, cell in ((key, cell) for item in items for key, cell in item.items() if holds_something(cell)):
+            if key not in KNOWN_KEYS or (key in REASONING_KEYS and isinstance(cell, list | dict)):
                 self.unknown_keys.add(f"{self.label(name)}.{key}")
             elif key in LOSS_KEYS and not (is_false(cell) or str(cell).lower() in ("true", "1", "1.0")):
                 self.parts_dropped.add("turn_weight")
@@ -234,5 +247,14 @@ class Cells:
 
 
 def is_filled(value: Any) -> bool:
-    """Whether a cell is neither null nor blank."""
-    return bool(value.strip()) if isinstance(value, str) else value is not None
+    """Whether a cell is neither null nor blank. pandas leaves NaN in an empty one."""
+    if isinstance(value, str):
+        return bool(value.strip())
+    return value is not None and not (isinstance(value, float) and math.isnan(value))
+
+
+def holds_something(value: Any) -> bool:
+    """Whether a cell is filled with more than an empty list or mapping, or JSON's spelling of nothing."""
+    if isinstance(value, list | dict):
+        return bool(value)
+    return is_filled(value) and not (isinstance(value, str) and value.strip() in ("[]", "{}", "null"))

@@ -141,6 +141,13 @@ def _trial_tool(name: str) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name, "description": "d", "parameters": parameters}}
 
 
+def _has_bare_parameters(tool: Any) -> bool:
+    """Whether a tool lists its parameters with no JSON schema around them, as xLAM's data does."""
+    parameters = tool.get("function", tool).get("parameters") if isinstance(tool, dict) else None
+    members = parameters if isinstance(parameters, dict) and "properties" not in parameters else {}
+    return bool(members) and all(isinstance(member, dict) for member in members.values())
+
+
 def _trial_call(argument: str = "v") -> Message:
     call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"k": argument}}}
     return {"content": "", "tool_calls": [call]}
@@ -182,8 +189,10 @@ class DropFinder:
     It renders the row with a mark in place of each text, and looks for the marks. Rows of one shape share the result.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, checks_rows: bool = False) -> None:
+        """With `checks_rows`, a row that cannot be rendered is an error here, since nothing else will try it soon."""
         self._by_shape: dict[str, list[str]] = {}
+        self._checks_rows = checks_rows
 
     def dropped(
         self, render: Render, prompt: Content, response: Content, variables: Mapping[str, Any], case: Any = None
@@ -198,7 +207,9 @@ class DropFinder:
                 self._by_shape.clear()
             try:
                 text = render(*row)
-            except UserError:  # the row itself is refused where it is rendered
+            except UserError:
+                if self._checks_rows:
+                    render(prompt, response, variables)
                 return []
             self._by_shape[shape] = sorted({kind for mark, kind in marks.kinds.items() if mark not in text})
         return self._by_shape[shape]
@@ -214,7 +225,12 @@ class _Marks:
         return self._text(content, role) if isinstance(content, str) else [self._message(each) for each in content]
 
     def variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(variables) | ({"tools": [_trial_tool(self._mark("tools"))]} if variables.get("tools") else {})
+        if not variables.get("tools"):
+            return dict(variables)
+        tool = _trial_tool(self._mark("tools"))
+        if any(map(_has_bare_parameters, variables["tools"])):
+            tool["function"]["parameters"] = {self._mark("tools"): {"type": "string", "description": "d"}}
+        return dict(variables) | {"tools": [tool]}
 
     def _message(self, message: Message) -> Message:
         marked = {"role": message["role"], "content": self._text(message["content"], message["role"])}

@@ -35,6 +35,13 @@ def plain_text(content: Content) -> str:
     return content if isinstance(content, str) else "\n\n".join(message["content"] for message in content)
 
 
+def is_within(part: Content, whole: Content) -> bool:
+    """Whether the text of each of `part`'s turns stands somewhere in `whole`, whatever the spacing."""
+    text = "".join(plain_text(whole).split())
+    turns = from_transcript(part) if isinstance(part, str) and is_transcript(part) else as_conversation(part)
+    return all("".join(turn["content"].split()) in text for turn in turns)
+
+
 def as_conversation(prompt: Content) -> list[Message]:
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}] if prompt else []

@@ -9,7 +9,11 @@ from pathlib import Path
 FORMATS = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 
 _SHARD = re.compile(r"([-_. ]?(part|shard))?[-_. ]?\d+(-of-\d+(-[0-9a-f]+)?)?$")
-_NO_DATA = re.compile(r"(?i)(readme|licen[sc]e).*|dataset_infos?\.json|thumbs\.db|desktop\.ini|.*\.(md|py|pyc|ipynb)")
+_NO_DATA = re.compile(
+    r"(?i)(readme|licen[sc]e)[^.]*(\.txt|\.rst)?|dataset_infos?\.json|_success|thumbs\.db|desktop\.ini"
+    r"|.*\.(md|py|pyc|ipynb)"
+)
+USUAL_SPLITS = ("train", "test", "validation", "dev")
 
 
 def format_of(path: Path) -> str | None:
@@ -49,7 +53,8 @@ def splits_by_name(folder: Path) -> dict[str, list[Path]]:
     files = sorted(file for file in folder.iterdir() if file.is_file() and not file.name.startswith("."))
     splits: dict[str, list[Path]] = {}
     for file in readable(files):
-        splits.setdefault(_SHARD.sub("", source_label(file.name)), []).append(file)
+        split = _SHARD.sub("", source_label(file.name))
+        splits.setdefault(split.lower() if split.lower() in USUAL_SPLITS else split, []).append(file)
     return splits if {"train", "test"} & splits.keys() and not (folder / "README.md").exists() else {}
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rloom.data.cells import PROMPT_COLUMNS, Cells
-from rloom.data.conversations import as_conversation, is_blank, is_transcript, shared_start, split_prompt
+from rloom.data.conversations import as_conversation, is_blank, is_transcript, is_within, shared_start, split_prompt
 from rloom.data.rows import plain_name
 from rloom.errors import UserError
 from rloom.records import Content, Example, Message, TokenIds
@@ -83,6 +83,8 @@ class Context:
         shared, responses = split_prompt(responses)
         if isinstance(shared, list) and not any(turn["role"] == "system" for turn in shared):
             shared = [turn for turn in as_conversation(prompt) if turn["role"] == "system"] + shared
+        if prompt and not is_within(prompt, shared + responses[0]):
+            cells.parts_dropped.add("prompt_column")
         return shared, responses
 
 

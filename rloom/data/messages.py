@@ -27,32 +27,45 @@ _ROLE_NAMES = {
 _ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names.split()}
 
 _SPEAKER_KEYS = ("role", "from")
-_TEXT_KEYS = ("content", "value", "parts")
+_TEXT_KEYS = ("content", "value", "parts", "refusal")
 _CALL_KEYS = ("tool_calls", "function_call")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # A false or 0 under any of these marks a turn as context.
-LOSS_KEYS = ("weight", "loss_weight", "loss_mask", "step_loss_mask", "loss", "training", "train", "trainable")
+LOSS_KEYS = (
+    "weight",
+    "loss_weight",
+    "loss_scale",
+    "loss_mask",
+    "step_loss_mask",
+    "loss",
+    "training",
+    "train",
+    "trainable",
+)
 _REPLACED_KEYS = {*_SPEAKER_KEYS, *_TEXT_KEYS, *_CALL_KEYS, *REASONING_KEYS}
 KNOWN_KEYS = {*_REPLACED_KEYS, *LOSS_KEYS, "masked", "name", "tool_call_id"}
 
 THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _STARTS_AS_MESSAGE = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value|parts|name|tool_calls)["']\s*:""")
 _NAMES_A_SPEAKER = re.compile(r"""["'](role|from)\\?["']\s*:""")
+_NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.IGNORECASE)
 
 
 def spells_messages(text: str) -> bool:
     """Whether a text spells out a message or a list of them, and is not just some JSON with a `role` in it.
 
-    One that starts like messages and cannot be parsed counts, so that it is refused and not trained on.
+    Messages that cannot be parsed or have unknown roles count, so that they are refused and not trained on.
     """
     if not (text.lstrip().startswith(("[", "{")) and _NAMES_A_SPEAKER.search(text)):
         return False
     value = parse_literal(text)
     if isinstance(value, str):
-        return bool(_STARTS_AS_MESSAGE.match(text))
-    if isinstance(value, list):
-        return all(_is_message(parse_literal(item)) for item in value)
-    return _is_message(value) and _speaker(value) in _ROLES
+        return bool(_STARTS_AS_MESSAGE.match(text) and _NAMES_A_ROLE.search(text))
+    items = list(map(parse_literal, value)) if isinstance(value, list) else [value]
+    if not all(map(_is_message, items)):
+        return False
+    has_only_their_keys = isinstance(value, list) and all(item.keys() <= KNOWN_KEYS for item in items)
+    return has_only_their_keys or any(_speaker(item) in _ROLES for item in items)
 
 
 def normal_messages(items: Sequence[Any], padded: bool = False) -> list[Message]:
@@ -85,7 +98,8 @@ def normal_tools(value: Any, padded: bool = False) -> list[dict[str, Any]]:
         if declared := _first(tool, "functionDeclarations", "function_declarations"):
             tools += normal_tools(declared, padded)
         elif "function" in tool:
-            tools.append({"type": "function"} | tool | {"function": _function_schema(parse_literal(tool["function"]))})
+            typed = tool if "type" in tool else {"type": "function"} | tool
+            tools.append(typed | {"function": _function_schema(parse_literal(tool["function"]))})
         elif tool.get("type", "function") == "function":
             tools.append({"type": "function", "function": _function_schema(tool)})
         else:  # a built-in tool
@@ -128,7 +142,9 @@ def _messages_of(item: dict[str, Any], padded: bool) -> list[Message]:
             f"the role {_first(item, *_SPEAKER_KEYS)!r} is unknown. Write `system`, `user`, `assistant` or `tool`"
         )
     body, turn = _first(item, *_TEXT_KEYS), _Turn(padded)
-    turn.reasoning += [text for text in [_first(item, *REASONING_KEYS)] if isinstance(text, str) and text]
+    if not body and isinstance(item.get("refusal"), str):  # OpenAI's stands in place of the content
+        body = item["refusal"]
+    turn.reasoning += [text for key in REASONING_KEYS if isinstance(text := item.get(key), str) and text][:1]
     if role == "tool_call":
         turn.add_calls(body)
     elif role == "tool" and body is not None and not _are_parts(body):

@@ -9,7 +9,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rloom.data.cells import VERL_GOLD, Cells, is_filled, map_column_names, nested_values
+from rloom.data.cells import (
+    VERL_GOLD,
+    Cells,
+    holds_something,
+    is_filled,
+    map_column_names,
+    nested_values,
+    with_nested_values,
+)
 from rloom.data.conversations import is_transcript
 from rloom.data.disk_list import DiskList
 from rloom.data.files import UnknownLayout
@@ -23,8 +31,10 @@ from rloom.data.unranked import (
     SCORE_LAYOUTS,
     SFT_LAYOUTS,
     is_labelled_bad,
+    says_more_than_a_verdict,
     verdict_columns,
 )
+from rloom.data.unread import is_like_context, is_repeated, repeats_tools
 from rloom.errors import UserError, suggest
 from rloom.records import Example, digest
 
@@ -34,10 +44,6 @@ _ROWS_THAT_SHOW_THE_LAYOUT = 100
 _MOST_LABELS = 64  # distinct values that are remembered of a column
 _TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs", "enable_thinking")
 _GOLD_COLUMNS = {"answer", "solution", "label"}
-_LIKE_CONTEXT = re.compile(
-    r"input|context|history|post|article|system(_?(prompt|message|instruction))?|(image|video|audio)s?"
-    r"|reasoning(_content)?|thinking"
-)
 
 
 @dataclass
@@ -58,12 +64,12 @@ class _Survey:
             survey.rows += 1
             if isinstance(row, BadRow):
                 continue
-            values = row.values | nested_values(row.values, columns.values())
+            values = with_nested_values(row.values, columns)
             if (parsed := parsed + 1) <= _ROWS_THAT_SHOW_THE_LAYOUT:
                 survey.first_origin = survey.first_origin or row.origin
                 survey.first_names |= dict.fromkeys(values)
             for name, value in values.items():
-                survey.filled[name] += is_filled(value)
+                survey.filled[name] += holds_something(value)
                 is_label = plain_name(name) in label_names and is_filled(value)
                 if is_label and len(labels := survey.labels.setdefault(name, set())) < _MOST_LABELS:
                     labels.add(str(value).strip().lower()[:32])
@@ -159,7 +165,8 @@ class Reader:
     def _read_part(self, part: Part, row_counts: RowCounts) -> Iterator[tuple[Layout, Cells, Example]]:
         survey, numbers = _Survey.of(part.rows(self), self.columns), NumberReader()
         # With no row that could be parsed there is no layout, and the loop only counts.
-        layout, verdicts = self._recognise(part, survey, numbers, row_counts) if survey.first_origin else (None, [])
+        layout, verdicts = self._recognise(part, survey, numbers, row_counts) if survey.first_origin else (None, {})
+        unknown_keys: set[str] = set()
         for number, row in enumerate(part.rows(self), row_counts.read):
             row_counts.read += 1
             try:
@@ -168,7 +175,7 @@ class Reader:
                 assert layout is not None
                 cells = Cells(row, self.columns, numbers)
                 example = layout.read(cells)
-                variables, labelled_bad = _variables(cells, example), is_labelled_bad(cells, verdicts)
+                variables, labelled_bad = self._variables(cells, example), is_labelled_bad(cells, verdicts)
             except BadRow as error:
                 row_counts.reject(error)
                 continue
@@ -176,9 +183,28 @@ class Reader:
             row_counts.parts_dropped.update(cells.parts_dropped - ({"turn_weight"} if not self.imitates else set()))
             if self.keeps_rows:
                 example = replace(example, number=number, columns=_reward_columns(cells, row_counts))
-            else:
-                row_counts.columns_not_read.update(sorted(cells.unknown_keys))
+            like_context = {key for key in cells.unknown_keys if is_like_context(key.rpartition(".")[2])}
+            row_counts.columns_not_read.update(sorted(like_context if self.keeps_rows else cells.unknown_keys))
+            for key in sorted(like_context - unknown_keys):
+                reason = ", unless its chat template looks for it" if "." in key else ", which holds no schemas"
+                log.warning("%s: the model does not read `%s`%s.", row.origin, key, reason)
+            unknown_keys |= like_context
             yield layout, cells, example
+
+    def _variables(self, cells: Cells, example: Example) -> dict[str, Any]:
+        """Return the row's variables for a chat template.
+
+        Beside plain text, a `tools` column may hold anything. For reward functions, it may hold the tools' names.
+        """
+        try:
+            return cells.template_variables()
+        except BadRow:
+            if all(isinstance(part, str) for part in (example.prompt, *example.responses)):
+                return {}
+            if self.keeps_rows and "{" not in str(cells.get("tools")):
+                cells.unknown_keys.add("tools")
+                return cells.template_variables(with_tools=False)
+            raise
 
     def _header(self, first_names: Iterable[str], survey: _Survey | None = None) -> Header:
         names = map_column_names(first_names, self.columns)
@@ -196,7 +222,7 @@ class Reader:
 
     def _recognise(
         self, part: Part, survey: _Survey, numbers: NumberReader, row_counts: RowCounts
-    ) -> tuple[Layout, list[str]]:
+    ) -> tuple[Layout, dict[str, set[str]]]:
         """Return a file's layout, and its columns that say whether a row is good. Report what is not read."""
         header = self._header(survey.first_names, survey)
         self._check_columns(part, survey, header)
@@ -209,22 +235,39 @@ class Reader:
                 f"{part.name}: `columns` names `{min(unread)}`, which the layout '{layout.name}' does not have."
             )
 
-        kind = layout.name
+        kind, has_tools_twice, repeats = layout.name, False, dict[str, bool]()
         for row in itertools.islice(part.rows(self), _ROWS_THAT_SHOW_THE_LAYOUT):
             with suppress(BadRow):  # this also shows `numbers` how the file writes fractions
-                if isinstance(row, Row) and is_transcript(layout.read(Cells(row, self.columns, numbers)).prompt):
-                    kind = f"{layout.name}, as Human/Assistant transcripts"
+                if isinstance(row, Row):
+                    example = layout.read(cells := Cells(row, self.columns, numbers))
+                    kind = f"{layout.name}, as Human/Assistant transcripts" if is_transcript(example.prompt) else kind
+                    for name in filter(self._may_be_context, row.values):
+                        if holds_something(row.values[name]):
+                            repeats[name] = repeats.get(name, True) and is_repeated(row.values[name], example)
+                    has_tools_twice |= repeats_tools(example.prompt, self._variables(cells, example))
         used = [header.data_names[name] for name in dict.fromkeys(wanted) if name in header.data_names]
-        roots = {plain_name(name.partition(".")[0]) for name in used if name in self.columns.values()}
+        roots = {plain_name(name.partition(".")[0]) for name in used if "." in str(name)}
         unused = [name for name in survey.filled if name not in used and plain_name(name) not in roots]
         row_counts.files.append(FileReading(part.name, survey.rows, kind, used, list(map(str, unused))))
         rest = f"; not read: {', '.join(map(str, unused))}" if unused and not self.keeps_rows else ""
         log.info("%s: %s (%s)%s.", part.name, kind, ", ".join(used), rest)
+        filled = [name for name in unused if survey.filled[name]]
+        context = [name for name in filled if self._may_be_context(name) and not repeats.get(name)]
         # A job that hands its columns to reward functions misses only those that the model should have read.
-        missed = [name for name in unused if not self.keeps_rows or _LIKE_CONTEXT.fullmatch(plain_name(name))]
-        row_counts.columns_not_read += Counter({str(name): survey.filled[name] for name in missed})
-        self._warn_of_unused(part, survey, header, layout, [name for name in unused if survey.filled[name]])
+        row_counts.columns_not_read.update({str(n): survey.filled[n] for n in (context if self.keeps_rows else filled)})
+        self._warn_of_unused(part, survey, header, layout, filled, context)
+        self._warn_of_labels(header, verdicts, filled)
+        if has_tools_twice:
+            log.warning(
+                "%s: the system message lists the tools already, and a chat template adds `tools` again. To have them "
+                'once, set `columns: {tools: ""}`.',
+                part.name,
+            )
         return layout, verdicts
+
+    def _may_be_context(self, name: str) -> bool:
+        """Whether the model may need a column. Where a policy writes the responses, a conversation is their gold."""
+        return is_like_context(name) or (plain_name(name) in ("messages", "conversations") and not self.keeps_rows)
 
     def _check_columns(self, part: Part, survey: _Survey, header: Header) -> None:
         """Raise an error if `columns` names one that the data lacks."""
@@ -241,11 +284,13 @@ class Reader:
             elif survey.first_origin:
                 raise UnknownLayout(f"{problem} Write rloom's name first and the data's second.")
 
-    def _warn_of_unused(self, part: Part, survey: _Survey, header: Header, layout: Layout, unused: list[str]) -> None:
+    def _warn_of_unused(
+        self, part: Part, survey: _Survey, header: Header, layout: Layout, unused: list[str], context: list[str]
+    ) -> None:
         """Warn of the columns whose being left out may change what is learned."""
         unused = [name for name in unused if self.columns.get(plain_name(name)) != ""]
-        if context := [f"`{name}`" for name in unused if _LIKE_CONTEXT.fullmatch(plain_name(name))]:
-            log.warning("The model does not read %s. If it should, map that in `columns`.", " or ".join(context))
+        if names := " or ".join(f"`{name}`" for name in unused if name in context):
+            log.warning("The model does not read %s. If it should, map it in `columns` or add it to the prompt.", names)
         if not self.keeps_rows and (late := [name for name in unused if name not in survey.first_names]):
             log.warning("%s: only later rows have %s, which is not read.", part.name, ", ".join(f"`{n}`" for n in late))
         if layout.rivals:
@@ -257,21 +302,20 @@ class Reader:
                 "in another column, set `columns: {completion: NAME}`.",
                 header.data_names[gold[0]],
             )
-        for name in unused if self.imitates else ():
-            if plain_name(name) in ("score", "reward"):
+
+    def _warn_of_labels(self, header: Header, verdicts: Mapping[str, set[str]], unused: list[str]) -> None:
+        """Warn a job that learns the rows of the columns that seem to rate them, and skip none or only some."""
+        for name in unused if not self.keeps_rows else ():
+            if self.columns.get(key := plain_name(name)) == "":
+                continue
+            if key in ("score", "reward") and self.imitates:
                 log.warning("Each row is learned whatever its `%s`. To keep only the best, use `rloom sample`.", name)
-            elif plain_name(name) in LABEL_COLUMNS:
-                log.warning("Each row is learned whatever its `%s`. Rows are skipped only by a true or false.", name)
-
-
-def _variables(cells: Cells, example: Example) -> dict[str, Any]:
-    """Return the row's variables for a chat template. Beside plain text, a `tools` column may hold anything."""
-    try:
-        return cells.template_variables()
-    except BadRow:
-        if all(isinstance(part, str) for part in (example.prompt, *example.responses)):
-            return {}
-        raise
+            elif key in LABEL_COLUMNS:
+                rule = "Rows are skipped only by a true or false." if self.imitates else "Remove those that are bad."
+                log.warning("Each row is learned whatever its `%s`. %s", name, rule)
+        for name, own_words in verdicts.items() if self.imitates else ():
+            if says_more_than_a_verdict(header.labels[name], own_words):
+                log.warning("All rows count alike, unless their `%s` is false or 0.", header.data_names[name])
 
 
 def _reward_columns(cells: Cells, row_counts: RowCounts) -> dict[str, Any]:

@@ -49,6 +49,7 @@ _DROPPED = {
     },
     "turns_after_answer": "turns follow the assistant's last, and are left out",
     "system_column": "the `system` column is left out, since the conversation has another system message",
+    "prompt_column": "the prompt's column has text that the whole responses lack, and is left out",
     "turn_weight": "a turn has a weight other than 0 or 1, which counts as 1",
 }
 

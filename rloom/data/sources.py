@@ -3,7 +3,6 @@
 import glob
 import gzip
 import logging
-import re
 import shutil
 import tempfile
 import zlib
@@ -26,7 +25,6 @@ log = logging.getLogger(__name__)
 
 _PARQUET_ROWS_AT_ONCE = 64
 _FILES_NAMED = 10
-_USUAL_SPLIT = re.compile(r"train|test|validation|dev")
 _PLAIN_CONFIG_KEYS = {"config_name", "data_files", "data_dir", "default"}
 
 
@@ -82,7 +80,7 @@ def with_files_passed_over(parts: list[Part], sources: Iterable[Source], others:
     passed_over: dict[str, None] = {}
     for source in sources:
         unread = [file for file in source.files if file.resolve() not in read and str(file) not in passed_over]
-        usual = [split for name, split in source.splits.items() if _USUAL_SPLIT.fullmatch(name)]
+        usual = [split for name, split in source.splits.items() if name in folders.USUAL_SPLITS]
         expected = {file.resolve() for split in usual for part in split for file in part.files}
         if surprising := [str(file) for file in unread if file.resolve() not in expected]:
             more = f" and {len(surprising) - _FILES_NAMED} more" if len(surprising) > _FILES_NAMED else ""

@@ -10,7 +10,7 @@ import numpy as np
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from rloom.data.chat_templates import PLAIN_CHAT_TEMPLATE, DropFinder, render_chat
-from rloom.data.rows import BadRow, RowCounts
+from rloom.data.rows import BadRow, RowCounts, plain_name
 from rloom.errors import UserError, first_line
 from rloom.records import Content, Message, TokenIds
 from rloom.text_files import open_text
@@ -93,10 +93,12 @@ def warn_of_bare_text(tokenizer: PreTrainedTokenizerBase, prompt: str, row_count
     if tokenizer.chat_template in (None, "", PLAIN_CHAT_TEMPLATE):
         return
     if not any(token in prompt for token in tokenizer.get_added_vocab() if token.strip()):
+        column = next(iter(row_counts.files[0].columns), "prompt")
+        is_whole = plain_name(column) in ("chosen", "text")  # with the response in it
         log.warning(
             "The model has a chat template, but the prompts are plain text and do not go through it. That suits a base "
-            "model. To make each prompt a user's turn, set `columns: {instruction: %s}`.",
-            next(iter(row_counts.files[0].columns), "prompt"),
+            "model. To make each prompt a user's turn, %s.",
+            "write the rows as messages" if is_whole else f"set `columns: {{instruction: {column}}}`",
         )
 
 

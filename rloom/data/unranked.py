@@ -1,13 +1,13 @@
 """The layouts whose responses have no order: examples to imitate, candidates to score, and gold answers."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from rloom.data import layouts
 from rloom.data.cells import Cells
-from rloom.data.conversations import plain_text
-from rloom.data.layouts import CANDIDATE, Header, Layout, Recogniser, questions, with_system_column
+from rloom.data.conversations import is_within, plain_text
+from rloom.data.layouts import CANDIDATE, Context, Header, Layout, Recogniser, questions, with_system_column
 from rloom.data.rows import BadRow, is_false, plain_name
 from rloom.records import Content, Example
 
@@ -27,14 +27,21 @@ LABEL_COLUMNS = ("label", "kto_tag", "desirable", "correct", "is_correct", "weig
 _BAD = {"false", "bad", "undesirable", "rejected", "incorrect", "wrong"}
 _GOOD = {"true", "good", "desirable", "chosen", "correct", "right"}
 _BITS = {"0", "1", "0.0", "1.0", "0,0", "1,0"}
+_SIGNS = {"-1", "1", "-1.0", "1.0"}
 
 
-def verdict_columns(header: Header, layout: Layout) -> list[str]:
-    """Return the columns of a file that say whether a row's response is good, as in TRL's unpaired preferences.
+def verdict_columns(header: Header, layout: Layout) -> dict[str, set[str]]:
+    """Return the columns that say whether a row's response is good, each with its own words for a bad one, if any.
 
-    A label with other values is a class or a gold answer. So is a 0 or 1 beside a plain text or several responses,
-    and one that is always 0 beside a worked solution.
+    TRL's unpaired preferences have one. A label with other values is a class or a gold answer. So is a 0 or 1 beside a
+    plain text or several responses, and one that is always 0 beside a worked solution.
     """
+
+    def own_words(name: str, values: set[str]) -> set[str]:
+        # A `label` of yes or no is more often the answer to the question, and one that is always -1 is withheld.
+        if values <= {"yes", "no"} and name != "label":
+            return {"no"}
+        return {"-1", "-1.0"} if len(values) > 1 and values <= _SIGNS and layout.responses else set()
 
     def is_verdict(name: str, values: set[str]) -> bool:
         if name == "kto_tag" or (name == "label" and header.first(*RESPONSES)):
@@ -44,17 +51,22 @@ def verdict_columns(header: Header, layout: Layout) -> list[str]:
         is_gold = bool({"solution", "answer"}.intersection(layout.responses)) and all(map(is_false, values))
         return values <= _BAD | _GOOD | (_BITS if layout.responses and not is_gold else set())
 
-    return [
-        name for name, values in header.labels.items() if name not in layout.columns and is_verdict(name, set(values))
-    ]
+    labels = {name: set(values) for name, values in header.labels.items() if name not in layout.columns}
+    words = {name: own_words(name, values) for name, values in labels.items()}
+    return {name: words[name] for name, values in labels.items() if words[name] or is_verdict(name, values)}
 
 
-def is_labelled_bad(cells: Cells, verdicts: Sequence[str]) -> bool:
+def says_more_than_a_verdict(values: Collection[str], own_words: Collection[str]) -> bool:
+    """Whether a verdict column has other values than good and bad, such as ratings."""
+    return not own_words and not set(values) <= _BAD | _GOOD | _BITS
+
+
+def is_labelled_bad(cells: Cells, verdicts: Mapping[str, set[str]]) -> bool:
     """Whether any of the `verdict_columns` rejects the row's response."""
     words = {name: str(cells.get(name)).strip().lower() for name in verdicts if cells.filled(name)}
-    if words.get("kto_tag", "true") not in _BAD | _GOOD | _BITS:
+    if not verdicts.get("kto_tag") and words.get("kto_tag", "true") not in _BAD | _GOOD | _BITS:
         raise cells.bad(f"`{cells.label('kto_tag')}` must be true or false, not {cells.get('kto_tag')!r}.")
-    return any(word in _BAD or is_false(word) for word in words.values())
+    return any(word in _BAD or word in verdicts[name] or is_false(word) for name, word in words.items())
 
 
 def completions(header: Header) -> Layout | None:
@@ -74,6 +86,8 @@ def _one_response(header: Header, names: tuple[str, ...]) -> Layout | None:
 
     def read(cells: Cells) -> Example:
         response = cells.content(name)
+        if isinstance(cells.get(name), str) and _is_another_chat(response, cells, context):
+            response = cells.text(name)
         if isinstance(response, str):
             return Example(cells.origin, context.prompt(cells), [response], single=True)
         return Example(cells.origin, *context.with_responses(cells, [response]), single=True)
@@ -81,6 +95,14 @@ def _one_response(header: Header, names: tuple[str, ...]) -> Layout | None:
     others = [other for other in names if other in header.names and other != name and other not in header.gold]
     rivals = [] if name in header.mapped else [other for other in others if other != "label"]
     return Layout("a prompt and its response", [*context.columns, name], read, responses=[name], rivals=rivals)
+
+
+def _is_another_chat(response: Content, cells: Cells, context: Context) -> bool:
+    """Whether a response is a chat that a prompt in plain text asks the model to write, and not the row's own."""
+    if isinstance(response, str) or response[0]["role"] == "assistant":
+        return False
+    prompt = cells.content(context.column) if context.column else ""
+    return isinstance(prompt, str) and not is_within(prompt, response)
 
 
 def conversations(header: Header) -> Layout | None:

@@ -153,3 +153,16 @@ def test_it_does_not_import_ray(check, tmp_path):
     command = [sys.executable, "-c", script, *flags.split(), "--max_completion_length", "4"]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     assert subprocess.run(command, env=environment, capture_output=True, timeout=120).returncode == 0
+
+
+def test_a_late_prompt_that_only_the_reward_models_template_refuses_stops_the_job(check, tmp_path):
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
+    template = tmp_path / "reward/chat_template.jinja"
+    template.write_text(refusal + template.read_text())
+    rows = [{"prompt": chat("a")}] * 5 + [{"prompt": [{"role": "system", "content": "the"}, *chat("a")]}]
+    code, text = check(
+        "rloo --model_name_or_path model --reward_model_name_or_path reward --max_completion_length 4", rows
+    )
+    assert code == 2
+    assert "No system role" in text
+    assert "The prompt has the turns system, user" in text

@@ -82,3 +82,9 @@ def test_reasoning_that_was_never_closed_is_learned_as_it_was_drawn(template):
 @pytest.mark.parametrize(("template", "date"), [("gptoss", "2031-05-04"), ("llama3_2", "04 May 2031")])
 def test_a_template_that_writes_todays_date_writes_the_runs(template, date):
     assert date in render_chat(byte_tokenizer(template), [ASK], chat_template_date="2031-05-04")
+
+
+@pytest.mark.parametrize(("template", "expected"), [("gptoss", ["tools"]), ("qwen2_5", [])])
+def test_parameters_without_a_schema_around_them_are_missed_where_the_template_drops_them(template, expected):
+    function = {"name": "weather", "description": "d", "parameters": {"city": {"type": "str", "description": "d"}}}
+    assert learned(template, [ASK, CALLING], variables={"tools": [{"function": function}]})[1] == expected

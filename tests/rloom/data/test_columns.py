@@ -138,3 +138,79 @@ def test_long_prompts_reach_the_tokenizer_a_few_at_a_time(monkeypatch):
     train, _ = load(rows=[{"prompt": "we " * 20_000}] * 20 + [{"prompt": "we"}], limit=len(ENCODER.encode(["we"])[0]))
     assert train.row_counts.skipped == {"prompt_too_long": 20}
     assert max(sizes) <= 2**18 + 60_000
+
+
+@pytest.mark.parametrize(("name", "good", "bad"), [("label", 1, -1), ("kto_tag", "1", "-1"), ("correct", "Yes", "No")])
+def test_a_column_may_have_its_own_word_for_bad(name, good, bad, caplog):
+    examples, _ = counted([{"prompt": "Q", "completion": "a", name: label} for label in (good, bad)])
+    assert [example.labelled_bad for example in examples] == [False, True]
+    assert "WARNING" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("reader", "row", "warning"),
+    [
+        (Reader.of_demonstrations, {"completion": "a", "label": "no"}, "unless their `label` is false or 0"),
+        (Reader.of_responses, {"chosen": "a", "rejected": "b", "weight": 0}, "learned whatever its `weight`"),
+    ],
+)
+def test_a_label_that_skips_nothing_is_warned_of(reader, row, warning, caplog):
+    counted([{"prompt": "Q"} | row], reader)
+    assert warning in caplog.text
+
+
+@pytest.mark.parametrize("reader", [Reader.of_demonstrations, Reader.of_prompts])
+@pytest.mark.parametrize(
+    ("extra", "missed"),
+    [
+        ({"question": "Why?"}, "question"),
+        ({"choices": ["Ayr", "Wick"]}, "choices"),
+        ({"prompt": [user("Which?") | {"images": ["map.png"]}]}, "prompt.images"),
+        ({"question": "Which?", "choices": '["Ayr", "Oban"]', "images": [], "input": float("nan")}, None),
+    ],
+)
+def test_context_that_the_model_misses_is_warned_of_and_what_it_gets_anyway_is_not(reader, extra, missed, caplog):
+    _, row_counts = counted([{"prompt": "Which?\nAyr or Oban", "completion": "a"} | extra] * 2, reader)
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert [f"does not read `{missed}`" in warning for warning in warnings] == [True] * bool(missed)
+    assert not missed or row_counts.columns_not_read[missed] == 2
+
+
+def test_later_turns_beside_a_prompt_and_its_response_are_warned_of(caplog):
+    row = {"instruction": "Q", "response": "a", "conversations": [user("Q"), assistant("a")]}
+    counted([row])
+    assert "WARNING" not in caplog.text
+    counted([row | {"conversations": [*row["conversations"], user("More"), assistant("b")]}])
+    assert "does not read `conversations`" in caplog.text
+
+
+@pytest.mark.parametrize(("prompt", "dropped"), [(" Q\n", {}), ([user("Hi"), user("Q")], {"prompt_column": 1})])
+def test_a_prompt_that_whole_responses_lack_is_counted(prompt, dropped):
+    row = {"prompt": prompt, "chosen": [user("Q"), assistant("a")], "rejected": [user("Q"), assistant("b")]}
+    assert counted([row], Reader.of_responses)[1].parts_dropped == dropped
+
+
+def test_a_chat_that_the_model_is_asked_to_write_stays_text():
+    chat = json.dumps([user("Hi"), assistant("Ho")])
+    examples, _ = counted([{"prompt": prompt, "completion": chat} for prompt in ("Invent a chat.", "Hi")])
+    assert [gist(each)[:2] for each in examples] == [("Invent a chat.", [chat]), ([user("Hi")], [[assistant("Ho")]])]
+
+
+def test_openais_preference_file_is_read_with_its_tools():
+    tools = [{"type": "function", "function": {"name": "sky"}}]
+    sides = {"preferred_output": [assistant("a")], "non_preferred_output": [assistant("b")]}
+    [example], row_counts = counted([{"input": {"messages": [user("Q")], "tools": tools}} | sides], Reader.of_responses)
+    assert (example.prompt, example.responses, example.scores) == ([user("Q")], list(sides.values()), (1, 0))
+    assert (example.variables, row_counts.columns_not_read) == ({"tools": tools}, {})
+
+
+@pytest.mark.parametrize("tools", ["null", float("nan"), ["search"], "calculator"])
+def test_a_tools_column_without_schemas_is_left_to_the_reward_functions(tools):
+    [example], _ = counted([{"prompt": [user("Q")], "tools": tools}], Reader.of_prompts)
+    assert (example.variables, example.columns["tools"] is tools) == ({}, True)
+
+
+@pytest.mark.parametrize(("rules", "warns"), [('<tools>[{"name": "sky"}]</tools>', True), ("Use sky.", False)])
+def test_tools_that_the_system_message_lists_too_are_warned_of(rules, warns, caplog):
+    counted([{"messages": [system(rules), user("Q"), assistant("a")], "tools": [{"name": "sky"}]}])
+    assert ("lists the tools already" in caplog.text) == warns

@@ -102,3 +102,10 @@ def test_a_table_that_may_have_been_misread_is_warned_of(tmp_path, caplog, conte
     assert [prompt.content for prompt in load(tmp_path / "a.csv")[0].prompts] == prompts
     warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert [warning in message for message in warnings] == [True] * bool(warning)
+
+
+def test_a_split_is_known_in_any_case_and_data_about_licences_is_data(tmp_path, caplog):
+    lay_out(tmp_path, "a/Train.csv", "a/Test.csv", "b/licence_qa.jsonl", "b/LICENSE.txt", "b/_SUCCESS")
+    assert as_rows(load(tmp_path / "a")[0]) == [{"prompt": "a/Train.csv"}]
+    assert as_rows(load(tmp_path / "b")[0]) == [{"prompt": "b/licence_qa.jsonl"}]
+    assert "not read" not in caplog.text

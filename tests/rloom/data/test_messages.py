@@ -36,6 +36,9 @@ def answer(content="", **keys):
         ([{"role": "ipython", "content": [1, "é"]}], [{"role": "tool", "content": '[1, "é"]'}]),
         ([{"from": "gpt", "value": "No.", "weight": "0"}], [answer("No.", weight=0)]),
         ([answer("No.", masked=True)], [answer("No.", masked=True, weight=0)]),
+        ([answer(None, refusal="No.")], [answer("No.")]),
+        ([answer("No.", reasoning_content="", thinking="Dry.")], [answer("No.", reasoning_content="Dry.")]),
+        ([answer("No.", loss_scale=0)], [answer("No.", loss_scale=0, weight=0)]),
         ([answer("No.", loss=True)], [answer("No.", loss=True)]),
     ],
 )
@@ -77,12 +80,21 @@ def test_a_schemas_own_words_stay():
     parameters = {"type": "object", "properties": {"type": {"type": "string", "enum": ["STRING"], "default": None}}}
     tool = {"type": "function", "function": {"name": "cast", "parameters": parameters}}
     assert normal_tools([{"name": "cast", "parameters": json.dumps(parameters)}]) == normal_tools([tool]) == [tool]
+    assert list(normal_tools([dict(sorted(tool.items()))])[0]) == ["function", "type"]
     with pytest.raises(ValueError, match="must be a JSON schema"):
         normal_tools(["cast"])
 
 
 @pytest.mark.parametrize(
-    "text", ['{"name": "Ada", "role": "engineer"}', '{"role": "chef", "content": "soup"}', "[1]", 'Say "role": "user"']
+    "text",
+    [
+        '{"name": "Ada", "role": "engineer"}',
+        '{"role": "chef", "content": "soup"}',
+        "[1]",
+        'Say "role": "user"',
+        '{"from": "ada@example.org"}\nIs this spam?',
+        '[{"from": "USD", "to": "EUR", "value": 3}]',
+    ],
 )
 def test_json_that_a_model_is_to_write_stays_text(text):
     assert not spells_messages(text)
