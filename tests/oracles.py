@@ -70,3 +70,9 @@ def assert_takes_the_plain_step(trainer, samples, plain):
     assert abs(trainer.train_step(samples)["loss"] / loss.item() - 1) < 1e-5
     loss.backward()
     assert relative_error(before - weights(trainer.module.model), gradient(plain)) < 1e-4
+
+
+def length_at_stop_string(tokenizer, token_ids, strings):
+    """The fewest of these tokens whose text holds one of the strings, or None."""
+    texts = (tokenizer.decode(token_ids[:length]) for length in range(1, len(token_ids) + 1))
+    return next((n for n, text in enumerate(texts, 1) if any(string in text for string in strings)), None)

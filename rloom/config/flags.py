@@ -1,6 +1,7 @@
 """Command-line flags, built from the schema. Values stay text here; the schema gives them their types."""
 
 import argparse
+import logging
 import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -12,6 +13,8 @@ from rloom.config.schema import CommandConfig
 from rloom.config.secrets import redacted
 from rloom.config.section import Option, options
 from rloom.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -72,9 +75,23 @@ def _value(option: Option, text: str | list[str]) -> Any:
         return _yaml(option, text) if option.accepts(dict) else text
     if option.key == "stop_token":  # `[EOS]` and `}` are tokens, not YAML
         return text
+    if option.key == "stop_strings":
+        return _stop_strings(option, text)
     if len(text) == 1 and text[0].startswith("["):
         return _yaml(option, text[0])
     return [_yaml(option, item) if item.startswith("{") else item for item in text]
+
+
+def _stop_strings(option: Option, texts: list[str]) -> Any:
+    """Take each text as it is, `[END]` included. Only `[]`, or a list of quoted strings, is YAML."""
+    if len(texts) == 1 and re.fullmatch(r"""\[(\s*["'].*["'][\s,]*)?\]""", texts[0], re.DOTALL):
+        return _yaml(option, texts[0])
+    if escaped := [text for text in texts if "\\n" in text]:  # not replaced, since LaTeX has `\neq`
+        log.warning(
+            """The stop string `%s` holds a backslash and an n. For a newline, write `--stop_strings '["\\n"]'`.""",
+            escaped[0],
+        )
+    return texts
 
 
 def _yaml(option: Option, text: str) -> Any:

@@ -19,6 +19,13 @@ def _has_a_slot(template: str | None) -> str | None:
     return template
 
 
+def _can_be_matched(strings: list[str]) -> list[str]:
+    if "" in strings:
+        raise ValueError("An empty string would end every completion at once. Leave it out, or give `[]` for none.")
+    "".join(strings).encode()  # raises a `ValueError` for bytes of a command line that are not UTF-8
+    return strings
+
+
 Template = Annotated[str | None, AfterValidator(_has_a_slot)]
 
 
@@ -57,8 +64,10 @@ class SamplingSettings(Section):
     """Tokens that end a completion. `eos` stands for all of the model's end-of-text and end-of-turn tokens."""
     stop_token_id: Annotated[list[int], OneOrMany, AFFECTS_EVAL] = []
     """The ids of more tokens that end a completion."""
+    stop_strings: Annotated[list[str], OneOrMany, AfterValidator(_can_be_matched), AFFECTS_EVAL] = []
+    """Texts that end a completion, such as `</answer>`. It keeps the token that completes the first of them."""
     missing_eos_penalty: Annotated[float | None, AFFECTS_EVAL] = Field(None, ge=0)
-    """Subtract this from the score of a completion that did not end with a stop token."""
+    """Subtract this from the score of a completion that did not end with a stop token or a stop string."""
 
 
 class RolloutRole(Section):

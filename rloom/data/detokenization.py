@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # the answer checkers import this module, and need no torch
 
 _CONTEXT_FOR_DECODING = 4
 _TOKENS_OF_AN_OPENING = 16  # enough for a tokenizer that spells `<think>` in bytes
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's byte fallback
 
 _THINK = ("<think>", "</think>")
 _OPENING = re.compile(r"<think>\s*\Z")
@@ -68,6 +69,24 @@ def decode_completion(
         if together.startswith(before):
             return together[len(before) :]
     return _decode(tokenizer, token_ids, keeps_special)
+
+
+def token_bytes(tokenizer: PreTrainedTokenizerBase, token_id: int) -> bytes:
+    """Return the UTF-8 bytes that a token adds to a text. A special token adds its name."""
+    if (piece := tokenizer.convert_ids_to_tokens(token_id)) is None:  # a model may have more ids than its tokenizer
+        return b""
+    context = np.array(tokenizer.encode("a", add_special_tokens=False))  # or SentencePiece would drop a leading space
+    before, together = (_decode(tokenizer, ids, keeps_special=True) for ids in (context, np.append(context, token_id)))
+    text = together[len(before) :]
+    if "\ufffd" not in text or "\ufffd" in piece:
+        return text.encode()
+    # The token holds part of a character. No tokenizer decodes to bytes, but its vocabulary spells them.
+    if byte := _BYTE_TOKEN.fullmatch(piece):
+        return bytes.fromhex(byte[1])
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    byte_of = {character: value for value, character in bytes_to_unicode().items()}
+    return bytes(map(byte_of.__getitem__, piece)) if byte_of.keys() >= set(piece) else text.encode()
 
 
 def reply_of(text: str, with_special_tokens: str | None = None) -> str:

@@ -54,6 +54,7 @@ class PolicySetup:
             sampling_arguments(self.config, self.stop_ids),
             self.spec.tokenizer_places,
             adapter=(model.adapter, model.adapter_revision) if model.adapter else None,
+            stop_strings=self.config.stop_strings,
         )
 
 

@@ -23,6 +23,7 @@ from rloom.models.causal import CausalLM, ForwardMode
 from rloom.records import Completion, Group, Prompt, SamplingSeed, TokenIds
 from rloom.rollout.decoders import PaddedDecoder, SharedPromptDecoder
 from rloom.rollout.graphs import graphs_for
+from rloom.rollout.stopping import StopCriteria, StopMatcher
 
 log = logging.getLogger(__name__)
 
@@ -48,15 +49,20 @@ class Decoder(Protocol):
 class _Drafts:
     """The completions so far. Sequence n is sample n % `samples` of prompt n // `samples`."""
 
-    def __init__(self, sequences: int, limit: int) -> None:
-        self.tokens = np.zeros((sequences, limit), dtype=np.int32)  # what follows a stop token means nothing
+    def __init__(self, sequences: int, limit: int, stops: StopCriteria) -> None:
+        self.tokens = np.zeros((sequences, limit), dtype=np.int32)  # what follows a completion's end means nothing
         self.logprobs = np.zeros((sequences, limit), dtype=np.float32)
         self.lengths = np.zeros(sequences, dtype=np.int64)
+        self.ended = np.zeros(sequences, dtype=bool)
+        self._matchers = [StopMatcher(stops) for _ in range(sequences)]
 
     def extend(self, live: NDArray[np.int64], tokens: NDArray[np.int64], logprobs: NDArray[np.float32]) -> None:
         index = live[:, None], self.lengths[live, None] + np.arange(tokens.shape[1])
         self.tokens[index], self.logprobs[index] = tokens, logprobs
-        self.lengths[live] += tokens.shape[1]
+        for sequence, drawn in zip(live.tolist(), tokens.tolist(), strict=True):
+            matcher = self._matchers[sequence]
+            self.ended[sequence] = matcher.read(drawn)
+            self.lengths[sequence] = matcher.length
 
 
 class Sampler:
@@ -71,7 +77,7 @@ class Sampler:
         device: torch.device,
     ) -> None:
         self._model, self._tokenizer, self._config, self._device = model, tokenizer, config, device
-        self._stop_ids = np.array(stop_ids, dtype=np.int64)
+        self._stops = StopCriteria(tokenizer, stop_ids, config.stop_strings)
         # Looking for finished sequences makes the host wait for a GPU, so there it is done every few tokens.
         self.tokens_between_checks = 1 if device.type == "cpu" else 8
         self.static_shapes = device.type != "cpu"  # a CPU pays for each spare sequence
@@ -104,12 +110,12 @@ class Sampler:
     ) -> Iterator[tuple[int, Group]]:
         """Yield each finished group with its number in `prompts`."""
         generators = [seed.generator(position, sample) for position, _ in prompts for sample in range(samples)]
-        drafts = _Drafts(len(generators), self._config.max_completion_length)
+        drafts = _Drafts(len(generators), self._config.max_completion_length, self._stops)
         token_ids = [prompt.token_ids for _, prompt in prompts]
         with self._decoder(token_ids, samples) as decoder:
             for number in self._decode(decoder, token_ids, samples, generators, drafts):
                 (position, prompt), sequences = prompts[number], range(number * samples, (number + 1) * samples)
-                completions = (self._completion(prompt, drafts.tokens[n], drafts.logprobs[n]) for n in sequences)
+                completions = (self._completion(prompt, drafts, n) for n in sequences)
                 yield number, Group(position, prompt, tuple(completions))
 
     def _shrink(self, prompt_lengths: list[int], samples: int) -> bool:
@@ -146,7 +152,7 @@ class Sampler:
             tokens, logprobs = (torch.stack(parts, dim=1).cpu().numpy() for parts in zip(*drawn, strict=True))
             drafts.extend(live, tokens, logprobs)
 
-            survivors = np.flatnonzero(~np.isin(tokens, self._stop_ids).any(axis=1) & (drafts.lengths[live] < limit))
+            survivors = np.flatnonzero(~drafts.ended[live] & (drafts.lengths[live] < limit))
             if len(survivors) < len(live):
                 decoder.keep(survivors, more_to_come=admitted < len(prompts))
                 yield from np.setdiff1d(live // samples, live[survivors] // samples).tolist()
@@ -193,13 +199,12 @@ class Sampler:
             tokens = draw(truncate(probabilities, self._config.top_k, self._config.top_p), noise)
         return tokens, probabilities.gather(1, tokens[:, None]).squeeze(1).log()
 
-    def _completion(self, prompt: Prompt, tokens: TokenIds, logprobs: NDArray[np.float32]) -> Completion:
-        stops = np.flatnonzero(np.isin(tokens, self._stop_ids))
-        length = stops[0] + 1 if len(stops) else len(tokens)
-        tokens, logprobs = tokens[:length].copy(), logprobs[:length].copy()
+    def _completion(self, prompt: Prompt, drafts: _Drafts, sequence: int) -> Completion:
+        length = drafts.lengths[sequence]
+        tokens, logprobs = drafts.tokens[sequence, :length].copy(), drafts.logprobs[sequence, :length].copy()
         if not np.isfinite(logprobs).all():
             raise RunError(f"The policy's logits are not finite on row {prompt.row}. Lower `learning_rate`.")
-        return sampled_completion(self._tokenizer, prompt, tokens, len(stops) > 0, logprobs)
+        return sampled_completion(self._tokenizer, prompt, tokens, bool(drafts.ended[sequence]), logprobs)
 
 
 def noise_for(generators: Sequence[np.random.Generator], tokens: int, vocabulary: int, device: torch.device) -> Tensor:

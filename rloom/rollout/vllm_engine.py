@@ -26,6 +26,7 @@ from rloom.data.tokenization import load_tokenizer
 from rloom.errors import RunError, UserError, first_line
 from rloom.records import Completion, Group, Prompt, SamplingSeed, TokenIds
 from rloom.rollout.dedicated import DedicatedSampler, Receive, WeightManifest
+from rloom.rollout.stopping import StopCriteria, StopMatcher
 from rloom.rollout.vllm_setup import VllmSetup, check_adapted
 
 _ENVIRONMENT = {
@@ -44,6 +45,7 @@ class VllmSampler(DedicatedSampler):
         """Start the engine. The default process group must hold all workers of all engines."""
         self._setup, self._device = setup, device
         self._tokenizer = load_tokenizer(setup.tokenizer_places, setup.arguments["trust_remote_code"])
+        self._stops = StopCriteria(self._tokenizer, setup.sampling["stop_token_ids"], setup.stop_strings)
         config = engine_config(setup)
         from vllm import LLMEngine
 
@@ -158,15 +160,25 @@ class VllmSampler(DedicatedSampler):
             for (position, _), sample_seed in zip(places, seeds, strict=True)
         )
         ended: dict[int, dict[int, Completion]] = {position: {} for position in prompts}
-        for number, result in self._run(requests):
+        matchers = [StopMatcher(self._stops) for _ in places]
+
+        def has_ended(number: int, result: Any) -> bool:
+            return matchers[number].read(result.outputs[0].token_ids[matchers[number].length :])
+
+        for number, result in self._run(requests, has_ended):
             position, sample = places[number]
             group = ended[position]
-            group[sample] = self._completion(prompts[position], result.outputs[0])
+            group[sample] = self._completion(prompts[position], result.outputs[0], matchers[number])
             if len(group) == samples:
                 yield Group(position, prompts[position], tuple(group[n] for n in range(samples)))
 
-    def _run(self, requests: Iterable[tuple[TokenIds, Any]]) -> Iterator[tuple[int, Any]]:
-        """Submit each (prompt, `SamplingParams`), and yield each one's index and result as it finishes."""
+    def _run(
+        self, requests: Iterable[tuple[TokenIds, Any]], has_ended: Callable[[int, Any], bool] = lambda *_: False
+    ) -> Iterator[tuple[int, Any]]:
+        """Submit each (prompt, `SamplingParams`), and yield each one's index and result as it finishes.
+
+        `has_ended` is shown every result, whole or partial, and may end a request before vLLM does.
+        """
         waiting: dict[str, int] = {}
         with _reporting_refusals("vLLM refuses a request"):
             for number, (token_ids, params) in enumerate(requests):
@@ -176,17 +188,20 @@ class VllmSampler(DedicatedSampler):
                 self._engine.add_request(str(self._requests), prompt, params, lora_request=self._adapter)
         while waiting:
             for result in self._engine.step():
-                yield waiting.pop(result.request_id), result
+                if has_ended(waiting[result.request_id], result) or result.finished:
+                    if not result.finished:
+                        self._engine.abort_request([result.request_id])
+                    yield waiting.pop(result.request_id), result
 
-    def _completion(self, prompt: Prompt, output: Any) -> Completion:
-        tokens, drawn = np.array(output.token_ids, np.int32), output.logprobs
-        if output.finish_reason not in ("stop", "length") or list(drawn.token_ids) != list(output.token_ids):
+    def _completion(self, prompt: Prompt, output: Any, matcher: StopMatcher) -> Completion:
+        tokens, drawn = np.array(output.token_ids[: matcher.length], np.int32), output.logprobs
+        is_whole = matcher.ended or output.finish_reason in ("stop", "length")
+        if not is_whole or list(drawn.token_ids) != list(output.token_ids):
             raise RunError(f"vLLM did not finish row {prompt.row} with its log-probs: {output.finish_reason}.")
-        logprobs = np.array(drawn.logprobs, np.float32)
+        logprobs = np.array(drawn.logprobs[: matcher.length], np.float32)
         if not np.isfinite(logprobs).all():
             raise RunError(f"The policy's logits are not finite on row {prompt.row}. Lower `learning_rate`.")
-        ended = int(tokens[-1]) in self._setup.sampling["stop_token_ids"]
-        return sampled_completion(self._tokenizer, prompt, tokens, ended, logprobs)
+        return sampled_completion(self._tokenizer, prompt, tokens, matcher.ended, logprobs)
 
 
 def engine_config(setup: VllmSetup) -> Any:
@@ -206,7 +221,8 @@ def engine_config(setup: VllmSetup) -> Any:
 
 def sampling_params(setup: VllmSetup, seed: int) -> Any:
     """Return the `SamplingParams` of one completion."""
-    return _params(**setup.sampling, seed=seed, logprobs=0, flat_logprobs=True)  # of the drawn token alone
+    logprobs = {"logprobs": 0, "flat_logprobs": True}  # of the drawn token alone
+    return _params(streams=bool(setup.stop_strings), **setup.sampling, seed=seed, **logprobs)
 
 
 def scoring_params(next_token: int) -> Any:
@@ -214,11 +230,13 @@ def scoring_params(next_token: int) -> Any:
     return _params(temperature=0, max_tokens=1, prompt_logprobs=0, logprob_token_ids=[next_token])
 
 
-def _params(**arguments: Any) -> Any:
+def _params(*, streams: bool = False, **arguments: Any) -> Any:
     from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-    # Only the run's stop tokens end a completion.
-    return SamplingParams(**arguments, ignore_eos=True, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
+    # A cumulative result refers to the request's own growing lists, so it costs the same at any length.
+    kind = RequestOutputKind.CUMULATIVE if streams else RequestOutputKind.FINAL_ONLY
+    # Only the run's stop tokens end a completion, and not the model's EOS.
+    return SamplingParams(**arguments, ignore_eos=True, detokenize=False, output_kind=kind)
 
 
 @contextmanager

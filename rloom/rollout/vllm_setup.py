@@ -1,6 +1,6 @@
 """The settings of a vLLM worker, as plain values, since it may have other libraries than the coordinator."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,7 @@ class VllmSetup:
     tokenizer_places: list[tuple[str, str | None]]
     sleeps: bool = False
     adapter: tuple[str, str | None] | None = None  # a saved adapter and its revision, if no trainer will send one
+    stop_strings: Sequence[str] = ()  # rloom matches them, as vLLM has no tokenizer
 
 
 def check_adapted(names: Iterable[str]) -> None:

@@ -75,6 +75,22 @@ def test_a_completion_starts_with_the_templates_think_and_has_its_special_tokens
         assert completion.with_special_tokens == "<think>\n" + tokenizer.decode(completion.token_ids)
 
 
+@pytest.mark.parametrize("scheduling", [{}, {"async_scheduling": True, "stream_interval": 3}], ids=["plain", "late"])
+def test_a_stop_string_cuts_the_same_draws_and_frees_their_requests(in_vllm, trained, scheduling):
+    # Each needs the end of one word and the start of the next.
+    strings = [f"{last} {first}" for last in "dtsmg" for first in "wlbsa"]
+    setup, _, manifest, tensors = trained(stop_strings=strings)
+    setup = replace(setup, arguments=setup.arguments | scheduling, sampling=setup.sampling | {"max_tokens": 10})
+    (cuts, held), (wholes, _) = in_vllm("sample_with_and_without_stop_strings", setup, [ROWS[0]] * 2, manifest, tensors)
+    for cut, whole in zip(cuts, wholes, strict=True):
+        length = oracles.length_at_stop_string(tiny.word_tokenizer(), whole.token_ids, strings)
+        assert cut.token_ids.tolist() == whole.token_ids[:length].tolist()
+        assert cut.sampler_logprobs == pytest.approx(whole.sampler_logprobs[:length], abs=1e-3)
+        assert cut.ended is (whole.ended or length is not None)
+    assert sum(len(cut.token_ids) < len(whole.token_ids) for cut, whole in zip(cuts, wholes, strict=True)) >= 2
+    assert held[-1] == 0
+
+
 def test_a_parameter_that_gets_no_value_is_an_error(in_vllm, trained):
     setup, _, manifest, tensors = trained()
     with pytest.raises(UserError, match=r"no value for .*lm_head"):

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from operator import attrgetter
 from pickle import dumps, loads
@@ -13,6 +14,7 @@ import torch.distributed as dist
 
 from rloom.records import SamplingSeed
 from rloom.rollout import vllm_engine
+from rloom.rollout.stopping import StopCriteria
 
 
 def start(setup):
@@ -32,6 +34,22 @@ def sample(setup, prompts, manifest=None, tensors=None):
         sampler.load_weights(lambda empty: (own.copy_(sent) for own, sent in zip(empty, tensors, strict=True)))
     groups = sorted(sampler.generate(share, 2, SamplingSeed(0, 1)), key=lambda group: group.position)
     return groups, sampler.logprobs([(g.prompt.token_ids, c.token_ids) for g in groups for c in g.completions])
+
+
+def sample_with_and_without_stop_strings(setup, prompts, manifest, tensors):
+    """For each, the completions and how many requests vLLM still held as each group came. Weights arrive between."""
+    sampler, rollouts = start(setup), []
+    sampler.set_manifest(manifest)
+    for _ in range(2):
+        sampler.load_weights(lambda empty: (own.copy_(sent) for own, sent in zip(empty, tensors, strict=True)))
+        groups, held = [], []
+        for group in sampler.generate(list(enumerate(prompts)), 3, SamplingSeed(0, 1)):
+            groups.append(group)
+            held.append(sampler._engine.get_num_unfinished_requests())
+        rollouts.append(([c for g in sorted(groups, key=lambda group: group.position) for c in g.completions], held))
+        sampler._setup = replace(setup, stop_strings=())
+        sampler._stops = StopCriteria(sampler._tokenizer, setup.sampling["stop_token_ids"], ())
+    return rollouts
 
 
 def configure(setup, names):

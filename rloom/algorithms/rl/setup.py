@@ -171,7 +171,8 @@ def prepare(
 def vllm_setup(setup: "Setup", cuda: bool, sleeps: bool) -> VllmSetup:
     """Build the setup of the run's vLLM workers."""
     arguments = engine_arguments(setup.config, setup.policy, setup.longest_sequence, cuda, sleeps)
-    return VllmSetup(arguments, sampling_arguments(setup.config, setup.stop_ids), setup.tokenizer_places, sleeps)
+    sampling = sampling_arguments(setup.config, setup.stop_ids)
+    return VllmSetup(arguments, sampling, setup.tokenizer_places, sleeps, stop_strings=setup.config.stop_strings)
 
 
 def _find_reference(config: RlooConfig, policy: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> ModelSpec | None:

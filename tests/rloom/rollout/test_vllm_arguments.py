@@ -54,6 +54,12 @@ def test_more_stop_tokens_than_vllm_takes_are_refused(sampling, tmp_path):
         RejectionSampling(sampling(model_name_or_path=model, stop_token_id=list(range(129))), tiny.prompt_rows(2))
 
 
+def test_every_job_gives_its_stop_strings_to_vllms_workers(sampling, setup_of):
+    [policy] = RejectionSampling(sampling(stop_strings="</answer>"), tiny.prompt_rows(2)).setup.policies
+    trained = vllm_setup(setup_of(**VLLM, stop_strings="</answer>"), cuda=False, sleeps=False)
+    assert policy.for_vllm(cuda=False).stop_strings == trained.stop_strings == ["</answer>"]
+
+
 def test_each_evaluated_policy_is_checked_and_set_up_with_its_own_settings(files, tmp_path):
     def setups(**second):
         policies = {"policies": {"a": files.policy, "b": second}, "temperature": 0, "reward_funcs": "a:b"}
