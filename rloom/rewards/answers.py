@@ -18,6 +18,7 @@ from rloom.errors import UserError
 from rloom.records import Content
 
 _LONGEST_STATEMENT = 1000  # characters; it bounds the work that a degenerate reply can cause
+_NEARBY = 40  # characters before or after a mark, in which words may qualify it
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +(?P<bare>[^\s$]+))")
 _BETWEEN_BOXES = re.compile(r"(?:[\s,;$*]|\\[ ()\[\],;]|\\q?quad|\\text|[{}]|and|or|maybe|perhaps|\w ?=){0,40}")
@@ -32,16 +33,23 @@ _BEFORE_STATEMENT = re.compile(r"(?:[\s:*_`]|(?<=\n)- ){0,40}")
 _DISPLAY = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]", re.DOTALL)
 _SENTENCE_END = re.compile(r"\n|。|(?<=[.!?])[*\"]{0,2} +(?![Oo]r\b|\\|[=$]\s)")
 _NUMBER_FIRST = re.compile(r"[^\w\n]*(?:\\[a-z]+\W*)*\d")
-_HEADING = re.compile(r"\W*\d+(?:[.):]\**[ \t]+\**[^\W\d]|\.\d+[ \t]+[A-Z])")
+_HEADING = re.compile(r"\W*\d+(?:(?:[.):]|\ufe0f?\u20e3)\**[ \t]+\**[^\W\d]|\.\d+[ \t]+[A-Z])")  # or a keycap emoji
+_FIRST_STEP = re.compile(r"[\s:*#]*\n[\s*#]*(?i:step 1\b|1[.)]\** +\S)")
+_INSTRUCTION = re.compile(r"(?i)\b(?:calculat|comput|determin|find|to get)(?:e|ing)? (?:the|our) \Z")
+_SUPPOSITION = re.compile(r"(?i)(?:\b(?:if|whether|suppose|assume)|(?:n't|not) think)(?: that)? the (?:\w+ )?\Z")
+_DENIAL = re.compile(r"(?i)\W*(?:no[,.!]|no wait|wait, no\b|oops|(?:that|this)? ?(?:is|'s) (?:wrong|incorrect))")
+_PLACEHOLDER = re.compile(r"(?i)[ .\n]*|\W*(?:text\W+)?(?:your.)?(?:final.)?answer\W*")
 _NUMBERING = re.compile(
     r"^[#* \t]{0,9}(?:(?i:step) \d+|\d+(?:\.\d+)*[.):](?=\**[ \t]+\S)|(?<=# )\d\.\d(?= [A-Z]))", re.MULTILINE
 )
 _RETRACTION = re.compile(r"(?i)\b(?:wait|actually|oops|mistake|wrong|incorrect|correction|sorry)\b")
 _NEGATION = re.compile(r"(?i)(?:not|never)\b")
-_NEXT_QUESTION = re.compile(r"^\W{0,4}(?:Q|Question|Problem)(?: \d+)?:", re.MULTILINE)
-_ASIDE = re.compile(r"(?i)\W*(?:(?:to |double.)?check|(?:to )?verify|verification|note)\b")
+_NEXT_QUESTION = re.compile(r"^\W{0,4}(?:Q|Question|Problem|Human|User)(?: \d+)?[:\]]", re.MULTILINE)
+_ASIDE = re.compile(r"(?i)\W*(?:(?:to |double.)?check|(?:to )?verify|verification|note|let me know)\b")
 _CALCULATOR = re.compile(r"<<[^<>\n]*>>")  # GSM8K's own annotations
 _MATH = re.compile(r"\d|[¼-¾⅐-⅞]")
+# Letters that follow a digit or a brace are a product, as in `2pqr` and `\frac{mgh}{2}`. Chinese has short words.
+_WORD = re.compile(r"(?<![\w{])[^\W\d_]{3,}|\b(?:is|[Ii]t|[Ss]o)\b|[\u4e00-\u9fff]")
 _WORDS_OF_FORMULAS = ("and", "sqrt", "sin", "cos", "tan", "log", "exp", "abc", "xyz")
 
 SMALL_NUMBERS = (
@@ -65,6 +73,7 @@ class _Mark:
     end: int
     statement: Statement
     strong: bool  # it says that the answer is final
+    conditional: bool = False  # "the answer would be", which after another answer is about another case
 
 
 def replies(completions: Sequence[Content], with_special_tokens: Sequence[str] | None) -> list[str]:
@@ -107,6 +116,7 @@ def final_statement(reply: str, numeric: bool = True) -> Statement:
     """
     reply = _CALCULATOR.sub("", reply)
     marks = sorted([*_boxes(reply), *_tags(reply, numeric), *_phrases(reply, numeric)], key=lambda mark: mark.start)
+    marks = [mark for mark in marks if not _DENIAL.match(reply, mark.end, mark.end + _NEARBY)]
     if not marks:
         return Statement(_last_sentence(reply, numeric), marked=False)
     # A base model goes on to make up the next question, and answers that too.
@@ -116,7 +126,7 @@ def final_statement(reply: str, numeric: bool = True) -> Statement:
     for mark in later:
         if retraction and retraction.start() < last.end:
             retraction = _RETRACTION.search(reply, last.end)
-        if mark.strong or not last.strong or (retraction and retraction.start() < mark.start):
+        if mark.strong or not (last.strong or mark.conditional) or (retraction and retraction.start() < mark.start):
             last = mark
     return last.statement
 
@@ -124,7 +134,7 @@ def final_statement(reply: str, numeric: bool = True) -> Statement:
 def has_words(text: str) -> bool:
     """Whether a text is prose, and not a formula alone."""
     bare = re.sub(r"\\(?:text\w*|math\w+|mbox|operatorname|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+", " ", text)
-    return any(word not in _WORDS_OF_FORMULAS for word in re.findall(r"[^\W\d_]{3,}|\b(?:is|[Ii]t|[Ss]o)\b", bare))
+    return any(word not in _WORDS_OF_FORMULAS for word in _WORD.findall(bare))
 
 
 def _boxes(reply: str) -> Iterator[_Mark]:
@@ -134,7 +144,7 @@ def _boxes(reply: str) -> Iterator[_Mark]:
         if box.start() < end:
             continue
         content, after = (box["bare"].rstrip(".,"), box.end()) if box["bare"] else _braced(reply, box.end())
-        if not content.strip(" .\n"):
+        if _PLACEHOLDER.fullmatch(content):
             continue
         between = reply[end : box.start()]
         if parts and not _BETWEEN_BOXES.fullmatch(between):
@@ -181,14 +191,20 @@ def _phrases(reply: str, numeric: bool) -> Iterator[_Mark]:
             continue
         if mark["hashes"] and _is_heading(rest, start + len(rest.partition("\n")[0]) >= length, numeric):
             continue
+        before = reply[max(0, mark.start() - _NEARBY) : mark.start()]
+        if _SUPPOSITION.search(before):
+            continue
+        # "Step 3: Find the final answer" and an "Answer:" above a list both announce work.
+        announces = _INSTRUCTION.search(before) and "\n" in reply[mark.end() : start]
+        if not is_last and (announces or _FIRST_STEP.match(reply, mark.end(), start + _NEARBY)):
+            continue
         # A label at the very start may stand before a whole solution.
         is_label = mark["label"] or mark["colon"] is not None
         opens = first_digit is None or first_digit.start() >= start
         if is_label and opens and not (is_last or mark["final"]) and _is_working(text):
             continue
-        yield _Mark(
-            mark.start(), start + len(text), Statement(text, marked=True), bool(mark["hashes"] or mark["final"])
-        )
+        strong = bool(mark["hashes"] or mark["final"])
+        yield _Mark(mark.start(), start + len(text), Statement(text, marked=True), strong, "would" in mark[0])
 
 
 def _may_be_an_answer(text: str, numeric: bool) -> bool:
@@ -203,7 +219,7 @@ def _is_heading(rest: str, is_last_line: bool, numeric: bool) -> bool:
     if _HEADING.match(line):
         return not (is_last_line and line.endswith((".", "!")))
     if _NUMBER_FIRST.match(line) or line.strip("*. ").lower() in SMALL_NUMBERS:
-        return False
+        return has_words(line) and bool(re.search(r"\n#### \**[A-Z]", rest))  # "#### 10% off", among other headings
     return numeric or not is_last_line or bool(_NUMBERING.match(line))
 
 

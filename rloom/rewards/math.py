@@ -20,10 +20,15 @@ log = logging.getLogger(__name__)
 _FORMULA = re.compile(r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<!\\)\$((?:\\.|[^$\\])+)\$(?!\d)", re.DOTALL)
 _BETWEEN_FORMULAS = re.compile(r"[ ,;]*(?:and|or)?[ ,]*")
 _CONJUNCTION = re.compile(r",? ?(?:\\(?:text\w*|mbox) ?\{[ ,]*(?:and|or) *\}|\b(?:and|or)\b)")
-# A number with words before it or a unit after it. A lone letter is a variable, unless it is `m/s`.
+# A number with words before it or a unit after it. A lone letter is a variable, unless it is ` m`.
 _MEASURE = re.compile(
-    r"(?:\\text\{[a-zA-Z]+ [a-zA-Z :]*\})?(?P<number>.+?)"
-    r"(?:(?:\\text\{ [a-zA-Z /.]+\}| (?:[kcm]m|[km]g|ft|mph|k?m/[hs]))(?:\^\{?\d\}?)?)?"
+    r"(?:\\text\w*\{(?:[a-zA-Z]+ [a-zA-Z :]*|\([A-E]\) ?)\}|\\approx)?(?P<number>.+?)"
+    r"(?:(?:\\text\{ [a-zA-Z /.]+\}| (?:[kcm]?m|[km]g|ft|mph|k?m/[hs]|[a-z]{4,}))(?:\^\{?\d\}?)?)?"
+)
+# A unit after any formula.
+_UNIT = re.compile(
+    r"(?<=[\w})])(?:\\[ ,;]|[ ~])*(?:\\(?:text|textrm|mbox) ?\{[a-zA-Z /.]+\}|\\mathrm\{[ ~]*(?:[a-zA-Z /]{2,}|[mgs])\}"
+    r"| (?:[kcm]m|kg|ft|units|degrees))(?:\^\{?\d\}?)?$"
 )
 _SYMBOLIC = re.compile(r"[\\^√π]")
 
@@ -121,8 +126,9 @@ def _formula(latex: str) -> Answer | None:
         return number
     if (measure := _MEASURE.fullmatch(latex)) and plain_quantity(measure["number"]):
         return quantity_in(Statement(latex, marked=True, boxed=True))
-    # math-verify would take all that follows `\text{ or }` for a unit, and leave it out.
-    return _CONJUNCTION.sub(",", latex).strip() or None
+    if not re.fullmatch(r"\\text\w*\{[^{}]*\}", latex):  # math-verify would read `\text{ or }` as a variable
+        latex = _UNIT.sub("", _CONJUNCTION.sub(",", latex).strip())
+    return latex or None
 
 
 def _equal(gold: Answer, given: Answer | None) -> bool | None:

@@ -8,10 +8,12 @@ comparison has used its CPU time. The process runs this file as a script, so the
 import json
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 
 CPU_SECONDS = 5.0
 
@@ -71,15 +73,19 @@ def _serve() -> None:
 
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own time-outs are off
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    usual = LatexExtractionConfig()
+    # The usual reading drops units, and takes the letters of `3ab` and `4t` for such.
+    algebraic = replace(usual, normalization_config=replace(usual.normalization_config, units=False))
     for line in sys.stdin:
         *texts, seconds = json.loads(line)
+        has_variables = re.search(r"(?<![\\a-zA-Z])[a-zA-Z]", texts[0])
+        reading = [algebraic if has_variables else usual]
         seed(0)
         signal.setitimer(signal.ITIMER_PROF, seconds)
         gold, answer = (
-            parse(rf"\boxed{{{text}}}", [LatexExtractionConfig()], extraction_mode="first_match", parsing_timeout=None)
-            for text in texts
+            parse(rf"\boxed{{{text}}}", reading, extraction_mode="first_match", parsing_timeout=None) for text in texts
         )
-        result = bool(verify(gold, answer, timeout_seconds=None))
+        result = bool(verify(gold, answer, allow_set_relation_comp=True, timeout_seconds=None))
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(result), file=results, flush=True)
 

@@ -28,6 +28,7 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\\[,;: ]|\\q?quad|~|\s+", " "),
     (r"\\?\$|[€£¥₹]|\\(?:euro|pounds)\b|\b(?:USD|EUR|Rs\.?) ?(?=\d)", _CURRENCY),
     (rf"(?<=[\d}}%]){_CURRENCY}+", ""),
+    (r"(\d*\.(\d*))\\(?:overline|bar) ?\{(\d+)\}", lambda m: f"({m[1]}0+{m[3]}/{'9' * len(m[3])}{'0' * len(m[2])})"),
     (r"\\(?:text\w*|math(?:rm|bf|it|sf)|mbox|boxed|underline)\s*\{([^{}]*)\}", r" \1 "),
     (r" +", " "),
     (r" ?(?:\\?%|per ?cent\b)", "%"),
@@ -36,7 +37,7 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\{,\} ?", ","),
     (r"(?<![\d.,])\d{1,3}(?:(?:,\d\d)*(?:,\d{3})+|(?: \d{3})+)(?![\d/]|-[a-z])", lambda m: re.sub("[, ]", "", m[0])),
     (r"(?<=[a-zA-Z]) ?(?:\^ ?(?:\d|\{\d\})|[²³])|_\{?\d+\}?", ""),
-    (r"(?<=\d):00\b", ""),
+    (r"(?<=\d):00\b|\b[Ss]tep \d+:", ""),
     # Arithmetic.
     (r"[⁰¹²³⁴-⁹⁻]+", lambda m: f"^({m[0].translate(_SUPERSCRIPTS)})"),
     (r"[¼-¾⅐-⅞]", lambda m: " " + unicodedata.normalize("NFKC", m[0]).replace("\N{FRACTION SLASH}", "/")),
@@ -59,6 +60,7 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
         rf"(?i)({_DIGITS})(?: ?(hundred|thousand|[mb]illion|trillion)|(k))\b",
         lambda m: f"{m[1]}e{_SCALES[(m[2] or m[3]).lower()]}",
     ),
+    (r"\b(?:sqrt|log|ln|exp|sin|cos|tan)(?= ?[\d(])|\b[a-zA-Z](?=\^)|(?<=\^)\(?[a-zA-Z]\b\)?", _SYMBOL),
     (r"\\[a-zA-Z]+|[π√∞±]|(?<=\d)[ixyzn]\b|(?<=\d):(?=\d)|(?<![\w'])[abcxyzn](?= ?[-+*/^] ?[\d(])", _SYMBOL),
     (r"(?<=[\d)] [-+*/] )[abcxyzn]\b(?! [a-z])|(?<=[\d)][+*^])[abcxyzn]\b", _SYMBOL),
 ]
@@ -68,6 +70,9 @@ _ATOM = rf"(?:{_DIGITS}(?:[eE][-+]?\d+)?%?|{_SYMBOL})"
 _TERM = rf"(?:(?<![\w)%])-)?(?:\( ?-?)*{_ATOM}(?: ?\))*%?"
 _JOINT = rf"(?: *[-+*/^] *| ?(?=\(*{_SYMBOL})|(?<={_SYMBOL}) ?|(?=\())"
 _EXPRESSION = re.compile(rf"{_TERM}(?:{_JOINT}{_TERM})*")
+
+# In a formula, 11_2 is in base two, 2k is a product, and (12,102) is a pair.
+_NOT_PLAIN = re.compile(r"_|(?<!\$)(?<![\d.])[\d.]+k\b|(?:[(\[]|\\\{)[^()]*\d,\d")
 
 _FILLER = re.compile(r"(?i)(?:\W|about|approximately|around|roughly|exactly|just|simply|therefore|thus|indeed|\w ?=)*")
 _NEW_CLAUSE = re.compile(r"[,;(]|\b(?:because|since|as|which|so|and|or|if|when|where|but|not|for)\b")
@@ -80,7 +85,15 @@ _CIRCUMSTANCE = re.compile(
 )
 _EXPLANATION = re.compile(r"\(|(?<!and )\b(?:because|since)\b")
 _NEW_RESULT = re.compile(r"[,;=]|\b(?:so|then|and then|leav\w+|giv\w+|mak(?:es|ing)|which|but|is|are|or|total)\b")
-_OR = re.compile(r"(?i)\bor\b(?: \w+){0,3} *$")
+_PURPOSE = re.compile(
+    r"(?i)(?: [a-z]+){0,4},?"
+    r"(?:(?<!\bup)(?<!\bdown)(?<!\bha[sd])(?<!have)(?<!need)(?<!needs)(?<!going)(?<!able) to [a-z]+"
+    r"| (?:after|before|by) \w+ing| including)(?: [a-z]+){0,2} $"
+)
+_OR = re.compile(r"(?i)\b(?:or|maybe|perhaps)\b(?: \w+){0,3} *$")
+# What makes the number in a box one part of something else: 5!, 5 - k, 5/k, |-5|, or 5 hours 30 minutes.
+_GOES_ON = re.compile(r"\)* ?(?:[!|]|[-+*/] ?\(*[a-zA-Z]\b(?! [a-z])|or (?:more|less|fewer))")
+_NEXT_PART = re.compile(r"[^\w(=]*\w*[^\w(=]*")
 _LIST = re.compile(r"[ ,;&]*(?:to |(?:\w+,? )?and )?")
 _UNIT = re.compile(r" ?(?!or\b)([a-z]+)")
 
@@ -131,7 +144,7 @@ class _Mention:
 def plain_quantity(text: str) -> Quantity | None:
     """Return the value of a text that is a number or arithmetic on numbers, and nothing else."""
     expression = _normalised(text).strip(f"{_CURRENCY}{_BOLD} ").removesuffix(".")
-    return _evaluated(expression) if "_" not in text and _EXPRESSION.fullmatch(expression) else None  # 11_2 is 3
+    return _evaluated(expression) if _EXPRESSION.fullmatch(expression) and not _NOT_PLAIN.search(text) else None
 
 
 def quantity_in(statement: Statement) -> Quantity | None:
@@ -149,6 +162,8 @@ def quantity_in(statement: Statement) -> Quantity | None:
     if place is None or _is_hedged(mentions, place, leads):
         return None
     answer = mentions[place]
+    if statement.boxed and leads and _is_one_part(mentions[place:]):
+        return None
     unfinished = _ENDS_IN_AN_OPERATOR.search(answer.before if place else "") or answer.after.strip() in ("=", "+", "/")
     return None if unfinished or _NOT_THE_ANSWER.search(answer.before) else answer.quantity
 
@@ -172,6 +187,7 @@ def _answer_in_prose(mentions: list[_Mention]) -> int | None:
         lambda place: mentions[place].is_bold,
         lambda place: place < explanation,
         lambda place: not _follows_a_result(mentions[: place + 1]),
+        lambda place: not (place and _gives_a_purpose(mentions[place:])),
         lambda place: mentions[place].is_money or not _CIRCUMSTANCE.search(mentions[place].before),
     ]
     for preference in preferences:
@@ -183,6 +199,20 @@ def _follows_a_result(mentions: list[_Mention]) -> bool:
     """Whether the last number only describes a result before it, as in "120 / 24 = 5 hours to read 120 pages"."""
     clause = next((mention for mention in reversed(mentions) if _NEW_RESULT.search(mention.before)), mentions[-1])
     return clause is not mentions[-1] and clause.before.rstrip().endswith("=")
+
+
+def _gives_a_purpose(mentions: list[_Mention]) -> bool:
+    """Whether the sentence only goes on with a phrase such as "to build 3 walls" or "after selling 8"."""
+    first, *others = mentions
+    return bool(_PURPOSE.fullmatch(first.before)) and not any(_NEW_RESULT.search(other.before) for other in others)
+
+
+def _is_one_part(mentions: list[_Mention]) -> bool:
+    """Whether the number that a box starts with is only a part of what it holds."""
+    first, *others = mentions
+    if others and _NEXT_PART.fullmatch(first.after) and not _OR.search(first.after):
+        return True
+    return not first.is_money and bool(_GOES_ON.match(first.after))
 
 
 def _explains(mentions: list[_Mention]) -> bool:
