@@ -22,10 +22,10 @@ _REFERENCE = re.compile(r"(\w+ |[\w.@-]+:)?(\$\{[\w:-]+\}:?)+")
 
 # These three are matched against a name in snake case, and the last word says what the thing is.
 _SECRET_NAME = re.compile(
-    r"(.*_)?(pass(word|wd|phrase)|pwd|secret|credential|creds|auth|authorization|bearer|cookie"
+    r"(.*_)?(pass(word|wd|phrase)|pwd?|passcode|jwt|secret|credential|creds|auth|authorization|bearer|cookie"
     r"|(api|access|auth|secret|private|bearer|session|refresh|oauth|subscription|license|service|account|app|client"
     r"|hf|hub|huggingface|openai|anthropic|azure|aws|gemini|google|openrouter|together|groq|mistral|cohere|deepseek"
-    r"|github|wandb|e2b)_?(key|token)|access_key_id|(db|database|redis|proxy|smtp)_pass)s?"
+    r"|xai|github|slack|wandb|e2b)_?(key|token)|access_key_id|(db|database|redis|proxy|smtp)_pass)s?"
     r"|(.*_)?api_?key_(?!(.*_)?(env|var|variable|file|path|name|header|id|prefix)$).*"
 )
 _SETTING_NAME = re.compile(
@@ -37,10 +37,15 @@ _KEY_OR_TOKEN = re.compile(r"(.*_)?(key|token|pass)s?")
 _SUSPECT_NAME = re.compile("token|key|secret|passw|auth|credential|header|cookie")
 
 # A value that is one opaque word with a digit, unlike `<|im_end|>`, `ground_truth_v2`, `data/keys.json` or a checksum.
-_OPAQUE = re.compile(r"(?!sha256:|([a-z]+\d{0,2}([_.]|$))++$|.*\.[a-z]{2,5}$)(?=.*\d|\w{24})[\w.+/=~:-]{8,}", re.ASCII)
+_OPAQUE = re.compile(
+    r"(?!sha256:|([a-z]+\d{0,2}([_.]|$))++$|.*\.[a-z]{2,5}$)(?=.*\d|\w{24})[\w.+/=~:!@#%&-]{8,}", re.ASCII
+)
+# A `key` is as often one to look something up by, such as `gpt-4o-mini` or `math500/level5`.
+_NAME_PART = r"(?:[A-Z]?[a-z]{0,12}\d{1,4}[a-zA-Z]?|[A-Z]?[a-z]{1,12}|[A-Z]{1,8})"
+_LOOKUP_KEY = re.compile(rf"(?!sk-|.*(?i:secret|key|token|pass)){_NAME_PART}(?:[-_./]{_NAME_PART})+")
 _IN_TEXT = re.compile(
     # The user and the password of a URL. A user alone is a token in HTTP. A password may hold an unescaped slash.
-    r"(?<=://)(?P<login>[^/?#\s:]*:[^/?#\s]*(?=@)|[^/?#\s:@\[]*:(?!\d+[/?#])[^\s@]+(?=@))"
+    r"(?<=://)(?!\S*@sha256:)(?P<login>[^/?#\s:]*:[^/?#\s]*(?=@)|[^/?#\s:@\[]*:(?!\d+[/?#])[^\s@]+(?=@))"
     r"|(?:(?<=http://)|(?<=https://))(?P<user>[^/?#\s]+)(?=@)"
     # The keys of well-known services.
     r"|(?<![\w-])(?P<key>sk-(?=[\w-]*\d|[\w-]{32})[\w-]{12,}|(?:hf|gsk|ghp|gho)_[A-Za-z0-9]{30,}|github_pat_\w{30,}"
@@ -64,8 +69,9 @@ def is_secret(name: str, value: object) -> bool:
     words = _snake_case(name)
     if _SECRET_NAME.fullmatch(words):
         return not (words.endswith("tokens") and isinstance(value, int))
-    is_open = _KEY_OR_TOKEN.fullmatch(words) and not _SETTING_NAME.fullmatch(words)
-    return bool(is_open and isinstance(value, str) and _OPAQUE.fullmatch(value))
+    if not (isinstance(value, str) and _may_name_a_key(words) and _OPAQUE.fullmatch(value)):
+        return False
+    return not (words.endswith(("key", "keys")) and _LOOKUP_KEY.fullmatch(value))
 
 
 def may_be_secret(name: str, value: object) -> bool:
@@ -110,8 +116,8 @@ def with_variables_fingerprinted(name: str, text: str) -> str:
         if escaped:
             return reference[0]
         value, words = os.environ.get(variable), _snake_case(variable)
-        names_a_key = _KEY_OR_TOKEN.fullmatch(words) and not _SETTING_NAME.fullmatch(words)
-        if names_a_key or is_secret(variable, text) or is_secret(name, value):
+        is_count = words.endswith("tokens") and (value or "").isdigit()  # as `MAX_NEW_TOKENS` is
+        if not is_count and (_may_name_a_key(words) or is_secret(variable, text) or is_secret(name, value)):
             return LEFT_OUT
         if value is None:
             return reference[0]
@@ -185,6 +191,10 @@ def _snake_case(name: str) -> str:
     """Spell `X-Api-Key`, `apiKey` and `API_KEY_2` alike, without a number at the end."""
     words = re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)).lower()
     return words.rstrip("_0123456789").lstrip("_")
+
+
+def _may_name_a_key(words: str) -> bool:
+    return bool(_KEY_OR_TOKEN.fullmatch(words)) and not _SETTING_NAME.fullmatch(words)
 
 
 def _is_reference(secret: Any) -> bool:

@@ -24,6 +24,8 @@ OLD, NEW = "Zq8hush41vXw7TTp", "Mk3mute52aYr9BBc"
 SECRETS = [
     *({name: "@@"} for name in ("api_key", "apiKey", "OPENAI_API_KEY", "api_key_2", "api_key_backup", "password")),
     *({name: "@@"} for name in ("hf_token", "token", "key", "judge_key", "client_secret", "db_pass", "passphrase")),
+    {"judge_key": "@@!#"},
+    {"judge_key": "550e8400-e29b-@@"},
     {"api_keys": ["@@", "x@@"]},
     {"auth": ("me", "@@")},
     {"judges": [{"model": "m", "access_token": "@@"}]},
@@ -52,6 +54,9 @@ SETTINGS = [
     ("answer_key", "ABCD1234ABCD", "ABCD1234ABCE"),
     ("key", "ground_truth_v2", "reward_model.ground_truth"),
     ("lookup_key", "data/keys1.json", "data/keys2.json"),
+    ("model_key", "gpt-4o-mini", "Qwen2.5-7B"),
+    ("task_keys", ["gsm8k-hard"], ["math500/level5"]),
+    ("image", "docker://python:3.11@sha256:0a1b", "docker://python:3.12@sha256:0a1b"),
     ("keywords", ["gpt4-turbo"], ["gpt5-turbo"]),
     ("tokenizer", "Qwen/Qwen2.5-7B", "Qwen/Qwen3-8B"),
     ("author", "Agent-007-x", "Agent-008-x"),
@@ -143,6 +148,7 @@ def test_a_variable_is_stored_by_its_name_and_counts_by_value_unless_it_may_hold
         "DB_PASSWORD": False,
         "AUTHOR_MODEL": True,
         "MAX_TOKENS": True,
+        "MAX_NEW_TOKENS": True,
     }.items():
         seen = [with_values(**{variable: value}) and fingerprint(a=f"${{env:{variable}}}") for value in ("1", "2")]
         assert (seen[0] != seen[1]) == counts, variable
