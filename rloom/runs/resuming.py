@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
     from upath import UPath
 
     from rloom.models.spec import ModelSpec
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 # The rows that are trained on have a checksum of their own, wherever they came from.
@@ -127,6 +130,7 @@ def claim_run(
         if is_from_first_release(earlier):
             imports = {"identity": imports_in(run_fingerprint), "yardstick": imports_in(eval_fingerprint)}
             record[_UPGRADE] = imports | {"max_steps": earlier.get("max_steps")}
+            _warn_of_corrected_rewards(run_fingerprint)
     folder.write_json(
         TRAINING_RECORD, record | {"yardstick": eval_fingerprint, "ends_with_best": config.ends_with_best}
     )
@@ -184,6 +188,8 @@ def start_or_resume(folder: RunFolder[Path], config: ScoringConfig, run_fingerpr
     """Record whose folder this is. Call it under the folder's lock, once the config is resolved."""
     precisions = dict(zip(_PRECISIONS, (config.dtype, config.reward.dtype), strict=True))
     check_same_run(folder.path, config, run_fingerprint | precisions)
+    if (earlier := folder.read_json(RUN_RECORD)) and is_from_first_release(earlier):
+        _warn_of_corrected_rewards(run_fingerprint)
     folder.write_json(
         RUN_RECORD, {"format_version": FORMAT_VERSION, **VERSION, "identity": run_fingerprint, "precisions": precisions}
     )
@@ -195,6 +201,22 @@ def open_writer(folder: RunFolder[Path], number: int, files: Sequence[str]) -> R
     return ResumableWriter(folder.path / PROGRESS / f"pass-{number}.jsonl", folder.path, files)
 
 
+def _warn_of_corrected_rewards(fingerprint: Fingerprint) -> None:
+    """Warn that a run of the first release may go on with other scores, although none of its settings has changed."""
+    corrected = {
+        "`gsm8k_reward` now reads final answers by value": "rloom.rewards.gsm8k:" in str(fingerprint),
+        "a reward model that rloom did not train is now read before a closing EOS that is also its pad token": (
+            "reward_model_name_or_path" in fingerprint
+        ),
+    }
+    if causes := [cause for cause, applies in corrected.items() if applies]:
+        log.warning(
+            "The first release of rloom began this run, so some scores may differ from here on: %s. "
+            "For scores of one kind, start again in another `output_dir`.",
+            ", and ".join(causes),
+        )
+
+
 def _ends_as_asked(
     config: TrainingConfig, eval_fingerprint: Fingerprint, record: Fingerprint, summary: dict[str, Any]
 ) -> bool:
@@ -204,7 +226,8 @@ def _ends_as_asked(
         return False
     if not summary.get("stopped_early") or summary["steps"] >= config.max_steps:
         return summary.get("steps") == config.max_steps
-    return record.get("yardstick") == eval_fingerprint and is_out_of_patience(summary, config)
+    same = "yardstick" in record and stored_fingerprint(record, "yardstick", eval_fingerprint) == eval_fingerprint
+    return same and is_out_of_patience(summary, config)
 
 
 def _has_steps(path: UPath) -> bool:
