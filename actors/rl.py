@@ -1,6 +1,7 @@
 """The coordinator's handle on the roles of an RL run: starting them, and one method for each thing that they do."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from actors.reference import ReferenceActor
 from actors.reward import FunctionActor, RewardActor, Rewards
@@ -80,6 +81,15 @@ class RLRoles(TrainingRoles):
         """Yield the step's groups in parts as they end. Call it for each step in turn, after the previous update."""
         return self.timer.waits("sample", self._rollouts.parts(step, prompts_of))
 
+    def generate_more(self, prompts: Sequence[Prompt], seed: SamplingSeed, first_position: int) -> Rollout:
+        """Sample a further round of a step with the policy's current weights. Its groups follow the earlier ones."""
+        if not self._async_rollout or self.config.rollout.engine == "vllm":  # the policy's workers may take part
+            with self.timer.phase("train"):
+                self._accumulating.get()
+        with self.timer.phase("sample"):
+            groups = self.sample(prompts, self.config.num_generations, seed).groups
+        return Rollout.of([replace(group, position=first_position + group.position) for group in groups])
+
     def sample(self, prompts: Sequence[Prompt], samples: int, seed: SamplingSeed) -> Rollout:
         """Sample with the policy's current weights."""
         return self._rollouts.sample(prompts, samples, seed, self.steps_trained)
@@ -100,6 +110,8 @@ class RLRoles(TrainingRoles):
         """
         if (reference := self._reference) is None:
             return lambda: None
+        if not rollout.groups:
+            return TokenLogprobs
 
         def start() -> Pending[TokenLogprobs]:
             return reference.call(ReferenceActor.reference_logprobs, *rollout.shards)
@@ -124,9 +136,8 @@ class RLRoles(TrainingRoles):
     def forward_backward(self, part: ScoredGroups, beta: float) -> None:
         """Have the policy accumulate the gradient of a part of the step. This does not wait."""
         reference, completions = shared(part.ref_logprobs), self.config.prompts_per_step * self.config.num_generations
-        self._accumulating += self._policy.call(
-            TrainerActor.forward_backward, part.scores.total, reference, completions, beta, *part.shards
-        )
+        arguments = part.scores.total, reference, completions, beta, part.advantages, part.kept
+        self._accumulating += self._policy.call(TrainerActor.forward_backward, *arguments, *part.shards)
 
     def update(self) -> TrainStepOutput:
         """Update the policy, but only if all parts went well: a rank that failed in one would update without it."""

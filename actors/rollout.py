@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -42,6 +43,10 @@ class Rollout:
     def of(cls, groups: list[Group]) -> Rollout:
         """Make a rollout of groups that the coordinator built."""
         return cls(groups, [shared(groups)])
+
+    def only(self, kept: Iterable[bool]) -> Rollout:
+        """Return the rollout of the groups that are kept."""
+        return Rollout.of(list(compress(self.groups, kept)))
 
     @classmethod
     def sampled(cls, sampling: Pending[list[Group]]) -> Rollout:

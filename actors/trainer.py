@@ -21,7 +21,8 @@ from rloom.records import Group, PerSample, Prompt, SamplingSeed, TokenLogprobs,
 from rloom.storage import FileEntry, staged
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
+    import numpy as np
+    from numpy.typing import ArrayLike, NDArray
     from torch import Tensor
     from upath import UPath
 
@@ -80,11 +81,14 @@ class TrainerActor(TorchWorker):
         ref_logprobs: TokenLogprobs | None,
         num_completions: int,
         beta: float,
+        advantages: PerSample | None,
+        kept: NDArray[np.bool_] | None,
         *shards: list[Group],
     ) -> None:
         """Accumulate the gradient of a part of the step. `num_completions` counts those of the whole step."""
         with self.using_device():
-            self._policy.learner.forward_backward(join_shards(shards), scores, ref_logprobs, num_completions, beta)
+            groups = join_shards(shards)
+            self._policy.learner.forward_backward(groups, scores, ref_logprobs, num_completions, beta, advantages, kept)
 
     def update(self) -> TrainStepOutput:
         """Finish the step's training. Call it after the last `forward_backward`."""

@@ -100,7 +100,7 @@ class Policy(StandIn):
         return self._groups(list(enumerate(prompts))[self._rank :: self._size][part::parts])
 
     def forward_backward(
-        self, scores: PerSample, ref_logprobs: TokenLogprobs, num_completions: int, beta: float, *shards: list[Group]
+        self, scores: PerSample, ref_logprobs: TokenLogprobs, num_completions: int, *rest: object
     ) -> None:
         time.sleep(self._setup.training * scores.size / num_completions)
 

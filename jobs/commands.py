@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
 
+from rloom.config.grpo import GrpoConfig
 from rloom.config.inference import EvaluateConfig, PrepareConfig, SampleConfig, ScoreConfig
 from rloom.config.loading import ConfigSource
 from rloom.config.reward import RewardConfig
@@ -43,6 +44,12 @@ _TABLE = [
         "Train a policy with RLOO.",
         "jobs.rloo:run",
         ReportKind("RLOO", "rloom.report.rloo:sections"),
+    ),
+    Command(
+        GrpoConfig,
+        "Train a policy with GRPO, DAPO, Dr. GRPO, GSPO, CISPO or SAPO.",
+        "jobs.grpo:run",
+        ReportKind("GRPO", "rloom.report.rloo:sections"),
     ),
     SupervisedCommand(
         RewardConfig,

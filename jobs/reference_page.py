@@ -22,7 +22,7 @@ Relative paths start at the working directory. An unknown key is refused with th
 [Coming from TRL](trl.md) lists the aliases. A config may have 262,144 characters, 32 levels of nesting and, with its
 YAML aliases written out, 100,000 values.
 
-"All" jobs are rloo, reward, sft, score, sample and evaluate. `prepare` is a stage of [pipelines](pipelines.md).
+"All" jobs are rloo, grpo, reward, sft, score, sample and evaluate. `prepare` is a stage of [pipelines](pipelines.md).
 """
 
 

@@ -1,17 +1,19 @@
-"""Train a policy with RLOO: sample, score, update. The maths is in `rloom.algorithms.rl.objective`."""
+"""The RL job: sample, score, update. It is `rloom rloo` and `rloom grpo`, whose maths is in `rloom.algorithms.rl`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jobs.training import finished, load_settings, train
+from rloom.algorithms.rl.advantages import AdvantageFunction
+from rloom.algorithms.rl.prompt_selection import DynamicSampling, PromptSampler
 from rloom.algorithms.rl.state import RLState, RolloutReport
+from rloom.config.grpo import GrpoConfig
 from rloom.config.loading import ConfigSource
 from rloom.config.rloo import RlooConfig
-from rloom.data.splits import prompts_for_step
 from rloom.integrations.delivery import delivering
 from rloom.records import SamplingPurpose, SamplingSeed
 from rloom.rewards.functions import ScoredGroups
@@ -20,6 +22,7 @@ from rloom.runs.reports import Callback, Result
 
 if TYPE_CHECKING:
     from actors.rl import RLRoles
+    from actors.rollout import Rollout
     from cluster.group import WorkerGroup
     from rloom.algorithms.rl.setup import Data, Setup
     from rloom.runs.fingerprint import Fingerprint
@@ -31,9 +34,9 @@ class RLJob:
 
     def __init__(self, roles: RLRoles, data: Data) -> None:
         self.roles, self._data = roles, data
-        self._prompts_of = partial(prompts_for_step, data.train.prompts, config=roles.config)
-        prompts, evaluates = len(data.train.prompts), bool(data.held_out.prompts)
-        self.state = RLState(roles.config, prompts, evaluates, roles.first_eval_reward, data.conversational)
+        config, evaluates = roles.config, bool(data.held_out.prompts)
+        self.state = RLState(config, data.train, evaluates, roles.first_eval_reward, data.conversational)
+        self._advantages = AdvantageFunction(config) if isinstance(config, GrpoConfig) else None
 
     def train_step(self, step: int) -> RolloutReport:
         """Accumulate the gradient of each part of the rollout as it comes, and then update the policy."""
@@ -45,11 +48,22 @@ class RLJob:
         return self.state.step_report(step, parts, self.roles.update())
 
     def rollout(self, step: int) -> Iterator[ScoredGroups]:
-        """Sample and score the step's prompts, in parts of whole groups. The reference works beside the rewards."""
-        for sampled in self.roles.generate(step, self._prompts_of):
-            wait_for_reference = self.roles.start_reference(sampled)
-            scores = self.roles.score(sampled, self.state.trainer_state(step - 1))
-            yield ScoredGroups(sampled.groups, scores, wait_for_reference(), sampled.shards)
+        """Sample and score the step's prompts, in parts of whole groups. Dynamic sampling then replaces flat ones."""
+        prompts, selection = self.state.prompt_sampler, DynamicSampling(self.roles.config)
+        for sampled in self.roles.generate(step, prompts.of_step):
+            yield self._score(step, sampled, selection)
+        for redraw, count in enumerate(selection.further_rounds(), 1):
+            seed = SamplingSeed(self.roles.config.seed, step, redraw=redraw)
+            yield self._score(step, self.roles.generate_more(prompts.draw(count), seed, selection.sampled), selection)
+
+    def _score(self, step: int, sampled: Rollout, selection: DynamicSampling) -> ScoredGroups:
+        """Score some groups. The reference works beside the rewards, unless they decide which groups need it."""
+        wait_for_reference = None if self.roles.config.dynamic_sampling else self.roles.start_reference(sampled)
+        scores = self.roles.score(sampled, self.state.trainer_state(step - 1))
+        kept = selection.keep(scores)
+        wait_for_reference = wait_for_reference or self.roles.start_reference(sampled.only(kept))
+        advantages = self._advantages(sampled.groups, scores) if self._advantages else None
+        return ScoredGroups(sampled.groups, scores, wait_for_reference(), sampled.shards, advantages, kept)
 
     def evaluate(self, step: int) -> RolloutReport:
         """Evaluate with the same seeds each time, so that a change in the completions is a change in the policy."""
@@ -65,7 +79,8 @@ class RLJob:
     def complete_final(self, folder: Path) -> None:
         """Save the tokenizer and the model card beside the weights."""
         self._data.tokenizer.save_pretrained(folder)
-        card = model_card(CARD, self.roles.config, self.roles.setup.policy.base, self.state.summary)
+        text = GRPO_CARD if isinstance(self.roles.config, GrpoConfig) else CARD
+        card = model_card(text, self.roles.config, self.roles.setup.policy.base, self.state.summary)
         (folder / "README.md").write_text(card, "utf-8")
 
     def row_summary(self) -> dict[str, Any]:
@@ -75,7 +90,7 @@ class RLJob:
     def add_to_report(self, folder: RunFolder[Any]) -> None:
         """With nothing held out, answer the first step's prompts again, with the same seeds."""
         roles, config, step = self.roles, self.roles.config, self.roles.steps_trained
-        prompts = self._prompts_of(1)[: config.num_logged_groups]
+        prompts = PromptSampler(self._data.train, config).of_step(1)[: config.num_logged_groups]
         if prompts and not self._data.held_out.prompts:
             sampled = roles.sample(prompts, 1, SamplingSeed(config.seed, 1))
             report = RolloutReport(step, {}, sampled.groups, roles.score(sampled, self.state.trainer_state(step)))
@@ -98,6 +113,7 @@ CARD = CardText(
     ),
     ("reward", "kl", "initial_eval_reward", "eval_reward"),
 )
+GRPO_CARD = replace(CARD, title="GRPO policy", settings=(*CARD.settings, "loss_type", "scale_rewards"))
 
 
 def run(
@@ -113,8 +129,20 @@ def run(
 
     The data sets and the functions, if given, take the place of those that the config names.
     """
-    functions = {"reward_funcs": list(reward_funcs), "eval_reward_funcs": list(eval_reward_funcs)}
-    settings = load_settings(RlooConfig, config, *overrides, {key: given for key, given in functions.items() if given})
+    functions = {"reward_funcs": reward_funcs, "eval_reward_funcs": eval_reward_funcs}
+    return run_rl(RlooConfig, [config, *overrides], functions, train_dataset, eval_dataset, callbacks)
+
+
+def run_rl(
+    schema: type[RlooConfig],
+    sources: Sequence[ConfigSource],
+    functions: Mapping[str, Sequence[Callable[..., Any]]],
+    train_dataset: Iterable[Any] | None,
+    eval_dataset: Iterable[Any] | None,
+    callbacks: Sequence[Callback],
+) -> Result:
+    """Run the RL job with the keys and the defaults of `schema`."""
+    settings = load_settings(schema, *sources, {key: list(given) for key, given in functions.items() if given})
 
     # Torch and Ray take seconds to import, and a mistake in the config should not wait for them.
     from actors.rl import start_workers

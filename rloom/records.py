@@ -174,9 +174,10 @@ class SamplingSeed:
     seed: int
     step: int
     purpose: SamplingPurpose = SamplingPurpose.TRAINING
+    redraw: int = 0  # counts the further rounds of a step with dynamic sampling
 
     def generator(self, position: int, sample: int) -> np.random.Generator:
-        key = (int(self.purpose), self.step, position, sample)
+        key = (int(self.purpose), self.step, position, sample, *[self.redraw] * bool(self.redraw))
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
 
 

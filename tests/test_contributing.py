@@ -34,8 +34,8 @@ def defined_by(path, module=None):
 
 @pytest.mark.parametrize("budget", [4096, 12])
 def test_a_new_loss_is_one_function(policy_of, files, monkeypatch, budget):
-    monkeypatch.setattr(objective, "LOSSES", dict(objective.LOSSES))
-    monkeypatch.setattr("rloom.algorithms.rl.setup.LOSSES", objective.LOSSES)
+    for registry in (objective.LOSSES, objective.DIVISORS):  # so that the entry goes again
+        monkeypatch.setitem(registry, "token_clip", None)
     defined_by("rloom/algorithms/rl/objective.py", objective)
     groups, scores = tiny.random_groups([(4, [5, 1, 7]), (6, [3, 8, 2])]), np.array([[1.0, 0, 3], [0.5, 2, -1]])
 

@@ -37,7 +37,7 @@ def test_every_recipe_is_a_valid_config(recipe):
         unset = [name for name, value in load_pipeline(SCHEMAS, recipe).variables.items() if value is None]
         check_stages(load_pipeline(SCHEMAS, recipe, {f"vars.{name}": "someone/something" for name in unset}))
     else:
-        assert load_config(RewardConfig if recipe.name.startswith("reward-") else RlooConfig, recipe).dataset_name
+        assert load_config(SCHEMAS.get(recipe.name.partition("-")[0], RlooConfig), recipe).dataset_name
 
 
 def test_every_command_and_config_in_the_docs_is_valid(monkeypatch):

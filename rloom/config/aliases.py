@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
+from rloom.config.grpo import GrpoConfig
 from rloom.config.inference import EvaluateConfig, PrepareConfig, SampleConfig, ScoreConfig
 from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 Settings = dict[str, Any]
 
 _BATCH_FACTORS = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_GENERATION_KEYS = ("generation_batch_size", "steps_per_generation")
 _SPLITS = ("dataset_train_split", "dataset_test_split")
 _NEEDLESS = {"dataset_num_proc": "the tokenizer already uses all cores"}
 _NEEDLESS_ON_ROWS = _NEEDLESS | {
@@ -137,6 +139,38 @@ def _prompts_per_step(values: Settings) -> None:
     _translate(values, f"{product} / num_generations {generations}", "prompts_per_step", completions // generations)
 
 
+def _grpo_conventions(values: Settings) -> None:
+    values.setdefault("num_generations", GrpoConfig.model_fields["num_generations"].default)
+    if values.get("num_generations_eval") is None:
+        values["num_generations_eval"] = _count(values, "num_generations")
+    if values.get("loss_type") == "bnpo":
+        values["loss_type"] = "dapo"
+        log.info("loss_type bnpo -> dapo, which divides by the update's tokens where bnpo takes a micro-batch's")
+
+
+def _generation_batch(values: Settings) -> None:
+    """Turn TRL's size of a rollout into prompts, and into the updates that its batch keys make of it."""
+    size, steps = (_count(values, key) if values.get(key) is not None else None for key in _GENERATION_KEYS)
+    given = [f"{key} {value}" for key in _GENERATION_KEYS if (value := values.pop(key, None)) is not None]
+    if len(given) > 1:
+        raise UserError("`generation_batch_size` and `steps_per_generation` both size a rollout. Keep one of them.")
+    if not given:
+        return
+    accumulation, generations = _count(values, _BATCH_FACTORS[1], 1), _count(values, "num_generations")
+    stated = _global_batch(values, "policy")
+    update = stated[0] if stated else size or 8 * _count(values, "policy.workers", 1)
+    # Rollouts within one update are all sampled by the same weights, and so amount to one.
+    completions = max(update, size or update // accumulation * (steps or 1))
+    if completions % generations or completions % update:
+        raise UserError(
+            f"{given[0]} makes {completions} completions a rollout, which must be a multiple of num_generations "
+            f"{generations} and of an update's {update}. Set `prompts_per_step` and `num_mini_batches` instead."
+        )
+    _translate(values, given[0], "prompts_per_step", completions // generations)
+    if completions > update:
+        _translate(values, given[0], "num_mini_batches", completions // update)
+
+
 def _batch_size(role: str, values: Settings) -> None:
     if (batch := _global_batch(values, role)) is not None:
         _translate(values, batch[1], "batch_size", batch[0])
@@ -236,6 +270,74 @@ ALIASES: dict[type[CommandConfig], Aliases] = {
     ),
     PrepareConfig: _of_one_split("dataset_train_split", {}, {}),
 }
+
+_RLOO = ALIASES[RlooConfig]
+_ADAPTIVE_ENTROPY = "adaptive entropy bonus; the nearest is a constant `entropy_coef`"
+_OWN_LOSS = "; it can be written as a `loss_func`"
+ALIASES[GrpoConfig] = Aliases(
+    renamed={
+        **_RLOO.renamed,
+        "vllm_importance_sampling_clip_max": "importance_cap",
+        "vllm_importance_sampling_cap": "importance_cap",
+        "num_completions_to_print": "num_print_samples",
+    },
+    computed=(*_RLOO.computed, *_GENERATION_KEYS),
+    rules=(_grpo_conventions, _generation_batch, *_RLOO.rules),
+    needless=_NEEDLESS_ON_ROWS
+    | dict.fromkeys(("log_completions", "log_unique_prompts", "log_multimodal"), "they are in `completions.jsonl`")
+    | dict.fromkeys(
+        ("cache_implementation", "use_transformers_continuous_batching", "transformers_continuous_batching_config"),
+        "the sampler has its own cache and batching",
+    )
+    | {
+        "use_transformers_paged": "the sampler has its own cache and batching",
+        "disable_dropout": "dropout is always off",
+        "cast_lm_head_to_fp32": "logits are always float32",
+        "remove_unused_columns": "reward functions get every column",
+        "ds3_gather_for_generation": "the weights are gathered once for each rollout",
+        "pad_to_multiple_of": "passes are packed",
+        "vllm_mode": "rloom starts vLLM itself, and `placement` says where",
+        "vllm_max_model_length": "it follows from the longest prompt",
+    },
+    unavailable={
+        "router_aux_loss_coef": ("load-balancing loss", ("0", "0.0")),
+        "model_init_kwargs": ("such key; see `dtype`, `attn_implementation` and `model_revision`", ("{}",)),
+        "generation_kwargs": ("such key; see `temperature`, `top_p`, `top_k` and `stop_token`", ("{}",)),
+        "min_p": ("min-p sampling; the nearest is `top_p`", ("0", "0.0")),
+        "repetition_penalty": (
+            "penalty in the sampler; the nearest is the reward `trl.rewards:get_repetition_penalty_reward`",
+            ("1", "1.0"),
+        ),
+        "sync_ref_model": ("moving reference; the nearest is `target_kl`, or `beta: 0`", ("false",)),
+        "ref_model_mixup_alpha": ("moving reference", ("0.6",)),
+        "ref_model_sync_steps": ("moving reference", ("512",)),
+        "top_entropy_quantile": ("mask by an entropy quantile, which would depend on the micro-batch", ("1", "1.0")),
+        "off_policy_mask_threshold": (f"off-policy sequence mask{_OWN_LOSS}", ()),
+        "use_adaptive_entropy": (_ADAPTIVE_ENTROPY, ("false",)),
+        "entropy_coef_min": (_ADAPTIVE_ENTROPY, ("0", "0.0")),
+        "entropy_coef_max": (_ADAPTIVE_ENTROPY, ("1", "1.0")),
+        "entropy_coef_delta": (_ADAPTIVE_ENTROPY, ("0.005",)),
+        "entropy_target": (_ADAPTIVE_ENTROPY, ("0.2",)),
+        "vespo_k_pos": (f"VESPO loss{_OWN_LOSS}", ("2", "2.0")),
+        "vespo_lambda_pos": (f"VESPO loss{_OWN_LOSS}", ("3", "3.0")),
+        "vespo_k_neg": (f"VESPO loss{_OWN_LOSS}", ("3", "3.0")),
+        "vespo_lambda_neg": (f"VESPO loss{_OWN_LOSS}", ("2", "2.0")),
+        "max_tool_calling_iterations": ("tool calls during a rollout", ()),
+        "log_completions_hub_repo": ("upload of completions; they are in `completions.jsonl`", ()),
+        "vllm_model_impl": ("such key; see `rollout.engine_kwargs`", ("vllm",)),
+        "vllm_structured_outputs_regex": ("constrained decoding; the nearest is a reward for the format", ()),
+        **{
+            f"vllm_{key}": ("client for a vLLM server; `rollout.workers` gives vLLM GPUs of its own", (default,))
+            for key, default in (
+                ("server_base_url", "none"),
+                ("server_host", "0.0.0.0"),
+                ("server_port", "8000"),
+                ("server_timeout", "240.0"),
+                ("group_port", "51216"),
+            )
+        },
+    },
+)
 
 
 def aliases_of(schema: type[CommandConfig]) -> Aliases:

@@ -132,3 +132,12 @@ class SamplerRoleSettings(Section):
 
 class GeneratingConfig(SamplerRoleSettings, SamplingSettings, PromptSettings, WeightSettings, ScoringConfig):
     """The settings of every job that samples."""
+
+
+class PassSettings(Section):
+    """The option that says when a completion counts as right."""
+
+    subject: ClassVar[str] = "Rewards"
+
+    pass_threshold: Annotated[float, AFFECTS_EVAL] = 1.0
+    """A completion is right if its score reaches this."""

@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from rloom.config.generation import GeneratingConfig, RolloutRole
-from rloom.config.schema import IdlingRole, Role, TrainingConfig
+from rloom.config.generation import GeneratingConfig, PassSettings, RolloutRole
+from rloom.config.schema import IdlingRole, OneOrMany, Role, TrainingConfig
 from rloom.config.scoring import EvalRewardRoleSettings, EvalRewardSettings
 from rloom.config.section import AFFECTS_EVAL, INCIDENTAL, NO_GRADIENT, Section
 
@@ -27,7 +27,7 @@ class ExplorationSettings(Section):
     @classmethod
     def _has_a_baseline(cls, count: int) -> int:
         if count < 2:
-            raise ValueError("RLOO compares each completion with the others of its prompt, so it needs at least 2.")
+            raise ValueError("Each completion is compared with the others of its prompt, so a group needs at least 2.")
         return count
 
 
@@ -66,6 +66,21 @@ class ObjectiveSettings(Section):
         if self.target_kl is not None and self.beta == 0:
             raise ValueError("`target_kl` scales `beta`, which is 0. Give it a start, such as `beta: 0.05`.")
         return self
+
+
+class PromptSelectionSettings(Section):
+    """The options for which prompts are drawn, and which of their groups are trained on."""
+
+    subject: ClassVar[str] = "Prompts"
+
+    dataset_weights: Annotated[list[Annotated[float, Field(gt=0)]] | None, OneOrMany] = None
+    """Each source's share of the prompts, in the order of `dataset_name`. Unset: the sources are pooled."""
+    dynamic_sampling: bool = False
+    """Drop groups whose scores are all equal, and draw more prompts until `prompts_per_step` groups remain."""
+    max_sampling_rounds: int = Field(4, ge=1)
+    """The most rounds of sampling in a step with `dynamic_sampling`. It then trains on the groups that it has."""
+    retire_pass_rate: float | None = Field(None, gt=0, le=1)
+    """Stop drawing a prompt once this share of its group's completions has reached `pass_threshold`."""
 
 
 class OverlapSettings(Section):
@@ -162,6 +177,8 @@ class RlooConfig(
     EvalRewardSettings,
     SampleLogSettings,
     OverlapSettings,
+    PromptSelectionSettings,
+    PassSettings,
     ObjectiveSettings,
     ExplorationSettings,
     GeneratingConfig,
@@ -178,6 +195,15 @@ class RlooConfig(
             raise ValueError(
                 f"A step's {completions} completions cannot fill {self.num_mini_batches} mini-batches. "
                 "Lower `num_mini_batches` or raise `prompts_per_step`."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _each_source_has_a_weight(self) -> Self:
+        sources = len(self.dataset_name) if isinstance(self.dataset_name, list) else 1
+        if self.dataset_weights and self.dataset_name is not None and len(self.dataset_weights) != sources:
+            raise ValueError(
+                f"`dataset_weights` has {len(self.dataset_weights)} entries, and `dataset_name` {sources}."
             )
         return self
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -52,13 +52,26 @@ class PromptSet:
 
     prompts: list[Prompt] = field(default_factory=list)
     row_counts: RowCounts = field(default_factory=RowCounts)
+    first_rows: dict[str, int] = field(default_factory=lambda: {"eval": 0})  # of each source or held-out set, by name
+
+    def source_of(self, prompt: Prompt) -> str:
+        """Name the source, or the held-out set, that a prompt is from."""
+        return next(name for name, first_row in reversed(self.first_rows.items()) if first_row <= prompt.row)
+
+    def by_source(self) -> dict[str, list[Prompt]]:
+        sources: dict[str, list[Prompt]] = {name: [] for name in self.first_rows}
+        for prompt in self.prompts:
+            sources[self.source_of(prompt)].append(prompt)
+        return sources
 
     def row_summary(self, prefix: str = "") -> dict[str, Any]:
         return self.row_counts.row_summary(len(self.prompts), prefix)
 
     def keeping(self, prompts: list[Prompt], reason: str) -> "PromptSet":
         """Return a set of only these `prompts`, with the others counted as skipped for `reason`."""
-        return PromptSet(prompts, self.row_counts.also_skipping(reason, len(self.prompts) - len(prompts)))
+        return PromptSet(
+            prompts, self.row_counts.also_skipping(reason, len(self.prompts) - len(prompts)), self.first_rows
+        )
 
 
 def load_prompts(
@@ -69,10 +82,11 @@ def load_prompts(
 ) -> tuple[PromptSet, PromptSet]:
     """Return the training prompts and the held-out prompts."""
     splits = find_splits(config, train_dataset, eval_dataset)
-    train, held_out = _read(splits.train, splits.name, config, tokenizer), PromptSet()
+    parts = iter(splits.train)
+    sources = {name: list(itertools.islice(parts, size)) for name, size in splits.sources.items()}
+    train, held_out = _read(sources, splits.name, config, tokenizer), PromptSet()
     if splits.held_out:
-        parts = [part for parts in splits.held_out.values() for part in parts]
-        held_out = _read(parts, "The held-out data", config, tokenizer)
+        held_out = _read(splits.held_out, "The held-out data", config, tokenizer)
     elif splits.needs_split:
         keys = np.array([digest(prompt.content) for prompt in train.prompts])
         chosen = choose_held_out(keys, config, config.max_eval_prompts)
@@ -82,9 +96,18 @@ def load_prompts(
     return train, held_out.keeping(held_out.prompts[: config.max_eval_prompts], "over_max_eval_prompts")
 
 
-def _read(parts: Sequence[Part], name: str, config: RlooConfig, tokenizer: PromptTokenizer) -> PromptSet:
+def _read(
+    sources: Mapping[str, Sequence[Part]], name: str, config: RlooConfig, tokenizer: PromptTokenizer
+) -> PromptSet:
     prompts, counts, shortest = [], RowCounts(config.skip_bad_rows), math.inf
-    rendered = _rendered(Reader.of_prompts(config.columns).walk(parts, counts), tokenizer, counts)
+    reader, first_rows = Reader.of_prompts(config.columns), {}
+
+    def rows() -> Iterator[tuple[Layout, Cells, Example]]:
+        for source, parts in sources.items():
+            first_rows[source] = counts.read
+            yield from reader.walk(parts, counts)
+
+    rendered = _rendered(rows(), tokenizer, counts)
     for batch in tokenizer_batches(rendered, lambda row: len(row[1])):
         for (example, _), token_ids in zip(batch, tokenizer.encode([text for _, text in batch]), strict=True):
             if reason := tokenizer.reason_to_skip(token_ids):
@@ -95,7 +118,7 @@ def _read(parts: Sequence[Part], name: str, config: RlooConfig, tokenizer: Promp
                 counts.parts_dropped.update(tokenizer.encoder.dropped_parts(example.prompt, example.variables))
 
     if prompts:
-        return PromptSet(prompts, counts)
+        return PromptSet(prompts, counts, first_rows)
     if counts.skipped["prompt_too_long"]:
         raise UserError(
             f"{name}: every prompt is over the limit of {tokenizer.limit} tokens; the shortest has {shortest}. "

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -30,6 +31,7 @@ class Splits:
     """The parts that a run trains on, and those that it is evaluated on."""
 
     train: list[Part]
+    sources: dict[str, int]  # how many of those parts each source has, by its name
     held_out: dict[str, list[Part]]  # by name
     needs_split: bool = False  # the held-out rows have yet to be taken from the training data
 
@@ -45,16 +47,22 @@ def find_splits(config: TrainingConfig, train_dataset: Iterable[Any] | None = No
     """
     sources = []
     if train_dataset is not None:
-        train = [dataset_part(train_dataset, "train_dataset")]
+        by_source = [("train_dataset", [dataset_part(train_dataset, "train_dataset")])]
     elif config.dataset_name is not None:
         sources = [open_source(name, config.dataset_config) for name in _listed(config.dataset_name)]
-        train = [part for source in sources for part in source.parts(config.dataset_train_split, "dataset_train_split")]
+        by_source = [
+            (source.name, source.parts(config.dataset_train_split, "dataset_train_split")) for source in sources
+        ]
     else:
         raise UserError("`dataset_name` is not set. Give a file, a folder or a Hub id that holds the training data.")
     held_out = {} if config.eval_steps == 0 else _held_out(config, sources, eval_dataset)
+    train, sizes = [], Counter[str]()
+    for name, parts in by_source:
+        train += parts
+        sizes[name if name not in sizes else f"{name} ({len(sizes) + 1})"] = len(parts)
     train = with_files_passed_over(train, sources, [part for parts in held_out.values() for part in parts])
     asks_for_split = config.eval_steps != 0 and (config.eval_dataset_size, config.eval_steps) != (None, None)
-    return Splits(train, held_out, not held_out and asks_for_split)
+    return Splits(train, sizes, held_out, not held_out and asks_for_split)
 
 
 def find_split(
@@ -107,7 +115,7 @@ def prompts_for_step(prompts: Sequence[Prompt], step: int, config: RlooConfig) -
     """
     per_step, seed, shuffle = config.prompts_per_step, config.seed, config.shuffle_dataset
     places = (divmod(index, len(prompts)) for index in range((step - 1) * per_step, step * per_step))
-    return [prompts[_epoch_order(len(prompts), seed, epoch)[place] if shuffle else place] for epoch, place in places]
+    return [prompts[epoch_order(len(prompts), seed, epoch)[place] if shuffle else place] for epoch, place in places]
 
 
 def steps_per_epoch(count: int, config: SupervisedConfig) -> int:
@@ -125,7 +133,7 @@ def rows_for_step(count: int, step: int, config: SupervisedConfig) -> NDArray[np
     """
     epoch, place = divmod(step - 1, steps_per_epoch(count, config))
     places = np.arange(place * config.batch_size, min(count, (place + 1) * config.batch_size))
-    return _epoch_order(count, config.seed, epoch)[places] if config.shuffle_dataset else places
+    return epoch_order(count, config.seed, epoch)[places] if config.shuffle_dataset else places
 
 
 def _count(size: float, total: int) -> int:
@@ -175,6 +183,7 @@ def _test_parts(name: str, config: TrainingConfig, sources: list[Source]) -> lis
     return source.parts(split, "dataset_test_split")
 
 
-@lru_cache(maxsize=2)
-def _epoch_order(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
+@lru_cache(maxsize=32)
+def epoch_order(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    """Return the order in which an epoch takes its rows."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(epoch,))).permutation(count)

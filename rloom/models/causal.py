@@ -53,10 +53,12 @@ class CausalLM(nn.Module):
     It starts in the plain forward mode, and `choose_forward_mode` finds a faster one.
     """
 
-    def __init__(self, model: nn.Module, temperature: float, checkpointing: bool = False) -> None:
+    def __init__(
+        self, model: nn.Module, temperature: float, checkpointing: bool = False, entropy_gradient: bool = False
+    ) -> None:
         super().__init__()
         self.model = model
-        self.temperature = temperature
+        self.temperature, self._entropy_gradient = temperature, entropy_gradient
         self.mode = ForwardMode.PLAIN
         self._original_attention = self.pretrained.config._attn_implementation
         output = self.pretrained.get_output_embeddings()
@@ -67,7 +69,7 @@ class CausalLM(nn.Module):
         outputs = [output] if copies is None else [output.original_module, *copies.values()]
         # A subclass or a wrapper (LoRA, quantisation) computes more than its `weight` says.
         chunkable = all(type(layer) is nn.Linear for layer in outputs) and self.backbone is not self.pretrained
-        rule = LogitRule.of(self.pretrained.config, temperature)
+        rule = LogitRule.of(self.pretrained.config, temperature, entropy_gradient)
         self.heads = nn.ModuleList([ChunkedHead(layer, rule) for layer in outputs] if chunkable else [])
         layers = getattr(self.pretrained.config.get_text_config(), "num_hidden_layers", 0)
         self.last_layer: int | None = layers - 1  # None if it cannot skip the positions that predict nothing
@@ -111,7 +113,8 @@ class CausalLM(nn.Module):
         """Return the log-probs and entropies, [targets] each, in fp32 and after temperature."""
         if self.mode is ForwardMode.PLAIN or self.head is None:
             logits = self.pretrained(**batch.inputs, use_cache=False).logits.flatten(0, 1)
-            return pick(logits.index_select(0, batch.predictors).float() / self.temperature, batch.targets, entropy)
+            logits = logits.index_select(0, batch.predictors).float() / self.temperature
+            return pick(logits, batch.targets, entropy, self._entropy_gradient)
         hidden = self.backbone(**batch.inputs, use_cache=False)[0].flatten(0, 1)
         return self.head(hidden.index_select(0, batch.predictors), batch.targets, entropy=entropy)
 

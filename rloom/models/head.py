@@ -30,12 +30,13 @@ class LogitRule:
     temperature: float
     scale: float = 1.0
     cap: float | None = None
+    entropy_gradient: bool = False  # whether the entropy of the logits is differentiable
 
     @classmethod
-    def of(cls, config: PreTrainedConfig, temperature: float) -> "LogitRule":
+    def of(cls, config: PreTrainedConfig, temperature: float, entropy_gradient: bool = False) -> "LogitRule":
         text = config.get_text_config()
         scale = (getattr(text, "logit_scale", None) or 1.0) / (getattr(text, "logits_scaling", None) or 1.0)
-        return cls(temperature, scale, getattr(text, "final_logit_softcapping", None))
+        return cls(temperature, scale, getattr(text, "final_logit_softcapping", None), entropy_gradient)
 
     def logits(self, output: Tensor) -> Tensor:
         """Compute the logits from the linear layer's fp32 output, which this overwrites."""
@@ -66,10 +67,12 @@ class ChunkedHead(nn.Module):
         )
 
 
-def pick(logits: Tensor, targets: Tensor, entropy: bool) -> tuple[Tensor, Tensor]:
+def pick(logits: Tensor, targets: Tensor, entropy: bool, entropy_gradient: bool = False) -> tuple[Tensor, Tensor]:
     """Return each target's log-prob, and the entropy there (0 unless asked for), from [tokens, vocabulary] logits."""
     logprobs = logits.log_softmax(dim=-1)
     picked = logprobs.gather(1, targets[:, None]).squeeze(1)
+    if entropy and entropy_gradient:
+        return picked, -(logprobs.exp() * logprobs.nan_to_num()).sum(dim=-1)
     with torch.no_grad():
         return picked, -logprobs.exp().mul_(logprobs).nansum(dim=-1) if entropy else torch.zeros_like(picked)
 
@@ -173,13 +176,15 @@ class _ChunkedLogprobs(torch.autograd.Function):
             del logits, shifted, weights
 
         entropies = mass.log() - moment / mass if entropy else torch.zeros_like(mass)
-        ctx.save_for_backward(hidden, weight, bias, targets, top, mass)
-        ctx.mark_non_differentiable(entropies)
+        ctx.save_for_backward(hidden, weight, bias, targets, top, mass, moment / mass)
+        ctx.entropy_gradient = entropy and rule.entropy_gradient
+        if not ctx.entropy_gradient:
+            ctx.mark_non_differentiable(entropies)
         return picked - top - mass.log(), entropies
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, weight, bias, targets, highest, mass), rule = ctx.saved_tensors, ctx.rule
+    def backward(ctx: Any, upstream: Tensor, entropy_upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, weight, bias, targets, highest, mass, mean), rule = ctx.saved_tensors, ctx.rule
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = weight.new_empty(weight.shape) if ctx.needs_input_grad[1] else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
@@ -190,8 +195,12 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 output = fp32_linear(hidden, weight[chunk], None if bias is None else bias[chunk])
                 shifted = rule.logits(output).sub_(top[:, None])
             flattening = None if rule.cap is None else rule.flattening(shifted + top[:, None])
-            # d log p(target) / d logits = one_hot(target) - softmax(logits)
-            grad_logits = shifted.exp_().mul_((-upstream * (top - highest).exp() / mass)[:, None])
+            # With p = softmax(z): d log p(target) / dz = one_hot(target) - p, and d entropy / dz = -p (z - the mean z).
+            factor = upstream[:, None]
+            if ctx.entropy_gradient:
+                deviation = (shifted + (top - highest - mean)[:, None]).nan_to_num_(neginf=0)
+                factor = deviation.mul_((entropy_upstream * (rule.scale / rule.temperature))[:, None]).add_(factor)
+            grad_logits = shifted.exp_().mul_(-factor * (top - highest).exp()[:, None] / mass[:, None])
             column, in_chunk = _target_columns(targets, chunk)
             grad_logits.scatter_add_(1, column, (upstream * in_chunk)[:, None])
             if flattening is not None:

@@ -39,7 +39,7 @@ class LogprobOutput:
     """The per-token values of a micro-batch's completions: [sequences, tokens] in float64, with 0 as padding."""
 
     logprobs: Tensor
-    entropy: Tensor  # 0 unless it was asked for; it has no gradient
+    entropy: Tensor  # 0 unless it was asked for
     mask: Tensor  # the loss mask, which is true on the tokens that the policy sampled
     keys: list[tuple[int, int]]  # each sequence's key in `TokenLogprobs`
     lengths: list[int]
@@ -108,9 +108,13 @@ class LogprobRunner:
         lengths = [len(completion) for row in rows for completion in row.completions]
         mask = np.arange(max(lengths, default=1)) < np.array(lengths, int)[:, None]
         indices = to_device(np.flatnonzero(mask), device)  # indexing by the mask would wait for the GPU
+        outputs = self.engine(batch=batch, entropy=entropy)
+        if outputs[1].requires_grad:
+            # ZeRO-3 hooks each output. Every rank's backward pass must meet both, whichever its loss has used.
+            outputs = torch.stack(outputs).unbind()
         logprobs, entropies = (
             flat.new_zeros(mask.size).index_copy(0, indices, flat[: len(indices)]).view(mask.shape).double()
-            for flat in self.engine(batch=batch, entropy=entropy)
+            for flat in outputs
         )
         return LogprobOutput(logprobs, entropies, to_device(mask, device), keys, lengths)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rloom.config.scoring import RewardFunc, RewardService, RewardSettings, service_of
 from rloom.config.secrets import redacted
@@ -85,6 +86,8 @@ class ScoredGroups:
     scores: Scores
     ref_logprobs: TokenLogprobs | None = None  # None without a reference
     shards: Sequence[Any] = ()  # references to the same groups, where the samplers left them
+    advantages: PerSample | None = None  # None for RLOO, whose advantages depend on the policy's KL
+    kept: NDArray[np.bool_] | None = None  # for each group, whether dynamic sampling keeps it
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,8 @@ _KINDS: dict[str, Kind] = {
     "reward_funcs": "function",
     "eval_reward_funcs": "function",
     "compute_metrics": "function",
+    "advantage_func": "function",
+    "loss_func": "function",
     "function": "function",
 }
 _IMPORTS = " imports "  # in a key, between that of some functions and the name of a module

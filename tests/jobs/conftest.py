@@ -52,7 +52,7 @@ def swept(groups):
 
 @pytest.fixture(scope="session")
 def train(cluster, base, tmp_path_factory):
-    """Runs `rloom rloo` on `workers` for each role, and returns what happened."""
+    """Runs the RL job on `workers` for each role, and returns what happened."""
     pools, numbers, runs = {}, itertools.count(), tmp_path_factory.mktemp("runs")
 
     def pool_of(workers):
@@ -66,9 +66,9 @@ def train(cluster, base, tmp_path_factory):
             pools[workers] = stack.enter_context(start_workers(prepare(everything)[0]))
         return pools[workers]
 
-    def run(workers=1, config=base, callbacks=(), actors=False, **changes):
+    def run(workers=1, config=base, callbacks=(), actors=False, schema=RlooConfig, **changes):
         record = Run(changes.get("output_dir", runs / str(next(numbers))))
-        setup, data = prepare(load_config(RlooConfig, config, changes, {"output_dir": record.folder}))
+        setup, data = prepare(load_config(schema, config, changes, {"output_dir": record.folder}))
         roles = roles_needed(setup)
         if actors or workers > 1 or "rollout" in roles:
             started = nullcontext(swept({role: pool_of(workers)[role] for role in roles}))

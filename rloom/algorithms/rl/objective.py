@@ -1,18 +1,22 @@
 """The maths of RL as pure functions: advantages from scores, and losses from per-token log-probs.
 
-RLOO is from Ahmadian et al. 2024. Arrays are [groups, samples], where NaN marks an unscored sample. Tensors are
-[sequences, tokens].
+This holds RLOO (Ahmadian et al. 2024) and what it shares with the GRPO family of `grpo.py`. Arrays are
+[groups, samples], where NaN marks an unscored sample. Tensors are [sequences, tokens].
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from rloom import records
 from rloom.config.rloo import RlooConfig
-from rloom.records import PerSample, SampleMask
+from rloom.errors import RunError
+from rloom.records import Group, PerSample, SampleMask, TokenLogprobs
 
 
 def rloo_advantages(scores: PerSample, kl: PerSample, beta: float) -> PerSample:
@@ -34,7 +38,7 @@ def normalising_scale(advantages: PerSample) -> float:
 
 @dataclass(frozen=True)
 class LossInputs:
-    """The per-token values of a micro-batch: [sequences, tokens] in float64. Only `logprobs` has a gradient."""
+    """The per-token values of a micro-batch: [sequences, tokens] in float64. `logprobs` has the gradient."""
 
     logprobs: Tensor  # log pi, of the policy now
     old_logprobs: Tensor  # log pi_old, of the policy before the step's first update
@@ -42,37 +46,39 @@ class LossInputs:
     sampler_logprobs: Tensor
     importance_weights: Tensor  # for completions that older weights or vLLM sampled, and otherwise 1
     advantages: Tensor
-    entropy: Tensor | None  # None if a step has several updates
+    entropy: Tensor | None  # it has a gradient, and is never None, with `entropy_coef` or `loss_func`
     mask: Tensor  # the loss mask
+    config: Any  # the run's
 
 
-# A loss function returns each token's loss. `Learner` masks them, and takes the mean over sequences of their sums.
-LossFunction = Callable[[LossInputs, RlooConfig], Tensor]
+# A loss function returns each token's loss. `Learner` masks them, adds them up and divides by the loss's divisor:
+# RLOO's by the update's sequences; the others by its tokens, or by its sequences times their own or the longest length.
+LossFunction = Callable[[LossInputs], Tensor]
+Divisor = Literal["sequences", "tokens", "own_length", "max_length"]
 LOSSES: dict[str, LossFunction] = {}
+DIVISORS: dict[str, Divisor] = {}
 
 
-def register_loss(name: str) -> Callable[[LossFunction], LossFunction]:
-    """Return a decorator that registers a loss as a value of `loss_type`."""
+def register_loss(name: str, divisor: Divisor = "sequences") -> Callable[[LossFunction], LossFunction]:
+    """Return a decorator that registers a loss as a value of `loss_type`: of `rloo` by default, and else of `grpo`."""
 
     def register(function: LossFunction) -> LossFunction:
-        LOSSES[name] = function
+        LOSSES[name], DIVISORS[name] = function, divisor
         return function
 
     return register
 
 
 @register_loss("rloo")
-def rloo_loss(inputs: LossInputs, config: RlooConfig) -> Tensor:
+def rloo_loss(inputs: LossInputs) -> Tensor:
     """Compute the clipped loss -min(rA, clip(r) A).
 
     There is one ratio r = pi / pi_old for a whole sequence, and the loss is shared out evenly over its tokens.
     """
-    current = inputs.logprobs
-    logprobs = current.detach() + inputs.importance_weights * (
-        current - current.detach()
-    )  # the weights touch only the gradient
+    constant = inputs.logprobs.detach()
+    logprobs = constant + inputs.importance_weights * (inputs.logprobs - constant)  # they weight only the gradient
     ratio = masked_sum(logprobs - inputs.old_logprobs, inputs.mask).exp()[:, None]
-    loss = -torch.minimum(ratio * inputs.advantages, ratio.clamp(*clip_range(config)) * inputs.advantages)
+    loss = -torch.minimum(ratio * inputs.advantages, ratio.clamp(*clip_range(inputs.config)) * inputs.advantages)
     return loss / inputs.mask.sum(dim=1, keepdim=True)
 
 
@@ -94,15 +100,87 @@ def clip_metrics(log_ratio: PerSample, advantages: PerSample, config: RlooConfig
     """Compute the shares of sequences that the lower and the upper bound leave without a gradient."""
     ratio, (lowest, highest) = np.exp(log_ratio), clip_range(config)
     low, high = (ratio < lowest) & (advantages < 0), (ratio > highest) & (advantages > 0)
-    return {
-        "clip_ratio/low_mean": float(low.mean()),
-        "clip_ratio/high_mean": float(high.mean()),
-        "clip_ratio/region_mean": float((low | high).mean()),
-    }
+    shares = {"low": low, "high": high, "region": low | high}
+    return {f"clip_ratio/{name}_mean": clipped.sum() / max(1, len(ratio)) for name, clipped in shares.items()}
 
 
-def mini_batches(shape: tuple[int, ...], count: int) -> list[SampleMask]:
-    """Split the step's samples, in order, into `count` nearly equal parts."""
-    size = int(np.prod(shape))
-    part = (np.arange(size) * count // size).reshape(shape)
-    return [part == number for number in range(count)]
+def mini_batches(kept: SampleMask, count: int) -> list[SampleMask]:
+    """Split the kept samples, in order, into `count` nearly equal parts."""
+    part = (np.cumsum(kept).reshape(kept.shape) - 1) * count // max(1, kept.sum())
+    return [kept & (part == number) for number in range(count)]
+
+
+def checked_losses(losses: Any, inputs: LossInputs) -> Tensor:
+    """Refuse losses of another shape, whose broadcasting would count a sequence's loss once for each token."""
+    if not isinstance(losses, Tensor) or losses.shape != inputs.mask.shape:
+        found = tuple(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
+        raise RunError(f"A loss must have the shape {tuple(inputs.mask.shape)}, one value for each token: {found}")
+    if not losses.requires_grad:
+        raise RunError("The loss has no gradient. Compute it from `inputs.logprobs`, and do not detach it.")
+    return losses
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some whole groups of a step, with their scores."""
+
+    groups: Sequence[Group]
+    scores: PerSample
+    advantages: PerSample | None  # None for RLOO, whose advantages depend on the policy's KL
+    ref_logprobs: TokenLogprobs | None
+    beta: float  # the step's, which with `target_kl` is not the config's
+    kept: SampleMask  # false for the groups that dynamic sampling drops, which count in nothing
+    trained: SampleMask  # also false for a completion that `mask_truncated_completions` leaves out
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return records.lengths(self.groups)
+
+
+class Objective:
+    """RLOO's objective, as the choices that `Learner` asks for. `GrpoObjective` makes others."""
+
+    has_kl_in_the_reward = True  # so a group's advantages need the log-probs of all of its samples
+    is_proportional = True  # to the advantages, so that a factor on those can be applied to the finished gradient
+    needs_entropy = False  # in every pass, and with its gradient
+    statistics: Sequence[str] = ()  # the names of `token_statistics`
+
+    def __init__(self, config: RlooConfig) -> None:
+        self.config = config
+        self.is_off_policy = bool(config.max_staleness) or config.rollout.engine == "vllm"
+        self.streams = config.updates_per_step == 1  # a group's gradient can be taken before the step is whole
+
+    def needing_a_pass(self, batch: Batch) -> SampleMask:
+        return batch.trained
+
+    def advantages(self, batch: Batch, kl: PerSample | None = None) -> PerSample:
+        """Return the advantages before `scale`, given each completion's KL to the reference."""
+        assert kl is not None
+        return rloo_advantages(np.where(batch.kept, batch.scores, np.nan), kl, batch.beta)
+
+    def scale(self, batch: Batch, advantages: PerSample) -> float:
+        """Return the factor on the advantages of a whole step."""
+        return normalising_scale(advantages) if self.config.normalize_advantages else 1.0
+
+    def importance_weights(self, old_logprobs: Tensor, sampler_logprobs: Tensor, mask: Tensor) -> Tensor:
+        return importance_weights(old_logprobs, sampler_logprobs, self.config.importance_cap)
+
+    def divisor(self, sequences: int, tokens: int) -> int:
+        """Return what the summed loss of an update with so many sequences and trained tokens is divided by."""
+        return max(1, sequences)
+
+    def token_losses(self, inputs: LossInputs, beta: float, tokens_per_divisor: float) -> Tensor:
+        return checked_losses(LOSSES[self.config.loss_type](inputs), inputs)
+
+    def token_statistics(self, inputs: LossInputs) -> list[Tensor]:
+        """Return the per-token values whose sums over each completion `update_metrics` needs."""
+        return []
+
+    def update_metrics(
+        self, batch: Batch, part: SampleMask, log_ratio: PerSample, advantages: PerSample, sums: Mapping[str, PerSample]
+    ) -> dict[str, float]:
+        return clip_metrics(log_ratio[part], advantages[part], self.config)
+
+    def masked_loss(self, batch: Batch, part: SampleMask, advantages: PerSample) -> float:
+        """Return the loss that is reported for the completions that are masked. TRL counts them at a ratio of 1."""
+        return -advantages[part & ~batch.trained].sum() / max(1, part.sum())

@@ -2,14 +2,16 @@
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedTokenizerBase
 
-from rloom.algorithms.rl.objective import LOSSES
+from rloom.algorithms.rl.advantages import AdvantageFunction
+from rloom.algorithms.rl.grpo import DIVISORS  # with the losses that it registers
+from rloom.config.grpo import GrpoConfig
 from rloom.config.rloo import RlooConfig
 from rloom.config.roles import has_reference_workers
 from rloom.config.scoring import ScoringConfig, eval_reward_config
@@ -34,7 +36,7 @@ from rloom.models.spec import (
 )
 from rloom.records import checksum_of
 from rloom.rewards.dropped import RewardDropFinder
-from rloom.rewards.lookup import pin
+from rloom.rewards.lookup import load_function, pin, pin_name, sources_of
 from rloom.rewards.spec import RewardModelSpec, find_reward_model
 from rloom.rollout.vllm_arguments import check_vllm, engine_arguments, sampling_arguments
 from rloom.rollout.vllm_setup import VllmSetup
@@ -70,6 +72,7 @@ class Setup:
     columns: dict[str, bool]  # the data's other columns, and whether training and held-out data both have each
     eval_reward_model: RewardModelSpec | None
     held_out_columns: tuple[str, ...]
+    loss_sources: Mapping[str, bytes] | None = None  # the text of a `loss_func`, for workers that lack its files
 
     @property
     def shares_reference(self) -> bool:
@@ -116,9 +119,7 @@ def prepare(
     config: RlooConfig, train_dataset: Iterable[Any] | None = None, eval_dataset: Iterable[Any] | None = None
 ) -> tuple[Setup, Data]:
     """Check and resolve the config, find the models, and load the prompts."""
-    if config.loss_type not in LOSSES:
-        raise UserError(f"`loss_type` is {config.loss_type!r}, and the losses are: {', '.join(LOSSES)}.")
-    config = with_absolute_paths(config)
+    config = with_absolute_paths(_with_checked_objective(config))
     keys = ("reward_funcs", "eval_reward_funcs")
     config = config.model_copy(update={key: [pin(entry, key) for entry in getattr(config, key)] for key in keys})
     policy = find_causal(
@@ -132,6 +133,8 @@ def prepare(
     encoder = PromptEncoder(tokenizer, config.prompt_template, config.template_variables)
     limit = prompt_limit(config, [policy, reference or policy])
     train, held_out = load_prompts(config, PromptTokenizer(encoder, limit), train_dataset, eval_dataset)
+    if config.dataset_weights:
+        _check_sources(config.dataset_weights, train)
     prompts = train.prompts + held_out.prompts
     conversational = any(not isinstance(prompt.content, str) for prompt in prompts)
     stop_ids = stop_ids_of(policy, tokenizer, conversational, config.stop_token, config.stop_token_id)
@@ -165,6 +168,8 @@ def prepare(
     setup = Setup(
         config, policy, reference, reward, places, stop_ids, longest, columns, eval_reward, tuple(sorted(parts[-1]))
     )
+    if isinstance(config, GrpoConfig) and isinstance(config.loss_func, str):
+        setup = replace(setup, loss_sources=sources_of([config.loss_func]))
     return setup, Data(train, held_out, tokenizer)
 
 
@@ -173,6 +178,23 @@ def vllm_setup(setup: "Setup", cuda: bool, sleeps: bool) -> VllmSetup:
     arguments = engine_arguments(setup.config, setup.policy, setup.longest_sequence, cuda, sleeps)
     sampling = sampling_arguments(setup.config, setup.stop_ids)
     return VllmSetup(arguments, sampling, setup.tokenizer_places, sleeps, stop_strings=setup.config.stop_strings)
+
+
+def _with_checked_objective(config: RlooConfig) -> RlooConfig:
+    """Check that the loss exists and that the user's own functions load, and make the paths of those absolute."""
+    is_grpo = isinstance(config, GrpoConfig)
+    losses = [name for name, divisor in DIVISORS.items() if (divisor != "sequences") == is_grpo]
+    if config.loss_type not in losses:
+        elsewhere = " `rloom grpo` has it." * (config.loss_type in DIVISORS and not is_grpo)
+        raise UserError(f"`loss_type` is {config.loss_type!r}, and the losses are: {', '.join(losses)}.{elsewhere}")
+    if not isinstance(config, GrpoConfig):
+        return config
+    named = {key: name for key in ("advantage_func", "loss_func") if isinstance(name := getattr(config, key), str)}
+    config = config.model_copy(update={key: pin_name(name, key) for key, name in named.items()})
+    AdvantageFunction(config)
+    if config.loss_func:
+        load_function(config.loss_func, key="loss_func")
+    return config
 
 
 def _find_reference(config: RlooConfig, policy: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> ModelSpec | None:
@@ -188,6 +210,14 @@ def _find_reference(config: RlooConfig, policy: ModelSpec, tokenizer: PreTrained
     if not same_tokens or vocabulary_size(reference) < vocabulary_size(policy):
         raise UserError(f"The reference {reference.name} lacks the policy's vocabulary, so no KL can be computed.")
     return reference
+
+
+def _check_sources(weights: list[float], train: PromptSet) -> None:
+    sources = train.by_source()
+    if len(sources) != len(weights):
+        raise UserError(f"`dataset_weights` has {len(weights)} entries, and the data has {len(sources)} sources.")
+    if empty := [name for name, prompts in sources.items() if not prompts]:
+        raise UserError(f"`dataset_weights` gives {empty[0]} a share, but it has no prompts to train on.")
 
 
 def _check_eval_rewards(config: RlooConfig, held_out: PromptSet) -> None:

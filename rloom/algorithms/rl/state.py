@@ -12,7 +12,10 @@ import numpy as np
 
 from rloom import records
 from rloom.algorithms.rl.health import HealthMonitor, HealthWarning, why_unscored
+from rloom.algorithms.rl.prompt_selection import PromptSampler
 from rloom.config.rloo import ObjectiveSettings, RlooConfig
+from rloom.data.folders import source_label
+from rloom.data.prompts import PromptSet
 from rloom.errors import RunError
 from rloom.records import Group, PerSample, TokenLogprobs, TrainStepOutput
 from rloom.rewards.functions import TRUNCATED, ScoredGroups, Scores, TrainerState, join_scores
@@ -93,18 +96,24 @@ class RLState(TrainState):
     def __init__(
         self,
         config: RlooConfig,
-        prompts: int,
+        prompts: PromptSet,
         evaluates: bool,
         eval_reward: str | None = None,
         conversational: bool = False,
     ) -> None:
         """If `eval_reward` names a held-out reward, its score says which evaluation was the best."""
-        self._conversational = conversational
+        self._conversational, self._train = conversational, prompts
+        self.prompt_sampler = PromptSampler(prompts, config)
+        self._has_warned_of_rounds = False
         # A recovery leaves this alone, so steps that are done again repeat no warning.
         self._logged_warning_kinds: set[str] = set()
         best_metric = BestMetric(f"eval_judges/{eval_reward}/mean" if eval_reward else "eval_reward")
         super().__init__(
-            config, Fraction(prompts, config.prompts_per_step), evaluates, "completions/tokens", best_metric
+            config,
+            Fraction(len(prompts.prompts), config.prompts_per_step),
+            evaluates,
+            "completions/tokens",
+            best_metric,
         )
         self._logged_groups = config.num_logged_groups
         self._uses_vllm = config.rollout.engine == "vllm"
@@ -114,17 +123,23 @@ class RLState(TrainState):
         self._silent_rewards: set[str] = set()  # that a warning has named
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {
-            "beta": {"start": self.config.beta, "next": self.beta},
-            "watch": self._health.state(),
-            "unscored": {"in_a_row": self._unscored_in_a_row, "always": self._never_scored},
-        }
+        drawn = self.prompt_sampler.state_dict()
+        return (
+            super().state_dict()
+            | ({"prompts": drawn} if drawn else {})
+            | {
+                "beta": {"start": self.config.beta, "next": self.beta},
+                "watch": self._health.state(),
+                "unscored": {"in_a_row": self._unscored_in_a_row, "always": self._never_scored},
+            }
+        )
 
     def restore(self, state: Mapping[str, Any], same_folder: bool = True) -> None:
         super().restore(state, same_folder)
         config, stored = self.config, state.get("beta", {})
         # A run that resumes with another `beta`, or without `target_kl`, uses the configured `beta`.
         self.beta = stored["next"] if config.target_kl and stored.get("start") == config.beta else config.beta
+        self.prompt_sampler.restore(state.get("prompts"), self.summary.get("steps", 0))
         self._health = HealthMonitor(config, self._conversational, state.get("watch"))
         unscored = state.get("unscored") or self._unscored_by_summary()
         self._unscored_in_a_row: int = unscored["in_a_row"]
@@ -168,7 +183,9 @@ class RLState(TrainState):
             )
 
     def record_step(self, report: Report) -> Report:
-        report = super().record_step(report)
+        assert isinstance(report, RolloutReport)
+        retired = self.prompt_sampler.finish_step(report.step, report.groups, report.scores.total)
+        report = super().record_step(replace(report, metrics=report.metrics | retired))
         assert isinstance(report, RolloutReport)
         if self._never_scored and self.is_out_of_patience:
             raise RunError(
@@ -211,6 +228,7 @@ class RLState(TrainState):
         shards, scored = [part.groups for part in parts], [part.scores for part in parts]
         groups, scores = records.join_shards(shards), join_scores(shards, scored)
         metrics = _rollout_metrics(groups, scores) | output.metrics
+        metrics |= self._selection_metrics(step, parts, groups, scores)
         self._unscored_reason = why_unscored(parts, self.config)
         self._unscored_in_a_row = self._unscored_in_a_row + 1 if self._unscored_reason else 0
         self._never_scored &= self._unscored_reason is not None
@@ -230,6 +248,26 @@ class RLState(TrainState):
         prompt_tokens = sum(len(group.prompt.token_ids) * len(group.completions) for group in groups)
         metrics["num_tokens"] = self.tokens_after(prompt_tokens + metrics["completions/tokens"])
         return RolloutReport(step, metrics, groups, scores, output.advantages, self._logged_groups, kl=output.kl)
+
+    def _selection_metrics(
+        self, step: int, parts: Sequence[ScoredGroups], groups: Sequence[Group], scores: Scores
+    ) -> dict[str, float]:
+        """Compute what dynamic sampling kept, and the reward on each source that is mixed in."""
+        config, metrics = self.config, dict[str, float]()
+        if config.dynamic_sampling:
+            kept = sum(int(part.kept.sum()) for part in parts if part.kept is not None)
+            metrics |= {"dynamic_sampling/sampled_groups": len(groups), "dynamic_sampling/kept_groups": kept}
+            if kept < config.prompts_per_step and not self._has_warned_of_rounds:
+                log.warning(
+                    "Step %d trains on %d of %d groups, since the others were flat in all %d rounds. The metric "
+                    "`dynamic_sampling/kept_groups` counts them. To fill the steps, raise `max_sampling_rounds`.",
+                    *(step, kept, config.prompts_per_step, config.max_sampling_rounds),
+                )
+                self._has_warned_of_rounds = True
+        names = np.array([self._train.source_of(group.prompt) for group in groups] if config.dataset_weights else [])
+        for number, name in enumerate(self._train.first_rows if config.dataset_weights else ()):
+            metrics[f"sources/{number}_{source_label(name)}/reward"] = _mean(scores.total[names == name])
+        return metrics
 
     def _count(self, name: str, total: str, metrics: dict[str, float], meaning: str) -> None:
         count = int(metrics.get(name, 0))

@@ -8,6 +8,7 @@ from rich.console import Console
 from rloom.algorithms.rl.state import RLState, RolloutReport
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
+from rloom.data.prompts import PromptSet
 from rloom.errors import UserError
 from rloom.records import TrainStepOutput
 from rloom.rewards.functions import ScoredGroups, Scores
@@ -15,6 +16,7 @@ from rloom.runs import terminal
 from rloom.runs.folder import choose_folder, claim_folder
 from tests import tiny
 
+PROMPTS = [group.prompt for group in tiny.random_groups([(1, [1])] * 20)]
 LEAST = {"model_name_or_path": "m", "reward_funcs": "a:b"}
 HOSTILE = "[bold]x[/oops] \x1b[2J \x9b \u2028 <b>é"
 METRICS = {"reward": 0.5, "kl": 0.25, "eval_reward": np.nan, "step_time": 30.0, "tokens_per_second": 12.0}
@@ -73,13 +75,15 @@ def test_text_that_the_terminal_cannot_encode_is_escaped(monkeypatch):
     ("eval_steps", "due"), [(None, [0, 10]), (4, [0, 4, 8, 10]), (0.5, [0, 5, 10]), ("epoch", [0, 3, 5, 8, 10])]
 )
 def test_evaluations_come_first_last_and_as_often_as_asked(eval_steps, due):
-    state = RLState(load_config(RlooConfig, LEAST, {"max_steps": 10, "eval_steps": eval_steps}), 20, True)
+    state = RLState(
+        load_config(RlooConfig, LEAST, {"max_steps": 10, "eval_steps": eval_steps}), PromptSet(PROMPTS), True
+    )
     assert [step for step in range(11) if state.evaluation_due(step)] == due
 
 
 @pytest.mark.parametrize(("dtype", "warnings"), [("float32", 1), ("bfloat16", 0)])
 def test_a_sampler_that_strays_from_the_trainer_by_more_than_rounding_is_reported_once(caplog, dtype, warnings):
-    state = RLState(load_config(RlooConfig, LEAST, {"max_steps": 2, "dtype": dtype}), 20, False)
+    state = RLState(load_config(RlooConfig, LEAST, {"max_steps": 2, "dtype": dtype}), PromptSet(PROMPTS), False)
     output = TrainStepOutput(REPORT.advantages, {"sampling/sampling_logp_difference/mean": 0.05})
     for step in (1, 2):
         groups = [replace(group, version=step - 1) for group in REPORT.groups]
@@ -88,7 +92,7 @@ def test_a_sampler_that_strays_from_the_trainer_by_more_than_rounding_is_reporte
 
 
 def test_only_so_many_groups_are_logged():
-    state = RLState(load_config(RlooConfig, LEAST, {"max_steps": 1, "num_logged_groups": 1}), 20, False)
+    state = RLState(load_config(RlooConfig, LEAST, {"max_steps": 1, "num_logged_groups": 1}), PromptSet(PROMPTS), False)
     groups = [tiny.text_group(prompt, ["a", "b"], position) for position, prompt in enumerate("xy")]
     output = TrainStepOutput(np.zeros((2, 2)), {"sampling/sampling_logp_difference/mean": 0.0})
     report = state.step_report(1, [ScoredGroups(groups, Scores(np.ones((2, 2)), {}))], output)

@@ -43,13 +43,13 @@ def test_the_loss_is_clipped_only_where_the_ratio_has_moved_in_the_advantages_di
     old, mask = torch.tensor([[-1.0, -2.0, -3.0]]), torch.tensor([[True, True, False]])
     now = (old + torch.tensor([[0.25, 0.75, 5.0]]) * torch.tensor(ratio).log()).requires_grad_()
     weights, advantages = torch.tensor([[1.0, 0.5, 1.0]]), torch.full((1, 3), float(advantage))
-    per_token = objective.rloo_loss(objective.LossInputs(now, old, None, old, weights, advantages, None, mask), CONFIG)
+    per_token = objective.rloo_loss(objective.LossInputs(now, old, None, old, weights, advantages, None, mask, CONFIG))
     [actual] = objective.masked_sum(per_token, mask)
     actual.backward()
     assert [actual.item(), *now.grad[0].tolist()] == pytest.approx([loss, slope, slope / 2, 0], rel=1e-5)
 
 
 def test_mini_batches_hold_each_sample_once():
-    parts = objective.mini_batches((2, 5), 3)
+    parts = objective.mini_batches(np.ones((2, 5), bool), 3)
     assert [part.sum() for part in parts] == [4, 3, 3]
     assert (np.sum(parts, axis=0) == 1).all()

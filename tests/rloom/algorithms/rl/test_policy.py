@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from rloom.algorithms.rl import objective
 from rloom.algorithms.rl.policy import Policy
 from rloom.algorithms.rl.replicas import Reference
-from rloom.errors import UserError
+from rloom.errors import RunError, UserError
 from rloom.records import Prompt, SamplingSeed
 from tests import oracles, tiny
 from tests.training import spread_over_tokens, train_step
@@ -260,7 +260,7 @@ def test_a_new_adapter_has_the_stated_rank_and_scale(policy_of, tmp_path):
 
 def test_a_loss_gets_each_tokens_values_in_its_own_place(policy_of, files, monkeypatch):
     seen = []
-    monkeypatch.setitem(objective.LOSSES, "rloo", lambda inputs, _: seen.append(inputs) or inputs.logprobs)
+    monkeypatch.setitem(objective.LOSSES, "rloo", lambda inputs: seen.append(inputs) or inputs.logprobs)
     output = train_step(policy_of(), GROUPS, SCORES, REFERENCE)
     [inputs], model = seen, load(files.policy)
     for row, (number, sample) in enumerate(np.ndindex(SCORES.shape)):
@@ -273,6 +273,6 @@ def test_a_loss_gets_each_tokens_values_in_its_own_place(policy_of, files, monke
 
 
 def test_a_loss_of_another_shape_is_refused_and_not_broadcast(policy_of, monkeypatch):
-    monkeypatch.setitem(objective.LOSSES, "rloo", lambda inputs, _: inputs.logprobs.sum(dim=1, keepdim=True))
-    with pytest.raises(ValueError, match=r"must have the shape \(8, 9\)"):
+    monkeypatch.setitem(objective.LOSSES, "rloo", lambda inputs: inputs.logprobs.sum(dim=1, keepdim=True))
+    with pytest.raises(RunError, match=r"must have the shape \(8, 9\)"):
         train_step(policy_of(), GROUPS, SCORES, REFERENCE)

@@ -13,6 +13,7 @@ from rloom.algorithms.rl.setup import vllm_setup
 from rloom.algorithms.rl.state import RLState
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
+from rloom.data.prompts import PromptSet
 from rloom.errors import RunError, UserError
 from rloom.records import TrainStepOutput
 from rloom.rewards.functions import ScoredGroups, Scores
@@ -95,7 +96,7 @@ def test_both_sets_of_constraints_have_one_ray():
 
 
 def test_a_vllm_that_does_not_follow_the_policy_stops_the_run(setup_of):
-    state = RLState(setup_of(**VLLM).config, 5, evaluates=False)
+    state = RLState(setup_of(**VLLM).config, PromptSet(), evaluates=False)
     zeros = np.zeros((1, 2))
     parts = [ScoredGroups(tiny.random_groups([(2, [3, 1])]), Scores(zeros, {}, {}, {}))]
     state.step_report(1, parts, TrainStepOutput(zeros, {"sampling/sampling_logp_difference/mean": 0.1}))

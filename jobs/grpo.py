@@ -1,0 +1,32 @@
+"""Train a policy with GRPO or one of its relatives. It is the RL job of `jobs.rloo`, with other defaults and losses."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from jobs.rloo import run_rl
+from rloom.config.grpo import GrpoConfig
+from rloom.config.loading import ConfigSource
+from rloom.runs.reports import Callback, Result
+
+
+def run(
+    config: ConfigSource,
+    *overrides: ConfigSource,
+    train_dataset: Iterable[Any] | None = None,
+    eval_dataset: Iterable[Any] | None = None,
+    reward_funcs: Sequence[Callable[..., Any]] = (),
+    eval_reward_funcs: Sequence[Callable[..., Any]] = (),
+    callbacks: Sequence[Callback] = (),
+) -> Result:
+    """Run the job. `config` is a YAML file's path, a mapping or a `GrpoConfig`, and so is each override.
+
+    The data sets and the functions, if given, take the place of those that the config names.
+    """
+    functions = {"reward_funcs": reward_funcs, "eval_reward_funcs": eval_reward_funcs}
+    return run_rl(GrpoConfig, [config, *overrides], functions, train_dataset, eval_dataset, callbacks)
+
+
+if __name__ == "__main__":
+    from jobs.cli import main_of
+
+    main_of("grpo")

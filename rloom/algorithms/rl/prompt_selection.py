@@ -1,0 +1,128 @@
+"""Which prompts an RL step draws, and which of their groups it trains on: mixing, retiring and dynamic sampling.
+
+All follows from the seed and the scores, and nothing from the order in which groups arrive.
+"""
+
+import copy
+import logging
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rloom.algorithms.rl.advantages import flat_groups
+from rloom.config.rloo import RlooConfig
+from rloom.data.prompts import PromptSet
+from rloom.data.splits import epoch_order, prompts_for_step
+from rloom.records import Group, PerSample, Prompt
+from rloom.rewards.functions import Scores
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Position:
+    """How far the draws have got. Prompts go by their rows."""
+
+    passed: list[int]  # for each source, over all epochs and with the retired prompts
+    drawn: list[int]  # for each source
+    ahead: dict[str, list[int]] = field(default_factory=dict)  # by step: drawn, but not yet trained on
+    retired: list[int] = field(default_factory=list)
+
+
+class PromptSampler:
+    """The source of each step's prompts. Each source of data is gone through in a seeded order, epoch after epoch.
+
+    Only finished steps count in its stored state, so a step that is done again draws the same prompts.
+    """
+
+    def __init__(self, train: PromptSet, config: RlooConfig) -> None:
+        self._config, self._prompts = config, train.prompts
+        self._by_row = {prompt.row: prompt for prompt in train.prompts}
+        self._sources, self._weights = [train.prompts], np.ones(1)
+        if config.dataset_weights:
+            self._sources = list(train.by_source().values())
+            self._weights = np.array(config.dataset_weights) / sum(config.dataset_weights)
+        self._has_state = bool(config.dynamic_sampling or config.dataset_weights or config.retire_pass_rate)
+        self.restore(None, 0)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return asdict(self._finished) if self._has_state else None
+
+    def restore(self, state: Mapping[str, Any] | None, steps: int) -> None:
+        """Continue after `steps`. Without a state that fits the data, continue where plain draws would have got to."""
+        rows = [row for rows in (state or {}).get("ahead", {}).values() for row in rows]
+        if state and len(state["passed"]) == len(self._sources) and all(row in self._by_row for row in rows):
+            self._finished = _Position(**state)
+        else:
+            shares = [int(weight * steps * self._config.prompts_per_step) for weight in self._weights]
+            self._finished = _Position(shares, list(shares))
+        self._position = copy.deepcopy(self._finished)
+
+    def of_step(self, step: int) -> list[Prompt]:
+        """Return the prompts of a step's first round. Samplers that run ahead ask for them early."""
+        if not self._has_state:
+            return prompts_for_step(self._prompts, step, self._config)
+        if str(step) not in self._position.ahead:
+            self._position.ahead[str(step)] = [prompt.row for prompt in self.draw(self._config.prompts_per_step)]
+        return [self._by_row[row] for row in self._position.ahead[str(step)]]
+
+    def draw(self, count: int) -> list[Prompt]:
+        """Draw the next prompts, each from the source that is furthest behind its share."""
+        position, retired, prompts = self._position, set(self._position.retired), list[Prompt]()
+        while len(prompts) < count:
+            number = int(np.argmax(self._weights * (sum(position.drawn) + 1) - position.drawn))
+            prompts.append(self._next_of(number, retired))
+            position.drawn[number] += 1
+        return prompts
+
+    def finish_step(self, step: int, groups: Sequence[Group], scores: PerSample) -> dict[str, float]:
+        """Retire the prompts that the step has shown to be mastered, and return its metrics."""
+        position, rate = self._position, self._config.retire_pass_rate
+        position.ahead.pop(str(step), None)
+        if rate:
+            pass_rates = (scores >= self._config.pass_threshold).mean(axis=1)
+            mastered = {group.prompt.row for group, passed in zip(groups, pass_rates, strict=True) if passed >= rate}
+            position.retired = sorted(mastered.union(position.retired))
+        self._finished = copy.deepcopy(position)
+        return {"prompts/retired": len(position.retired)} if rate else {}
+
+    def _next_of(self, number: int, retired: set[int]) -> Prompt:
+        source, passed, config = self._sources[number], self._position.passed, self._config
+        for _ in range(2 * len(source)):  # the rest of this epoch, and all of the next
+            epoch, place = divmod(passed[number], len(source))
+            passed[number] += 1
+            prompt = source[epoch_order(len(source), config.seed, epoch)[place] if config.shuffle_dataset else place]
+            if prompt.row not in retired:
+                return prompt
+        log.warning("All %d prompts of a source are retired, so they are drawn again.", len(source))
+        retired -= {prompt.row for prompt in source}
+        self._position.retired = sorted(retired)
+        return self._next_of(number, retired)
+
+
+class DynamicSampling:
+    """One step's choice of groups under `dynamic_sampling`: it drops flat ones, and says how many prompts to add."""
+
+    def __init__(self, config: RlooConfig) -> None:
+        self._config = config
+        self.rounds, self.sampled, self._kept = 1, 0, 0
+
+    def keep(self, scores: Scores) -> NDArray[np.bool_]:
+        """Choose among some groups, which must be a whole round unless it is the first. That has none too many."""
+        wanted = (
+            ~flat_groups(scores, self._config) if self._config.dynamic_sampling else np.ones(len(scores.total), bool)
+        )
+        kept = wanted & (np.cumsum(wanted) <= self._config.prompts_per_step - self._kept)
+        self.sampled, self._kept = self.sampled + len(kept), self._kept + int(kept.sum())
+        return kept
+
+    def further_rounds(self) -> Iterable[int]:
+        """Yield the number of prompts for each further round: as many as the share that was kept so far calls for."""
+        size = self._config.prompts_per_step
+        while self._kept < size and self.rounds < self._config.max_sampling_rounds:
+            self.rounds += 1
+            yield min(size, math.ceil((size - self._kept) * self.sampled / max(1, self._kept)))
