@@ -10,7 +10,6 @@ from jobs.reference_page import reference_page
 from rloom.check.flags import parse_check_flags
 from rloom.config.flags import parse_flags
 from rloom.config.loading import load_config
-from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
 from rloom.pipeline.file import load_pipeline
 from rloom.pipeline.flags import parse_pipeline_flags

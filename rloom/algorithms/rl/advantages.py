@@ -75,10 +75,10 @@ class AdvantageFunction:
         self._function: Callable[..., Any] = (
             find_function(function, "advantage_func") if isinstance(function, str) else function
         )
-        _, *parameters = [*inspect.signature(self._function).parameters.values()] or [None]
+        parameters = list(inspect.signature(self._function).parameters.values())[1:]
         offered = (*_MORE, "weights")
-        takes_all = any(parameter and parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-        named = [p for p in parameters if p and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         if missing := [p.name for p in named if p.default is p.empty and p.name not in offered]:
             raise UserError(f"`advantage_func` needs `{missing[0]}`, but beside the rewards it gets only {offered}.")
         self._names = offered if takes_all else [p.name for p in named if p.name in offered]

@@ -276,7 +276,7 @@ def _log_setup(
             "With `top_k` or `top_p`, samples no longer follow the policy: the gradient is biased, and KL can go "
             "negative. Prefer a lower `temperature`."
         )
-    if not stop_ids:
+    if not (stop_ids or config.stop_strings):
         log.warning("There is no stop token, so every completion runs to `max_completion_length`.")
     if reward is not None:
         log.info("The reward model reads its input as `%s`.", reward.format.style)

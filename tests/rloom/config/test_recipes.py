@@ -3,7 +3,6 @@ import pytest
 from jobs.commands import SCHEMAS
 from rloom.config.files import recipe_names
 from rloom.config.loading import load_config
-from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
 from rloom.errors import UserError
 from rloom.pipeline.file import load_pipeline
@@ -26,7 +25,7 @@ def test_every_recipe_loads_by_name_and_needs_no_file_beside_it():
             check_stages(pipeline := load_pipeline(SCHEMAS, name, {f"vars.{key}": "org/data" for key in unset}))
             assert pipeline.output_dir == f"runs/{name}"
         else:
-            fingerprint_of(load_config(RewardConfig if name.startswith("reward-") else RlooConfig, name), look)
+            fingerprint_of(load_config(SCHEMAS.get(name.partition("-")[0], RlooConfig), name), look)
 
 
 def test_a_stage_may_start_from_a_recipe():
