@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -128,48 +128,48 @@ class AnswerCollector:
         """`tokenizer` is the baseline's."""
         self._roles, self._items, self._tokenizer = roles, items, tokenizer
 
-    def drawn(self, policy: int) -> list[Answer]:
-        """Sample and score one answer for each item. `policy` is the index of the policy that is loaded."""
-        rollout = self._roles.sample([item.prompt(policy) for item in self._items], 1, SamplingPurpose.EVALUATION)
-        completions = [group.completions[0] for group in rollout.groups]
-        answers = self._scored(list(map(Answer.of, completions)), rollout)
+    def drawn(self, policy: int, samples: int) -> list[list[Answer]]:
+        """Sample and score answers for each item. `policy` is the index of the policy that is loaded."""
+        prompts = [item.prompt(policy) for item in self._items]
+        rollout = self._roles.sample(prompts, samples, SamplingPurpose.EVALUATION)
+        answers = self._scored([list(map(Answer.of, group.completions)) for group in rollout.groups], rollout)
         if policy == 0 or not self._roles.setup.policies[policy].has_first_vocabulary:
             return answers
         # The log-probs are recomputed, and not the sampler's, so that both sides of the KL are rounded alike.
-        logprobs = self._roles.logprobs(rollout)[:, 0]
-        return [replace(answer, logprob=logprob) for answer, logprob in zip(answers, logprobs, strict=True)]
+        logprobs = self._roles.logprobs(rollout)
+        return _updated(answers, lambda index: {"logprob": logprobs[index]})
 
-    def with_baseline_logprobs(self, policy: int, answers: list[Answer]) -> list[Answer]:
+    def with_baseline_logprobs(self, policy: int, answers: list[list[Answer]]) -> list[list[Answer]]:
         """Add the baseline's log-probs to another policy's answers. The baseline must be loaded.
 
         Each answer follows the prompt as the baseline reads it.
         """
-        if any(answer.with_special_tokens is None for answer in answers):
+        if any(own[0].with_special_tokens is None for own in answers):
             answers = self._scored_again(policy, answers)
         if not self._roles.setup.policies[policy].has_first_vocabulary:
             return answers
-        groups = [item.group([answer.completion()], 0) for item, answer in zip(self._items, answers, strict=True)]
-        logprobs = self._roles.logprobs(Rollout.of(groups))[:, 0]
-        return [replace(answer, baseline_logprob=logprob) for answer, logprob in zip(answers, logprobs, strict=True)]
+        groups = [item.group(map(Answer.completion, own), 0) for item, own in zip(self._items, answers, strict=True)]
+        logprobs = self._roles.logprobs(Rollout.of(groups))
+        return _updated(answers, lambda index: {"baseline_logprob": logprobs[index]})
 
-    def gold_answers(self, column: str) -> list[Answer | None]:
-        """Return the scored gold answers of `column`, with None where a row has none."""
+    def gold_answers(self, column: str) -> list[list[Answer]]:
+        """Return each item's scored gold answer of `column`, as a list that is empty where a row has none."""
         with_gold = [item for item in self._items if column in item.gold_answers]
         answers = [
-            Answer(item.gold_answers[column], token_ids=self._tokens(item.gold_answers[column])) for item in with_gold
+            [Answer(item.gold_answers[column], token_ids=self._tokens(item.gold_answers[column]))] for item in with_gold
         ]
-        groups = [item.group([answer.completion()]) for item, answer in zip(with_gold, answers, strict=True)]
+        groups = [item.group([answer.completion()]) for item, [answer] in zip(with_gold, answers, strict=True)]
         scored = iter(self._scored(answers, Rollout.of(groups)) if with_gold else ())
-        return [next(scored) if column in item.gold_answers else None for item in self._items]
+        return [next(scored) if column in item.gold_answers else [] for item in self._items]
 
-    def _scored_again(self, policy: int, answers: list[Answer]) -> list[Answer]:
+    def _scored_again(self, policy: int, answers: list[list[Answer]]) -> list[list[Answer]]:
         """Decode and score the answers that an older release stored, or they would not compare with the baseline's."""
         tokenizer, groups, decoded = self._roles.tokenizer(policy), [], []
-        for item, answer in zip(self._items, answers, strict=True):
+        for item, [answer] in zip(self._items, answers, strict=True):
             old = answer.completion()
             new = sampled_completion(tokenizer, item.prompt(policy), old.token_ids, old.ended, old.sampler_logprobs)
             groups.append(item.group([new], policy))
-            decoded.append(replace(Answer.of(new), logprob=answer.logprob))
+            decoded.append([replace(Answer.of(new), logprob=answer.logprob)])
         return self._scored(decoded, Rollout.of(groups))
 
     def _tokens(self, text: str) -> list[int] | None:
@@ -177,18 +177,22 @@ class AnswerCollector:
             None if self._tokenizer is None else self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         )
 
-    def _scored(self, answers: Sequence[Answer], rollout: Rollout) -> list[Answer]:
+    def _scored(self, answers: list[list[Answer]], rollout: Rollout) -> list[list[Answer]]:
         if not self._roles.config.reward_count:
-            return list(answers)
+            return answers
         scores = self._roles.score(rollout)
-        return [
-            replace(
-                answer,
-                score=scores.total[row, 0],
-                rewards={name: values[row, 0] for name, values in scores.by_reward.items()},
-            )
-            for row, answer in enumerate(answers)
-        ]
+        return _updated(
+            answers,
+            lambda index: {
+                "score": scores.total[index],
+                "rewards": {name: values[index] for name, values in scores.by_reward.items()},
+            },
+        )
+
+
+def _updated(answers: list[list[Answer]], fields: Callable[[tuple[int, int]], dict[str, Any]]) -> list[list[Answer]]:
+    """Give each answer the `fields` of its index: that of its item, and its own among that item's."""
+    return [[replace(answer, **fields((row, n))) for n, answer in enumerate(own)] for row, own in enumerate(answers)]
 
 
 def _uses_vllm(config: InferenceConfig) -> bool:

@@ -6,7 +6,6 @@ Workers hold one policy at a time. The baseline goes last, so that it can give l
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +14,7 @@ from jobs.inference import Pass
 from rloom.config.inference import EvaluateConfig
 from rloom.config.loading import ConfigSource
 from rloom.evaluation import display
-from rloom.evaluation.comparison import Answer, LlmJudge, find_systems, judge_rows, reading, result_row
+from rloom.evaluation.comparison import LlmJudge, find_systems, from_note, judge_rows, reading, result_row, to_note
 from rloom.runs.reports import Callback, Result
 from rloom.runs.writer import Batch
 
@@ -32,7 +31,9 @@ class Evaluation:
         from rloom.evaluation.setup import prepare
 
         self.setup, self.data = prepare(config, reading(config), dataset)
+        self._config = config
         self._systems, self._has_rewards = find_systems(config, self.data.items), config.reward_count > 0
+        self._sets = self.data.sets.of_items(self.data.items)
         self._llm_judge = LlmJudge(config.judge) if config.judge.url and self._systems.pairs else None
 
     def check(self) -> None:
@@ -48,23 +49,22 @@ class Evaluation:
         ]
 
     def _sample_answers(self, policy: int, roles: InferenceRoles, items: list[Item], earlier: list[list[Any]]) -> Batch:
-        return Batch([asdict(answer) for answer in self._collector(roles, items).drawn(policy)])
+        return Batch(list(map(to_note, self._collector(roles, items).drawn(policy, self._config.num_generations))))
 
     def _compare(self, roles: InferenceRoles, items: list[Item], earlier: list[list[Any]]) -> Batch:
         systems, collector = self._systems, self._collector(roles, items)
-        columns: list[Sequence[Answer | None]] = [collector.drawn(0)] if systems.policies else []
-        columns += [
-            collector.with_baseline_logprobs(n, [Answer(**note) for note in notes])
-            for n, notes in enumerate(earlier, 1)
-        ]
+        columns = [collector.drawn(0, self._config.num_generations)] if systems.policies else []
+        columns += [collector.with_baseline_logprobs(n, [*map(from_note, notes)]) for n, notes in enumerate(earlier, 1)]
         columns += [collector.gold_answers(name) for name in systems.gold_answers]
         rows = [{n: a for n, a in zip(systems.names, row, strict=True) if a} for row in zip(*columns, strict=True)]
         verdicts = judge_rows(self._llm_judge, systems, items, rows) if self._llm_judge else [None] * len(rows)
         notes = [
-            {"answers": {name: asdict(a) for name, a in row.items()}, "verdicts": row_verdicts}
+            {"answers": {name: to_note(a) for name, a in row.items()}, "verdicts": row_verdicts}
             for row, row_verdicts in zip(rows, verdicts, strict=True)
         ]
         lines = [result_row(i, systems, r, v, self._has_rewards) for i, r, v in zip(items, rows, verdicts, strict=True)]
+        if self._sets:
+            lines = [line | {"set": self.data.sets.of_row(line["row"])} for line in lines]
         return Batch(notes, {"results.jsonl": lines})
 
     def _collector(self, roles: InferenceRoles, items: list[Item]) -> AnswerCollector:
@@ -76,10 +76,9 @@ class Evaluation:
         from rloom.evaluation.statistics import summarise
 
         kept = list(notes)
-        rows = [{name: Answer(**fields) for name, fields in note["answers"].items()} for note in kept]
-        return summarise(
-            self._systems, rows, [note["verdicts"] for note in kept] if self._llm_judge else None, self._has_rewards
-        )
+        rows = [{name: from_note(own) for name, own in note["answers"].items()} for note in kept]
+        verdicts = [note["verdicts"] for note in kept] if self._llm_judge else None
+        return summarise(self._systems, rows, verdicts, self._has_rewards, self._config.pass_threshold, self._sets)
 
     def show(self, summary: Mapping[str, Any]) -> None:
         display.show(summary)

@@ -74,7 +74,7 @@ class RLJob:
         scores, eval_scores = roles.score(sampled, state), roles.score_eval_rewards(sampled, state)
         scored = ScoredGroups(sampled.groups, scores, wait_for_reference())
         logprobs = None if scored.ref_logprobs is None else roles.logprobs(sampled)
-        return self.state.evaluation_report(step, scored, logprobs, eval_scores)
+        return self.state.evaluation_report(step, scored, logprobs, eval_scores, self._data.held_out)
 
     def complete_final(self, folder: Path) -> None:
         """Save the tokenizer and the model card beside the weights."""

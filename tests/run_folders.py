@@ -67,13 +67,16 @@ def reward(path, word="soup"):
 def evaluation(path, names=("base", "good", "best")):
     """Each system beats those before it on 18 of 20 prompts."""
     rows = [
-        {name: Answer(f"{name} {'x' * at}", score=rank * (1.5 if at > 1 else -1.5)) for rank, name in enumerate(names)}
+        {
+            name: [Answer(f"{name} {'x' * at}", score=rank * (1.5 if at > 1 else -1.5))]
+            for rank, name in enumerate(names)
+        }
         for at in range(20)
     ]
     results = [
         {"prompt": f"Question {at}", "row": at}
-        | {f"{name}_output": answer.text for name, answer in row.items()}
-        | {f"{name}_score": answer.score for name, answer in row.items()}
+        | {f"{name}_output": answer.text for name, [answer] in row.items()}
+        | {f"{name}_score": answer.score for name, [answer] in row.items()}
         for at, row in enumerate(rows)
     ]
     return write(path, {"policies": list(names)}, summarise(Systems(names, []), rows, None, True), results=results)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from rloom.config.generation import GeneratingConfig, Template
+from rloom.config.generation import GeneratingConfig, PassSettings, Template
 from rloom.config.schema import CommandConfig, FrozenRole, OneOrMany, SourceSettings
 from rloom.config.scoring import ScoringConfig, ServiceSettings, check_url
 from rloom.config.section import INCIDENTAL, Section
@@ -223,7 +223,18 @@ class JudgeSettings(Section):
     judge: Judge = Judge()
 
 
-class EvaluateConfig(JudgeSettings, GoldAnswerSettings, PolicySettings, SamplingJobConfig):
+class AnswerSettings(Section):
+    """The option for how many answers each policy gives."""
+
+    subject: ClassVar[str] = "Sampling"
+
+    num_generations: int = Field(1, ge=1)
+    """Answers to draw from each policy for each prompt. pass@k is reported for k = 1, 2, 4, ... and this number."""
+
+
+class EvaluateConfig(
+    JudgeSettings, AnswerSettings, PassSettings, GoldAnswerSettings, PolicySettings, SamplingJobConfig
+):
     """The settings of `rloom evaluate`."""
 
     command: ClassVar[str] = "evaluate"
@@ -236,6 +247,22 @@ class EvaluateConfig(JudgeSettings, GoldAnswerSettings, PolicySettings, Sampling
             raise ValueError(
                 "Nothing scores the answers. Set `reward_model_name_or_path`, `reward_funcs` or `judge.url`."
             )
+
+    @model_validator(mode="after")
+    def _several_answers_have_a_use(self) -> Self:
+        if self.num_generations == 1:
+            return self
+        if not self.policies:
+            raise ValueError("`num_generations` counts a policy's answers, and there is none. Set `policies`.")
+        if not self.reward_count:
+            raise ValueError("The LLM judge compares one answer of each policy. Add a reward, or `num_generations: 1`.")
+        for policy in self.policies:
+            if policy.overrides.get("temperature", self.temperature) == 0 or self.top_k == 1:
+                raise ValueError(
+                    f"Greedy decoding gives `{policy.name}` the same answer each time. Raise `temperature` and "
+                    "`top_k`, or set `num_generations: 1`."
+                )
+        return self
 
 
 class FunctionSettings(SourceSettings):

@@ -1,13 +1,16 @@
 """Tokenising a policy's prompts, and loading the training and held-out prompts of an RL run."""
 
 import itertools
+import logging
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rloom.config.grpo import GrpoConfig
 from rloom.config.rloo import RlooConfig
 from rloom.data.cells import Cells
 from rloom.data.conversations import is_blank
@@ -21,6 +24,8 @@ from rloom.records import Example, Prompt, TokenIds, digest
 
 if TYPE_CHECKING:  # it imports torch
     from rloom.data.tokenization import PromptEncoder
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -93,7 +98,29 @@ def load_prompts(
         counts = RowCounts(read=int(chosen.sum()), implied_columns=train.row_counts.implied_columns)
         held_out = PromptSet(list(itertools.compress(train.prompts, chosen)), counts)
         train = train.keeping(list(itertools.compress(train.prompts, ~chosen)), "held_out")
-    return train, held_out.keeping(held_out.prompts[: config.max_eval_prompts], "over_max_eval_prompts")
+    return train, held_out.keeping(_evaluated(held_out, config), "over_max_eval_prompts")
+
+
+def _evaluated(held_out: PromptSet, config: RlooConfig) -> list[Prompt]:
+    """Choose at most `max_eval_prompts` prompts. `grpo` shares that number among the sets.
+
+    `rloo` takes them from the start, since other prompts would change the metrics of the configs that users have.
+    """
+    sets, most = held_out.by_source(), config.max_eval_prompts
+    if isinstance(config, GrpoConfig):
+        in_turn = [prompt for turn in itertools.zip_longest(*sets.values()) for prompt in turn if prompt is not None]
+        chosen = sorted(in_turn[:most], key=lambda prompt: prompt.row)
+    else:
+        chosen = held_out.prompts[:most]
+    counts = Counter(map(held_out.source_of, chosen))
+    is_uneven = len(chosen) < len(held_out.prompts) and not isinstance(config, GrpoConfig)
+    if len(sets) > 1 and (is_uneven or len(counts) < len(sets)):
+        log.warning(
+            "Evaluations take %s. For all that can be used, set `max_eval_prompts: %d`.",
+            ", ".join(f"{counts[name]} of the {len(prompts)} prompts of `{name}`" for name, prompts in sets.items()),
+            max(most, len(held_out.prompts)),
+        )
+    return chosen
 
 
 def _read(

@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -160,6 +160,18 @@ class Answer:
         return Completion(token_ids, self.text, self.ended is not False, np.zeros(len(token_ids), np.float32))
 
 
+Row = Mapping[str, Sequence[Answer]]  # one prompt's answers, by system
+
+
+def to_note(answers: Sequence[Answer]) -> Any:
+    """Return a system's answers to one prompt as the progress file holds them: a list, or a lone answer by itself."""
+    return asdict(answers[0]) if len(answers) == 1 else list(map(asdict, answers))
+
+
+def from_note(note: Any) -> list[Answer]:
+    return [Answer(**fields) for fields in (note if isinstance(note, list) else [note])]
+
+
 @dataclass(frozen=True)
 class Systems:
     """The names of what is compared: policies, and columns of gold answers."""
@@ -218,6 +230,8 @@ def find_systems(config: EvaluateConfig, items: ItemSet) -> Systems:
         raise UserError(f"`{min(clash)}` names both a policy and a column of answers. Rename the policy.")
     if not config.reward_count and not systems.pairs:
         raise UserError("An LLM judge compares two systems, and there is one. Add a policy or a reward.")
+    if config.num_generations > 1 and config.judge.url and systems.pairs:
+        log.info("The LLM judge compares only the first of each policy's %d answers.", config.num_generations)
     if gold_answers:
         log.info("Gold answers: %s.", ", ".join(gold_answers))
     if len(prompts) < 0.9 * len(items):
@@ -226,12 +240,12 @@ def find_systems(config: EvaluateConfig, items: ItemSet) -> Systems:
 
 
 def judge_rows(
-    judge: LlmJudge, systems: Systems, items: Sequence[Item], rows: Sequence[Mapping[str, Answer]]
+    judge: LlmJudge, systems: Systems, items: Sequence[Item], rows: Sequence[Row]
 ) -> list[list[Verdict] | None]:
-    """Return, for each row, the LLM judge's verdict on each of `systems.pairs`."""
+    """Return, for each row, the LLM judge's verdict on each of `systems.pairs`, by their first answers."""
     matches = [
         [
-            Match(item.example.prompt, row[a].text, row[b].text) if a in row and b in row else None
+            Match(item.example.prompt, row[a][0].text, row[b][0].text) if a in row and b in row else None
             for a, b in systems.pairs
         ]
         for item, row in zip(items, rows, strict=True)
@@ -241,7 +255,7 @@ def judge_rows(
 
 
 def result_row(
-    item: Item, systems: Systems, answers: Mapping[str, Answer], verdicts: Sequence[Verdict] | None, rewarded: bool
+    item: Item, systems: Systems, answers: Row, verdicts: Sequence[Verdict] | None, rewarded: bool
 ) -> dict[str, Any]:
     """Return one prompt's row of the results.
 
@@ -250,11 +264,14 @@ def result_row(
     judged = list(zip(systems.pairs, verdicts, strict=True)) if verdicts is not None else []
     row: dict[str, Any] = {"prompt": item.example.prompt}
     for name in systems.names:
-        answer = answers.get(name)
+        samples = answers.get(name, ())
+        answer = samples[0] if samples else None
         outcomes = [v.outcome if name == a else 1 - v.outcome for (a, b), v in judged if name in (a, b)]
         known = [outcome for outcome in outcomes if not math.isnan(outcome)]
         score = (answer and answer.score) if rewarded else sum(known) / len(known) if known else None
         row |= {f"{name}_output": answer and answer.text, f"{name}_score": score}
+        if len(samples) > 1:
+            row |= {f"{name}_outputs": [a.text for a in samples], f"{name}_scores": [a.score for a in samples]}
     row["row"] = item.example.number
     if verdicts is not None:
         row["judge"] = [{"system": a, "against": b, "outcome": verdict.outcome} for (a, b), verdict in judged]

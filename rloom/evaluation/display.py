@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rloom.runs.score_table import ALL_SETS, formatted, score_table, with_interval
 from rloom.runs.terminal import say, show_table
 
 Metrics = Mapping[str, Any]
@@ -10,6 +11,8 @@ Metrics = Mapping[str, Any]
 
 def show(summary: Metrics) -> None:
     """Print the summary's tables, and a conclusion for each comparison."""
+    for title, rows in score_tables(summary).items():
+        show_table(rows, title)
     show_table([system_row(name, metrics) for name, metrics in summary["systems"].items()])
     if comparisons := summary["comparisons"]:
         show_table([_sides(metrics) | _shares(metrics) for metrics in comparisons])
@@ -17,6 +20,21 @@ def show(summary: Metrics) -> None:
         say("Intervals are 95%. A tie counts half in the win rates.")
     for metrics in comparisons:
         say(conclusion(metrics), "bold")
+    for name, own in summary.get("sets", {}).items():
+        for metrics in own["comparisons"]:
+            say(f"{name}: {conclusion(metrics)}")
+
+
+def score_tables(summary: Metrics) -> dict[str, list[dict[str, str]]]:
+    """Format the systems' rewards and pass rates. Several sets have a table each, by name, and one for all."""
+    systems, shown = summary.get("systems", {}), summary.get("shown", {})
+    if not any("reward" in metrics for metrics in systems.values()):
+        return {}
+    sets = {name: own["systems"] for name, own in summary.get("sets", {}).items()}
+    return {
+        title: score_table(columns, shown.get("rewards", ()), shown.get("passes", {}))
+        for title, columns in (sets | {ALL_SETS if sets else "": systems}).items()
+    }
 
 
 def conclusion(metrics: Metrics) -> str:
@@ -46,11 +64,10 @@ def system_row(name: str, metrics: Metrics) -> dict[str, str]:
     unit = "characters" if metrics["mean_tokens"] is None else "tokens"
     return {
         "system": name,
-        "reward": _interval(metrics, "reward", "z.3f"),
         "length": f"{metrics[f'mean_{unit}']:.1f} {unit}",
-        "ended": _number(metrics["ended"], ".0%"),
-        "KL per sequence": _interval(metrics, "kl_per_sequence", "z.2f"),
-        "distinct-2": _number(metrics["distinct_2"], ".2f"),
+        "ended": formatted(metrics["ended"], ".0%"),
+        "KL per sequence": with_interval(metrics, "kl_per_sequence", "z.2f"),
+        "distinct-2": formatted(metrics["distinct_2"], ".2f"),
     }
 
 
@@ -66,22 +83,13 @@ def _sides(metrics: Metrics) -> dict[str, str]:
 
 def _shares(metrics: Metrics) -> dict[str, str]:
     return {"prompts": str(metrics["prompts"])} | {
-        name: _interval(metrics, name, ".0%") for name in ("win", "tie", "loss")
+        name: with_interval(metrics, name, ".0%") for name in ("win", "tie", "loss")
     }
 
 
 def _rates(metrics: Metrics) -> dict[str, str]:
     return {
-        "win rate": _interval(metrics, "win_rate", ".1%"),
-        "at equal length": _interval(metrics, "length_controlled_win_rate", ".1%"),
-        "reward gain": _interval(metrics, "reward_difference", "z.3f"),
+        "win rate": with_interval(metrics, "win_rate", ".1%"),
+        "at equal length": with_interval(metrics, "length_controlled_win_rate", ".1%"),
+        "reward gain": with_interval(metrics, "reward_difference", "z.3f"),
     }
-
-
-def _interval(metrics: Metrics, name: str, form: str) -> str:
-    value, low, high = (_number(metrics.get(name + ending), form) for ending in ("", "_low", "_high"))
-    return value if low == "-" else f"{value} ({low} to {high})"
-
-
-def _number(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)

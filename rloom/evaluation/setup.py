@@ -7,12 +7,13 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from rloom.config.inference import InferenceConfig, Policy, SamplingJobConfig
+from rloom.config.inference import EvaluateConfig, InferenceConfig, Policy, SamplingJobConfig
 from rloom.data.prompts import PromptTokenizer
 from rloom.data.rows import RowCounts
 from rloom.data.splits import find_split
 from rloom.data.tokenization import PromptEncoder, warn_of_bare_text
 from rloom.evaluation.items import ItemReader, ItemSet
+from rloom.evaluation.sets import Sets
 from rloom.models.quantization import check_quantization
 from rloom.models.spec import (
     PolicySpec,
@@ -75,6 +76,7 @@ class Data:
     items: ItemSet
     run_fingerprint: Fingerprint
     tokenizer: PreTrainedTokenizerBase | None  # the first policy's
+    sets: Sets
 
 
 def prepare(config: InferenceConfig, reading: ItemReader, dataset: Iterable[Any] | None = None) -> tuple[Setup, Data]:
@@ -94,7 +96,10 @@ def prepare(config: InferenceConfig, reading: ItemReader, dataset: Iterable[Any]
         for policy, tokenizer in policies_and_tokenizers
     ]
     parts = find_split(config, reading.default_splits, dataset)
-    items = reading.items(parts, tokenizers, RowCounts(config.skip_bad_rows), config.max_rows)
+    row_counts, sets = RowCounts(config.skip_bad_rows), Sets()
+    if isinstance(config, EvaluateConfig) and dataset is None:
+        parts = sets.watching(parts, config, reading.default_splits, row_counts)
+    items = reading.items(parts, tokenizers, row_counts, config.max_rows)
 
     policies = []
     for number, (policy, tokenizer) in enumerate(policies_and_tokenizers):
@@ -132,7 +137,7 @@ def prepare(config: InferenceConfig, reading: ItemReader, dataset: Iterable[Any]
         "data": items.checksum,
     }
     setup = Setup(config, policies, reward, dict.fromkeys(items.columns, True))
-    return setup, Data(items, run_fingerprint, policies_and_tokenizers[0][1] if policies_and_tokenizers else None)
+    return setup, Data(items, run_fingerprint, policies_and_tokenizers[0][1] if policies_and_tokenizers else None, sets)
 
 
 def _find_policy(config: SamplingJobConfig, entry: Policy) -> tuple[PolicySetup, PreTrainedTokenizerBase]:

@@ -3,22 +3,19 @@
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy import optimize, special, stats
+from scipy import optimize, special
 
-from rloom.evaluation.comparison import Answer, Systems
-from rloom.rewards.functions import nothing_scored
+from rloom.evaluation.comparison import Answer, Row, Systems
+from rloom.intervals import UNKNOWN, Estimate, Values, Z, continuous_mean, is_binary, share
+from rloom.rewards import pass_rates
+from rloom.rewards.functions import Scores, nothing_scored
 
-Values = NDArray[np.float64]
+Samples = Sequence[Sequence[Answer]]  # one system's, by prompt
 
-Row = Mapping[str, Answer]
-
-
-_Z = float(special.ndtri(0.975))
 _SLOPE_PENALTY = 0.25  # keeps the slope finite where length decides every outcome
 _FEWEST_ON_A_SIDE, _MOST_BANDS = 3, 20
 _WORD = re.compile(r"[\u3040-\u9fff]|\w+")  # Chinese and Japanese have no spaces
@@ -27,76 +24,50 @@ _WORD = re.compile(r"[\u3040-\u9fff]|\w+")  # Chinese and Japanese have no space
 _TIE = 1e-6
 
 
-class Estimate(NamedTuple):
-    """A value and the bounds of its 95% confidence interval."""
-
-    value: float
-    low: float
-    high: float
-
-    def named(self, name: str) -> dict[str, float]:
-        """Return the metrics `name`, `name_low` and `name_high`."""
-        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
-
-    def excludes(self, value: float) -> bool:
-        return self.low > value or self.high < value
-
-
-UNKNOWN = Estimate(math.nan, math.nan, math.nan)
-
-
 def summarise(
-    systems: Systems, rows: Sequence[Row], verdicts: Sequence[Sequence[Any]] | None, rewarded: bool
+    systems: Systems,
+    rows: Sequence[Row],
+    verdicts: Sequence[Sequence[Any]] | None,
+    rewarded: bool,
+    pass_threshold: float = pass_rates.DEFAULT_THRESHOLD,
+    sets: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Return the metrics of each system and of each comparison.
+    """Return the metrics of each system and of each comparison, over all rows and for each of several sets.
 
     `verdicts` are the LLM judge's: for each row and each of `systems.pairs`, the outcome and whether it flipped.
+    `sets` names each row's set.
     """
-    scores = [answer.score for row in rows for answer in row.values()]
-    if rewarded and verdicts is None and not len(_known(scores)):
-        raise nothing_scored(len(scores))
-    comparisons: list[dict[str, Any]] = []
-    for number, pair in enumerate(systems.pairs):
-        comparisons += _compare(
-            pair, rows, rewarded, None if verdicts is None else [verdict_row[number] for verdict_row in verdicts]
-        )
-    return {
-        "baseline": systems.baseline,
-        "systems": {name: _describe([row[name] for row in rows if name in row], rewarded) for name in systems.names},
-        "comparisons": comparisons,
-        # These complete the report's matrix. Rewards give them for free, where the LLM judge would be asked again.
-        "other_comparisons": [
-            comparison for pair in systems.other_pairs for comparison in _compare(pair, rows, rewarded, None)
-        ],
-    }
+    scores = _scores([[answer] for row in rows for answers in row.values() for answer in answers])
+    if rewarded and verdicts is None and np.isnan(scores.total).all():
+        raise nothing_scored(scores.total.size)
 
+    def of_rows(numbers: Sequence[int]) -> dict[str, Any]:
+        chosen, comparisons = [rows[number] for number in numbers], list[dict[str, Any]]()
+        for place, pair in enumerate(systems.pairs):
+            judged = None if verdicts is None else [verdicts[number][place] for number in numbers]
+            comparisons += _compare(pair, chosen, rewarded, judged)
+        samples = {name: [row[name] for row in chosen if name in row] for name in systems.names}
+        return {
+            "systems": {name: _describe(own, rewarded, pass_threshold) for name, own in samples.items() if own},
+            "comparisons": comparisons,
+        }
 
-def share(hits: NDArray[np.bool_]) -> Estimate:
-    """Estimate a proportion, with Wilson's interval."""
-    if not len(hits):
-        return UNKNOWN
-    interval = stats.binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")
-    return Estimate(float(hits.mean()), float(interval.low), float(interval.high))
-
-
-def mean(values: Values) -> Estimate:
-    """Estimate a mean, with Student's interval; or Wilson's for 0s and 1s, where Student's fails near either end."""
-    if _binary(values):
-        return share(values == 1)
-    return continuous_mean(values)
-
-
-def continuous_mean(values: Values) -> Estimate:
-    """Estimate a mean, with Student's interval."""
-    if len(values) < 2:
-        return Estimate(float(values[0]) if len(values) else math.nan, math.nan, math.nan)
-    centre, half_width = float(values.mean()), float(special.stdtrit(len(values) - 1, 0.975) * stats.sem(values))
-    return Estimate(centre, centre - half_width, centre + half_width)
+    summary = {"baseline": systems.baseline} | of_rows(range(len(rows)))
+    # These complete the report's matrix. Rewards give them for free, where the LLM judge would be asked again.
+    summary["other_comparisons"] = [
+        comparison for pair in systems.other_pairs for comparison in _compare(pair, rows, rewarded, None)
+    ]
+    if len(names := dict.fromkeys(sets)) > 1:
+        summary["sets"] = {name: of_rows([n for n, own in enumerate(sets) if own == name]) for name in names}
+    if rewarded:
+        shown = {"rewards": pass_rates.named_rewards(scores), "passes": pass_rates.verifiable(scores, pass_threshold)}
+        summary["shown"] = shown
+    return summary
 
 
 def mean_difference(first: Values, second: Values) -> Estimate:
     """Estimate the mean of the paired differences `first - second`."""
-    if _binary(first) and _binary(second):
+    if is_binary(first) and is_binary(second):
         return Estimate(*(2 * bound - 1 for bound in win_rate((first - second + 1) / 2)))
     return continuous_mean(first - second)
 
@@ -110,7 +81,7 @@ def win_rate(outcomes: Values) -> Estimate:
     if not len(outcomes):
         return UNKNOWN
     padded = np.append(outcomes, [0.0, 1.0])
-    half_width = _Z * padded.std() / math.sqrt(len(padded))
+    half_width = Z * padded.std() / math.sqrt(len(padded))
     low, high = max(0.0, padded.mean() - half_width), min(1.0, padded.mean() + half_width)
     wins, losses = int((outcomes == 1).sum()), int((outcomes == 0).sum())
     if 2 * special.bdtr(min(wins, losses), wins + losses, 0.5) > 0.05:
@@ -149,7 +120,7 @@ def length_controlled_win_rate(outcomes: Values, length_gaps: Values) -> Estimat
     fit = optimize.minimize(loss, np.zeros(2), jac=True, hess=curvature, method="trust-exact").x
     # A sandwich variance, since ties make the outcomes vary less than coin tosses do.
     influence = shares * (targets - special.expit(design @ fit)) * (design @ np.linalg.inv(curvature(fit))[0])
-    half_width = _Z * math.sqrt(np.square(influence).sum() * shares.sum() / (shares.sum() - 2))
+    half_width = Z * math.sqrt(np.square(influence).sum() * shares.sum() / (shares.sum() - 2))
     return Estimate(*(float(special.expit(fit[0] + offset)) for offset in (0, -half_width, half_width)))
 
 
@@ -165,45 +136,58 @@ def _compare(
     """Yield a pair's comparison by the reward, and that by the LLM judge. `verdicts` has one for each row."""
     name, rival = pair
     both = [index for index, row in enumerate(rows) if name in row and rival in row]
-    answers_a, answers_b = ([rows[index][system] for index in both] for system in pair)
-    gaps = np.array([len(a.text) - len(b.text) for a, b in zip(answers_a, answers_b, strict=True)], dtype=float)
+    ours, theirs = ([rows[index][system] for index in both] for system in pair)
     sides = {"system": name, "against": rival}
     if rewarded:
-        yield sides | {"judged_by": "reward"} | _by_reward(answers_a, answers_b, gaps)
+        yield sides | {"judged_by": "reward"} | _by_reward(ours, theirs)
     if verdicts is not None:
         outcomes, flipped = np.array([verdicts[index] for index in both], dtype=float).reshape(-1, 2).T
+        gaps = _lengths([answers[:1] for answers in ours]) - _lengths([answers[:1] for answers in theirs])
         yield sides | {"judged_by": "judge"} | _rates(outcomes, gaps) | {"order_flips": int(flipped.sum())}
 
 
-def _describe(answers: Sequence[Answer], rewarded: bool) -> dict[str, Any]:
+def _describe(samples: Samples, rewarded: bool, pass_threshold: float) -> dict[str, Any]:
+    answers = [answer for own in samples for answer in own]
     metrics: dict[str, Any] = {"answers": len(answers)}
     if rewarded:
-        scores = _known([answer.score for answer in answers])
-        metrics |= mean(scores).named("reward") | {"unscored": len(answers) - len(scores)}
-        metrics["rewards"] = {name: _mean([a.rewards[name] for a in answers]) for name in answers[0].rewards}
-    measured = [a for a in answers if a.logprob is not None and a.baseline_logprob is not None]
-    log_ratios = np.array([(a.logprob or 0) - (a.baseline_logprob or 0) for a in measured])
-    kl = continuous_mean(log_ratios)
+        scores = _scores(samples)
+        metrics |= pass_rates.score_metrics(scores, pass_threshold) | {"unscored": int(np.isnan(scores.total).sum())}
+        metrics["rewards"] = {name: metrics[f"rewards/{name}/mean"] for name in scores.by_reward}
+    logprobs = np.array([[(answer.logprob, answer.baseline_logprob) for answer in own] for own in samples], float)
+    log_ratios = logprobs[..., 0] - logprobs[..., 1]
+    measured = list(itertools.compress(answers, ~np.isnan(log_ratios).ravel()))
     return metrics | {
         "mean_tokens": _mean([None if a.token_ids is None else len(a.token_ids) for a in answers]),
         "mean_characters": _mean([len(answer.text) for answer in answers]),
         "ended": _mean([answer.ended for answer in answers]),
-        "kl": log_ratios.sum() / sum(len(a.token_ids or ()) for a in measured) if measured else math.nan,
-        **kl.named("kl_per_sequence"),
-        "distinct_2": distinct_2(answer.text for answer in answers),
+        "kl": np.nansum(log_ratios) / sum(len(a.token_ids or ()) for a in measured) if measured else math.nan,
+        **continuous_mean(_known([_mean(own) for own in log_ratios])).named("kl_per_sequence"),
+        "distinct_2": distinct_2(own[0].text for own in samples),
     }
 
 
-def _by_reward(answers_a: Sequence[Answer], answers_b: Sequence[Answer], gaps: Values) -> dict[str, Any]:
-    first, second = (np.array([answer.score for answer in answers], dtype=float) for answers in (answers_a, answers_b))
-    # The same text ties, unless only one of them ended.
-    same = [
-        a.text == b.text and (a.ended is False) == (b.ended is False) for a, b in zip(answers_a, answers_b, strict=True)
-    ]
+def _scores(samples: Samples) -> Scores:
+    by_reward = {
+        name: np.array([[answer.rewards[name] for answer in own] for own in samples], float)
+        for name in samples[0][0].rewards
+    }
+    return Scores(np.array([[answer.score for answer in own] for own in samples], float), by_reward)
+
+
+def _lengths(samples: Samples) -> Values:
+    return np.array([_mean([len(answer.text) for answer in own]) for own in samples])
+
+
+def _by_reward(ours: Samples, theirs: Samples) -> dict[str, Any]:
+    """Compare two systems by each prompt's mean score."""
+    first, second = (np.array([_mean([answer.score for answer in own]) for own in side]) for side in (ours, theirs))
+    # The same texts tie, unless only one of them ended.
+    texts = ([sorted((a.text, a.ended is False) for a in own) for own in side] for side in (ours, theirs))
+    same = [a == b for a, b in zip(*texts, strict=True)]
     known = ~np.isnan(first + second)
     first = np.where(np.array(same, bool) | np.isclose(first, second, rtol=_TIE, atol=0), second, first)
     outcomes = np.where(known, (np.sign(first - second) + 1) / 2, np.nan)
-    return _rates(outcomes, gaps, mean_difference(first[known], second[known]))
+    return _rates(outcomes, _lengths(ours) - _lengths(theirs), mean_difference(first[known], second[known]))
 
 
 def _rates(outcomes: Values, gaps: Values, difference: Estimate | None = None) -> dict[str, Any]:
@@ -230,10 +214,6 @@ def _balancing_weights(gaps: Values) -> Values:
     longer, shorter = (np.bincount(bands, side, len(edges) + 1) for side in (gaps > 0, gaps < 0))
     same_side = np.where(gaps > 0, longer[bands], shorter[bands])
     return np.where(gaps == 0, 1.0, np.minimum(longer, shorter)[bands] / np.maximum(same_side, 1))
-
-
-def _binary(values: Values) -> bool:
-    return bool(np.isin(values, (0, 1)).all())
 
 
 def _known(values: Sequence[float | None]) -> Values:

@@ -2,12 +2,29 @@
 
 import math
 from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
 
-from rloom.evaluation.display import conclusion, system_row
+from rloom.evaluation.display import conclusion, score_tables, system_row
 from rloom.report import curves
 from rloom.report.cards import cards_of, how_many, text_of
-from rloom.report.page import Card, Cell, Chart, Figure, Finding, Gallery, Passage, Section, Series, Table, Tone, shown
+from rloom.report.page import (
+    Card,
+    Cell,
+    Chart,
+    Figure,
+    Finding,
+    Gallery,
+    Passage,
+    Section,
+    Series,
+    Table,
+    Tone,
+    figures,
+    shown,
+)
 from rloom.report.run import Row, Run, listed, mapping, number
+from rloom.report.scores import pass_chart, scores_table
 
 _VERDICTS: dict[str, tuple[str, Tone]] = {
     "better": ("Yes", "good"),
@@ -33,26 +50,64 @@ def sections(run: Run) -> list[Section]:
         )
         for comparison in main
     ]
-    tiles = [
-        Figure(f"Reward: {name}", shown(number(metrics["reward"])), _interval(metrics, "reward"))
-        for name, metrics in systems.items()
-        if "reward" in metrics
-    ]
+    tiles = [tile for tiles in zip(*(_tiles(run, name) for name in systems), strict=True) for tile in tiles]
+    tables = [scores_table(title or "Rewards", cells) for title, cells in score_tables(run.summary).items()]
     described = [system_row(name, metrics) for name, metrics in systems.items()]
     table = Table(
         "", [key[0].upper() + key[1:] for row in described[:1] for key in row], [[*row.values()] for row in described]
     )
-    scores = {name: [number(row.get(f"{name}_score")) for row in rows] for name in names}
+    scores = {name: [number(score) for row in rows for score in _samples(row, name, "score")] for name in names}
     lengths = {
-        name: [len(text) for row in rows if isinstance(text := row.get(f"{name}_output"), str)] for name in names
+        name: [len(text) for row in rows for text in _samples(row, name, "output") if isinstance(text, str)]
+        for name in names
     }
     spreads = [curves.histogram("Scores", "score", scores), curves.histogram("Lengths", "characters", lengths)]
     waiting = "" if systems else "The win rates come once the run has finished."
+    overview: list[Chart | Table] = [*_pass_charts(run), *matrices, _win_rates(comparisons, len(kinds) > 1)]
     return [
-        Section("Overview", [*matrices, _win_rates(comparisons, len(kinds) > 1)], waiting, False, findings, tiles),
-        Section("Systems", [table, *spreads]),
+        Section("Overview", overview, waiting, False, findings, figures(*tiles)),
+        Section("Systems", [*tables, table, *spreads]),
+        Section("Sets", [_by_set(run)]),
         Section("Answers", [_answers(run, names, rows)], "They come with the last pass, which is the baseline's."),
     ]
+
+
+def _samples(row: Row, system: str, column: str) -> list[Any]:
+    """Return the outputs or the scores of all of a system's answers in a row of the results."""
+    return listed(row.get(f"{system}_{column}s")) or [row.get(f"{system}_{column}")]
+
+
+def _passes(run: Run) -> Row:
+    return mapping(mapping(run.summary.get("shown")).get("passes"))
+
+
+def _tiles(run: Run, system: str) -> list[Figure]:
+    """Make a system's tiles: each reward by name, the total, and pass@n."""
+    metrics, rewards = run.summary["systems"][system], listed(mapping(run.summary.get("shown")).get("rewards"))
+    lines = [(name, f"rewards/{name}/mean", "") for name in rewards]
+    lines.append(("Total reward" if rewards else "Reward", "reward", ""))
+    if (samples := run.config.get("num_generations", 1)) != 1:
+        lines += [
+            (f"{label}pass@{samples}", f"{prefix}pass@{samples}", ".1%") for prefix, label in _passes(run).items()
+        ]
+    return [
+        Figure(f"{label}: {system}", shown(number(metrics.get(name)), form), _interval(metrics, name, form))
+        for label, name, form in lines
+    ]
+
+
+def _pass_charts(run: Run) -> list[Chart]:
+    systems = mapping(run.summary.get("systems"))
+    return [pass_chart(f"{label}pass@k", systems, prefix) for prefix, label in _passes(run).items()]
+
+
+def _by_set(run: Run) -> Table:
+    rows: list[list[str | Cell]] = []
+    for name, own in mapping(run.summary.get("sets")).items():
+        for comparison in listed(mapping(own).get("comparisons")):
+            rate, low, high = (number(comparison[f"win_rate{end}"]) for end in ("", "_low", "_high"))
+            rows.append([name, "-" if math.isnan(rate) else _cell(rate, low, high), conclusion(comparison)])
+    return Table("", ["Set", "Win rate", "Finding"], rows)
 
 
 def _interval(metrics: Row, name: str, form: str = "") -> str:
@@ -94,11 +149,15 @@ def _win_rates(comparisons: Sequence[Row], show_judged_by: bool) -> Chart:
 
 def _answers(run: Run, names: Sequence[str], rows: Sequence[Row]) -> Gallery:
     def card(row: Row) -> Card:
-        scores = {name: number(row.get(f"{name}_score")) for name in names}
+        samples = {name: [*map(number, _samples(row, name, "score"))] for name in names}
+        scores = {name: fmean([*filter(math.isfinite, own)] or [math.nan]) for name, own in samples.items()}
         known = [score for score in scores.values() if not math.isnan(score)] or [math.nan]
         passages = [
             Passage(
-                text_of(text), f"score {shown(score)}", name, "good" if min(known) < score == max(known) else "plain"
+                text_of(text),
+                _facts(samples[name], score),
+                name,
+                "good" if min(known) < score == max(known) else "plain",
             )
             for name, score in scores.items()
             if (text := row.get(f"{name}_output")) is not None
@@ -111,3 +170,9 @@ def _answers(run: Run, names: Sequence[str], rows: Sequence[Row]) -> Gallery:
     orders = ["In order", *(f"{name} {way} {names[0]}" for name in names[1:] for way in ("most above", "most below"))]
     caption = "The highest score is marked. " + how_many(cards, len(rows), "prompts", run.log("results.jsonl"))
     return Gallery(cards, caption, orders, side_by_side=True)
+
+
+def _facts(scores: Sequence[float], mean: float) -> str:
+    return f"score {shown(scores[0])}" + f" · the first of {len(scores)}, whose mean is {shown(mean)}" * (
+        len(scores) > 1
+    )

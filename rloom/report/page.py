@@ -89,11 +89,12 @@ class Table:
     rows: Sequence[Sequence[str | Cell]]
     caption: str = ""
     has_prose: bool = False  # with `keys` between backticks
+    has_wide_cells: bool = False
 
     @property
     def is_wide(self) -> bool:
         """Whether it takes a row of the page to itself."""
-        return not self.title or len(self.headings) > 6
+        return not self.title or len(self.headings) > (3 if self.has_wide_cells else 6)
 
     def __bool__(self) -> bool:
         return bool(self.rows)

@@ -64,7 +64,7 @@ def figure_of(chart: Chart) -> dict[str, Any]:
             for mark in chart.marks
         ],
     }
-    if over_steps and max(max(series.x) for series in drawn) < 8:
+    if chart.x in ("step", "k") and max(max(series.x) for series in drawn) < 8:
         layout["xaxis"]["dtick"] = 1
     if chart.rows:
         ticks = {"tickvals": list(range(len(chart.rows))), "ticktext": list(map(_label, chart.rows))}

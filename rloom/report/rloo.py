@@ -1,8 +1,10 @@
-"""The page of an RLOO run, which answers whether it is learning and whether it is gaming its reward."""
+"""The page of an RL run, which answers whether it is learning and whether it is gaming its reward."""
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from rloom.report import curves, training
 from rloom.report.cards import cards_of, how_many, text_of
 from rloom.report.page import Card, Chart, Finding, Gallery, Passage, Section, Series, Tone, figures, shown
 from rloom.report.run import Row, Run, evenly, mapping, number
+from rloom.report.scores import RunScores
 
 LENGTH, KL = "completions/mean_length", "kl_per_sequence"
 _CHARTED = ("reward", KL, "entropy", LENGTH, "completions/clipped_ratio", "frac_reward_zero_std", "grad_norm", "beta")
@@ -26,9 +29,9 @@ def sections(run: Run) -> list[Section]:
     """Lay out the page: the findings, the curves, early and late answers, and the logged groups."""
     log, step = run.log("eval_completions.jsonl"), run.last_evaluation()
     groups, held_out = _groups(run), _matched(log.of_step(0), log.of_step(step)) if step else []
+    scores = RunScores(run, [row for rows in (*groups, *itertools.chain(*held_out)) for row in rows])
     tiles = figures(
-        curves.trend(run, "reward", "Reward"),
-        training.held_out(run, "eval_reward", "Reward on held-out prompts"),
+        *scores.tiles(),
         *(
             training.held_out(run, metric, f"Held-out reward: {name}")
             for name, metric in eval_reward_metrics(run).items()
@@ -38,18 +41,23 @@ def sections(run: Run) -> list[Section]:
         curves.trend(run, LENGTH, "Length in tokens"),
         training.duration(run),
     )
-    reward = curves.over_steps(run, "reward", "Reward", "reward, before the KL penalty", marks=training.marks(run))
-    findings = [is_learning(run, held_out), is_gaming(run, len(held_out))]
-    charts = [reward, _eval_rewards_chart(run), _reward_against_kl(run)]
+    penalised = run.command != "grpo"  # whose KL is in the loss
+    unit = "reward" + ", before the KL penalty" * penalised
+    reward = curves.over_steps(run, "reward", "Reward", unit, marks=training.marks(run))
+    learning = is_learning(run, held_out)
+    findings = [replace(learning, detail=" ".join([*scores.changes(), learning.detail])), is_gaming(run, len(held_out))]
+    charts = [*scores.reward_charts(), reward, _eval_rewards_chart(run), _reward_against_kl(run)]
+    charted = [*_CHARTED, *(name.removeprefix("eval_") for name in eval_reward_metrics(run).values())]
     return [
         Section("Overview", charts, findings=findings, figures=tiles),
         training.warnings(run),
+        scores.section(),
         Section("Curves", _curves(run)),
         _start_and_end(run, held_out, groups),
-        Section("Groups", [_gallery_of_groups(run, groups)], "None are logged yet, or `num_logged_groups` is 0."),
-        *training.closing_sections(
-            run, [*_CHARTED, *(name.removeprefix("eval_") for name in eval_reward_metrics(run).values())]
+        Section(
+            "Groups", [_gallery_of_groups(run, groups, penalised)], "None are logged yet, or `num_logged_groups` is 0."
         ),
+        *training.closing_sections(run, [*charted, *scores.covered()]),
     ]
 
 
@@ -171,9 +179,6 @@ def _reward_against_kl(run: Run) -> Chart:
 
 
 def _curves(run: Run) -> list[Chart]:
-    names = [name for name in run.metric_names if name.startswith("rewards/") and name.endswith("/mean")]
-    labels = {name: name.removeprefix("rewards/").removesuffix("/mean") for name in names}
-    each = [line for colour, name in enumerate(names) for line in curves.lines(run.curve(name), labels[name], colour)]
     beta = run.curve("beta")
     return [
         curves.over_steps(run, KL, "KL from the reference", "nats per completion"),
@@ -188,7 +193,6 @@ def _curves(run: Run) -> list[Chart]:
             curves.lines(run.curve("frac_reward_zero_std"), "training"),
             percent="y",
         ),
-        Chart("Each reward", "step", "mean, as it came", each if len(names) > 1 else []),
         Chart("Beta", "step", "KL coefficient", curves.lines(beta, "training") if len(set(beta.values)) > 1 else []),
     ]
 
@@ -246,7 +250,7 @@ def _start_and_end(run: Run, held_out: Sequence[Answers], groups: Sequence[Seque
     return Section("Start and end", [gallery], otherwise)
 
 
-def _gallery_of_groups(run: Run, groups: Sequence[Sequence[Row]]) -> Gallery:
+def _gallery_of_groups(run: Run, groups: Sequence[Sequence[Row]], penalised: bool) -> Gallery:
     def card(group: Sequence[Row]) -> Card:
         def advantage(row: Row) -> float:
             return float(np.nan_to_num(number(row.get("advantage"))))
@@ -259,7 +263,8 @@ def _gallery_of_groups(run: Run, groups: Sequence[Sequence[Row]]) -> Gallery:
         return Card(heading, text_of(rows[0].get("prompt")), passages, ranks)
 
     cards = cards_of(groups, card)
-    caption = "A positive advantage makes a completion likelier. It compares rewards after the KL penalty. "
+    caption = "A positive advantage makes a completion likelier. "
+    caption += "It compares rewards after the KL penalty. " * penalised
     caption += how_many(cards, len(groups), "logged groups", run.log("completions.jsonl"))
     orders = ("Latest first", "Earliest first", "Widest spread", "Highest reward", "Lowest reward")
     return Gallery(cards, caption, orders)
@@ -267,7 +272,7 @@ def _gallery_of_groups(run: Run, groups: Sequence[Sequence[Row]]) -> Gallery:
 
 def _passage(row: Row, label: str, tone: Tone = "plain") -> Passage:
     rewards: dict[str, Any] = mapping(row.get("rewards"))
-    parts = [("reward", row.get("reward")), *(rewards.items() if len(rewards) > 1 else ())]
+    parts = [*(rewards.items() if len(rewards) > 1 else ()), ("reward", row.get("reward"))]
     parts += [("KL", row["kl"])] if "kl" in row else []
     parts += [(f"held-out {name}", score) for name, score in mapping(row.get("judges")).items()]
     facts = [f"{name} {shown(number(value))}" for name, value in parts]

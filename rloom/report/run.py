@@ -18,6 +18,8 @@ from rloom import storage
 from rloom.algorithms.reward_model.pairs import Values
 from rloom.config.files import parse_yaml
 from rloom.errors import UserError, suggest
+from rloom.rewards.functions import Scores
+from rloom.rewards.pass_rates import DEFAULT_THRESHOLD, evaluation_metrics
 from rloom.runs.folder import CONFIG_MARK, RUN_RECORD, TRAINING_RECORD
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ _FIRST_BLOCK, _LARGEST_BLOCK = 2**16, 2**23
 # metric or a key of the summary.
 _COMMAND_KEYS = {
     "pipeline": {"stages"},
+    "grpo": {"scale_rewards"},
     "rloo": {"prompts_per_step", "completions/mean_length"},
     "reward": {"center_rewards_coefficient", "mean_reward"},
     "sft": {"optim", "learned_tokens"},
@@ -63,6 +66,14 @@ def listed(value: Any) -> list[Any]:
 def evenly(items: Sequence[Item], most: int) -> list[Item]:
     """Pick at most `most` evenly spaced items, including the first and the last."""
     return [items[index] for index in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
+
+
+def scores_of(groups: Sequence[Sequence[Row]]) -> Scores:
+    """Rebuild the scores of logged completions, from groups of equal size."""
+    rewards = [[mapping(row.get("rewards")) for row in group] for group in groups]
+    names = dict.fromkeys(name for group in rewards for own in group for name in own)
+    by_reward = {name: np.array([[number(own.get(name)) for own in group] for group in rewards]) for name in names}
+    return Scores(np.array([[number(row.get("reward")) for row in group] for group in groups]), by_reward)
 
 
 class Log:
@@ -182,19 +193,29 @@ class Run:
             )
 
     @cached_property
-    def _initial(self) -> Row:
+    def initial(self) -> Row:
         """The metrics of the evaluation before training. Until there is a summary, they come from its completions."""
         if self.summary:
             names = (name for name in self.summary if name.startswith("initial_"))
             return {name.removeprefix("initial_"): self.summary[name] for name in names}
+        rows = self.log("eval_completions.jsonl").of_step(0)
         scores: dict[str, list[float]] = {}
-        for row in self.log("eval_completions.jsonl").of_step(0):
-            eval_rewards = {f"eval_judges/{name}/mean": score for name, score in mapping(row.get("judges")).items()}
-            for name, score in ({"eval_reward": row.get("reward")} | eval_rewards).items():
-                scores.setdefault(name, []).append(number(score))
-        return {
+        for row in rows:
+            for name, score in mapping(row.get("judges")).items():
+                scores.setdefault(f"eval_judges/{name}/mean", []).append(number(score))
+        means = {
             name: np.mean(known) for name, values in scores.items() if (known := list(filter(math.isfinite, values)))
         }
+        # A live run may be writing a prompt's rows, and so have fewer of them.
+        groups = [list(own) for _, own in itertools.groupby(rows, lambda row: row.get("row"))]
+        if not (groups := [group for group in groups if len(group) == len(groups[0])]):
+            return means
+        sets = [str(group[0].get("set")) for group in groups] if "set" in rows[0] else []
+        return means | evaluation_metrics(scores_of(groups), self.pass_threshold, sets)
+
+    @property
+    def pass_threshold(self) -> float:
+        return number(self.config.get("pass_threshold", DEFAULT_THRESHOLD))
 
     @cached_property
     def command(self) -> str | None:
@@ -231,7 +252,7 @@ class Run:
     def curve(self, name: str) -> Curve:
         """Return a metric at the steps where it was measured. The evaluation before training stands at step 0."""
         if name not in self._curves:
-            rows = [row for row in ({"step": 0, name: self._initial.get(name)}, *self.metrics) if name in row]
+            rows = [row for row in ({"step": 0, name: self.initial.get(name)}, *self.metrics) if name in row]
             steps, values = np.array([[row["step"] for row in rows], [number(row[name]) for row in rows]], float)
             self._curves[name] = Curve(steps[~np.isnan(values)], values[~np.isnan(values)])
         return self._curves[name]

@@ -29,10 +29,10 @@ def too_early(run: Run) -> Finding:
     return Finding(LEARNING, "Too early to tell", "plain", f"Steps so far: {run.last_step}.")
 
 
-def held_out(run: Run, name: str, label: str) -> Figure:
+def held_out(run: Run, name: str, label: str, form: str = "") -> Figure:
     """Make the tile of a held-out metric: its latest value, and its first."""
     values = run.curve(name).values
-    return Figure(label, shown(run.latest(name)), f"from {shown(values[0])}" if len(values) > 1 else "")
+    return Figure(label, shown(run.latest(name), form), f"from {shown(values[0], form)}" if len(values) > 1 else "")
 
 
 def duration(run: Run) -> Figure:

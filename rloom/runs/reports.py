@@ -20,6 +20,10 @@ class Report:
         """Format the main metrics for a line on the terminal. An evaluation's have the prefix `eval_`."""
         return f"loss {self.metrics[f'{prefix}loss']:.4f}"
 
+    def table(self) -> list[dict[str, str]]:
+        """Return the rows of a table of an evaluation's metrics, if the headline cannot hold the main ones."""
+        return []
+
     def samples(self, count: int) -> list[dict[str, str]]:
         """Return up to `count` rows of a table for the terminal."""
         return []

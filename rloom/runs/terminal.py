@@ -74,9 +74,9 @@ def show_samples(samples: Sequence[Mapping[str, str]]) -> None:
         console.print(table)
 
 
-def show_table(rows: Sequence[Mapping[str, str]]) -> None:
+def show_table(rows: Sequence[Mapping[str, str]], title: str = "") -> None:
     """Print a table. Each row maps the same headings to its cells. In a log, no cell is wrapped."""
-    table = Table(box=box.SIMPLE_HEAD)
+    table = Table(title=Text(printable(title), "bold"), title_justify="left", box=box.SIMPLE_HEAD)
     for heading in rows[0]:
         table.add_column(Text(printable(heading)), overflow="fold")
     for row in rows:
@@ -123,6 +123,8 @@ class ProgressDisplay(ProgressBar, Callback):
 
     def on_evaluation(self, report: Report) -> None:
         say(f"evaluation at step {report.step}: {report.headline('eval_')}", "bold")
+        if rows := report.table():
+            show_table(rows)
         show_samples(report.samples(self._samples))
 
 

@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from rloom.config.grpo import GrpoConfig
 from rloom.config.rloo import RlooConfig
 from rloom.records import PerSample, ended
 from rloom.rewards.functions import ScoredGroups, name_rows
+from rloom.rewards.pass_rates import DEFAULT_THRESHOLD
 
 FIRST_STEPS = 10
 # Without a change, 15 steps in a row lie on one side of all the first ten with a chance of 1 in C(25, 10) = 3 million.
@@ -26,12 +28,18 @@ LAST_STEPS = max(2 * LASTING, POOLED_GROUPS)
 _FEWEST_POOLED_STEPS = 5
 _FALSE_WARNINGS_PER_EVAL_REWARD = 0.01  # over a whole run, however many evaluations it has
 _SHORT_COMPLETION = 64  # tokens
+# Only a move in the direction of the advantage is clipped. So where the ratios scatter, half is the most there can be.
+_MOSTLY_CLIPPED = 0.4
+# Mean gaps in log-prob per token: one that counts if it has doubled, and one that counts by itself.
+_GROWN_MISMATCH, _LARGE_MISMATCH = 0.05, 0.2
+_MISMATCH, _CLIPPED = "sampling/sampling_logp_difference/mean", "clipped"
 
 Series = Mapping[str, Sequence[float]]  # by metric, and then by step
 
 _MONITORED_METRICS = (
     *("reward", "kl", "kl_per_sequence", "entropy"),
     *("completions/mean_length", "completions/clipped_ratio", "frac_reward_zero_std"),
+    *("solved/always", "solved/never", _MISMATCH, _CLIPPED),
 )
 
 
@@ -51,7 +59,7 @@ class History:
     config: RlooConfig
     conversational: bool
     steps: int
-    first: Series  # of the `FIRST_STEPS`
+    first: Series  # of the `FIRST_STEPS` that measured it
     last: Series  # of the `LAST_STEPS`
     beta: float
 
@@ -63,10 +71,15 @@ class History:
         """Return the last `LASTING` values if that many steps have followed the first `skipping`, or else one NaN."""
         return self.last[metric][-LASTING:] if self.steps >= skipping + LASTING else [math.nan]
 
+    def measured(self, metric: str, skipping: int = 0) -> Sequence[float]:
+        """Like `recent`, but pass over the steps that did not measure the metric, as those with only flat groups."""
+        known = [value for value in self.last[metric] if not math.isnan(value)]
+        return known[-LASTING:] if len(known) >= skipping + LASTING else [math.nan]
+
     def pooled(self, metric: str) -> float:
         """Average the metric over the last steps that hold `POOLED_GROUPS` groups. It is NaN until there are enough."""
         steps = max(_FEWEST_POOLED_STEPS, math.ceil(POOLED_GROUPS / self.config.prompts_per_step))
-        return fmean(self.last[metric][-steps:]) if self.steps >= steps else math.nan
+        return fmean(self.last[metric][-steps:]) if len(self.last[metric]) >= steps else math.nan
 
 
 class HealthMonitor:
@@ -106,9 +119,10 @@ class HealthMonitor:
     def after_step(self, step: int, metrics: Mapping[str, float]) -> list[HealthWarning]:
         """Record a step's metrics, run the checks, and return the new warnings."""
         self._steps += 1
+        metrics = {**metrics, _CLIPPED: _clipped_share(metrics, self._config)}
         for name in _MONITORED_METRICS:
             value = float(metrics.get(name, math.nan))
-            self._first[name] += [value] * (self._steps <= FIRST_STEPS)
+            self._first[name] += [value] * (len(self._first[name]) < FIRST_STEPS and not math.isnan(value))
             self._last[name] = [*self._last[name][1 - LAST_STEPS :], value]
         beta = metrics.get("beta", self._config.beta)
         history = History(self._config, self._conversational, self._steps, self._first, self._last, beta)
@@ -217,13 +231,20 @@ def kl_negative(history: History) -> str | None:
 def entropy_collapse(history: History) -> str | None:
     """Warn if entropy stays below a quarter of its initial value."""
     # Five steps, since a collapse may be well under way by the tenth.
-    config, first, recent = history.config, history.initial("entropy", 5), history.recent("entropy", 5)
+    config, first, recent = history.config, history.initial("entropy", 5), history.measured("entropy", 5)
     if not _all_below(recent, median(first) / 4, *first):
         return None
+    remedies = [_stronger_kl_penalty(config)]
+    if isinstance(config, GrpoConfig):
+        remedies = [f"entropy_coef: {max(2 * config.entropy_coef, 0.001):.2g}", *remedies * bool(config.beta)]
+        # DAPO's higher bound lets unlikely tokens grow. With one update for each rollout, no bound is ever reached.
+        clips_tokens = config.loss_type in ("dapo", "grpo", "dr_grpo") and config.importance_sampling_level == "token"
+        if clips_tokens and config.updates_per_step > 1 and config.epsilon_high is None and not config.loss_func:
+            remedies.insert(0, f"epsilon_high: {1.4 * config.epsilon:.2g}")
     return (
         f"Entropy has collapsed, from {median(first):.2g} to {median(recent):.2g} nats a token, so a prompt's "
         "completions are nearly alike and the policy has stopped exploring. "
-        f"Try `{_stronger_kl_penalty(config)}` or `{_lower_learning_rate(config)}`."
+        f"Try {_one_of(*remedies, _lower_learning_rate(config))}."
     )
 
 
@@ -239,10 +260,13 @@ def length_drift(history: History) -> str | None:
         verb, kind = "shrunk", "short"
     else:
         return None
+    remedy = _stronger_kl_penalty(config)
+    if verb == "grown" and config.loss_type == "grpo":  # a mean over its own tokens spares a long, wrong completion
+        remedy = "loss_type: dr_grpo"
     return (
         f"Completions have {verb} from {median(first):.3g} to {median(recent):.3g} tokens. If you did not mean that, "
         f"the reward may simply favour {kind} ones. Add a reward for length to `reward_funcs`, "
-        f"or try `{_stronger_kl_penalty(config)}`."
+        f"or try `{remedy}`."
     )
 
 
@@ -262,6 +286,8 @@ def never_ending(history: History) -> str | None:
         return None
     effect = "give no gradient" if config.mask_truncated_completions else "are scored unfinished"
     remedy = "check `stop_token`" if config.missing_eos_penalty else "`missing_eos_penalty: 1`"
+    if isinstance(config, GrpoConfig) and config.multi_objective_aggregation == "normalize_then_sum":
+        remedy = "a reward function that favours completions that end"  # it takes no penalty on the sum
     return (
         f"Most completions never end: {share:.0%} are cut off at {limit} tokens, and {effect}. "
         f"Try `max_completion_length: {2 * limit}`, or {remedy}."
@@ -269,14 +295,69 @@ def never_ending(history: History) -> str | None:
 
 
 def no_reward_spread(history: History) -> str | None:
-    """Warn if nearly all groups have the same score for all of their completions."""
+    """Warn if most groups are flat: all of their completions have the same score."""
     config, share = history.config, history.pooled("frac_reward_zero_std")
-    if not share >= 0.9:
+    # RLOO's groups of two are often flat by chance, and dynamic sampling makes up for a good many flat ones.
+    is_grpo = isinstance(config, GrpoConfig)
+    if not share >= (0.75 if is_grpo and config.num_generations > 2 and not config.dynamic_sampling else 0.9):
         return None
+    larger_groups = f"num_generations: {2 * config.num_generations}"
+    can_redraw = not (config.dynamic_sampling or config.max_staleness)
+    settings = ["dynamic_sampling: true"] * (is_grpo and can_redraw)
+    # The sum of several rewards may reach the default threshold by the format alone.
+    tells_solved = config.reward_count == 1 or config.pass_threshold != DEFAULT_THRESHOLD
+    if tells_solved and history.pooled("solved/always") > 2 / 3 * share:
+        cause = "Most of them reach `pass_threshold` every time, so the prompts may be too easy"
+        settings += ["retire_pass_rate: 0.9"] * (not config.retire_pass_rate)
+        remedy = _one_of(*settings, larger_groups, "harder prompts")
+    else:
+        cause = "The prompts may be too hard or too easy, or the reward too coarse"
+        if tells_solved and history.pooled("solved/never") > 2 / 3 * share:
+            cause = "Most of them never reach `pass_threshold`, so the prompts may be too hard or the reward too coarse"
+        remedy = _one_of(*settings, larger_groups, "a higher `temperature`", "a reward with partial credit")
     return (
-        f"In {share:.0%} of the groups all completions get the same score, so there is nothing to learn from them. The "
-        f"prompts may be too hard or too easy, or the reward too coarse. Try `num_generations: "
-        f"{2 * config.num_generations}`, a higher `temperature`, or a reward with partial credit."
+        f"In {share:.0%} of the groups all completions get the same score, so there is nothing to learn from them. "
+        f"{cause}. Try {remedy}."
+    )
+
+
+def mostly_clipped(history: History) -> str | None:
+    """Warn if the updates after a rollout's first lose much of their gradient to clipping."""
+    config, shares = history.config, history.measured(_CLIPPED)
+    if not _all_above(shares, _MOSTLY_CLIPPED):
+        return None
+    by_token = isinstance(config, GrpoConfig) and config.importance_sampling_level == "token"
+    key = "num_iterations" if config.num_iterations > 1 else "num_mini_batches"
+    remedies = [_lower_learning_rate(config), f"{key}: {getattr(config, key) // 2}"]
+    if isinstance(config, GrpoConfig) and config.loss_type == "cispo":
+        effect = "have their weight capped"
+        remedies.append(f"epsilon_high: {2 * config.cispo_cap:g}")
+    else:
+        effect = "are clipped, and give no gradient"
+        remedies += [f"epsilon: {2 * config.epsilon:g}"] * (config.epsilon < 0.2 and config.epsilon_high is None)
+    return (
+        f"After a rollout's first update, about {median(shares):.0%} of the {'tokens' if by_token else 'completions'} "
+        f"with an advantage {effect}. The policy moves too far for the later updates. Try {_one_of(*remedies)}."
+    )
+
+
+def sampler_drift(history: History) -> str | None:
+    """Warn if the sampler's log-probs stay far from the trainer's, or have moved away from them."""
+    config, first, recent = history.config, median(history.initial(_MISMATCH)), history.measured(_MISMATCH)
+    uses_vllm, has_grown = config.rollout.engine == "vllm", _all_above(recent, _GROWN_MISMATCH, 2 * first)
+    if uses_vllm and (config.top_k or config.top_p < 1):  # vLLM gives its log-probs after those
+        return None
+    if not (has_grown or _all_above(recent, _LARGE_MISMATCH)):
+        return None
+    remedies = []
+    if isinstance(config, GrpoConfig) and not config.vllm_importance_sampling_correction:
+        remedies += ["vllm_importance_sampling_correction: true"] * bool(uses_vllm or config.max_staleness)
+    remedies += [f"max_staleness: {config.max_staleness // 2}"] * bool(config.max_staleness)
+    remedies += ["rollout.engine: native"] * uses_vllm + ["dtype: float32"] * (config.dtype != "float32")
+    return (
+        f"Sampler and trainer {'have drifted' if has_grown else 'are far'} apart: their log-probs differ by "
+        f"{median(recent):.2g} a token{f', from {first:.2g} at the start' * has_grown}. The samples no longer follow "
+        f"the policy, so the gradient is biased or noisy. Try {_one_of(*remedies, _lower_learning_rate(config))}."
     )
 
 
@@ -287,6 +368,8 @@ CHECKS: tuple[Callable[[History], str | None], ...] = (
     length_drift,
     never_ending,
     no_reward_spread,
+    mostly_clipped,
+    sampler_drift,
 )
 
 
@@ -333,6 +416,18 @@ def _rise(before: Sequence[float], after: Sequence[float]) -> float:
     return float(np.nansum(differences) / (math.sqrt(np.nansum(differences**2)) or math.inf))
 
 
+def _clipped_share(metrics: Mapping[str, float], config: RlooConfig) -> float:
+    """Estimate the share that is clipped, of what can be: neither a rollout's first update nor a flat group can."""
+    clipped = metrics.get("cispo_clip_ratio", metrics.get("clip_ratio/region_mean", math.nan))
+    possible = 1 - 1 / config.updates_per_step
+    # Dynamic sampling has dropped the flat groups, and KL in RLOO's reward gives them advantages.
+    if not config.dynamic_sampling and (isinstance(config, GrpoConfig) or not config.beta):
+        possible *= 1 - metrics.get("frac_reward_zero_std", 0.0)
+    elif metrics.get("dynamic_sampling/kept_groups") == 0:
+        possible = 0
+    return min(clipped / possible, 1.0) if possible else math.nan
+
+
 def _all_above(values: Sequence[float], *levels: float) -> bool:
     return all(value > level for level in levels for value in values)
 
@@ -345,11 +440,18 @@ def _stronger_kl_penalty(config: RlooConfig) -> str:
     """Suggest the setting that holds the policy nearer to its reference."""
     if config.target_kl is not None:
         return f"target_kl: {config.target_kl / 2:.2g}"
-    return f"beta: {2 * config.beta or RlooConfig.model_fields['beta'].default:.2g}"
+    start = 0.01 if isinstance(config, GrpoConfig) else RlooConfig.model_fields["beta"].default
+    return f"beta: {2 * config.beta or start:.2g}"
 
 
 def _lower_learning_rate(config: RlooConfig) -> str:
     return f"learning_rate: {config.learning_rate / 3:.1e}"
+
+
+def _one_of(*remedies: str) -> str:
+    """List remedies as alternatives. One with a colon is a setting."""
+    *others, last = (f"`{remedy}`" if ":" in remedy else remedy for remedy in remedies)
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def _with_nans(stored: Any) -> list[float]:

@@ -18,8 +18,10 @@ from rloom.data.folders import source_label
 from rloom.data.prompts import PromptSet
 from rloom.errors import RunError
 from rloom.records import Group, PerSample, TokenLogprobs, TrainStepOutput
+from rloom.rewards import pass_rates
 from rloom.rewards.functions import TRUNCATED, ScoredGroups, Scores, TrainerState, join_scores
 from rloom.runs.reports import Report, prompt_excerpt, response_excerpt
+from rloom.runs.score_table import by_set, score_table
 from rloom.runs.state import BestMetric, TrainState
 
 log = logging.getLogger(__name__)
@@ -43,12 +45,22 @@ class RolloutReport(Report):
     judged: Scores | None = None  # the held-out rewards' scores, in an evaluation that has any
     warnings: Sequence[HealthWarning] = ()  # a step's, with those of its evaluation
     kl: PerSample | None = None  # summed over each completion
+    sets: Sequence[str] = ()  # each group's, in an evaluation on several
+    pass_threshold: float = pass_rates.DEFAULT_THRESHOLD
 
     def headline(self, prefix: str = "") -> str:
         kl = self.metrics.get(f"{prefix}kl")
-        line = f"reward {self.metrics[f'{prefix}reward']:.3f}" + ("" if kl is None else f"  kl {kl:z.4f}")
+        names = pass_rates.named_rewards(self.scores)
+        line = "".join(f"{name} {_mean(self.scores.by_reward[name]):z.3f}  " for name in names) + "total " * bool(names)
+        line += f"reward {self.metrics[f'{prefix}reward']:.3f}" + ("" if kl is None else f"  kl {kl:z.4f}")
         eval_rewards = self.judged.by_reward if self.judged else {}
         return line + "".join(f"  held-out {name} {_mean(values):.3f}" for name, values in eval_rewards.items())
+
+    def table(self) -> list[dict[str, str]]:
+        verifiable = pass_rates.verifiable(self.scores, self.pass_threshold)
+        if not (verifiable or self.sets):
+            return []
+        return score_table(by_set(self.metrics), pass_rates.named_rewards(self.scores), verifiable)
 
     def first_completion(self, group: int) -> str:
         return response_excerpt(self.groups[group].completions[0].text, self.scores.total[group, 0])
@@ -76,6 +88,7 @@ class RolloutReport(Report):
                 **({} if self.advantages is None else {"advantage": self.advantages[index]}),
                 **({} if self.kl is None else {"kl": self.kl[index]}),
                 "row": group.prompt.row,
+                **({"set": self.sets[index[0]]} if self.sets else {}),
                 "ended": completion.ended,
                 "version": group.version,
                 "rewards": {name: values[index] for name, values in self.scores.by_reward.items()},
@@ -208,8 +221,14 @@ class RLState(TrainState):
         return TrainerState(finished_steps, self.steps, self.epoch(finished_steps))
 
     def evaluation_report(
-        self, step: int, scored: ScoredGroups, logprobs: TokenLogprobs | None, eval_scores: Scores | None
+        self,
+        step: int,
+        scored: ScoredGroups,
+        logprobs: TokenLogprobs | None,
+        eval_scores: Scores | None,
+        held_out: PromptSet,
     ) -> RolloutReport:
+        """Build an evaluation's report, with the metrics of all held-out prompts and of each of several sets."""
         groups, scores, kl = scored.groups, scored.scores, None
         metrics = _rollout_metrics(groups, scores)
         if logprobs is not None and scored.ref_logprobs is not None:
@@ -221,13 +240,21 @@ class RLState(TrainState):
                 for name, value in (eval_scores.metrics | _per_reward_metrics(eval_scores)).items()
             }
         eval_metrics = {f"eval_{name}": value for name, value in metrics.items()}
-        return RolloutReport(step, eval_metrics, groups, scores, judged=eval_scores, kl=kl)
+        sets = [held_out.source_of(group.prompt) for group in groups] if len(held_out.first_rows) > 1 else []
+        threshold = self.config.pass_threshold
+        for name, value in pass_rates.evaluation_metrics(scores, threshold, sets).items():
+            eval_metrics.setdefault(name, value)  # a reward function may have logged the name
+        return RolloutReport(
+            step, eval_metrics, groups, scores, judged=eval_scores, kl=kl, sets=sets, pass_threshold=threshold
+        )
 
     def step_report(self, step: int, parts: Sequence[ScoredGroups], output: TrainStepOutput) -> RolloutReport:
         """Build a step's report from its scored parts and the trainer's output."""
         shards, scored = [part.groups for part in parts], [part.scores for part in parts]
         groups, scores = records.join_shards(shards), join_scores(shards, scored)
         metrics = _rollout_metrics(groups, scores) | output.metrics
+        for name, share in pass_rates.solved_shares(scores, self.config.pass_threshold).items():
+            metrics.setdefault(name, share)
         metrics |= self._selection_metrics(step, parts, groups, scores)
         self._unscored_reason = why_unscored(parts, self.config)
         self._unscored_in_a_row = self._unscored_in_a_row + 1 if self._unscored_reason else 0

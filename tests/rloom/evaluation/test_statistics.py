@@ -12,6 +12,7 @@ from rloom.evaluation import statistics
 from rloom.evaluation.comparison import Answer, Systems
 from rloom.evaluation.display import conclusion
 from rloom.evaluation.statistics import summarise
+from rloom.intervals import mean_over_prompts
 
 
 def coverage(truth, estimate, runs=1000):
@@ -29,7 +30,7 @@ def coverage(truth, estimate, runs=1000):
     ],
 )
 def test_the_interval_of_a_mean_covers(truth, draw):
-    assert 0.93 < coverage(truth, lambda random: statistics.mean(draw(random))) < 0.98
+    assert 0.93 < coverage(truth, lambda random: mean_over_prompts(draw(random)[:, None])) < 0.98
 
 
 @pytest.mark.slow
@@ -94,7 +95,7 @@ def test_any_outcomes_give_an_interval_around_the_estimate_or_none(rows):
 
 def test_a_mean_has_scipys_interval():
     values = np.array([0.3, 2, -1, 5, 0.1])
-    assert statistics.mean(values)[1:] == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
+    assert mean_over_prompts(values[:, None])[1:] == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
 
 
 @pytest.mark.parametrize(("wins", "decided"), [(1, False), (4, False), (5, False), (6, True)])
@@ -107,7 +108,7 @@ def test_distinct_2_counts_pairs_of_words_within_texts():
 
 
 def compared(ours, theirs):
-    rows = [{"base": b, "new": a} for a, b in zip(ours, theirs, strict=True)]
+    rows = [{"base": [b], "new": [a]} for a, b in zip(ours, theirs, strict=True)]
     return summarise(Systems(["base", "new"], []), rows, None, True)["comparisons"][0]
 
 

@@ -97,12 +97,14 @@ def test_hostile_texts_and_names_stay_text_in_an_rloo_run(opened, tmp_path):
     event = dict.fromkeys(("message", "cause", "role", "time"), TEXT) | {"step": 3, "kind": LABELS[2]}
     settings = {"run_name": f"</title>{TEXT}", "model_name_or_path": TEXT, TEXT: TEXT}
     logs = {"completions": [row], "warnings": [event], "recoveries": [event]}
-    page = opened(run_folders.rloo(tmp_path / "run", judged=[0, 1], word=name, config=settings, **logs))
+    rise = [step / 64 for step in range(64)]  # long enough for a smoothed line, and two lines are named on hovering
+    page = opened(run_folders.rloo(tmp_path / "run", rise, rise, word=name, config=settings, **logs))
     assert page.title() == f"</title>{TEXT} · RLOO"
     assert page.locator(".gallery").last.locator(".text").all_text_contents() == [TEXT, rf"\x1b[2J\u202e\ud800{TEXT}"]
     assert drawn(page, "Held-out rewards").locator(".legendtext").all_text_contents() == [name]
     assert drawn(page, "Reward").locator(".annotation-text").all_text_contents() == [f"recovery, {LABELS[2]}"]
-    assert name in hovered(drawn(page, "Each reward"))
+    assert name in hovered(drawn(page, "Held-out rewards"))
+    drawn(page, f"Reward: {name}")
     assert_only_our_elements(page)
     page.get_by_label("Search").last.fill("<script>alert(1)")
     expect(page.locator("output").last).to_have_text("1 of 1 match")

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from rloom.algorithms.rl.health import HealthMonitor
+from rloom.config.grpo import GrpoConfig
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
 from rloom.records import to_json
@@ -139,3 +140,85 @@ def test_a_judge_that_is_level_or_falls_with_the_reward_raises_nothing():
     for seed in range(10):
         assert judged(lambda t: t, lambda t: 0, seed, evaluations=30) == []
         assert judged(lambda t: t, lambda t: 0, seed, prompts=2, score=lambda values: values > 0) == []
+
+
+MISMATCH, CLIPPED = "sampling/sampling_logp_difference/mean", "clip_ratio/region_mean"
+STEADY = {"reward": 0.5, "entropy": 1.0, LENGTH: 50.0, CUT: 0.1, FLAT: 0.5, MISMATCH: 0.01, CLIPPED: 0.01}
+STEADY |= {"solved/always": 0.25, "solved/never": 0.25}
+ALL_FLAT = {"entropy": np.nan, MISMATCH: np.nan, FLAT: 1.0, CLIPPED: 0.0}
+STALE = {"max_staleness": 2, "rollout.workers": 1}
+
+
+def grpo_alarms(rows, **changes):
+    """Also checks that each suggested setting is a change, and is valid beside the run's own."""
+    config = load_config(GrpoConfig, LEAST, changes)
+    watch = HealthMonitor(config)
+    raised = [alarm for step, row in enumerate(rows, 1) for alarm in watch.after_step(step, STEADY | row)]
+    for setting in (own for alarm in raised for own in re.findall(r"`([\w.]+: [^`]+)`", alarm.message)):
+        assert load_config(GrpoConfig, LEAST, changes, yaml.safe_load(setting)) != config
+    return raised
+
+
+@pytest.mark.parametrize(
+    ("kind", "signs", "changes", "says", "avoids"),
+    [
+        ("entropy_collapse", {"entropy": 0.1}, {}, "`entropy_coef: 0.001`", "epsilon_high"),
+        ("entropy_collapse", {"entropy": 0.1}, {"num_iterations": 2}, "`epsilon_high: 0.28`", "beta"),
+        ("entropy_collapse", {"entropy": 0.1}, {"num_iterations": 2, "loss_type": "cispo"}, "entropy_coef", "epsilon"),
+        ("length_drift", {LENGTH: 100}, {"loss_type": "grpo"}, "dr_grpo", "beta"),
+        ("never_ending", {CUT: 0.9}, {"multi_objective_aggregation": "normalize_then_sum"}, "reward function", "eos"),
+        ("no_reward_spread", {FLAT: 0.8, "solved/never": 0.8}, {}, "`dynamic_sampling: true`", "too easy"),
+        ("no_reward_spread", {FLAT: 0.8, "solved/always": 0.7}, STALE, "retire_pass_rate", "too hard"),
+        ("no_reward_spread", {FLAT: 0.8, "solved/always": 0.8}, {"reward_funcs": ["a:b", "a:c"]}, "too hard", "retire"),
+        ("no_reward_spread", {FLAT: 0.95}, {"dynamic_sampling": True}, "`num_generations: 16`", "dynamic"),
+        ("mostly_clipped", {CLIPPED: 0.2}, {"num_iterations": 2}, "80% of the tokens", "epsilon"),
+        (
+            "mostly_clipped",
+            {CLIPPED: 0.225},
+            {"num_mini_batches": 4, "importance_sampling_level": "sequence", "epsilon": 3e-4},
+            "60% of the completions",
+            "num_iterations",
+        ),
+        (
+            "mostly_clipped",
+            {"cispo_clip_ratio": 0.2},
+            {"num_iterations": 2, "loss_type": "cispo"},
+            "capped",
+            "gradient",
+        ),
+        ("sampler_drift", {MISMATCH: 0.08}, STALE, "`max_staleness: 1`", "engine"),
+        (
+            "sampler_drift",
+            {MISMATCH: 0.08},
+            {"vllm_importance_sampling_correction": False} | STALE,
+            "correction: true",
+            "engine",
+        ),
+        ("sampler_drift", {MISMATCH: 0.08}, {"rollout.engine": "vllm"}, "0.08 a token, from 0.01", "staleness"),
+    ],
+)
+def test_grpo_gets_advice_that_suits_its_settings(kind, signs, changes, says, avoids):
+    [alarm] = grpo_alarms([{}] * 10 + [signs] * 20, **changes)
+    assert (alarm.kind, says in alarm.message, avoids in alarm.message) == (kind, True, False)
+
+
+def test_steps_with_only_flat_groups_hide_no_collapse_and_no_drift():
+    rows = [ALL_FLAT] * 12 + [{}] * 10 + [{"entropy": 0.1, MISMATCH: 0.1}, ALL_FLAT] * 15
+    assert {"entropy_collapse", "sampler_drift"} <= {alarm.kind for alarm in grpo_alarms(rows)}
+
+
+def test_a_steady_gap_a_spike_and_vllms_truncated_log_probs_are_no_drift():
+    assert grpo_alarms([{MISMATCH: 0.08}] * 40) == grpo_alarms([{}] * 10 + [{MISMATCH: 1}] * 14 + [{}] * 9) == []
+    assert grpo_alarms([{MISMATCH: 0.3}] * 20, top_k=5, **{"rollout.engine": "vllm"}) == []
+    assert [alarm.kind for alarm in grpo_alarms([{MISMATCH: 0.3}] * 20)] == ["sampler_drift"]
+
+
+def test_flat_groups_that_dynamic_sampling_replaces_raise_nothing():
+    assert grpo_alarms([{FLAT: 0.8, CLIPPED: 0.1}] * 30, dynamic_sampling=True, num_iterations=2) == []
+
+
+def test_a_stored_watch_that_lacks_a_metric_waits_until_it_has_enough_of_it():
+    older = {name: [STEADY.get(name, 0.0)] * 100 for name in ("reward", "kl", "kl_per_sequence", "entropy", LENGTH)}
+    watch = HealthMonitor(config_of(), state={"steps": 100, "first": older, "last": older})
+    raised = [alarm for step in range(101, 120) for alarm in watch.after_step(step, STEADY | {MISMATCH: 0.3})]
+    assert [(alarm.step, alarm.kind) for alarm in raised] == [(115, "sampler_drift")]
