@@ -16,6 +16,12 @@ _THINGS = ("film", "play", "album", "meal", "tour", "exhibition", "sequel", "sou
 _LINKS = ("was", "felt", "looked", "proved")
 _PRAISE = ("wonderful", "delightful", "superb", "charming", "excellent", "lovely", "brilliant", "splendid")
 _BLAME = ("awful", "dreadful", "boring", "terrible", "disappointing", "miserable", "dull", "horrible")
+_SOLVED = {
+    "Tom is 30. Sue is 25. How old is Sue?": "25",
+    "Max is 41. Zoe is 67. Ben is 18. How old is Max?": "41",
+    "Amy is 52. Joe is 83. Liz is 39. How old is Joe?": "83",
+}
+_NAMES = "Ann Bob Carl Dan Eve Fred Grace Hugo Ivy Jack Kate Leo Mia Nick Olga Paul Rose Sam Tina Will".split()  # noqa: SIM905
 
 
 def openings(rows: Rows, columns: Sequence[str], words: int = 4, distinct: bool = False) -> Iterator[dict[str, str]]:
@@ -45,3 +51,21 @@ def toy_reviews(rows: Rows, held_out: bool = False, both_sides: bool = False) ->
         if (draw.random() < 0.25) == held_out:
             sides = [{"completion": good}, {"completion": bad}] if both_sides else [{"chosen": good, "rejected": bad}]
             yield from ({"prompt": " ".join(words)} | side for side in sides)
+
+
+def toy_lookups(rows: Rows, count: int = 1000, held_out: bool = False) -> Iterator[dict[str, Any]]:
+    """Yield made-up questions whose `answer` is one of five numbers in their text, to try RL with an answer checker.
+
+    Solved examples come first, so that a small model answers briefly. `held_out` questions are about other people.
+    """
+    draw, names = random.Random(held_out), _NAMES[12:] if held_out else _NAMES[:12]
+    examples = [
+        {"role": role, "content": text}
+        for solved in _SOLVED.items()
+        for role, text in zip(("user", "assistant"), solved, strict=True)
+    ]
+    for _ in range(int(count)):
+        ages = dict(zip(draw.sample(names, 5), draw.sample(range(10, 100), 5), strict=True))
+        name = draw.choice(list(ages))
+        question = "".join(f"{person} is {age}. " for person, age in ages.items()) + f"How old is {name}?"
+        yield {"prompt": [*examples, {"role": "user", "content": question}], "answer": ages[name]}

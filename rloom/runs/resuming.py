@@ -251,16 +251,20 @@ def _check_same(config: JobConfig, record: Mapping[str, Any], new: Fingerprint, 
     old |= {key: value for key, value in resolved.items() if key in new}
     if old.get("command") != new["command"]:
         raise UserError(f"{place} is from `rloom {old.get('command')}`. Set another `output_dir`.")
-    if (changes := differences(old, json.loads(to_json(new)))) and not getattr(config, "resume_with_changes", False):
-        advice = "Change that back to resume it, or set another `output_dir`."
-        advice += " To resume with the changes, add `--resume_with_changes`." * isinstance(config, TrainingConfig)
-        if is_from_first_release(record) and old.get("data") != new.get("data"):
-            advice += (
-                "\nThe first release of rloom began this run. It misread some data, such as tool calls, roles and late "
-                "columns, so the rows may differ although their files do not. "
-            ) + (
-                "`--resume_with_changes` then trains on the corrected rows from here on."
-                if isinstance(config, TrainingConfig)
-                else "The results so far are then of the misread rows, so start again in another `output_dir`."
-            )
-        raise UserError(f"{place} is from a run that differs from this one:{changes}\n{advice}")
+    new = json.loads(to_json(new))
+    if not (changes := differences(old, new)):
+        return
+    is_reread = is_from_first_release(record) and old.get("data") != new.get("data")
+    # A job that writes row by row can go on only with the same settings, and with as many rows as before.
+    counts = {str(fingerprint.get("data")).partition(",")[0] for fingerprint in (old, new)}
+    may_force = isinstance(config, TrainingConfig) or (is_reread and len(counts) == 1 and changes.count("\n") == 1)
+    if may_force and getattr(config, "resume_with_changes", False):
+        return
+    advice = "Change that back to resume it, or set another `output_dir`."
+    advice += " To resume with the changes, add `--resume_with_changes`." * may_force
+    if is_reread:
+        advice += (
+            "\nThe first release of rloom began this run. It misread some data, such as tool calls, roles and late "
+            "columns, so the rows may differ although their files do not."
+        ) + " `--resume_with_changes` takes the corrected rows from here on, and keeps what is done." * may_force
+    raise UserError(f"{place} is from a run that differs from this one:{changes}\n{advice}")

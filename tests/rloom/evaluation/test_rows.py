@@ -10,7 +10,7 @@ from rloom.config.loading import load_config
 from rloom.config.sft import SftConfig
 from rloom.errors import UserError
 from rloom.runs import resuming
-from rloom.runs.folder import RunFolder
+from rloom.runs.folder import RUN_RECORD, RunFolder
 from tests import tiny
 from tests.demonstrations import chat
 
@@ -72,3 +72,18 @@ def test_a_finished_run_is_no_answer_to_other_settings_even_without_its_progress
     for fingerprint, message in ((unstated, "dtype: bfloat16 -> unset"), (stated | {"seed": 1}, "seed: unset -> 1")):
         with pytest.raises(UserError, match=message):
             resuming.check_same_run(tmp_path, config, fingerprint)
+
+
+def test_a_job_of_the_first_release_goes_on_by_force_if_only_the_reading_of_its_rows_differs(tmp_path):
+    old = {"command": "sample", "data": "8 rows, sha256:0"}
+    RunFolder(tmp_path).write_json(RUN_RECORD, {"format_version": 1, "identity": old})
+    (tmp_path / "results.jsonl").write_text("{}")
+    plain, forced = (load_config(SampleConfig, LEAST, {"resume_with_changes": on}) for on in (False, True))
+    reread = old | {"data": "8 rows, sha256:1"}
+    with pytest.raises(UserError, match="add `--resume_with_changes`"):
+        resuming.check_same_run(tmp_path, plain, reread)
+    for other in (reread | {"seed": 1}, old | {"data": "9 rows, sha256:1"}):
+        with pytest.raises(UserError, match="differs from this one"):
+            resuming.check_same_run(tmp_path, forced, other)
+    resuming.start_or_resume(RunFolder(tmp_path), forced, reread)
+    resuming.check_same_run(tmp_path, plain, reread)
