@@ -30,6 +30,8 @@ class RowSettings(SplitSettings):
     """Read at most this many usable rows, from the start of the data."""
     batch_size: Annotated[int | None, INCIDENTAL] = Field(None, ge=1)
     """The number of rows that are processed and then written together. Unset: enough to fill the workers."""
+    resume_with_changes: Annotated[bool, INCIDENTAL] = False
+    """Go on with a job that the first release stopped, although its rows are now read otherwise."""
 
 
 class InferenceConfig(RowSettings, ScoringConfig):

@@ -101,7 +101,7 @@ class SampleLogSettings(Section):
     subject: ClassVar[str] = "Evaluation and output"
 
     max_eval_prompts: Annotated[int, NO_GRADIENT] = Field(256, ge=1)
-    """Evaluate on at most this many of the held-out prompts."""
+    """Evaluate on at most this many of the held-out prompts. `grpo` shares them out among the held-out sets."""
     num_generations_eval: Annotated[int, NO_GRADIENT, AFFECTS_EVAL] = Field(1, ge=1)
     """Completions per held-out prompt."""
     num_logged_groups: Annotated[int, NO_GRADIENT] = Field(32, ge=0)

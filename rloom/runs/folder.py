@@ -66,7 +66,7 @@ def choose_folder(
     storage.refuse_secrets(output_dir)
     if not remote:
         raise UserError(
-            f"`output_dir` is {output_dir}, but only `rloo`, `reward` and `sft` write to an object store. Set a folder."
+            f"`output_dir` is {output_dir}, but only the jobs that train write to an object store. Set a folder."
         )
     store = storage.location(output_dir)
     storage.check_reachable(store)

@@ -277,10 +277,10 @@ def never_ending(history: History) -> str | None:
     """
     config, metric = history.config, "completions/clipped_ratio"
     share, limit = history.pooled(metric), config.max_completion_length
-    if not (share >= 2 / 3 and (config.stop_token or config.stop_token_id)):
+    if not (share >= 2 / 3 and (config.stop_token or config.stop_token_id or config.stop_strings)):
         return None
     relies_on_it = config.missing_eos_penalty or config.mask_truncated_completions or config.reward_append_eos
-    has_custom_stop = config.stop_token != ["eos"] or config.stop_token_id
+    has_custom_stop = config.stop_token != ["eos"] or config.stop_token_id or config.stop_strings
     used_to_end = share - fmean(history.initial(metric)) >= 1 / 3
     if not (relies_on_it or has_custom_stop or used_to_end or history.conversational or limit > _SHORT_COMPLETION):
         return None

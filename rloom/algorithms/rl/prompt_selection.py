@@ -19,6 +19,7 @@ from rloom.data.prompts import PromptSet
 from rloom.data.splits import epoch_order, prompts_for_step
 from rloom.records import Group, PerSample, Prompt
 from rloom.rewards.functions import Scores
+from rloom.rewards.pass_rates import is_right
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +85,7 @@ class PromptSampler:
         position, rate = self._position, self._config.retire_pass_rate
         position.ahead.pop(str(step), None)
         if rate:
-            pass_rates = (scores >= self._config.pass_threshold).mean(axis=1)
+            pass_rates = is_right(scores, self._config.pass_threshold).mean(axis=1)
             mastered = {group.prompt.row for group, passed in zip(groups, pass_rates, strict=True) if passed >= rate}
             position.retired = sorted(mastered.union(position.retired))
         self._finished = copy.deepcopy(position)
