@@ -83,7 +83,8 @@ class RLRoles(TrainingRoles):
 
     def generate_more(self, prompts: Sequence[Prompt], seed: SamplingSeed, first_position: int) -> Rollout:
         """Sample a further round of a step with the policy's current weights. Its groups follow the earlier ones."""
-        if not self._async_rollout or self.config.rollout.engine == "vllm":  # the policy's workers may take part
+        # Where the policy's workers may sample or send weights, a failure in their queued passes must be known first.
+        if not self._async_rollout or self.config.rollout.engine == "vllm" or self.config.max_staleness:
             with self.timer.phase("train"):
                 self._accumulating.get()
         with self.timer.phase("sample"):

@@ -62,7 +62,7 @@ class RLJob:
         scores = self.roles.score(sampled, self.state.trainer_state(step - 1))
         kept = selection.keep(scores)
         wait_for_reference = wait_for_reference or self.roles.start_reference(sampled.only(kept))
-        advantages = self._advantages(sampled.groups, scores) if self._advantages else None
+        advantages = self._advantages(sampled.groups, scores, kept) if self._advantages else None
         return ScoredGroups(sampled.groups, scores, wait_for_reference(), sampled.shards, advantages, kept)
 
     def evaluate(self, step: int) -> RolloutReport:
@@ -113,7 +113,8 @@ CARD = CardText(
     ),
     ("reward", "kl", "initial_eval_reward", "eval_reward"),
 )
-GRPO_CARD = replace(CARD, title="GRPO policy", settings=(*CARD.settings, "loss_type", "scale_rewards"))
+_GRPO_KEYS = ("loss_type", "loss_func", "importance_sampling_level", "scale_rewards", "multi_objective_aggregation")
+GRPO_CARD = replace(CARD, title="GRPO policy", settings=(*CARD.settings, *_GRPO_KEYS, "advantage_func"))
 
 
 def run(

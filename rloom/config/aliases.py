@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 Settings = dict[str, Any]
 
 _BATCH_FACTORS = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_UNSET_IN_TRL = ("vllm_importance_sampling_cap", "num_completions_to_print")
 _GENERATION_KEYS = ("generation_batch_size", "steps_per_generation")
 _SPLITS = ("dataset_train_split", "dataset_test_split")
 _NEEDLESS = {"dataset_num_proc": "the tokenizer already uses all cores"}
@@ -58,7 +59,9 @@ class Aliases:
         if "eval_dataset_name" in self.renamed and values.get("eval_dataset_name") is not None:
             values.pop("dataset_name", None)  # beside it, that is the training data
         for old, new in self.renamed.items():
-            if old in values:
+            if old in values and values[old] is None and old in _UNSET_IN_TRL:
+                del values[old]
+            elif old in values:
                 _translate(values, old, new, values.pop(old))
         return values
 
@@ -143,6 +146,12 @@ def _grpo_conventions(values: Settings) -> None:
     values.setdefault("num_generations", GrpoConfig.model_fields["num_generations"].default)
     if values.get("num_generations_eval") is None:
         values["num_generations_eval"] = _count(values, "num_generations")
+    if values.get("importance_cap", 1) is None:
+        raise UserError("Importance weights need a limit. Set a large `vllm_importance_sampling_clip_max`.")
+    values["chat_template_kwargs"] = values.get("chat_template_kwargs") or {}
+    if str(values.get("use_vllm")).lower() != "true" and values.get("rollout.engine") != "vllm":
+        for key in ("rollout.sleep", "rollout.gpu_memory_utilization") if "use_vllm" in values else ():
+            values.pop(key, None)  # TRL's configs state them also where `use_vllm` is false
     if values.get("loss_type") == "bnpo":
         values["loss_type"] = "dapo"
         log.info("loss_type bnpo -> dapo, which divides by the update's tokens where bnpo takes a micro-batch's")
@@ -158,7 +167,7 @@ def _generation_batch(values: Settings) -> None:
         return
     accumulation, generations = _count(values, _BATCH_FACTORS[1], 1), _count(values, "num_generations")
     stated = _global_batch(values, "policy")
-    update = stated[0] if stated else size or 8 * _count(values, "policy.workers", 1)
+    update = stated[0] if stated else 8 * _count(values, "policy.workers", 1)
     # Rollouts within one update are all sampled by the same weights, and so amount to one.
     completions = max(update, size or update // accumulation * (steps or 1))
     if completions % generations or completions % update:

@@ -103,8 +103,9 @@ def memory_of(workload: RoleWorkload, layout: Layout, config: JobConfig, gpu_mem
     gathered = whole if gathers and (workload.sampling or workload.quantization) else 0
     kv_cache, decoding, kept_cache = _sampling_bytes(workload, layout, config, gpu_memory)
 
-    # Stages 0 and 2 free their gradients with each update, so sampling has that room.
-    freed, update = state.gradients if role.zero_stage in (0, 2) else 0, update_bytes(shape, layout)
+    # Stages 0 and 2 free their gradients with each update, so sampling has that room, unless it goes on within a step.
+    redraws = isinstance(config, RlooConfig) and config.dynamic_sampling and config.max_sampling_rounds > 1
+    freed, update = state.gradients if role.zero_stage in (0, 2) and not redraws else 0, update_bytes(shape, layout)
     kept = state.total - freed - update
     peak = kept + buffers + max(kept_cache + max(freed + activations, update), gathered + kv_cache + decoding)
     least = kept + max(freed, update, gathered)

@@ -85,7 +85,7 @@ def _setting(key: str, value: Any) -> Any:
     if key == "reward_funcs":  # neither a factory's arguments nor a server's address
         names = (entry.get("name", "://") if isinstance(entry, dict) else entry for entry in value)
         return ["a server" if "://" in name else _short(name) for name in names]
-    return _short(value) if key.endswith("_path") else value
+    return _short(value) if key.endswith(("_path", "_func")) else value
 
 
 def _short(name: str) -> str:

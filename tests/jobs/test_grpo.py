@@ -114,7 +114,7 @@ def test_dynamic_sampling_trains_on_full_steps_and_passes_over_no_prompt(grpo, c
 
 
 def test_dropped_groups_count_in_no_divisor(grpo, files, start):
-    run = grpo(**DYNAMIC, max_steps=1, loss_type="grpo")
+    run = grpo(**DYNAMIC, max_steps=1, loss_type="grpo", advantage_func=lambda r: (r - r.mean()) / r.std())
     [step], model = run.steps, tiny.causal(tie_word_embeddings=True)
     kept = [(group, row) for group, row in zip(step.groups, step.advantages, strict=True) if row.any()]
     assert len(kept) < len(step.groups)

@@ -83,9 +83,12 @@ class AdvantageFunction:
             raise UserError(f"`advantage_func` needs `{missing[0]}`, but beside the rewards it gets only {offered}.")
         self._names = offered if takes_all else [p.name for p in named if p.name in offered]
 
-    def __call__(self, groups: Sequence[Group], scores: Scores) -> PerSample:
-        """Return the groups' advantages, before `step_scale`. That of an unscored sample is NaN."""
-        return np.array([self._of_group(number, group, scores) for number, group in enumerate(groups)])
+    def __call__(self, groups: Sequence[Group], scores: Scores, kept: NDArray[np.bool_]) -> PerSample:
+        """Return the kept groups' advantages, before `step_scale`. That of any other or unscored sample is NaN."""
+        advantages = np.full_like(scores.total, np.nan)
+        for number in np.flatnonzero(kept).tolist():
+            advantages[number] = self._of_group(number, groups[number], scores)
+        return advantages
 
     def _of_group(self, number: int, group: Group, scores: Scores) -> Rewards:
         rewards = scores.total[number]

@@ -76,7 +76,10 @@ class Learner:
         advantages = objective.advantages(batch, old["log_ratio_to_ref"])
         advantages = objective.scale(batch, advantages) * np.where(batch.kept, np.nan_to_num(advantages), 0)
         kl = None if batch.ref_logprobs is None else old["log_ratio_to_ref"]
-        return TrainStepOutput(advantages, self._token_metrics(batch, old) | metrics, kl)
+        metrics = self._token_metrics(batch, old) | metrics
+        if kl is not None and not batch.kept.any():  # or `target_kl` would take 0 for a measurement
+            metrics |= dict.fromkeys(("kl", "kl_per_sequence"), math.nan)
+        return TrainStepOutput(advantages, metrics, kl)
 
     def _train_on_whole_step(self, batch: Batch) -> tuple[list[dict[str, float]], Sums]:
         """Make each of the step's updates. Returns their metrics, and the sums under pi_old."""

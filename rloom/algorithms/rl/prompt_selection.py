@@ -17,7 +17,7 @@ from rloom.algorithms.rl.advantages import flat_groups
 from rloom.config.rloo import RlooConfig
 from rloom.data.prompts import PromptSet
 from rloom.data.splits import epoch_order, prompts_for_step
-from rloom.records import Group, PerSample, Prompt
+from rloom.records import Group, PerSample, Prompt, checksum_of
 from rloom.rewards.functions import Scores
 from rloom.rewards.pass_rates import is_right
 
@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 class _Position:
     """How far the draws have got. Prompts go by their rows."""
 
+    prompts: str  # their checksum
+    weights: list[float]  # of the sources
     passed: list[int]  # for each source, over all epochs and with the retired prompts
     drawn: list[int]  # for each source
     ahead: dict[str, list[int]] = field(default_factory=dict)  # by step: drawn, but not yet trained on
@@ -48,19 +50,25 @@ class PromptSampler:
             self._sources = list(train.by_source().values())
             self._weights = np.array(config.dataset_weights) / sum(config.dataset_weights)
         self._has_state = bool(config.dynamic_sampling or config.dataset_weights or config.retire_pass_rate)
+        self._checksum = checksum_of([p.row, p.token_ids] for p in train.prompts) if self._has_state else ""
         self.restore(None, 0)
 
     def state_dict(self) -> dict[str, Any] | None:
         return asdict(self._finished) if self._has_state else None
 
     def restore(self, state: Mapping[str, Any] | None, steps: int) -> None:
-        """Continue after `steps`. Without a state that fits the data, continue where plain draws would have got to."""
-        rows = [row for rows in (state or {}).get("ahead", {}).values() for row in rows]
-        if state and len(state["passed"]) == len(self._sources) and all(row in self._by_row for row in rows):
-            self._finished = _Position(**state)
-        else:
-            shares = [int(weight * steps * self._config.prompts_per_step) for weight in self._weights]
-            self._finished = _Position(shares, list(shares))
+        """Continue after `steps`. What a run that was changed can no longer use of its state starts anew."""
+        config, weights = self._config, self._weights.tolist()
+        shares = [int(weight * steps * config.prompts_per_step) for weight in weights]
+        position = _Position(self._checksum, weights, shares, list(shares))
+        if state and state["prompts"] == self._checksum and len(state["weights"]) == len(weights):
+            position.passed = list(state["passed"])
+            position.drawn = list(state["drawn"]) if state["weights"] == weights else [0] * len(weights)
+            position.ahead = {
+                step: rows for step, rows in state["ahead"].items() if len(rows) == config.prompts_per_step
+            }
+            position.retired = list(state["retired"]) if config.retire_pass_rate else []
+        self._finished = position
         self._position = copy.deepcopy(self._finished)
 
     def of_step(self, step: int) -> list[Prompt]:

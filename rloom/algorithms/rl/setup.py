@@ -273,8 +273,8 @@ def _log_setup(
         log.warning("Skipped %d bad rows.", skipped["bad_row"])
     if config.retire_pass_rate and config.reward_count > 1 and config.pass_threshold == 1:
         log.warning(
-            "`retire_pass_rate` retires a prompt by the sum of all %d rewards, which counts as right from 1. If a wrong "
-            "answer can score that, or a right one less, set `pass_threshold`.",
+            "`retire_pass_rate` retires a prompt by the sum of all %d rewards, which counts as right from 1. If a "
+            "wrong answer can score that, or a right one less, set `pass_threshold`.",
             config.reward_count,
         )
     if config.top_k or config.top_p < 1:

@@ -25,6 +25,7 @@ def load(**settings):
 def test_every_key_of_trls_is_known_and_has_its_default():
     assert [key for key in TRLS if not takes(GrpoConfig, key)] == []
     ours = load()
+    assert load(**TRLS).importance_cap == 3
     differing = {key for key, default in TRLS.items() if default is not None and getattr(ours, key, default) != default}
     assert differing == {"vllm_importance_sampling_mode"}
     assert (ours.num_generations_eval, load(num_generations=3).num_generations_eval) == (8, 3)
@@ -37,7 +38,7 @@ def test_every_key_of_trls_is_known_and_has_its_default():
         ({"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "steps_per_generation": 8}, (4, 4)),
         ({"per_device_train_batch_size": 4, "gradient_accumulation_steps": 8, "steps_per_generation": 2}, (4, 1)),
         ({"per_device_train_batch_size": 8, "generation_batch_size": 48, "policy.workers": 2}, (6, 3)),
-        ({"generation_batch_size": 64}, (8, 1)),
+        ({"generation_batch_size": 64}, (8, 8)),
     ],
 )
 def test_trls_batch_keys_give_the_prompts_and_the_updates_of_a_step(settings, expected):

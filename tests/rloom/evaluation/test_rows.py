@@ -76,7 +76,9 @@ def test_a_finished_run_is_no_answer_to_other_settings_even_without_its_progress
 
 def test_a_job_of_the_first_release_goes_on_by_force_if_only_the_reading_of_its_rows_differs(tmp_path):
     old = {"command": "sample", "data": "8 rows, sha256:0"}
-    RunFolder(tmp_path).write_json(RUN_RECORD, {"format_version": 1, "identity": old})
+    RunFolder(tmp_path).write_json(
+        RUN_RECORD, {"format_version": 1, "identity": old, "precisions": {"dtype": "auto", "reward.dtype": "auto"}}
+    )
     (tmp_path / "results.jsonl").write_text("{}")
     plain, forced = (load_config(SampleConfig, LEAST, {"resume_with_changes": on}) for on in (False, True))
     reread = old | {"data": "8 rows, sha256:1"}
