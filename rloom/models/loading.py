@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForSequenceClassification, PreTrainedModel
+from transformers import MODEL_MAPPING, AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
 from transformers.activations import NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -138,6 +138,7 @@ def load_incomplete(
         arguments = {"num_labels": 1} | arguments
         if head != "score":
             arguments["key_mapping"] = {rf"^{re.escape(head)}\.": "score."}
+    _import_submodels(spec.config())
     try:
         model, report = architecture.from_pretrained(
             spec.base,
@@ -168,6 +169,19 @@ def refuse_missing(spec: ModelSpec, model: PreTrainedModel, missing: list[str]) 
             f"{spec.name} is not a trained {type(model).__name__}: it has no weights for {', '.join(missing[:3])}, "
             "which would be random. Name a model that was saved with them."
         )
+
+
+def _import_submodels(config: PreTrainedConfig) -> None:
+    """Import the classes of a model's parts, such as the language model beside a vision tower.
+
+    Transformers would import them while ZeRO-3 builds the model. DeepSpeed then strips their decorated `__init__` as it
+    ends, and the next such model in the process fails.
+    """
+    for name in config.sub_configs:
+        if isinstance(part := getattr(config, name, None), PreTrainedConfig):
+            with suppress(ImportError, ValueError):  # if the model needs this part, loading it says so
+                MODEL_MAPPING.get(type(part), None)
+            _import_submodels(part)
 
 
 def _load_causal_base(spec: ModelSpec, settings: WeightSettings, device: torch.device) -> PreTrainedModel:

@@ -393,7 +393,7 @@ def test_a_store_that_cannot_be_used_is_named_within_seconds(url, monkeypatch, f
 @pytest.mark.parametrize(
     ("name", "remote", "message"),
     [
-        ("s3://bucket/run", False, "only `rloo`, `reward` and `sft`"),
+        ("s3://bucket/run", False, "only the jobs that train"),
         ("s3://me:hunter2@bucket/run", False, "password"),
         ("s3://me:hunter2/x@bucket/run", True, "password"),
         ("s3://bucket/run?sig=hunter2", True, "query"),
