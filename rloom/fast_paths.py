@@ -3,7 +3,16 @@
 from collections.abc import Iterable
 from typing import Literal
 
-FastPath = Literal["varlen_attention", "packing", "fused_head", "overlap_comm"]
+FastPath = Literal[
+    "varlen_attention",
+    "efficient_attention",
+    "paged_attention",
+    "recurrent_kernels",
+    "packing",
+    "fused_head",
+    "head_kernels",
+    "overlap_comm",
+]
 
 _disabled: set[FastPath] = set()
 

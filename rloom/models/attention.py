@@ -9,6 +9,7 @@ NaN in the start-up trials, so that a model which does read one gives NaN.
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial, wraps
 from typing import Any, Protocol
 
@@ -29,13 +30,29 @@ Span = tuple[Tensor, ...]  # queries, keys and values of some tokens: [1, tokens
 Attend = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
 
 
+@dataclass(frozen=True)
+class AttentionOptions:
+    """What one layer's call asks for beyond causal softmax(scale * QK)V. Layers of one model may differ."""
+
+    window: int | None = None  # a query sees this many keys, its own included
+    softcap: float | None = None  # each scaled score s becomes softcap * tanh(s / softcap)
+    sinks: Tensor | None = None  # [heads]: a logit that joins each softmax, uncapped, and has no value
+
+    @classmethod
+    def of(cls, extras: dict[str, Any]) -> "AttentionOptions":
+        """Read the `extras` of `SharedAttention.attend`. The start-up probe checks that they tell the whole truth."""
+        window = extras.get("sliding_window")
+        return cls(window if window and window > 0 else None, extras.get("softcap") or None, extras.get("s_aux"))
+
+
 class SharedAttention(Protocol):
     """The object, given to a model as `shared_attention`, that computes the attention of all its layers."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, extras: dict[str, Any]) -> Tensor:
         """Map [batch, heads, tokens, width] inputs to [batch, tokens, heads, width].
 
-        `extras` are the other arguments that the layer passed to its attention function.
+        `extras` are the other arguments that the layer passed to its attention function. An implementation must obey
+        their `AttentionOptions`.
         """
 
 
