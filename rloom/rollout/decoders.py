@@ -1,8 +1,10 @@
 """The two decoders: one keeps a single KV cache of a prompt for all its samples, and one suits any architecture."""
 
 import inspect
-from collections.abc import Sequence
-from typing import Any
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -11,14 +13,16 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import Cache
 
+from rloom.config.generation import GeneratingConfig
 from rloom.engine.microbatches import runs_within, target_tokens
 from rloom.engine.ranks import to_device
 from rloom.models.attention import PackedAttention
-from rloom.models.causal import CausalLM
+from rloom.models.causal import CausalLM, ForwardMode
 from rloom.models.packing import Row, joined, pack, padded
-from rloom.records import TokenIds
-from rloom.rollout.graphs import CudaGraphRunner
+from rloom.rollout.graphs import CudaGraphRunner, graphs_for
 from rloom.rollout.linear_layers import DecodingLinears
+
+log = logging.getLogger(__name__)
 
 _ALIGNMENT = 16  # with such column counts, CUDA's fused kernels take the mask without copying it
 _STATIC_COLUMNS = 512  # static shapes grow by so many, or by up to a quarter
@@ -27,6 +31,88 @@ _LINE, _SAMPLE, _POSITION, _COLUMN = range(4)
 
 # The argument's name differs between architectures and between releases of transformers.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
+
+class Decoder(Protocol):
+    """A model with a KV cache, which returns next-token logits: [sequences, vocabulary], in fp32, after temperature.
+
+    It takes rows. Each of a row's completions starts one sequence, and holds the tokens that this has generated
+    already, which are usually none.
+    """
+
+    def room_for(self, waiting: Sequence[Row]) -> int:
+        """Return how many of these rows, from the first, it would admit now. While it is empty, that is at least 1."""
+
+    def admit(self, rows: Sequence[Row]) -> Tensor:
+        """Prefill these rows, and start their sequences in order after the current ones. Return only their logits."""
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """Append one token to each current sequence."""
+
+    def keep(self, survivors: NDArray[np.int64]) -> None:
+        """Continue with only these of the current sequences, given in ascending order."""
+
+
+class DecoderFactory:
+    """The source of a sampler's decoders. It chooses and sizes one for each rollout."""
+
+    def __init__(self, model: CausalLM, config: GeneratingConfig, device: torch.device) -> None:
+        self._model, self._device = model, device
+        self._batch_size, self._budget = config.rollout.batch_size, config.token_budget
+        self.static_shapes = device.type != "cpu"  # a CPU pays for each spare sequence
+        self.graphs = graphs_for(model, device, config.rollout.cuda_graphs)
+        self._kept: SharedPromptDecoder | None = None  # the last rollout's decoder, whose cache the graphs use
+
+    @contextmanager
+    def open(self, rows: Sequence[Row], max_new_tokens: int) -> Iterator[Decoder]:
+        """Provide the decoder for a rollout of these rows, in which no sequence draws more than `max_new_tokens`.
+
+        It is kept, with its graphs, if its cache leaves room for training.
+        """
+        if self._model.mode is not ForwardMode.PACKED:
+            yield PaddedDecoder(self._model, self._width(rows), self._device)
+            return
+        samples, longest, graphs = _largest(rows), max(len(row.prompt) for row in rows), self.graphs
+        lines = min(len(rows), max(1, self._batch_size // samples))
+        if self._kept is not None and self._kept.holds(lines, samples, longest, max_new_tokens):
+            self._kept.start(lines, longest, self._budget)
+        else:
+            self._drop_cache()
+            sizes = lines, samples, longest, max_new_tokens, self._budget
+            self._kept = SharedPromptDecoder(self._model, *sizes, self._device, self.static_shapes, graphs)
+        self._kept.waiting = len(rows)
+        if graphs is not None:
+            graphs.start_rollout(self._model)
+        try:
+            yield self._kept
+        except Exception:
+            self._drop_cache()
+            raise
+        finally:
+            if self._kept is not None and not (graphs is not None and graphs.can_keep(self._kept.cache_bytes)):
+                self._drop_cache()
+
+    def shrink(self, rows: Sequence[Row]) -> bool:
+        """Halve the batch and the prefill after these rows ran out of memory, for later rollouts too.
+
+        Return False if the batch is down to one row.
+        """
+        width, largest = self._width(rows), _largest(rows)
+        if width == largest:
+            return False
+        tokens = sum(len(row.prompt) + sum(map(len, row.completions)) for row in rows)
+        self._batch_size, self._budget = max(1, width // largest // 2) * largest, max(1, min(self._budget, tokens) // 2)
+        log.warning("Sampling ran out of memory, and continues with %d sequences at a time.", self._batch_size)
+        return True
+
+    def _width(self, rows: Sequence[Row]) -> int:
+        """Return the most sequences to decode at a time. A row is never split."""
+        return max(_largest(rows), min(self._batch_size, sum(len(row.completions) for row in rows)))
+
+    def _drop_cache(self) -> None:
+        self._kept = None
+        if self.graphs is not None:
+            self.graphs.clear()
 
 
 class SharedPromptDecoder:
@@ -61,12 +147,14 @@ class SharedPromptDecoder:
         self._inputs = torch.zeros(5, lines * samples, dtype=torch.int64, device=device)  # `_places`, and the tokens
         self._layer = self._seen = self._width = 0
         self._mask: Tensor | None = None
+        self.waiting = 0  # how many rows are still to be admitted
         self.start(lines, longest_prompt, budget)
 
-    def holds(self, lines: int, samples: int, longest_prompt: int) -> bool:
+    def holds(self, lines: int, samples: int, longest_prompt: int, max_new_tokens: int) -> bool:
         """Whether its cache has room for such a rollout."""
         most_lines, cached_samples, columns = self._visible.shape
-        return samples == cached_samples and lines <= most_lines and self._columns_for(longest_prompt) <= columns
+        alike = samples == cached_samples and max_new_tokens == self._max_new_tokens
+        return alike and lines <= most_lines and self._columns_for(longest_prompt) <= columns
 
     def start(self, lines: int, longest_prompt: int, budget: int) -> None:
         """Begin a rollout. Its shapes follow from its own sizes, so that earlier ones cannot change its rounding."""
@@ -80,13 +168,15 @@ class SharedPromptDecoder:
     def cache_bytes(self) -> int:
         return sum(part.nbytes for layer in self._cache for part in layer)
 
-    @property
-    def room(self) -> int:
-        """How many prompts it would admit now: several at a time, since each prefill holds up all other sequences."""
+    def room_for(self, waiting: Sequence[Row]) -> int:
+        """It admits several rows at a time, since each prefill holds up all other sequences."""
         free = len(self._free_lines())
-        return free if 8 * free >= self._lines else 0
+        return min(free, len(waiting)) if 8 * free >= self._lines else 0
 
-    def admit(self, prompts: Sequence[TokenIds]) -> Tensor:
+    def admit(self, rows: Sequence[Row]) -> Tensor:
+        if any(len(row.completions) != self._samples or any(map(len, row.completions)) for row in rows):
+            raise NotImplementedError("This decoder only starts whole groups.")
+        prompts, self.waiting = [row.prompt for row in rows], self.waiting - len(rows)
         lengths, lines = np.array([len(prompt) for prompt in prompts]), self._free_lines()[: len(prompts)]
         shown = to_device(np.arange(self._visible.shape[2]) < lengths[:, None, None], self._device)
         self._visible[to_device(lines, self._device)] = shown
@@ -119,12 +209,12 @@ class SharedPromptDecoder:
             hidden = self._decode() if self._graphs is None else self._graphs.run(self._decode, shapes)
             return self._model.logits(hidden[:live])
 
-    def keep(self, survivors: NDArray[np.int64], more_to_come: bool) -> None:
+    def keep(self, survivors: NDArray[np.int64]) -> None:
         self._places = self._places[:, survivors]
         alive = np.unique(self._places[_LINE])
         lines = _power_of_two(len(alive)) if self._static else len(alive)
         # The cache is not compacted for each finished group, since that copies lines and changes the shapes.
-        if not more_to_come and len(alive) and lines <= 0.75 * self._lines:
+        if self.waiting <= 0 and len(alive) and lines <= 0.75 * self._lines:
             self._keep_first(lines, alive)
 
     def _keep_first(self, lines: int, alive: NDArray[np.int64]) -> None:
@@ -201,23 +291,30 @@ class _Prefill:
 class PaddedDecoder:
     """A decoder on the model's own attention and cache, for architectures that cannot be packed.
 
-    It prefills each prompt once, left-padded, and then copies its cache for each sample. It admits no more prompts
-    until the whole batch has ended.
+    It prefills each prompt once, left-padded, and then copies its cache for each sample. A sequence that has tokens
+    already is prefilled with a copy of its prompt, since padding between the two would reach a window or a recurrent
+    state. It admits no more rows until the whole batch has ended.
     """
 
-    def __init__(self, model: CausalLM, lines: int, samples: int, device: torch.device) -> None:
+    def __init__(self, model: CausalLM, width: int, device: torch.device) -> None:
         self._model, self._temperature = model.pretrained, model.temperature
-        self._samples, self._device = samples, device
-        self._lines = self.room = lines
+        self._width, self._device, self._is_empty = width, device, True
         self._arguments = inspect.signature(self._model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), None)
         self._cache: Cache | None = None
 
-    def admit(self, prompts: Sequence[TokenIds]) -> Tensor:
-        self._ids, self._mask = padded(prompts, self._device, left=True)
+    def room_for(self, waiting: Sequence[Row]) -> int:
+        if not self._is_empty:
+            return 0
+        return int((np.cumsum([len(row.completions) for row in waiting[: self._width]]) <= self._width).sum())
+
+    def admit(self, rows: Sequence[Row]) -> Tensor:
+        lines: dict[tuple[int, ...], int] = {}  # the number of each different text
+        texts = [(*row.prompt.tolist(), *tokens.tolist()) for row in rows for tokens in row.completions]
+        copies = np.array([lines.setdefault(text, len(lines)) for text in texts])
+        self._ids, self._mask = padded(list(lines), self._device, left=True)
         logits = self._run()
-        copies = np.repeat(np.arange(len(prompts)), self._samples)
-        self.keep(copies, more_to_come=False)
+        self.keep(copies)
         return logits[to_device(copies, self._device)]
 
     def step(self, tokens: Tensor) -> Tensor:
@@ -225,10 +322,10 @@ class PaddedDecoder:
         self._mask = torch.cat([self._mask, torch.ones_like(tokens)[:, None]], dim=1)
         return self._run()
 
-    def keep(self, survivors: NDArray[np.int64], more_to_come: bool) -> None:
-        self.room = 0
-        if not len(survivors):
-            self.room, self._cache = self._lines, None
+    def keep(self, survivors: NDArray[np.int64]) -> None:
+        self._is_empty = not len(survivors)
+        if self._is_empty:
+            self._cache = None
         lines = to_device(survivors, self._device)
         self._ids, self._mask = self._ids[lines], self._mask[lines]
         if self._cache is not None:
@@ -254,6 +351,10 @@ class PaddedDecoder:
         output = self._model(**inputs)
         self._cache = next((value for value in output.values() if isinstance(value, Cache)), None)
         return output.logits[:, -1].float() / self._temperature
+
+
+def _largest(rows: Sequence[Row]) -> int:
+    return max(len(row.completions) for row in rows)
 
 
 def _rounded_up(count: int, unit: int) -> int:

@@ -3,11 +3,8 @@
 It obeys the run's settings alone: a model's generation config has no say.
 """
 
-import logging
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -19,31 +16,14 @@ from rloom.config.generation import GeneratingConfig
 from rloom.data.detokenization import sampled_completion
 from rloom.engine.ranks import to_device
 from rloom.errors import RunError
-from rloom.models.causal import CausalLM, ForwardMode
-from rloom.records import Completion, Group, Prompt, SamplingSeed, TokenIds
-from rloom.rollout.decoders import PaddedDecoder, SharedPromptDecoder
-from rloom.rollout.graphs import graphs_for
+from rloom.models.causal import CausalLM
+from rloom.models.packing import Row
+from rloom.records import Completion, Group, Prompt, SamplingSeed
+from rloom.rollout.decoders import Decoder, DecoderFactory
+from rloom.rollout.graphs import CudaGraphRunner
 from rloom.rollout.stopping import StopCriteria, StopMatcher
 
-log = logging.getLogger(__name__)
-
 _LEVELS = 3
-
-
-class Decoder(Protocol):
-    """A model with a KV cache, which returns next-token logits: [sequences, vocabulary], in fp32, after temperature."""
-
-    @property
-    def room(self) -> int:
-        """How many prompts it would admit now."""
-
-    def admit(self, prompts: Sequence[TokenIds]) -> Tensor:
-        """Prefill these prompts and start all their samples, prompt by prompt, after the current sequences."""
-
-    def step(self, tokens: Tensor) -> Tensor: ...
-
-    def keep(self, survivors: NDArray[np.int64], more_to_come: bool) -> None:
-        """Continue with only these of the current sequences."""
 
 
 class _Drafts:
@@ -80,10 +60,11 @@ class Sampler:
         self._stops = StopCriteria(tokenizer, stop_ids, config.stop_strings)
         # Looking for finished sequences makes the host wait for a GPU, so there it is done every few tokens.
         self.tokens_between_checks = 1 if device.type == "cpu" else 8
-        self.static_shapes = device.type != "cpu"  # a CPU pays for each spare sequence
-        self.graphs = graphs_for(model, device, config.rollout.cuda_graphs)
-        self._kept: SharedPromptDecoder | None = None  # the last rollout's decoder, whose cache the graphs use
-        self._batch_size, self._budget = config.rollout.batch_size, config.token_budget
+        self.decoders = DecoderFactory(model, config, device)
+
+    @property
+    def graphs(self) -> CudaGraphRunner | None:
+        return self.decoders.graphs
 
     def sample(self, prompts: Sequence[tuple[int, Prompt]], samples: int, seed: SamplingSeed) -> list[Group]:
         """Return one group for each (position in the step, prompt), in the order of their positions."""
@@ -102,7 +83,7 @@ class Sampler:
                     del unfinished[keys[number]]
                     yield group
             except torch.OutOfMemoryError:
-                if not self._shrink([len(prompt.token_ids) for _, prompt in unfinished.values()], samples):
+                if not self.decoders.shrink([_row(prompt, samples) for _, prompt in unfinished.values()]):
                     raise
 
     def _groups(
@@ -111,26 +92,17 @@ class Sampler:
         """Yield each finished group with its number in `prompts`."""
         generators = [seed.generator(position, sample) for position, _ in prompts for sample in range(samples)]
         drafts = _Drafts(len(generators), self._config.max_completion_length, self._stops)
-        token_ids = [prompt.token_ids for _, prompt in prompts]
-        with self._decoder(token_ids, samples) as decoder:
-            for number in self._decode(decoder, token_ids, samples, generators, drafts):
+        rows = [_row(prompt, samples) for _, prompt in prompts]
+        with self.decoders.open(rows, self._config.max_completion_length) as decoder:
+            for number in self._decode(decoder, rows, samples, generators, drafts):
                 (position, prompt), sequences = prompts[number], range(number * samples, (number + 1) * samples)
                 completions = (self._completion(prompt, drafts, n) for n in sequences)
                 yield number, Group(position, prompt, tuple(completions))
 
-    def _shrink(self, prompt_lengths: list[int], samples: int) -> bool:
-        """Halve the batch and the prefill, for later rollouts too. Return False if the batch is down to one group."""
-        lines = self._lines(len(prompt_lengths), samples)
-        if lines == 1:
-            return False
-        self._batch_size, self._budget = lines // 2 * samples, max(1, min(self._budget, sum(prompt_lengths)) // 2)
-        log.warning("Sampling ran out of memory, and continues with %d sequences at a time.", self._batch_size)
-        return True
-
     def _decode(
         self,
         decoder: Decoder,
-        prompts: list[TokenIds],
+        rows: list[Row],
         samples: int,
         generators: list[np.random.Generator],
         drafts: _Drafts,
@@ -138,8 +110,8 @@ class Sampler:
         """Fill the drafts, and yield each prompt's number once its samples have ended. Another takes its place."""
         limit = self._config.max_completion_length
         live, admitted, logits = np.empty(0, dtype=np.int64), 0, list[Tensor]()
-        while len(live) or admitted < len(prompts):
-            if newcomers := prompts[admitted : admitted + decoder.room]:
+        while len(live) or admitted < len(rows):
+            if newcomers := rows[admitted : admitted + decoder.room_for(rows[admitted:])]:
                 logits.append(decoder.admit(newcomers))
                 live = np.append(live, np.arange(admitted * samples, (admitted + len(newcomers)) * samples))
                 admitted += len(newcomers)
@@ -154,42 +126,10 @@ class Sampler:
 
             survivors = np.flatnonzero(~drafts.ended[live] & (drafts.lengths[live] < limit))
             if len(survivors) < len(live):
-                decoder.keep(survivors, more_to_come=admitted < len(prompts))
+                decoder.keep(survivors)
                 yield from np.setdiff1d(live // samples, live[survivors] // samples).tolist()
                 live = live[survivors]
             logits = [decoder.step(to_device(tokens[survivors, -1], self._device))] if len(live) else []
-
-    def _lines(self, prompts: int, samples: int) -> int:
-        return min(prompts, max(1, self._batch_size // samples))
-
-    @contextmanager
-    def _decoder(self, prompts: list[TokenIds], samples: int) -> Iterator[Decoder]:
-        """Provide the decoder for one rollout. It is kept, with its graphs, if its cache leaves room for training."""
-        lines, longest, graphs = self._lines(len(prompts), samples), max(map(len, prompts)), self.graphs
-        if self._model.mode is not ForwardMode.PACKED:
-            yield PaddedDecoder(self._model, lines, samples, self._device)
-            return
-        if self._kept is not None and self._kept.holds(lines, samples, longest):
-            self._kept.start(lines, longest, self._budget)
-        else:
-            self._drop_cache()
-            sizes = lines, samples, longest, self._config.max_completion_length, self._budget
-            self._kept = SharedPromptDecoder(self._model, *sizes, self._device, self.static_shapes, graphs)
-        if graphs is not None:
-            graphs.start_rollout(self._model)
-        try:
-            yield self._kept
-        except Exception:
-            self._drop_cache()
-            raise
-        finally:
-            if self._kept is not None and not (graphs is not None and graphs.can_keep(self._kept.cache_bytes)):
-                self._drop_cache()
-
-    def _drop_cache(self) -> None:
-        self._kept = None
-        if self.graphs is not None:
-            self.graphs.clear()
 
     def _draw(self, logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         probabilities = logits.softmax(dim=-1)
@@ -205,6 +145,10 @@ class Sampler:
         if not np.isfinite(logprobs).all():
             raise RunError(f"The policy's logits are not finite on row {prompt.row}. Lower `learning_rate`.")
         return sampled_completion(self._tokenizer, prompt, tokens, bool(drafts.ended[sequence]), logprobs)
+
+
+def _row(prompt: Prompt, samples: int) -> Row:
+    return Row(prompt.token_ids, [prompt.token_ids[:0]] * samples)
 
 
 def noise_for(generators: Sequence[np.random.Generator], tokens: int, vocabulary: int, device: torch.device) -> Tensor:

@@ -18,6 +18,7 @@ from rloom.rollout.sampler import noise_for
 from tests import tiny
 from tests.gpu.fake_cuda import CUDA, OneDevice, fake_cuda, moved
 from tests.gpu.test_gpu_path import Recorder, without_values
+from tests.rloom.rollout.test_decoders import rows_of
 from tests.rloom.rollout.test_sampler import PROMPTS, sampler_of
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the tests marked `gpu` use the real one")
@@ -58,14 +59,14 @@ def measure(module, monkeypatch):
 
 @torch.no_grad()
 def decode(module):
-    sampler, prompts = sampler_of(tiny.causal(), top_k=5, top_p=0.9), [prompt.token_ids for prompt in PROMPTS]
+    sampler, rows = sampler_of(tiny.causal(), top_k=5, top_p=0.9), rows_of(PROMPTS, 2)
     with fake_cuda():
         decoder = SharedPromptDecoder(moved(module, CUDA), 4, 2, 11, 12, 16, CUDA, static=True)
-        logits = decoder.admit(prompts)
+        logits = decoder.admit(rows)
         for survivors in ([0, 1, 2, 5, 6, 7], [3, 5]):  # the second moves the live groups up
             noise = noise_for([np.random.default_rng(0)] * len(logits), 1, tiny.VOCABULARY, CUDA)
             tokens, logprobs = sampler._draw(logits, noise[:, 0])
-            decoder.keep(np.array(survivors), more_to_come=False)
+            decoder.keep(np.array(survivors))
             logits = decoder.step(tokens[: len(survivors)])
     assert {x.device for x in (tokens, logprobs, logits)} == {CUDA}
     assert (logits.shape, logits.dtype) == ((2, tiny.VOCABULARY), torch.float32)

@@ -16,6 +16,7 @@ from rloom.rollout.decoders import SharedPromptDecoder
 from tests import tiny
 from tests.rloom.models.hosted import hosted
 from tests.rloom.models.test_forward_modes import assert_matches_plain
+from tests.rloom.rollout.test_decoders import rows_of
 from tests.rloom.rollout.test_sampler import PROMPTS, sampler_of
 from tests.training import train_step
 
@@ -139,7 +140,7 @@ def test_a_training_pass_never_waits_for_the_device_and_fits_torchs_own_kernel(a
 def test_decoding_and_drawing_never_wait_for_the_device_and_keep_their_shapes(architecture):
     meta, sampler = torch.device("meta"), sampler_of(tiny.causal(), top_k=5, top_p=0.9)
     decoder = SharedPromptDecoder(without_values(architecture), 2, 4, 6, 12, 64, meta, static=True)
-    logits, passes = decoder.admit([PROMPTS[0].token_ids, PROMPTS[3].token_ids]), []
+    logits, passes = decoder.admit(rows_of(PROMPTS[::3], 4)), []
     decode = decoder._decode
 
     def recorded():
@@ -149,7 +150,7 @@ def test_decoding_and_drawing_never_wait_for_the_device_and_keep_their_shapes(ar
 
     decoder._decode = recorded
     for live in (8, 7, 5):
-        decoder.keep(np.arange(live), more_to_come=False)
+        decoder.keep(np.arange(live))
         logits = decoder.step(sampler._draw(logits[:live], torch.empty(live, 3, 3, device=meta))[0])
     assert passes[0] == passes[1] == passes[2]
 

@@ -41,7 +41,7 @@ def twins(model=None, runner=TracingRunner):
     """A sampler as on a CPU and one as on a GPU, of the same weights."""
     plain = sampler_of(model or tiny.causal(num_hidden_layers=1), (2, 7), **{"rollout.max_batch_size": 8})
     graphed = type(plain)(plain._model, tiny.word_tokenizer(), plain._config, (2, 7), CPU)
-    graphed.static_shapes, graphed.tokens_between_checks, graphed.graphs = True, 8, runner(CPU)
+    graphed.decoders.static_shapes, graphed.tokens_between_checks, graphed.decoders.graphs = True, 8, runner(CPU)
     return plain, graphed
 
 
@@ -101,7 +101,7 @@ def test_a_large_cache_is_freed_after_its_rollout_and_its_graphs_with_it():
     graphed.graphs.memory = 1000
     assert_sample_alike(plain, graphed, share=SHARE[:1])
     assert graphed.graphs.replays
-    assert (graphed._kept, graphed.graphs._graphs) == (None, {})
+    assert (graphed.decoders._kept, graphed.graphs._graphs) == (None, {})
 
 
 def test_weights_that_have_moved_are_captured_anew():
@@ -140,7 +140,7 @@ def test_graphs_that_fail_their_trial_cost_no_token(error, reason):
     plain, graphed = twins(runner=Faulty)
     assert_sample_alike(plain, graphed)
     assert reason in graphed.graphs.obstacle
-    assert graphed._kept is None
+    assert graphed.decoders._kept is None
 
 
 def test_graphs_are_on_by_default_on_a_gpu_and_only_a_stated_wish_is_warned_about(caplog):

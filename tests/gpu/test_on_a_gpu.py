@@ -10,6 +10,7 @@ from rloom.rollout.sampler import Sampler
 from tests import tiny
 from tests.gpu.test_graphs import assert_sample_alike, train, with_lora
 from tests.rloom.models.hosted import hosted
+from tests.rloom.rollout.test_decoders import rows_of
 from tests.rloom.rollout.test_sampler import PROMPTS, sampler_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
@@ -77,9 +78,9 @@ def test_sampling_goes_on_after_a_real_out_of_memory_error(caplog):
 @torch.no_grad()
 def test_the_host_does_not_wait_for_a_token():
     _, sampler = on_gpu(**{"rollout.cuda_graphs": False})
-    prompts, noise = [prompt.token_ids for prompt in PROMPTS], torch.ones(16, 3, 3, device=GPU)
-    with sampler._decoder(prompts, 4) as decoder:
-        logits = decoder.admit(prompts)
+    rows, noise = rows_of(PROMPTS, 4), torch.ones(16, 3, 3, device=GPU)
+    with sampler.decoders.open(rows, 12) as decoder:
+        logits = decoder.admit(rows)
         torch.cuda.set_sync_debug_mode("error")
         try:
             for _ in range(4):

@@ -26,7 +26,7 @@ def test_the_cache_is_that_of_the_decoder():
         packed(model), 3, samples=2, longest_prompt=18, max_new_tokens=40, budget=64, device=CPU
     )
     with torch.no_grad():
-        decoder.admit([np.ones(18, np.int32)] * 3)
+        decoder.admit([Row(np.ones(18, np.int32), [np.ones(0, np.int32)] * 2)] * 3)
     measured = sum(tensor.nbytes for layer in decoder._cache for tensor in layer)
     load, layout = SequenceLoad(18, 40, samples=2, groups=100), Layout(Role(workers=1), "float32", cuda=False)
     assert cache_bytes(shape_of(model, 58), load, layout, max_batch_size=7) == pytest.approx(measured, rel=0.05)

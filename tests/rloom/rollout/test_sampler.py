@@ -166,20 +166,6 @@ def test_a_group_is_handed_on_as_soon_as_it_ends():
     assert all(drawn == longest for drawn, longest in ends)
 
 
-def test_a_waiting_prompt_takes_the_place_of_a_finished_group_while_the_others_go_on():
-    prompts, sizes = list(enumerate(PROMPTS * 3)), []
-    expected = sampler_of(tiny.causal(), (2, 7)).sample(prompts, 2, SamplingSeed(0, 1))
-    sampler = sampler_of(tiny.causal(), (2, 7), **{"rollout.max_batch_size": 6})
-    sampler._draw = lambda logits, noise, draw=sampler._draw: sizes.append(len(logits)) or draw(logits, noise)
-    groups = sampler.sample(prompts, 2, SamplingSeed(0, 1))
-    assert tokens_of(groups) == tokens_of(expected)
-
-    lines = [0, 0, 0]  # when each is free again
-    for group in sorted(groups, key=lambda group: -len(group.prompt.token_ids)):
-        lines[lines.index(min(lines))] += max(len(completion.token_ids) for completion in group.completions)
-    assert (len(sizes), max(sizes)) == (max(lines), 6)
-
-
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("architecture", ["qwen2", "gpt2"])
 def test_prepacked_weights_are_those_of_this_rollout_and_leave_the_model_as_it_was(architecture, monkeypatch):

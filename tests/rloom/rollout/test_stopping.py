@@ -112,7 +112,7 @@ def test_the_sampler_cuts_the_same_draws_at_the_first_stop(architecture, tokens_
     def sampled(**changes):
         sampler = sampler_of(tiny.causal(architecture), (tiny.EOS,), temperature=3, **changes)
         sampler.tokens_between_checks = tokens_between_checks
-        sampler.static_shapes = tokens_between_checks > 1
+        sampler.decoders.static_shapes = tokens_between_checks > 1
         return [
             c for group in sampler.sample(list(enumerate(PROMPTS)), 8, SamplingSeed(0, 1)) for c in group.completions
         ]
