@@ -12,7 +12,8 @@ from transformers import PreTrainedModel
 
 from rloom import fast_paths
 from rloom.models import attention
-from rloom.models.attention import PackedAttention, skip_unread_positions
+from rloom.models.attention import skip_unread_positions
+from rloom.models.attention_probe import AttentionProbe, attention_obstacle
 from rloom.models.head import ChunkedHead, LogitRule, keep_logits_in_fp32, pick
 from rloom.models.loading import checkpoint_layers, without_peft_wrapper
 from rloom.models.packing import Row, TokenBatch, pack, pad
@@ -22,19 +23,7 @@ _EXACT_TOLERANCE = 5e-3
 _ROUNDED_HEAD_TOLERANCE = 0.05
 _ROUNDED_PACKING_TOLERANCE = 0.3
 
-_WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
-# Arguments that a layer may pass to its attention function without needing more than softmax(QK)V.
-_HARMLESS_ARGUMENTS = {
-    "layer",
-    "dropout",
-    "position_ids",
-    "cache_position",
-    "use_cache",
-    "is_causal",
-    "position_embeddings",
-    *_WINDOWS,
-}
 
 Forward = Callable[..., tuple[Tensor, Tensor]]
 
@@ -124,17 +113,10 @@ def packing_obstacle(model: PreTrainedModel, longest: int) -> str | None:
     config = model.config.get_text_config()
     if not fast_paths.is_enabled("packing"):
         return "`disabled_fast_paths` names `packing`"
-    if getattr(config, "alibi", False):
-        return "it uses ALiBi"
-    if not model.is_backend_compatible():
-        return "its attention cannot be replaced"
     kinds = set(getattr(config, "layer_types", None) or ())
     if others := kinds - _ATTENTION_LAYERS:
         return f"it has {', '.join(sorted(others))} layers"
-    windows = [window for key in _WINDOWS if isinstance(window := getattr(config, key, None), int) and window > 0]
-    if windows and min(windows) < longest and kinds != {"full_attention"}:
-        return f"its sliding window of {min(windows)} tokens is shorter than the longest sequence, {longest}"
-    return None
+    return attention_obstacle(model, longest)
 
 
 @torch.no_grad()
@@ -168,43 +150,16 @@ def choose_forward_mode(model: CausalLM, forward: Forward, longest: int, device:
     rounded = rounded or getattr(model.pretrained, "is_loaded_in_8bit", False)  # int8 rounds activations too
     for last_layer in (model.last_layer, None):  # a model may read all of its last layer, and still pack
         batch = pack(rows, device, last_layer)
-        probe = AttentionProbe(batch.inputs["shared_attention"], longest)
-        packed = logprobs(ForwardMode.PACKED, replace(batch, inputs=batch.inputs | {"shared_attention": probe}))
-        if objection := probe.objection(model.pretrained):
+        model.set_mode(ForwardMode.PACKED)
+        with AttentionProbe(model.pretrained, batch.inputs["shared_attention"], longest) as probe:
+            packed = logprobs(ForwardMode.PACKED, replace(batch, inputs=batch.inputs | {"shared_attention": probe}))
+        if objection := probe.objection(getattr(model.pretrained.config.get_text_config(), "num_hidden_layers", 1)):
             return choose(ForwardMode.PADDED, objection)
         gap = (packed - plain).abs().mean()
         if gap <= (_ROUNDED_PACKING_TOLERANCE if rounded else _EXACT_TOLERANCE):
             model.last_layer = last_layer
             return choose(ForwardMode.PACKED, None)
     return choose(ForwardMode.PADDED, f"packed log-probs differ from plain ones by {gap:.2g} per token")
-
-
-class AttentionProbe:
-    """A wrapper of packed attention that records which features the layers ask for.
-
-    Comparing outputs is not enough: a soft cap or a sink can change a short probe by less than rounding does.
-    """
-
-    def __init__(self, attention: PackedAttention, longest: int) -> None:
-        self._attention, self._longest = attention, longest
-        self.read, self.blank = attention.read, torch.nan
-        self.calls = 0
-        self.unsupported: set[str] = set()
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, extras: dict[str, Any]) -> Tensor:
-        self.calls += 1
-        asked = {name for name, argument in extras.items() if argument is not None and not isinstance(argument, bool)}
-        self.unsupported |= asked - _HARMLESS_ARGUMENTS
-        self.unsupported |= {name for name in asked.intersection(_WINDOWS) if extras[name] < self._longest}
-        return self._attention.attend(query, key, value, scale, extras)
-
-    def objection(self, model: PreTrainedModel) -> str | None:
-        """Return why the recorded calls rule out packing, or None."""
-        if self.unsupported:
-            return f"its attention uses {', '.join(sorted(self.unsupported))}"
-        if self.calls < getattr(model.config.get_text_config(), "num_hidden_layers", 1):
-            return "not all of its layers use the shared attention"
-        return None
 
 
 def _probe_rows(vocabulary: int, longest: int) -> list[Row]:

@@ -15,7 +15,8 @@ from rloom.engine.engine import Engine
 from rloom.engine.microbatches import Footprint, MicrobatchSplitter
 from rloom.models import attention
 from rloom.models.attention import skip_all_but_first, skip_unread_positions
-from rloom.models.causal import AttentionProbe, packing_obstacle
+from rloom.models.attention_probe import AttentionProbe
+from rloom.models.causal import packing_obstacle
 from rloom.models.loading import checkpoint_layers, without_peft_wrapper
 from rloom.models.packing import PackedTexts, pack_texts, padded, shared_length
 from rloom.records import RewardInput, TokenIds
@@ -242,15 +243,15 @@ def _packing_trial(model: Classifier, forward: Callable[..., Tensor], longest: i
         rows.append([text])
     texts = [RewardInput(text) for row in rows for text in row]
     batch = model.pack(rows, device)
-    probe = AttentionProbe(batch.inputs["shared_attention"], longest)
     states: list[Tensor] = []
     with model.head.register_forward_pre_hook(lambda _, arguments: states.append(arguments[0].float())):
         expected = forward(batch=texts, device=device)
         if [state.ndim for state in states] != [3]:
             return "its head does not read the last token"
         model.set_packing(True)
-        packed = forward(batch=replace(batch, inputs=batch.inputs | {"shared_attention": probe}), device=device)
-    if objection := probe.objection(model.pretrained):
+        with AttentionProbe(model.pretrained, batch.inputs["shared_attention"], longest) as probe:
+            packed = forward(batch=replace(batch, inputs=batch.inputs | {"shared_attention": probe}), device=device)
+    if objection := probe.objection(model.layers or 1):
         return objection
 
     ends = [model.read_at(text.token_ids) for text in texts]
