@@ -20,6 +20,17 @@ PROMPTS = ["the film was", "I liked the very long film but the soup", "we", "a c
 
 _SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
 _GROUPED = _SHAPE | {"num_key_value_heads": 2, "max_position_embeddings": 64}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_DELTA = _GROUPED | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8}
+_DELTA |= {"linear_num_key_heads": 2, "linear_key_head_dim": 8, "linear_num_value_heads": 4, "linear_value_head_dim": 6}
+_CONVOLUTIONAL = _GROUPED | {"layer_types": ["conv", "full_attention"]}
+RECURRENT = {
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 16},
+    "qwen3_next": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 16},
+    "lfm2": _CONVOLUTIONAL,
+    "lfm2_moe": _CONVOLUTIONAL | _EXPERTS | {"num_dense_layers": 1, "conv_bias": True},
+}
 ARCHITECTURES = {
     "llama": _GROUPED,
     "qwen2": _GROUPED,
@@ -31,7 +42,7 @@ ARCHITECTURES = {
     "gemma2": _GROUPED | {"head_dim": 8, "final_logit_softcapping": 2.0, "attn_implementation": "eager"},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
-    "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
+    **RECURRENT,
     "nemotron": _GROUPED,
     "bert": _SHAPE | {"max_position_embeddings": 64},
     "deberta-v2": _SHAPE | {"max_position_embeddings": 64, "pooler_hidden_size": 32},
@@ -71,7 +82,18 @@ def _build(auto_class, architecture, seed, **changes):
     settings = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
     # Large weights, so that a wrong attention pattern is far from a rounding error.
     settings |= {"initializer_range": 0.2} | ARCHITECTURES[architecture] | changes
-    return auto_class.from_config(AutoConfig.for_model(architecture, **settings)).eval()
+    return with_long_memory(auto_class.from_config(AutoConfig.for_model(architecture, **settings))).eval()
+
+
+@torch.no_grad()
+def with_long_memory(model):
+    """A new recurrent layer forgets within a token or two, which would hide a state that is lost or that leaks."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("linear_attn.A_log"):
+            parameter.copy_(torch.linspace(-6, 0, len(parameter)))
+        elif name.endswith("conv.conv.bias"):
+            parameter.normal_(std=0.2)
+    return model
 
 
 def causal(architecture="llama", seed=0, **changes):

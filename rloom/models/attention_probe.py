@@ -7,11 +7,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rloom.models.attention import PackedAttention
+from rloom.models.recurrent import shared_layer_types
 
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
 # Arguments that a layer may pass to its attention function without needing more than softmax(QK)V.
 _HARMLESS_ARGUMENTS = {
     "layer",
+    "recurrence",
     "dropout",
     "position_ids",
     "cache_position",
@@ -27,7 +29,7 @@ def attention_obstacle(model: PreTrainedModel, longest: int) -> str | None:
     config = model.config.get_text_config()
     if getattr(config, "alibi", False):
         return "it uses ALiBi"
-    if not model.is_backend_compatible():
+    if not (model.is_backend_compatible() or shared_layer_types(model)):  # Qwen's hybrids allow it without saying so
         return "its attention cannot be replaced"
     kinds = set(getattr(config, "layer_types", None) or ())
     windows = [window for key in _WINDOWS if isinstance(window := getattr(config, key, None), int) and window > 0]

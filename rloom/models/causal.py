@@ -17,6 +17,7 @@ from rloom.models.attention_probe import AttentionProbe, attention_obstacle
 from rloom.models.head import ChunkedHead, LogitRule, keep_logits_in_fp32, pick
 from rloom.models.loading import checkpoint_layers, without_peft_wrapper
 from rloom.models.packing import Row, TokenBatch, pack, pad
+from rloom.models.recurrent import RecurrenceProbe, accept_recurrence, recurrent_layer_count
 
 # Mean difference per token that rounding explains. A wrong attention pattern moves a trained model by 1 or more.
 _EXACT_TOLERANCE = 5e-3
@@ -63,6 +64,7 @@ class CausalLM(nn.Module):
         layers = getattr(self.pretrained.config.get_text_config(), "num_hidden_layers", 0)
         self.last_layer: int | None = layers - 1  # None if it cannot skip the positions that predict nothing
         skip_unread_positions(self.backbone, layers)
+        accept_recurrence(self.backbone)
         # GPT-2 would look for its pad id in each input without a mask, and so wait for the GPU at every token.
         vars(self.backbone)["warn_if_padding_and_no_attention_mask"] = _no_op
         if checkpointing:
@@ -119,6 +121,11 @@ def packing_obstacle(model: PreTrainedModel, longest: int) -> str | None:
     return attention_obstacle(model, longest)
 
 
+def attention_layer_count(model: PreTrainedModel) -> int:
+    """Count the layers that must use the shared attention for packing to be right: all but the recurrent ones."""
+    return getattr(model.config.get_text_config(), "num_hidden_layers", 1) - recurrent_layer_count(model)
+
+
 @torch.no_grad()
 def choose_forward_mode(model: CausalLM, forward: Forward, longest: int, device: torch.device) -> str | None:
     """Set the fastest mode that matches the model's own forward pass. If that is not packing, return why.
@@ -140,7 +147,9 @@ def choose_forward_mode(model: CausalLM, forward: Forward, longest: int, device:
         return choose(ForwardMode.PLAIN, "its output layer is not a plain linear one")
     if not fast_paths.is_enabled("fused_head"):
         return choose(ForwardMode.PLAIN, "`disabled_fast_paths` names `fused_head`")
-    plain = logprobs(ForwardMode.PLAIN, pad(rows, device))
+    states = RecurrenceProbe(model.pretrained)
+    with states.recording():
+        plain = logprobs(ForwardMode.PLAIN, pad(rows, device))
     gap = (logprobs(ForwardMode.PADDED, pad(rows, device)) - plain).abs().mean()
     if not gap <= (_ROUNDED_HEAD_TOLERANCE if rounded else _EXACT_TOLERANCE):
         return choose(ForwardMode.PLAIN, f"chunked log-probs differ from its own by {gap:.2g} per token")
@@ -151,9 +160,9 @@ def choose_forward_mode(model: CausalLM, forward: Forward, longest: int, device:
     for last_layer in (model.last_layer, None):  # a model may read all of its last layer, and still pack
         batch = pack(rows, device, last_layer)
         model.set_mode(ForwardMode.PACKED)
-        with AttentionProbe(model.pretrained, batch.inputs["shared_attention"], longest) as probe:
+        with AttentionProbe(model.pretrained, batch.inputs["shared_attention"], longest) as probe, states.recording():
             packed = logprobs(ForwardMode.PACKED, replace(batch, inputs=batch.inputs | {"shared_attention": probe}))
-        if objection := probe.objection(getattr(model.pretrained.config.get_text_config(), "num_hidden_layers", 1)):
+        if objection := probe.objection(attention_layer_count(model.pretrained)) or states.objection(batch.inputs):
             return choose(ForwardMode.PADDED, objection)
         gap = (packed - plain).abs().mean()
         if gap <= (_ROUNDED_PACKING_TOLERANCE if rounded else _EXACT_TOLERANCE):

@@ -16,9 +16,10 @@ from rloom.engine.microbatches import Footprint, MicrobatchSplitter
 from rloom.models import attention
 from rloom.models.attention import skip_all_but_first, skip_unread_positions
 from rloom.models.attention_probe import AttentionProbe
-from rloom.models.causal import packing_obstacle
+from rloom.models.causal import attention_layer_count, packing_obstacle
 from rloom.models.loading import checkpoint_layers, without_peft_wrapper
 from rloom.models.packing import PackedTexts, pack_texts, padded, shared_length
+from rloom.models.recurrent import RecurrenceProbe, accept_recurrence
 from rloom.records import RewardInput, TokenIds
 
 # What rounding explains, as a share of the differences between texts. A wrong attention pattern gives about 1.
@@ -47,6 +48,7 @@ class Classifier(nn.Module):
         self._original_attention = self.pretrained.config._attn_implementation
         if self.head is not None:
             skip_unread_positions(self.pretrained.base_model, self.layers)
+            accept_recurrence(self.pretrained)
         if checkpointing:
             checkpoint_layers(self.pretrained)
 
@@ -243,15 +245,20 @@ def _packing_trial(model: Classifier, forward: Callable[..., Tensor], longest: i
         rows.append([text])
     texts = [RewardInput(text) for row in rows for text in row]
     batch = model.pack(rows, device)
+    recurrent = RecurrenceProbe(model.pretrained)
     states: list[Tensor] = []
     with model.head.register_forward_pre_hook(lambda _, arguments: states.append(arguments[0].float())):
-        expected = forward(batch=texts, device=device)
+        with recurrent.recording():
+            expected = forward(batch=texts, device=device)
         if [state.ndim for state in states] != [3]:
             return "its head does not read the last token"
         model.set_packing(True)
-        with AttentionProbe(model.pretrained, batch.inputs["shared_attention"], longest) as probe:
+        with (
+            AttentionProbe(model.pretrained, batch.inputs["shared_attention"], longest) as probe,
+            recurrent.recording(),
+        ):
             packed = forward(batch=replace(batch, inputs=batch.inputs | {"shared_attention": probe}), device=device)
-    if objection := probe.objection(model.layers or 1):
+    if objection := probe.objection(attention_layer_count(model.pretrained)) or recurrent.objection(batch.inputs):
         return objection
 
     ends = [model.read_at(text.token_ids) for text in texts]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rloom.engine.ranks import to_device
 from rloom.models.attention import PackedAttention
+from rloom.models.recurrent import PackedRecurrence
 from rloom.records import SftSample, TokenIds
 
 
@@ -65,6 +66,7 @@ def pack(rows: Sequence[Row], device: torch.device, last_layer: int | None = Non
         "input_ids": joined(tokens, device)[None],
         "position_ids": joined(positions, device)[None],
         "shared_attention": PackedAttention(shapes, device, last_layer),
+        "recurrence": PackedRecurrence(shapes, device),
     }
     return TokenBatch(inputs, joined(predictors, device), _targets(rows, device))
 
@@ -118,6 +120,7 @@ def pack_texts(rows: Sequence[Sequence[TokenIds]], device: torch.device, layers:
         "input_ids": joined(tokens, device)[None],
         "position_ids": joined(positions, device)[None],
         "shared_attention": PackedAttention(shapes, device, layers - 1, ends_only=True),
+        "recurrence": PackedRecurrence(shapes, device),
     }
     return PackedTexts(inputs, joined([ends], device))
 

@@ -52,7 +52,7 @@ def test_a_sliding_window_falls_back_only_if_a_sequence_can_outgrow_it():
     assert_matches_plain(model, tiny.causal("mistral", sliding_window=16), 1.0)
 
 
-@pytest.mark.parametrize(("architecture", "reason"), [("mistral", "sliding_window"), ("lfm2", "not all of its layers")])
+@pytest.mark.parametrize(("architecture", "reason"), [("mistral", "sliding_window"), ("mamba", "not all of its")])
 def test_the_start_up_trial_catches_what_the_config_does_not_tell(architecture, reason, monkeypatch):
     monkeypatch.setattr(causal, "packing_obstacle", lambda *_: None)
     model = hosted(tiny.causal(architecture))
