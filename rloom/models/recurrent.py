@@ -21,7 +21,7 @@ from transformers import PreTrainedModel
 from rloom.engine.ranks import to_device
 from rloom.models import recurrent_kernels
 from rloom.models.recurrent_kernels import DeltaInputs, Segments
-from rloom.models.varlen import Shapes
+from rloom.models.tiles import Shapes
 
 # Transformers' classes that are known to mix tokens in no other way, with their names in a config's `layer_types`.
 _LAYER_TYPES = {

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from rloom.engine.ranks import to_device
 from rloom.models.recurrent import PackedRecurrence, Recurrence, recurrent_layer_count
 from rloom.models.recurrent_kernels import DeltaInputs, activated, normalised
-from rloom.models.varlen import Shapes
+from rloom.models.tiles import Shapes
 
 
 class StateCache:

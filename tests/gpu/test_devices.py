@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from rloom.config.schema import FrozenRole
 from rloom.engine.engine import Engine
 from rloom.engine.ranks import Ranks
-from rloom.models import attention, head, logprobs, packing, varlen
+from rloom.models import attention_kernels, head, logprobs, packing, varlen
 from rloom.models.causal import CausalLM, ForwardMode
 from rloom.models.classifier import Classifier
 from rloom.models.packing import Row, pack, pack_texts, pad
@@ -29,6 +29,7 @@ ROWS = [Row(np.ones(9, np.int32), [np.ones(n, np.int32) for n in (5, 3)])] * 2
 def _trials_pass(monkeypatch):
     """They compare values."""
     monkeypatch.setattr(varlen, "_trial_fault", lambda *_: None)
+    monkeypatch.setattr(attention_kernels, "_trial_fault", lambda *_: None)
     monkeypatch.setattr(head, "fp32_product_obstacle", lambda *_: None)
     yield
     varlen.has_kernel.cache_clear()
@@ -80,8 +81,8 @@ def test_a_bfloat16_pass_stays_on_the_gpu_with_its_kernel_and_its_fp32_product(a
 
 
 def test_a_pass_without_the_kernel_stays_on_the_gpu(monkeypatch):
-    monkeypatch.setattr(attention, "causal_lower_right", lambda *sizes: torch.ones(sizes, dtype=bool, device=CUDA))
-    assert measure(packed(dtype=torch.float32), monkeypatch).count("_varlen_attn") == 0
+    recorder = measure(packed(dtype=torch.float32), monkeypatch)
+    assert recorder.count("_varlen_attn") == 0 < recorder.count("_scaled_dot_product_efficient_attention")
 
 
 @pytest.mark.parametrize(("architecture", "lora"), [("llama", False), ("llama", True), ("gpt2", True)])

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rloom import fast_paths
@@ -14,6 +13,7 @@ from rloom.models.packing import Row, pack
 from rloom.records import SamplingSeed
 from rloom.rollout.decoders import SharedPromptDecoder
 from tests import tiny
+from tests.gpu.kernels_by_definition import varlen_by_definition
 from tests.rloom.models.hosted import hosted
 from tests.rloom.models.test_forward_modes import assert_matches_plain
 from tests.rloom.rollout.test_decoders import rows_of
@@ -21,21 +21,6 @@ from tests.rloom.rollout.test_sampler import PROMPTS, sampler_of
 from tests.training import train_step
 
 PACKED = ["llama", "qwen2", "gpt2", "gpt_neox"]
-
-
-def kernel_by_definition(
-    query, key, value, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa=False, diagonal=1
-):
-    """FlashAttention's contract: each sequence by itself, with its last query on its last key."""
-    assert cu_q.dtype == cu_k.dtype == torch.int32
-    assert (max_q, max_k, window_size) == (cu_q.diff().max(), cu_k.diff().max(), (-1, 0))
-    sequences = query.split(cu_q.diff().tolist()), *(x.split(cu_k.diff().tolist()) for x in (key, value))
-    outputs = []
-    for q, k, v in zip(*sequences, strict=True):
-        mask = torch.ones(len(q), len(k), dtype=torch.bool).tril(diagonal * (len(k) - len(q)))
-        heads_first = (x.transpose(0, 1)[None] for x in (q, k, v))
-        outputs.append(scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=enable_gqa)[0])
-    return torch.cat(outputs, dim=1).transpose(0, 1)
 
 
 @pytest.fixture
@@ -46,7 +31,7 @@ def kernel(monkeypatch):
     def use(**changes):
         def counted(query, *arguments, **options):
             calls.append(len(query))
-            return kernel_by_definition(query, *arguments, **options, **changes)
+            return varlen_by_definition(query, *arguments, **options, **changes)
 
         monkeypatch.setattr(varlen, "varlen_attn", counted)
         return calls
@@ -76,13 +61,13 @@ def test_a_kernel_that_aligns_its_mask_otherwise_fails_its_trial_and_is_not_used
 def test_a_kernel_that_raises_anything_fails_its_trial_and_is_not_used(kernel, caplog):
     kernel(unknown_argument=True)
     assert_matches_plain(hosted(tiny.causal()), tiny.causal(), 1.0)
-    assert "failed its trial. kernel_by_definition() got an unexpected keyword" in caplog.text
+    assert "failed its trial. varlen_by_definition() got an unexpected keyword" in caplog.text
 
 
 def test_a_kernel_that_takes_no_grouped_heads_is_given_a_key_head_for_each_query_head(kernel, monkeypatch):
     def as_in_torch_2_11(query, key, value, *sizes, scale, window_size):
         heads.append((query.shape[1], key.shape[1], value.shape[1]))
-        return kernel_by_definition(query, key, value, *sizes, scale=scale, window_size=window_size)
+        return varlen_by_definition(query, key, value, *sizes, scale=scale, window_size=window_size)
 
     heads = []
     monkeypatch.setattr(varlen, "varlen_attn", as_in_torch_2_11)

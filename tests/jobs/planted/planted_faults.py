@@ -4,9 +4,9 @@ import os
 from importlib.machinery import SourceFileLoader
 
 
-def forget_the_prompt(attention):
-    own = attention._after
-    attention._after = lambda prompt, key, value: own((*prompt[:2], prompt[2] * 0), key, value)
+def forget_the_prompt(tiles):
+    own = tiles.spans
+    tiles.spans = lambda rows: ([span] for row in own(rows) for span in row)
 
 
 def flip_one_bit(transfer):
@@ -26,7 +26,7 @@ def crash(sampler):
 
 
 FAULTS = {
-    "rloom.models.attention": forget_the_prompt,
+    "rloom.models.tiles": forget_the_prompt,
     "cluster.transfer": flip_one_bit,
     "rloom.rollout.sampler": crash,
 }

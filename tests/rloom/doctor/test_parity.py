@@ -7,7 +7,7 @@ from rloom.doctor import parity
 from rloom.doctor.parity import run_check
 from rloom.engine.engine import TrainingEngine
 from rloom.engine.ranks import Ranks
-from rloom.models import attention, head, varlen
+from rloom.models import head, tiles, varlen
 from rloom.rollout import sampler
 
 pytestmark = pytest.mark.slow
@@ -29,8 +29,8 @@ def failures(result):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_attention_that_is_wrong_only_in_its_gradient_fails_in_either_precision(dtype, monkeypatch):
     assert run_check("attention", CPU, dtypes=[dtype]).status == "passed"
-    own = attention._after
-    monkeypatch.setattr(attention, "_after", lambda prompt, *rest: own([x.detach() for x in prompt], *rest))
+    own = tiles.TiledKernel.backward
+    monkeypatch.setattr(tiles.TiledKernel, "backward", lambda *inputs: (*own(*inputs)[:2], None))
     assert failures(run_check("attention", CPU, dtypes=[dtype])) == {"relative error of the gradient"}
 
 

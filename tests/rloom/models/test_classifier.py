@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from rloom.config.schema import FrozenRole
 from rloom.engine.engine import Engine
 from rloom.engine.ranks import Ranks
-from rloom.models import attention
+from rloom.models import tiles
 from rloom.models.classifier import Classifier, ClassifierRunner
 from rloom.models.packing import pack_texts
 from rloom.records import RewardInput
@@ -62,7 +62,7 @@ def test_any_rows_at_any_budget_score_as_their_texts_do_alone(plain, rows, budge
     assert len(run) == len(set(run)) == sum(len(set(map(tuple, row))) for row in rows)
 
 
-@pytest.mark.parametrize("long_branch", [1, 64], ids=["branch by branch", "in blocks"])
+@pytest.mark.parametrize("short", [1, 32], ids=["prompts merged in", "prompts repeated"])
 @pytest.mark.parametrize(
     ("architecture", "packs"),
     [
@@ -71,8 +71,8 @@ def test_any_rows_at_any_budget_score_as_their_texts_do_alone(plain, rows, budge
         ("bloom", False),
     ],
 )
-def test_scores_and_gradients_equal_plain_ones(architecture, packs, long_branch, monkeypatch):
-    monkeypatch.setattr(attention, "_LONG_BRANCH", long_branch)
+def test_scores_and_gradients_equal_plain_ones(architecture, packs, short, monkeypatch):
+    monkeypatch.setattr(tiles, "_CPU_SIZES", tiles._CPU_SIZES._replace(short=short))
     ours, theirs = hosted(tiny.classifier(architecture)), tiny.classifier(architecture)
     assert ours.module.packs == packs == (ours.fallback_reason is None)
     work, expected = ours.plan(inputs(UNEVEN)), one_by_one(theirs, UNEVEN)

@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rloom.models import attention, causal, head
+from rloom.models import causal, head, tiles
 from rloom.models.causal import ForwardMode
 from rloom.models.packing import Row, pack
 from rloom.records import every_sample
@@ -35,10 +35,10 @@ def assert_matches_plain(model, plain, temperature):
     assert oracles.relative_error(oracles.gradient(model.model.pretrained), oracles.gradient(plain)) < 1e-5
 
 
-@pytest.mark.parametrize("long_branch", [1, 64], ids=["branch by branch", "in blocks"])
+@pytest.mark.parametrize("short", [1, 32], ids=["prompts merged in", "prompts repeated"])
 @pytest.mark.parametrize("architecture", ROUTES)
-def test_logprobs_and_gradients_equal_plain_ones(architecture, long_branch, monkeypatch):
-    monkeypatch.setattr(attention, "_LONG_BRANCH", long_branch)
+def test_logprobs_and_gradients_equal_plain_ones(architecture, short, monkeypatch):
+    monkeypatch.setattr(tiles, "_CPU_SIZES", tiles._CPU_SIZES._replace(short=short))
     monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 4 * tiny.VOCABULARY)
     model = hosted(tiny.causal(architecture), temperature=0.7)
     assert model.model.mode is ROUTES[architecture]
@@ -46,7 +46,7 @@ def test_logprobs_and_gradients_equal_plain_ones(architecture, long_branch, monk
 
 
 def test_a_sliding_window_falls_back_only_if_a_sequence_can_outgrow_it():
-    assert "sliding window of 16" in hosted(tiny.causal("mistral", sliding_window=16), longest=17).fallback_reason
+    assert "sliding_window" in hosted(tiny.causal("mistral", sliding_window=16), longest=17).fallback_reason
     model = hosted(tiny.causal("mistral", sliding_window=16), longest=16)
     assert model.fallback_reason is None
     assert_matches_plain(model, tiny.causal("mistral", sliding_window=16), 1.0)
