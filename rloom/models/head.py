@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers import PreTrainedConfig
 
+from rloom import fast_paths
 from rloom.errors import first_line
 
 log = logging.getLogger(__name__)
@@ -62,9 +63,10 @@ class ChunkedHead(nn.Module):
         self.rule = rule
 
     def forward(self, hidden: Tensor, targets: Tensor, *, entropy: bool) -> tuple[Tensor, Tensor]:
-        return _ChunkedLogprobs.apply(
-            hidden.to(self.weight.dtype), self.weight, self.bias, targets, self.rule, entropy, torch.is_grad_enabled()
-        )
+        plain = kernel_obstacle(hidden.device, self.weight.dtype, self.rule.cap is not None)
+        softmax = (_RunningSoftmax if plain else _FusedSoftmax)(self.rule, targets, entropy)
+        hidden = hidden.to(self.weight.dtype)
+        return _ChunkedLogprobs.apply(hidden, self.weight, self.bias, softmax, torch.is_grad_enabled())
 
 
 def pick(logits: Tensor, targets: Tensor, entropy: bool, entropy_gradient: bool = False) -> tuple[Tensor, Tensor]:
@@ -141,77 +143,177 @@ class _Fp32Linear(torch.autograd.Function):
         return rounded @ weight, rounded.T @ hidden if for_weight else None, upstream.sum(dim=0) if for_bias else None
 
 
-class _ChunkedLogprobs(torch.autograd.Function):
-    """Log-probs and entropies by an online softmax over chunks of the vocabulary.
+class _RunningSoftmax:
+    """A softmax over chunks of the vocabulary, for the log-probs of `targets` and the entropies.
 
     With z = a logit - the `top` one so far: mass = sum(e^z), and moment = sum(z e^z).
     """
 
+    def __init__(self, rule: LogitRule, targets: Tensor, entropy: bool) -> None:
+        self.rule, self._targets, self._entropy = rule, targets.contiguous(), entropy
+        self.entropy_gradient = entropy and rule.entropy_gradient
+        self._picked, self._mass, self._moment = (torch.zeros_like(targets, dtype=torch.float32) for _ in range(3))
+        self._top = torch.full_like(self._mass, torch.finfo(torch.float32).min)
+        self._tops: dict[int, Tensor] = {}  # of each kept chunk, by which its logits were shifted
+
+    def add(self, output: Tensor, chunk: slice, kept: bool) -> None:
+        """Take in a chunk of the linear layer's output. If it is `kept`, give `gradient` what this has made of it."""
+        logits = self.rule.logits(output)
+        column, in_chunk = _target_columns(self._targets, chunk)
+        self._picked = torch.where(in_chunk, logits.gather(1, column).squeeze(1), self._picked)
+        top = torch.maximum(self._top, logits.amax(dim=1))
+        shift, shifted = self._top - top, logits.sub_(top[:, None])
+        decay, weights = shift.exp(), shifted.exp()
+        self._moment = (self._moment + shift * self._mass) * decay
+        self._top, self._mass = top, self._mass * decay + weights.sum(dim=1)
+        if self._entropy:
+            self._moment += weights.mul_(shifted).nansum(dim=1)
+        if kept:
+            self._tops[chunk.start] = top
+
+    def results(self) -> tuple[Tensor, Tensor]:
+        """Return the log-probs and the entropies, which are 0 unless they were asked for."""
+        entropies = self._mass.log() - self._moment / self._mass if self._entropy else torch.zeros_like(self._mass)
+        return self._picked - self._top - self._mass.log(), entropies
+
+    def gradient(
+        self, output: Tensor, chunk: slice, upstream: Tensor, entropy_upstream: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        """Return the gradient of a chunk's output, which this overwrites. The upstreams hold the rule's factor."""
+        if (top := self._tops.pop(chunk.start, None)) is None:
+            top, shifted = self._top, self.rule.logits(output).sub_(self._top[:, None])
+        else:
+            shifted = output
+        flattening = None if self.rule.cap is None else self.rule.flattening(shifted + top[:, None])
+        # With p = softmax(z): d log p(target) / dz = one_hot(target) - p, and d entropy / dz = -p (z - the mean z).
+        factor = upstream[:, None]
+        if self.entropy_gradient:
+            deviation = (shifted + (top - self._top - self._moment / self._mass)[:, None]).nan_to_num_(neginf=0)
+            factor = deviation.mul_(entropy_upstream[:, None]).add_(factor)
+        gradient = shifted.exp_().mul_(-factor * (top - self._top).exp()[:, None] / self._mass[:, None])
+        column, in_chunk = _target_columns(self._targets, chunk)
+        gradient.scatter_add_(1, column, (upstream * in_chunk)[:, None])
+        return (gradient if flattening is None else gradient.mul_(flattening)).to(dtype)
+
+
+class _FusedSoftmax(_RunningSoftmax):
+    """The same softmax in one Triton kernel for each chunk and direction."""
+
+    def add(self, output: Tensor, chunk: slice, kept: bool) -> None:
+        from rloom.models import head_kernels
+
+        state = self._targets, self._top, self._mass, self._moment, self._picked
+        head_kernels.accumulate[(len(output),)](output, *state, **self._arguments(chunk))
+
+    def gradient(
+        self, output: Tensor, chunk: slice, upstream: Tensor, entropy_upstream: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        from rloom.models import head_kernels
+
+        gradient, state = output.new_empty(output.shape, dtype=dtype), (self._top, self._mass, self._moment)
+        head_kernels.gradient[len(output), -(-output.shape[1] // head_kernels.BLOCK)](
+            output, gradient, self._targets, *state, upstream, entropy_upstream, **self._arguments(chunk)
+        )
+        return gradient
+
+    def _arguments(self, chunk: slice) -> dict[str, Any]:
+        from rloom.models import head_kernels
+
+        rule = self.rule
+        return {
+            "start": chunk.start,
+            "columns": chunk.stop - chunk.start,
+            "inner": rule.scale / (rule.temperature if rule.cap is None else rule.cap),
+            "outer": (rule.cap or 1.0) / rule.temperature,
+            "CAPPED": rule.cap is not None,
+            "BLOCK": head_kernels.BLOCK,
+            "num_warps": head_kernels.WARPS,
+        }
+
+
+def kernel_obstacle(device: torch.device, dtype: torch.dtype, capped: bool) -> str | None:
+    """Return why the Triton kernels are not used for an output layer of this `dtype`, or None if they are used."""
+    if not fast_paths.is_enabled("head_kernels"):
+        return "`disabled_fast_paths` names them."
+    if device.type != "cuda":
+        return "They need a GPU."
+    return _kernel_fault(device, dtype, capped)
+
+
+@cache
+def _kernel_fault(device: torch.device, dtype: torch.dtype, capped: bool) -> str | None:
+    """Compare the kernels' log-probs, entropies and gradients with plain torch's, and return what is wrong, or None."""
+    generator = torch.Generator().manual_seed(0)
+    rule = LogitRule(0.7, 0.9, 8.0 if capped else None, entropy_gradient=True)
+    output, *upstreams = (3 * torch.randn(shape, generator=generator).to(device) for shape in ((6, 6635), 6, 6))
+    targets = torch.tensor([0, 2048, 4223, 4224, 6000, 6634]).to(device)
+    chunks = slice(0, 4224), slice(4224, 6635)  # one that is aligned and one that is not, as they compile apart
+
+    def results(kind: type[_RunningSoftmax], precision: torch.dtype) -> list[Tensor]:
+        softmax = kind(rule, targets, entropy=True)
+        for chunk in chunks:
+            softmax.add(output[:, chunk].contiguous(), chunk, kept=False)
+        parts = [softmax.gradient(output[:, c].contiguous(), c, upstreams[0], upstreams[1], precision) for c in chunks]
+        return [*softmax.results(), torch.cat(parts, dim=1).float()]
+
+    def agrees(precision: torch.dtype) -> bool:
+        limits = _TRIAL_TOLERANCE, _TRIAL_TOLERANCE, max(_TRIAL_TOLERANCE, torch.finfo(precision).eps)
+        cases = zip(results(_FusedSoftmax, precision), results(_RunningSoftmax, torch.float32), limits, strict=True)
+        return all((fused - plain).norm() <= limit * plain.norm() for fused, plain, limit in cases)
+
+    try:
+        if all(map(agrees, {dtype, torch.float32})):
+            return None
+        fault = "Their results differ from plain torch's."
+    except Exception as error:  # Triton may be missing, or lack a C compiler, or not know this GPU
+        fault = first_line(error)
+    log.warning("Log-probs are computed in plain torch, since the Triton kernels failed their trial. %s", fault)
+    return fault
+
+
+class _ChunkedLogprobs(torch.autograd.Function):
+    """A linear layer whose output goes to a running softmax, a chunk of the vocabulary at a time."""
+
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        rule: LogitRule,
-        entropy: bool,
-        keeps: bool,
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, softmax: _RunningSoftmax, keeps: bool
     ) -> tuple[Tensor, Tensor]:
-        ctx.rule, ctx.kept = rule, {}
-        picked, mass, moment = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(3))
-        top = torch.full_like(mass, torch.finfo(torch.float32).min)
+        ctx.softmax, ctx.kept = softmax, {}
         for chunk in _chunks(hidden, weight):
-            logits = rule.logits(fp32_linear(hidden, weight[chunk], None if bias is None else bias[chunk]))
-            column, in_chunk = _target_columns(targets, chunk)
-            picked = torch.where(in_chunk, logits.gather(1, column).squeeze(1), picked)
-            previous_top, top = top, torch.maximum(top, logits.amax(dim=1))
-            shift, shifted = previous_top - top, logits.sub_(top[:, None])
-            mass, moment, weights = mass * shift.exp(), (moment + shift * mass) * shift.exp(), shifted.exp()
-            mass += weights.sum(dim=1)
-            if entropy:
-                moment += weights.mul_(shifted).nansum(dim=1)
-            if keeps and chunk.stop * len(hidden) <= LOGITS_PER_CHUNK:
-                ctx.kept[chunk.start] = shifted, top
-            del logits, shifted, weights
+            output = fp32_linear(hidden, weight[chunk], None if bias is None else bias[chunk])
+            if kept := keeps and chunk.stop * len(hidden) <= LOGITS_PER_CHUNK:
+                ctx.kept[chunk.start] = output
+            softmax.add(output, chunk, kept)
+            del output
 
-        entropies = mass.log() - moment / mass if entropy else torch.zeros_like(mass)
-        ctx.save_for_backward(hidden, weight, bias, targets, top, mass, moment / mass)
-        ctx.entropy_gradient = entropy and rule.entropy_gradient
-        if not ctx.entropy_gradient:
+        ctx.save_for_backward(hidden, weight, bias)
+        logprobs, entropies = softmax.results()
+        if not softmax.entropy_gradient:
             ctx.mark_non_differentiable(entropies)
-        return picked - top - mass.log(), entropies
+        return logprobs, entropies
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, entropy_upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, weight, bias, targets, highest, mass, mean), rule = ctx.saved_tensors, ctx.rule
+        (hidden, weight, bias), softmax = ctx.saved_tensors, ctx.softmax
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = weight.new_empty(weight.shape) if ctx.needs_input_grad[1] else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        upstream = upstream * (rule.scale / rule.temperature)
+        factor = softmax.rule.scale / softmax.rule.temperature
+        # Autograd gives zeros for entropies that are not differentiable.
+        upstreams = [(x * factor).contiguous() for x in (upstream, entropy_upstream)]
+        precision = weight.dtype if grad_bias is None else torch.float32  # a bias sums its gradient before rounding
         for chunk in _chunks(hidden, weight):
-            shifted, top = ctx.kept.pop(chunk.start, (None, highest))
-            if shifted is None:
+            if (output := ctx.kept.pop(chunk.start, None)) is None:
                 output = fp32_linear(hidden, weight[chunk], None if bias is None else bias[chunk])
-                shifted = rule.logits(output).sub_(top[:, None])
-            flattening = None if rule.cap is None else rule.flattening(shifted + top[:, None])
-            # With p = softmax(z): d log p(target) / dz = one_hot(target) - p, and d entropy / dz = -p (z - the mean z).
-            factor = upstream[:, None]
-            if ctx.entropy_gradient:
-                deviation = (shifted + (top - highest - mean)[:, None]).nan_to_num_(neginf=0)
-                factor = deviation.mul_((entropy_upstream * (rule.scale / rule.temperature))[:, None]).add_(factor)
-            grad_logits = shifted.exp_().mul_(-factor * (top - highest).exp()[:, None] / mass[:, None])
-            column, in_chunk = _target_columns(targets, chunk)
-            grad_logits.scatter_add_(1, column, (upstream * in_chunk)[:, None])
-            if flattening is not None:
-                grad_logits *= flattening
+            gradient = softmax.gradient(output, chunk, *upstreams, precision)
             if grad_bias is not None:
-                grad_bias[chunk] = grad_logits.sum(dim=0)
-            grad_logits = grad_logits.to(weight.dtype)
-            grad_hidden += grad_logits @ weight[chunk]
+                grad_bias[chunk] = gradient.sum(dim=0)
+            gradient = gradient.to(weight.dtype)
+            grad_hidden += gradient @ weight[chunk]
             if grad_weight is not None:
-                torch.mm(grad_logits.T, hidden, out=grad_weight[chunk])
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None
+                torch.mm(gradient.T, hidden, out=grad_weight[chunk])
+            del output, gradient
+        return grad_hidden, grad_weight, grad_bias, None, None
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:

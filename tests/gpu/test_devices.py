@@ -30,6 +30,7 @@ def _trials_pass(monkeypatch):
     """They compare values."""
     monkeypatch.setattr(varlen, "_trial_fault", lambda *_: None)
     monkeypatch.setattr(attention_kernels, "_trial_fault", lambda *_: None)
+    monkeypatch.setattr(head, "_kernel_fault", lambda *_: "Fake tensors have no memory for Triton to read.")
     monkeypatch.setattr(head, "fp32_product_obstacle", lambda *_: None)
     yield
     varlen.has_kernel.cache_clear()

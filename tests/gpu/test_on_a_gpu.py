@@ -5,11 +5,13 @@ import torch
 
 from rloom.doctor.parity import run_check
 from rloom.engine.ranks import Ranks
-from rloom.models import head, varlen
+from rloom.models import attention_kernels, head, varlen
 from rloom.rollout.sampler import Sampler
 from tests import tiny
 from tests.gpu.test_graphs import assert_sample_alike, train, with_lora
+from tests.gpu.test_head_kernels import assert_equals_a_whole_softmax
 from tests.rloom.models.hosted import hosted
+from tests.rloom.models.test_attention import assert_exact
 from tests.rloom.rollout.test_decoders import rows_of
 from tests.rloom.rollout.test_sampler import PROMPTS, sampler_of
 
@@ -36,8 +38,22 @@ def test_a_fast_path_gives_the_results_of_plain_transformers(check):
 def test_the_kernels_for_bfloat16_pass_their_trials(heads, key_heads, width):
     if not varlen.has_kernel(GPU, torch.bfloat16):
         pytest.skip("needs compute capability 8")
-    assert varlen.obstacle(GPU, torch.bfloat16, heads, key_heads, width) is None
+    for window, sinks in ((False, False), (True, False), (False, True), (True, True)):
+        assert varlen.obstacle(GPU, torch.bfloat16, heads, key_heads, width, window, sinks) is None
+    assert attention_kernels.efficient_obstacle(GPU, torch.bfloat16, heads, key_heads, width, width) is None
     assert head.fp32_product_obstacle(GPU, torch.bfloat16) is None
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.01)])
+@pytest.mark.parametrize(("window", "softcap"), [(None, None), (1100, None), (100, None), (300, 2.0)])
+def test_packed_attention_with_windows_sinks_and_caps_equals_each_sequences_own(window, softcap, dtype, tolerance):
+    assert attention_kernels.efficient_obstacle(GPU, torch.float32, 4, 2, 8, 8) is None
+    rows = [(1300, [1200, 3, 40]), (5, [700, 20, 21])]
+    assert_exact(rows, window, softcap, tolerance=tolerance, sinks=True, dtype=dtype, device=GPU)
+
+
+def test_the_output_layers_kernels_equal_a_whole_softmax():
+    assert_equals_a_whole_softmax(GPU)
 
 
 @pytest.mark.parametrize("build", [tiny.causal, lambda: tiny.causal("gpt2"), with_lora], ids=["llama", "gpt2", "LoRA"])

@@ -34,17 +34,17 @@ def sequence_by_sequence(rows, query, key, value, sinks, window, softcap):
             scores = 0.4 * query[0, :, tokens] @ key[0, :, tokens].mT
             scores = scores if softcap is None else softcap * (scores / softcap).tanh()
             visible = torch.ones(len(tokens), len(tokens)).tril().triu(1 - (window or len(tokens)))
-            weights = scores.exp() * visible
+            weights = scores.exp() * visible.to(scores.device)
             mass = weights.sum(dim=-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
             outputs.append((weights / mass @ value[0, :, tokens])[:, len(before) :])
     return torch.cat(outputs, dim=1).transpose(0, 1)
 
 
-def inputs_for(rows, key_heads=2, value_width=8, sinks=False, dtype=torch.float32):
+def inputs_for(rows, key_heads=2, value_width=8, sinks=False, dtype=torch.float32, device=CPU):
     torch.manual_seed(0)
     tokens = sum(prompt + sum(branches) for prompt, branches in rows)
     shapes = [(1, 4, tokens, 8), (1, key_heads, tokens, 8), (1, key_heads, tokens, value_width)] + [(4,)] * sinks
-    return [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
+    return [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
 
 
 def packed(rows, inputs, window=None, softcap=None, read="all"):
@@ -61,7 +61,7 @@ def assert_exact(rows, window=None, softcap=None, read="all", tolerance=1e-5, **
     exact = [x.detach().double().requires_grad_() for x in inputs]
     expected = sequence_by_sequence(rows, *exact[:3], next(iter(exact[3:]), None), window, softcap)[wanted]
     assert oracles.relative_error(actual[wanted].detach().double(), expected.detach()) < tolerance
-    upstream = torch.randn(expected.shape).to(actual.dtype)
+    upstream = torch.randn(expected.shape).to(actual)
     theirs = torch.autograd.grad(expected, exact, upstream.double())
     for ours, gradient in zip(torch.autograd.grad(actual[wanted], inputs, upstream), theirs, strict=True):
         assert (ours - gradient).norm() < tolerance * (gradient.norm() + 1)  # with one key, a query has no gradient
@@ -194,7 +194,7 @@ def test_a_window_and_sinks_never_wait_for_the_device_and_fit_torchs_own_operato
     monkeypatch.setattr(varlen, "suits", lambda *_: route == "variable length")
     monkeypatch.setattr(attention_kernels, "efficient_obstacle", lambda *_: None)
     rows = [(2000, [1500, 3]), (5, [7, 9])]
-    inputs = [x.detach().to("meta").requires_grad_() for x in inputs_for(rows, sinks=True, dtype=torch.bfloat16)]
+    inputs = inputs_for(rows, sinks=True, dtype=torch.bfloat16, device="meta")
     with OneDevice():
         packed(rows, inputs, 700, 2.0 if route == "soft cap" else None)[0].sum().backward()
     assert [x.grad.shape for x in inputs] == [x.shape for x in inputs]
