@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 # A graph is tied to its cache. A sampler keeps both between rollouts if the cache takes at most this share of its GPU.
 KEPT_CACHE_SHARE = 0.1
+_MOST_GRAPHS = 256  # kept between rollouts, which may each bring shapes of their own
 _TRIAL_TOLERANCE = 0.01  # of the norm. The kernels are the same, and another token's result differs by about 1.
 
 Step = Callable[[], Tensor]
@@ -41,7 +42,7 @@ class CudaGraphRunner:
         A graph follows weights that change in place, but not ones that have moved, as ZeRO-3's do when gathered.
         """
         addresses = [tensor.data_ptr() for tensor in itertools.chain(model.parameters(), model.buffers())]
-        if addresses != self._addresses:
+        if addresses != self._addresses or len(self._graphs) > _MOST_GRAPHS:
             self.clear()
         self._addresses, self._is_new_rollout = addresses, True
 

@@ -12,8 +12,9 @@ from rloom.models import attention_kernels, head, logprobs, packing, varlen
 from rloom.models.causal import CausalLM, ForwardMode
 from rloom.models.classifier import Classifier
 from rloom.models.packing import Row, pack, pack_texts, pad
-from rloom.rollout import decoders, sampler
-from rloom.rollout.decoders import SharedPromptDecoder
+from rloom.rollout import kv_cache, paged_attention, paged_decoder, sampler
+from rloom.rollout.kv_cache import CacheSize
+from rloom.rollout.paged_decoder import PagedDecoder
 from rloom.rollout.sampler import noise_for
 from tests import tiny
 from tests.gpu.fake_cuda import CUDA, OneDevice, fake_cuda, moved
@@ -31,6 +32,7 @@ def _trials_pass(monkeypatch):
     monkeypatch.setattr(varlen, "_trial_fault", lambda *_: None)
     monkeypatch.setattr(attention_kernels, "_trial_fault", lambda *_: None)
     monkeypatch.setattr(head, "_kernel_fault", lambda *_: "Fake tensors have no memory for Triton to read.")
+    monkeypatch.setattr(paged_attention, "_trial_fault", lambda *_: "Triton takes no fake tensors.")
     monkeypatch.setattr(head, "fp32_product_obstacle", lambda *_: None)
     yield
     varlen.has_kernel.cache_clear()
@@ -63,9 +65,9 @@ def measure(module, monkeypatch):
 def decode(module):
     sampler, rows = sampler_of(tiny.causal(), top_k=5, top_p=0.9), rows_of(PROMPTS, 2)
     with fake_cuda():
-        decoder = SharedPromptDecoder(moved(module, CUDA), 4, 2, 11, 12, 16, CUDA, static=True)
+        decoder = PagedDecoder(moved(module, CUDA), CacheSize.of(rows, 8, 12, static=True), 16, CUDA, static=True)
         logits = decoder.admit(rows)
-        for survivors in ([0, 1, 2, 5, 6, 7], [3, 5]):  # the second moves the live groups up
+        for survivors in ([0, 1, 2, 5, 6, 7], [3, 5]):  # each moves pages into the place of freed ones
             noise = noise_for([np.random.default_rng(0)] * len(logits), 1, tiny.VOCABULARY, CUDA)
             tokens, logprobs = sampler._draw(logits, noise[:, 0])
             decoder.keep(np.array(survivors))
@@ -100,7 +102,7 @@ def test_a_reward_models_packed_pass_stays_on_the_gpu():
         assert moved(module, CUDA)(batch=batch, device=CUDA).device == CUDA
 
 
-@pytest.mark.parametrize("forgetful", [logprobs, packing, sampler, decoders], ids=lambda module: module.__name__)
+@pytest.mark.parametrize("forgetful", [logprobs, packing, sampler, kv_cache, paged_decoder], ids=lambda x: x.__name__)
 def test_a_tensor_that_is_left_on_the_host_fails_these_tests(forgetful, monkeypatch):
     monkeypatch.setattr(forgetful, "to_device", lambda values, _: torch.from_numpy(values))
     with pytest.raises(RuntimeError, match=r"(?i)device"):

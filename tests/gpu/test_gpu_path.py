@@ -11,7 +11,8 @@ from rloom.models import varlen
 from rloom.models.causal import CausalLM, ForwardMode
 from rloom.models.packing import Row, pack
 from rloom.records import SamplingSeed
-from rloom.rollout.decoders import SharedPromptDecoder
+from rloom.rollout.kv_cache import CacheSize
+from rloom.rollout.paged_decoder import PagedDecoder
 from tests import tiny
 from tests.gpu.kernels_by_definition import varlen_by_definition
 from tests.rloom.models.hosted import hosted
@@ -124,14 +125,15 @@ def test_a_training_pass_never_waits_for_the_device_and_fits_torchs_own_kernel(a
 @torch.no_grad()
 def test_decoding_and_drawing_never_wait_for_the_device_and_keep_their_shapes(architecture):
     meta, sampler = torch.device("meta"), sampler_of(tiny.causal(), top_k=5, top_p=0.9)
-    decoder = SharedPromptDecoder(without_values(architecture), 2, 4, 6, 12, 64, meta, static=True)
-    logits, passes = decoder.admit(rows_of(PROMPTS[::3], 4)), []
+    rows = rows_of(PROMPTS[::3], 4)
+    decoder = PagedDecoder(without_values(architecture), CacheSize.of(rows, 8, 12, static=True), 64, meta, static=True)
+    logits, passes = decoder.admit(rows), []
     decode = decoder._decode
 
-    def recorded():
+    def recorded(*inputs):
         with Recorder() as recorder:
             passes.append(recorder.calls)
-            return decode()
+            return decode(*inputs)
 
     decoder._decode = recorded
     for live in (8, 7, 5):

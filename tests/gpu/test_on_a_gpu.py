@@ -66,7 +66,7 @@ def test_the_gpu_draws_the_completions_of_the_cpu_through_several_rollouts(graph
         twin._model.load_state_dict(plain._model.state_dict())
     if graphs is None:
         assert twin.graphs.obstacle is None
-        assert twin.graphs.replays > twin.graphs.captures == len(twin.graphs._graphs)
+        assert twin.graphs.replays > twin.graphs.captures >= len(twin.graphs._graphs) > 0
 
 
 def test_a_model_that_waits_for_the_gpu_decodes_without_graphs():

@@ -181,7 +181,7 @@ def test_a_failure_in_the_answers_for_the_report_is_a_warning_and_an_extended_ru
 @pytest.mark.parametrize(
     ("method", "halves_the_batch"),
     [
-        ("rloom.rollout.decoders.SharedPromptDecoder.admit", True),
+        ("rloom.rollout.paged_decoder.PagedDecoder.admit", True),
         ("rloom.engine.engine.TrainingEngine.backward", False),
     ],
 )

@@ -49,9 +49,11 @@ def test_the_commands_the_benchmarks_and_collecting_the_tests_import_nothing_els
             for module in {name.partition(".")[0] for name in names} - ours - sys.stdlib_module_names:
                 if available.isdisjoint(map(canonicalize_name, providers.get(module, []))):
                     lacking[file.relative_to(ROOT).as_posix()] = module
-    # These are imported only by those who ask for a tracker, a browser or vLLM.
+    # These are imported only by those who ask for a tracker, a browser or vLLM, or within a kernel's trial.
     optional = (
         *(f"rloom/integrations/{name}.py" for name in ("comet", "mlflow", "tensorboard", "wandb")),
+        "rloom/models/head_kernels.py",
+        "rloom/rollout/paged_kernels.py",
         "benchmarks/long_report.py",
         "tests/real_vllm/cpu_",
         "tests/real_vllm/h100_",

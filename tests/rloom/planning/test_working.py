@@ -8,7 +8,8 @@ from rloom.models.packing import Row, pack
 from rloom.planning.footprint import Layout, cache_bytes, layer_bytes, microbatch_tokens
 from rloom.planning.models import shape_of
 from rloom.planning.workloads import SequenceLoad
-from rloom.rollout.decoders import SharedPromptDecoder
+from rloom.rollout.kv_cache import CacheSize
+from rloom.rollout.paged_decoder import PagedDecoder
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -21,15 +22,13 @@ def packed(model):
 
 
 def test_the_cache_is_that_of_the_decoder():
-    model = tiny.causal()
-    decoder = SharedPromptDecoder(
-        packed(model), 3, samples=2, longest_prompt=18, max_new_tokens=40, budget=64, device=CPU
-    )
+    model, rows = tiny.causal(), [Row(np.ones(16, np.int32), [np.ones(47, np.int32)] * 2)] * 3
+    decoder = PagedDecoder(packed(model), CacheSize.of(rows, 6, max_new_tokens=1, static=False), budget=64, device=CPU)
     with torch.no_grad():
-        decoder.admit([Row(np.ones(18, np.int32), [np.ones(0, np.int32)] * 2)] * 3)
-    measured = sum(tensor.nbytes for layer in decoder._cache for tensor in layer)
-    load, layout = SequenceLoad(18, 40, samples=2, groups=100), Layout(Role(workers=1), "float32", cuda=False)
-    assert cache_bytes(shape_of(model, 58), load, layout, max_batch_size=7) == pytest.approx(measured, rel=0.05)
+        decoder.admit(rows)
+    load, layout = SequenceLoad(16, 48, samples=2, groups=100), Layout(Role(workers=1), "float32", cuda=False)
+    planned = cache_bytes(shape_of(model, 64), load, layout, max_batch_size=7)
+    assert planned == pytest.approx(decoder.cache_bytes, rel=0.05)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
