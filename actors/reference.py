@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from cluster.worker import TorchWorker
-from rloom.records import Group, TokenLogprobs, join_shards
+from rloom.engine.dispatch import Dispatcher, Microbatch
+from rloom.records import TokenLogprobs
 
 if TYPE_CHECKING:
     from rloom.algorithms.rl.setup import Setup
@@ -22,6 +23,9 @@ class ReferenceActor(TorchWorker):
             self._reference = Reference(setup, self.ranks)
         return self._reference.runner.fallback_reason
 
-    def reference_logprobs(self, *shards: list[Group]) -> TokenLogprobs:
+    def dispatcher(self) -> Dispatcher:
+        return self._reference.runner.dispatcher
+
+    def reference_logprobs(self, microbatches: list[Microbatch]) -> TokenLogprobs:
         with self.using_device():
-            return self._reference.logprobs(join_shards(shards))
+            return self._reference.logprobs(microbatches)

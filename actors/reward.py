@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,8 @@ from cluster.group import CallTimeout, Pending, WorkerGroup, gather
 from cluster.worker import TorchWorker, Worker
 from rloom import records
 from rloom.config.scoring import RewardFunc, ScoringConfig, service_of
-from rloom.records import Group, PerSample, join_shards
+from rloom.engine.dispatch import text_shares
+from rloom.records import Completion, Group, PerSample
 from rloom.rewards.functions import (
     TRUNCATED,
     FunctionInfo,
@@ -50,9 +52,9 @@ class RewardActor(TorchWorker):
             self._scorer = Scorer(setup.reward_model, setup.config.reward, setup.config.token_budget, self.ranks)
         return self._scorer.model.fallback_reason
 
-    def score(self, *shards: list[Group]) -> ModelScores:
+    def score(self, groups: list[Group]) -> ModelScores:
         with self.using_device():
-            return self._scorer.score(join_shards(shards))
+            return self._scorer.score(groups)
 
 
 class FunctionActor(Worker):
@@ -71,9 +73,9 @@ class FunctionActor(Worker):
         self._functions = RewardFunctions(entries, columns, timeout, tokens, sources, key)
         return self._functions.infos
 
-    def score(self, numbers: list[int], share: slice, state: TrainerState, *shards: list[Group]) -> FunctionScores:
-        """Call the functions with the indices `numbers` on this worker's `share` of the groups."""
-        return self._functions.call(numbers, join_shards(shards)[share], state)
+    def score(self, numbers: list[int], state: TrainerState, groups: list[Group]) -> FunctionScores:
+        """Call the functions with the indices `numbers` on this worker's share of the groups."""
+        return self._functions.call(numbers, groups, state)
 
 
 class Rewards:
@@ -106,16 +108,32 @@ class Rewards:
 
     def score(self, rollout: Rollout, state: TrainerState) -> Scores:
         """Score a rollout and combine the rewards. The reward model and the functions work at the same time."""
-        model_call = self._model.call(RewardActor.score, *rollout.shards) if self._model is not None else None
+        wait_for_model = self._start_model(rollout.groups) if self._model is not None else None
         values, columns, means = self._run_functions(rollout, state) if self._functions is not None else ([], {}, {})
         metrics = {name: mean.value for name, mean in means.items()}
         sizes = {name: mean.completions for name, mean in means.items()}
-        if model_call is not None:
-            shares = model_call.get()
-            values.insert(0, np.sum([share.values for share in shares], axis=0))
-            metrics[TRUNCATED] = sum(share.truncated for share in shares)
+        if wait_for_model is not None:
+            scores = wait_for_model()
+            values.insert(0, scores.values)
+            metrics[TRUNCATED] = scores.truncated
         total = mix(values, records.ended(rollout.groups), self._config)
         return Scores(total, dict(zip(self.names, values, strict=True)), columns, metrics, sizes)
+
+    def _start_model(self, groups: Sequence[Group]) -> Callable[[], ModelScores]:
+        """Send each rank of the reward model its share. Returns a function that waits for all scores."""
+        assert self._model is not None
+        shares = text_shares(groups, len(self._model))
+        texts = [[_texts_of(groups[number], run) for number, run in share] for share in shares]
+        pending = self._model.scatter(RewardActor.score, texts)
+
+        def wait() -> ModelScores:
+            values, results = np.full(records.every_sample(groups).shape, np.nan), pending.get()
+            for share, result in zip(shares, results, strict=True):
+                for (number, run), row in zip(share, result.values, strict=True):
+                    values[number, run] = row[: run.stop - run.start]
+            return ModelScores(values, sum(result.truncated for result in results))
+
+        return wait
 
     def _run_functions(
         self, rollout: Rollout, state: TrainerState
@@ -129,7 +147,7 @@ class Rewards:
         logged: dict[str, list[Mean]] = {}
         for numbers in self._calls:
             pending = gather(
-                worker.call(FunctionActor.score, numbers, share, state, *rollout.shards)
+                worker.call(FunctionActor.score, numbers, state, rollout.groups[share])
                 for worker, share in zip(self._functions, shares, strict=False)
             )
             for share, result in zip(shares, self._wait(pending, numbers, rollout.groups, shares), strict=True):
@@ -150,6 +168,13 @@ class Rewards:
         except CallTimeout as timeout:
             names = "` or `".join(self._infos[number].name for number in numbers)
             raise timed_out(names, limit, groups[shares[timeout.indices[0]]]) from None
+
+
+def _texts_of(group: Group, samples: slice) -> Group:
+    """Return some samples of a group, with only what a reward model reads."""
+    no_tokens, no_logprobs = np.empty(0, np.int32), np.empty(0, np.float32)
+    completions = (Completion(no_tokens, c.text, c.ended, no_logprobs, c.messages) for c in group.completions[samples])
+    return Group(group.position, replace(group.prompt, token_ids=no_tokens, columns={}), tuple(completions))
 
 
 def _distinct(names: list[str]) -> list[str]:

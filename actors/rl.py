@@ -13,11 +13,14 @@ from actors.trainer import TrainerActor
 from cluster.failures import OutOfMemory
 from cluster.group import Pending, WorkerGroup, shared
 from cluster.placement import WorkerBounds
+from rloom.algorithms.rl.batch import dispatch
+from rloom.algorithms.rl.grpo import objective_of
 from rloom.algorithms.rl.setup import Setup, vllm_setup
 from rloom.checkpoints.folder import Checkpoint
 from rloom.config.rloo import RlooConfig
 from rloom.config.roles import resolve_roles
 from rloom.config.scoring import eval_reward_config
+from rloom.engine.dispatch import Dispatcher
 from rloom.records import Prompt, SamplingSeed, TokenLogprobs, TrainStepOutput
 from rloom.rewards.functions import ScoredGroups, Scores, TrainerState
 
@@ -75,6 +78,9 @@ class RLRoles(TrainingRoles):
             None if samplers is None else AsyncRollout(self.config, self._policy, samplers, self.with_recovery)
         )
         self._rollouts = self._async_rollout or ColocatedRollout(self.config, self._policy, self._count_parts)
+        self._objective = objective_of(self.config, setup.loss_sources)
+        self._dispatchers: dict[str, Dispatcher] = {}  # by role
+        self._held: list[ScoredGroups] = []  # the parts of a step that the objective needs whole
         self._accumulating: Pending[None] = Pending()
 
     def generate(self, step: int, prompts_of: PromptsOf) -> Iterator[Rollout]:
@@ -115,7 +121,8 @@ class RLRoles(TrainingRoles):
             return TokenLogprobs
 
         def start() -> Pending[TokenLogprobs]:
-            return reference.call(ReferenceActor.reference_logprobs, *rollout.shards)
+            shares = self._dispatchers[reference.role].microbatches(rollout.groups)
+            return reference.scatter(ReferenceActor.reference_logprobs, shares)
 
         started = [] if self._frozen_roles_share_cores() else [start()]
 
@@ -132,23 +139,28 @@ class RLRoles(TrainingRoles):
         return wait
 
     def logprobs(self, rollout: Rollout) -> TokenLogprobs:
-        return TokenLogprobs.join(self._policy.call(TrainerActor.logprobs, *rollout.shards).get())
+        shares = self._dispatchers["policy"].microbatches(rollout.groups)
+        return TokenLogprobs.join(self._policy.scatter(TrainerActor.logprobs, shares).get())
 
     def forward_backward(self, part: ScoredGroups, beta: float) -> None:
         """Have the policy accumulate the gradient of a part of the step. This does not wait."""
-        reference, completions = shared(part.ref_logprobs), self.config.prompts_per_step * self.config.num_generations
-        arguments = part.scores.total, reference, completions, beta, part.advantages, part.kept
-        self._accumulating += self._policy.call(TrainerActor.forward_backward, *arguments, *part.shards)
+        self._held, self._beta = [*self._held, part], beta
+        if self._objective.streams:
+            with self.timer.phase("train"):
+                self._dispatch()
 
     def update(self) -> TrainStepOutput:
         """Update the policy, but only if all parts went well: a rank that failed in one would update without it."""
         with self.timer.phase("train"):
+            if self._held:
+                self._dispatch()
             if self._async_rollout and not self._async_rollout.outlasts_updates:
                 self._async_rollout.wait_for_all()
             accumulating, self._accumulating = self._accumulating, Pending()
             accumulating.get()
             outputs = self._policy.call(TrainerActor.update).get()
         self.steps_trained += 1
+        assert outputs[0] is not None
         return outputs[0]
 
     def in_flight(self) -> dict[str, bytes]:
@@ -158,10 +170,16 @@ class RLRoles(TrainingRoles):
 
     def restore(self, checkpoint: Checkpoint | None, same_run: bool) -> None:
         super().restore(checkpoint, same_run)
-        self._accumulating = Pending()
+        self._held, self._accumulating = [], Pending()
         if self._async_rollout:
             stored = checkpoint.read(_IN_FLIGHT) if checkpoint and same_run and self.config.max_staleness else b"{}"
             self._async_rollout.restore(stored, self.setup.tokenizer)
+
+    def _dispatch(self) -> None:
+        """Send each rank of the policy its share of the parts that are held."""
+        parts, self._held = self._held, []
+        batch, shares = dispatch(parts, self._beta, self._objective, self._dispatchers["policy"])
+        self._accumulating += self._policy.scatter(TrainerActor.forward_backward, shares, shared(batch))
 
     def _load_roles(self, roles: set[str]) -> None:
         config, shares_gpus = self.config, self._shares_gpus("rollout")
@@ -176,6 +194,8 @@ class RLRoles(TrainingRoles):
             ):  # vLLM measures the free memory as it starts, and has to be asleep before others fill its GPU
                 self._load({"rollout": setups.pop("rollout")})
         self._load(setups)
+        for role in roles & {"policy", "reference"} & set(self._groups):
+            [self._dispatchers[role]] = self._groups[role][0].call(ReferenceActor.dispatcher).get()
         if "reward_funcs" in roles:
             self._rewards.load()
         if self._eval_rewards and "eval_reward_funcs" in roles:

@@ -17,17 +17,18 @@ from cluster.worker import TorchWorker
 from rloom.checkpoints.folder import Checkpoint, faults_in
 from rloom.checkpoints.shards import start_writing
 from rloom.errors import RunError, first_line
-from rloom.records import Group, PerSample, Prompt, SamplingSeed, TokenLogprobs, TrainStepOutput, join_shards
+from rloom.records import Group, Prompt, SamplingSeed, TokenLogprobs, TrainStepOutput
 from rloom.storage import FileEntry, staged
 
 if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import ArrayLike, NDArray
+    from numpy.typing import ArrayLike
     from torch import Tensor
     from upath import UPath
 
+    from rloom.algorithms.rl.batch import Batch, Share
     from rloom.algorithms.rl.policy import Policy
     from rloom.algorithms.supervised import SupervisedTrainer
+    from rloom.engine.dispatch import Dispatcher, Microbatch
     from rloom.engine.ranks import Ranks
     from rloom.rollout.dedicated import WeightManifest
 
@@ -66,34 +67,28 @@ class TrainerActor(TorchWorker):
                 self._parts = self._policy.sample(prompts, samples, seed, parts)
             return [replace(group, version=self._version) for group in next(self._parts)]
 
-    def logprobs(self, *shards: list[Group]) -> TokenLogprobs:
-        with self.using_device():
-            return self._policy.logprobs(join_shards(shards))
+    def dispatcher(self) -> Dispatcher:
+        return self._policy.runner.dispatcher
 
-    def reference_logprobs(self, *shards: list[Group]) -> TokenLogprobs:
+    def logprobs(self, microbatches: list[Microbatch]) -> TokenLogprobs:
+        with self.using_device():
+            return self._policy.logprobs(microbatches)
+
+    def reference_logprobs(self, microbatches: list[Microbatch]) -> TokenLogprobs:
         """Return the reference's log-probs, where the policy's workers also serve as the reference."""
         with self.using_device():
-            return self._policy.logprobs(join_shards(shards), as_reference=True)
+            return self._policy.logprobs(microbatches, as_reference=True)
 
-    def forward_backward(
-        self,
-        scores: PerSample,
-        ref_logprobs: TokenLogprobs | None,
-        num_completions: int,
-        beta: float,
-        advantages: PerSample | None,
-        kept: NDArray[np.bool_] | None,
-        *shards: list[Group],
-    ) -> None:
-        """Accumulate the gradient of a part of the step. `num_completions` counts those of the whole step."""
+    def forward_backward(self, batch: Batch, share: Share) -> None:
+        """Accumulate the gradient of a part of the step."""
         with self.using_device():
-            groups = join_shards(shards)
-            self._policy.learner.forward_backward(groups, scores, ref_logprobs, num_completions, beta, advantages, kept)
+            self._policy.learner.forward_backward(batch, share)
 
-    def update(self) -> TrainStepOutput:
-        """Finish the step's training. Call it after the last `forward_backward`."""
+    def update(self) -> TrainStepOutput | None:
+        """Finish the step's training, after the last `forward_backward`. Only the first rank returns its output."""
         with self.using_device():
-            return self._policy.learner.update()
+            output = self._policy.learner.update()
+        return None if self.ranks.rank else output
 
     def manifest(self) -> WeightManifest:
         """Describe the weights that `send_weights` sends."""

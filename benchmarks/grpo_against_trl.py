@@ -2,13 +2,15 @@
 
 python -m benchmarks.grpo_against_trl RUN/config.yaml --trl-microbatch 8 [--key value ...]
 
-The times count from the end of the evaluation before training, and include the later ones.
+The times count from the start of the first step, and include the evaluations after it.
 """
 
 import argparse
 import tempfile
 import time
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from typing import Any
 
 import torch
@@ -43,8 +45,10 @@ class Curve:
     def __init__(self, name: str) -> None:
         self._name, self._started = name, 0.0
 
+    def start(self) -> None:
+        self._started = time.time()
+
     def add(self, step: int, reward: float) -> None:
-        self._started = self._started or time.time()
         print(f"{self._name}, step {step}: {reward:.3f} at {time.time() - self._started:.0f} s", flush=True)
 
 
@@ -53,12 +57,17 @@ class RloomEvaluations(Callback):
         self._curve = Curve("rloom")
 
     def on_evaluation(self, report: Report) -> None:
+        if report.step == 0:
+            self._curve.start()
         self._curve.add(report.step, report.metrics["eval_reward"])
 
 
 class TrlEvaluations(TrainerCallback):
     def __init__(self, last_step: int | None) -> None:
         self._curve, self._last_step = Curve("TRL"), last_step
+
+    def on_train_begin(self, *arguments: Any, **_: Any) -> None:
+        self._curve.start()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step == self._last_step:
@@ -81,7 +90,6 @@ def run_trl(config: GrpoConfig, microbatch: int, last_step: int | None) -> None:
         gradient_accumulation_steps=completions // microbatch,
         per_device_eval_batch_size=completions,
         eval_strategy="steps",
-        eval_on_start=True,
         model_init_kwargs={"dtype": config.dtype},
         bf16=config.dtype == "bfloat16",
         use_cpu=not torch.cuda.is_available(),
@@ -121,7 +129,9 @@ def main() -> None:
             if system == "rloom":
                 grpo.run(config, callbacks=[RloomEvaluations()])
             else:
-                run_trl(config, arguments.trl_microbatch, arguments.trl_last_step)
+                keep_freed_memory()  # a new process inherits the setting for huge pages, as rloom's workers have it
+                with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+                    pool.submit(run_trl, config, arguments.trl_microbatch, arguments.trl_last_step).result()
 
 
 if __name__ == "__main__":

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from cluster.worker import DeviceCapabilities, Worker
-from rloom.records import Completion, Group, PerSample, Prompt, TokenLogprobs, TrainStepOutput
+from rloom.algorithms.rl.batch import Batch, Share
+from rloom.engine.dispatch import Dispatcher, Microbatch
+from rloom.records import Completion, Group, Prompt, TokenLogprobs, TrainStepOutput
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Setup:
     columns: Any = ()
     shares_reference: bool = False
     policy: Any = None
+    loss_sources: None = None
     longest_sequence: int = 512
 
     def with_config(self, config: Any) -> "Setup":
@@ -48,6 +51,13 @@ class StandIn(Worker):
 
     def has_torch(self) -> bool:
         return "torch" in sys.modules
+
+    def dispatcher(self) -> Dispatcher:
+        return Dispatcher(self._size, self._setup.config.token_budget, packed=True, device_type="cuda")
+
+    def _wait(self, seconds_per_step: float, completions: int) -> None:
+        config = self._setup.config
+        time.sleep(seconds_per_step * completions * self._size / (config.prompts_per_step * config.num_generations))
 
     def _device_name(self) -> str:
         return f"stand-in for the GPU of {self!r}"
@@ -76,22 +86,18 @@ class Sampler(StandIn):
 
 
 class Frozen(StandIn):
-    def reference_logprobs(self, *shards: list[Group]) -> TokenLogprobs:
-        share = self._wait(shards)[self._rank :: self._size]
+    def reference_logprobs(self, microbatches: list[Microbatch]) -> TokenLogprobs:
+        slices = [part for microbatch in microbatches for part in microbatch]
+        self._wait(self._setup.scoring, sum(len(part.samples) for part in slices))
         return TokenLogprobs(
-            ((group.position, sample), completion.sampler_logprobs)
-            for group in share
-            for sample, completion in enumerate(group.completions)
+            ((part.position, sample), np.zeros(len(completion), np.float32))
+            for part in slices
+            for sample, completion in zip(part.samples, part.completions, strict=True)
         )
 
-    def score(self, *shards: list[Group]) -> SimpleNamespace:
-        shape = len(self._wait(shards)), self._setup.config.num_generations
-        return SimpleNamespace(values=np.zeros(shape), truncated=0)
-
-    def _wait(self, shards: tuple[list[Group], ...]) -> list[Group]:
-        groups = [group for shard in shards for group in shard]
-        time.sleep(self._setup.scoring * len(groups) / self._setup.config.prompts_per_step)
-        return groups
+    def score(self, groups: list[Group]) -> SimpleNamespace:
+        self._wait(self._setup.scoring, sum(len(group.completions) for group in groups))
+        return SimpleNamespace(values=np.zeros((len(groups), self._setup.config.num_generations)), truncated=0)
 
 
 class Policy(StandIn):
@@ -99,10 +105,9 @@ class Policy(StandIn):
         time.sleep(self._setup.sampling / parts)
         return self._groups(list(enumerate(prompts))[self._rank :: self._size][part::parts])
 
-    def forward_backward(
-        self, scores: PerSample, ref_logprobs: TokenLogprobs, num_completions: int, *rest: object
-    ) -> None:
-        time.sleep(self._setup.training * scores.size / num_completions)
+    def forward_backward(self, batch: Batch, share: Share) -> None:
+        [microbatches] = share.mini_batches
+        self._wait(self._setup.training, sum(len(part.samples) for microbatch in microbatches for part in microbatch))
 
     def update(self) -> TrainStepOutput:
         config = self._setup.config

@@ -140,6 +140,10 @@ class WorkerGroup:
         """Start the same call on every rank."""
         return gather(worker.call(method, *args, **kwargs) for worker in self)
 
+    def scatter(self, method: Callable[..., Other], shares: Sequence[Any], /, *common: Any) -> Pending[Other]:
+        """Start the call on every rank, with the `common` arguments and then the rank's own entry of `shares`."""
+        return gather(worker.call(method, *common, share) for worker, share in zip(self, shares, strict=True))
+
     def attach(self, actors: Sequence[ActorHandle], infos: Sequence[WorkerInfo] = ()) -> None:
         """Make these actors the group's workers."""
         names: Sequence[object] = infos or [f"{self.role} rank {rank}" for rank in range(len(actors))]

@@ -63,7 +63,7 @@ class RLJob:
         kept = selection.keep(scores)
         wait_for_reference = wait_for_reference or self.roles.start_reference(sampled.only(kept))
         advantages = self._advantages(sampled.groups, scores, kept) if self._advantages else None
-        return ScoredGroups(sampled.groups, scores, wait_for_reference(), sampled.shards, advantages, kept)
+        return ScoredGroups(sampled.groups, scores, wait_for_reference(), advantages, kept)
 
     def evaluate(self, step: int) -> RolloutReport:
         """Evaluate with the same seeds each time, so that a change in the completions is a change in the policy."""

@@ -2,12 +2,25 @@
 
 import numpy as np
 
+from rloom.algorithms.rl.batch import dispatch
 from rloom.records import TokenLogprobs
+from rloom.rewards.functions import ScoredGroups, Scores
+
+
+def forward_backward(policy, groups, scores, ref_logprobs=None, beta=0.1):
+    part = ScoredGroups(groups, Scores(scores, {}), ref_logprobs)
+    batch, shares = dispatch([part], beta, policy.objective, policy.runner.dispatcher)
+    policy.learner.forward_backward(batch, shares[policy.engine.ranks.rank])
 
 
 def train_step(policy, groups, scores, ref_logprobs=None, beta=0.1):
-    policy.learner.forward_backward(groups, scores, ref_logprobs, scores.size, beta)
+    forward_backward(policy, groups, scores, ref_logprobs, beta)
     return policy.learner.update()
+
+
+def logprobs_of(model, groups, **options):
+    """This rank's share of a policy's or a reference's log-probs."""
+    return model.logprobs(model.runner.microbatches(groups), **options)
 
 
 def spread_over_tokens(groups, sums):

@@ -309,7 +309,6 @@ ALIASES[GrpoConfig] = Aliases(
         "vllm_max_model_length": "it follows from the longest prompt",
     },
     unavailable={
-        "router_aux_loss_coef": ("load-balancing loss", ("0", "0.0")),
         "model_init_kwargs": ("such key; see `dtype`, `attn_implementation` and `model_revision`", ("{}",)),
         "generation_kwargs": ("such key; see `temperature`, `top_p`, `top_k` and `stop_token`", ("{}",)),
         "min_p": ("min-p sampling; the nearest is `top_p`", ("0", "0.0")),

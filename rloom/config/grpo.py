@@ -50,6 +50,8 @@ class GrpoSettings(Section):
     """Multiply each token's KL estimate by its probability ratio, which makes its gradient unbiased."""
     entropy_coef: float = 0.0
     """Weight of the bonus for the mean entropy of the completions' tokens."""
+    router_aux_loss_coef: float | None = Field(None, ge=0)
+    """Weight of the load-balancing loss of a mixture of experts. Unset: the one in the model's config."""
     vllm_importance_sampling_correction: bool = True
     """With stale samples or vLLM, weight the loss by the ratio of the policy's probability to the sampler's."""
     vllm_importance_sampling_mode: Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] = (
@@ -72,7 +74,7 @@ class GrpoSettings(Section):
     @property
     def is_proportional_to_advantages(self) -> bool:
         """Whether scaling the advantages scales the whole gradient, so that an advantage of 0 gives none."""
-        return not (self.beta or self.entropy_coef or self.loss_func)
+        return not (self.beta or self.entropy_coef or self.router_aux_loss_coef or self.loss_func)
 
     @model_validator(mode="after")
     def _the_loss_reads_its_keys(self) -> Self:
@@ -132,5 +134,6 @@ class GrpoConfig(GrpoSettings, GrpoSamplingSettings, RlooConfig):
         A factor that depends on the whole step can be applied afterwards, but only to the whole gradient.
         """
         scales_by_step = self.scale_rewards == "batch" or self.multi_objective_aggregation == "normalize_then_sum"
-        has_two_divisors = self.entropy_coef and self.loss_type not in ("dapo", "cispo")
+        divides_by_tokens = self.loss_type in ("dapo", "cispo")
+        has_two_divisors = self.router_aux_loss_coef if divides_by_tokens else self.entropy_coef
         return not (has_two_divisors or (scales_by_step and not self.is_proportional_to_advantages))

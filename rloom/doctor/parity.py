@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from rloom import fast_paths
+from rloom.algorithms.rl.batch import dispatch
 from rloom.algorithms.rl.policy import Policy
 from rloom.algorithms.rl.setup import Setup, prepare
 from rloom.config.loading import load_config
@@ -36,6 +37,7 @@ from rloom.models.loading import load_policy
 from rloom.models.logprobs import LogprobRunner
 from rloom.models.packing import Row, pack, pad
 from rloom.records import Completion, Group, Prompt, SamplingSeed
+from rloom.rewards.functions import ScoredGroups, Scores
 from rloom.rollout.sampler import Sampler
 from rloom.runs.terminal import quietly
 
@@ -393,7 +395,8 @@ def _scores(groups: Sequence[Group], seed: int) -> np.ndarray:
 
 
 def _train_step(policy: Policy, groups: Sequence[Group], scores: np.ndarray) -> None:
-    policy.learner.forward_backward(groups, scores, None, scores.size, beta=0)
+    batch, shares = dispatch([ScoredGroups(groups, Scores(scores, {}))], 0, policy.objective, policy.runner.dispatcher)
+    policy.learner.forward_backward(batch, shares[policy.engine.ranks.rank])
     policy.learner.update()
 
 

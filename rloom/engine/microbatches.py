@@ -1,4 +1,4 @@
-"""Cutting work into micro-batches and dealing them to ranks. Every rank computes the same plan for itself."""
+"""Cutting work into micro-batches and dealing them to ranks."""
 
 import heapq
 import logging
@@ -6,8 +6,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
-
-import torch
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +64,17 @@ def runs_within(sizes: Sequence[int], room: int) -> list[list[int]]:
     return runs
 
 
+def runs_of_branches(prompt: int, branches: Sequence[int], budget: int, packed: bool) -> list[list[int]]:
+    """Cut the branches of one prompt into runs that each go through the model with that prompt.
+
+    A packed prompt counts for at most half of the budget. Otherwise one that nearly fills it would be computed again
+    for every branch.
+    """
+    if packed:
+        return runs_within(branches, budget - min(prompt, budget // 2))
+    return runs_within([prompt + max(branches, default=0)] * len(branches), budget)
+
+
 class MicrobatchSplitter(Generic[Piece]):
     """A runner that halves a micro-batch if the GPU runs out of memory, and all later ones too.
 
@@ -79,6 +88,8 @@ class MicrobatchSplitter(Generic[Piece]):
 
     def run(self, microbatch: list[Piece], forward: Callable[[list[Piece]], None], can_retry: bool) -> None:
         """Call `forward` on the micro-batch, or on its parts if memory runs out and `can_retry`."""
+        import torch  # the rest of this module serves processes without it too
+
         if not can_retry:
             forward(microbatch)
             return

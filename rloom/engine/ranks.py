@@ -30,6 +30,10 @@ class Ranks:
         dist.all_reduce(total)
         return total.cpu().numpy()
 
+    def max(self, value: int) -> int:
+        """Return the largest of the ranks' values. All ranks must call this together."""
+        return int(self.sum(np.eye(1, self.size, self.rank)[0] * value).max())
+
 
 def to_device(values: NDArray[Any], device: torch.device) -> Tensor:
     """Copy a small array to the device without waiting for the GPU's queue.

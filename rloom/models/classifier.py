@@ -134,8 +134,11 @@ class ClassifierRunner:
         self._splitter = MicrobatchSplitter[Piece](microbatches.halves)
         self.fallback_reason = choose_forward_mode(module, engine, longest, engine.ranks.device)
 
-    def plan(self, rows: Rows) -> ScoringPlan:
-        """Divide the rows' distinct texts into micro-batches within the token budget, and take this rank's."""
+    def plan(self, rows: Rows, is_share: bool = False) -> ScoringPlan:
+        """Divide the rows' distinct texts into micro-batches within the token budget, and take this rank's.
+
+        With `is_share`, each rank has rows of its own, and takes them all.
+        """
         texts = [text for row in rows for text in row]
         twins: list[int] = []
         pieces: list[Piece] = []
@@ -150,7 +153,10 @@ class ClassifierRunner:
         footprints = [self._footprint([texts[text_index].token_ids for text_index in piece]) for piece in pieces]
         ranks = self._engine.ranks
         target_tokens = microbatches.target_tokens(self._budget, ranks.device.type)
-        batches = microbatches.plan(footprints, target_tokens, ranks.size, padded=not self.module.packs)[ranks.rank]
+        rank, size = (0, 1) if is_share else (ranks.rank, ranks.size)
+        batches = microbatches.plan(footprints, target_tokens, size, padded=not self.module.packs)[rank]
+        if is_share and self._engine.stage == 3:
+            batches += [[]] * (ranks.max(len(batches)) - len(batches))
         return ScoringPlan(
             texts, np.array(twins), [[pieces[index] for index in batch] for batch in batches], split_rows
         )
@@ -170,9 +176,9 @@ class ClassifierRunner:
         return numbers, self._read_out(logits.double())[: len(numbers)]
 
     @torch.no_grad()
-    def scores(self, rows: Rows) -> NDArray[np.float64]:
+    def scores(self, rows: Rows, is_share: bool = False) -> NDArray[np.float64]:
         """Compute this rank's share of the texts' scores. The other entries are 0, so the shares add up."""
-        work = self.plan(rows)
+        work = self.plan(rows, is_share)
         scores = np.zeros(len(work.texts))
 
         def record(microbatch: list[Piece]) -> None:
@@ -184,10 +190,9 @@ class ClassifierRunner:
         return scores[work.twins]
 
     def _runs(self, texts: list[TokenIds]) -> list[list[int]]:
-        if not self.module.packs:
-            return microbatches.runs_within([max(map(len, texts))] * len(texts), self._budget)
         shared = shared_length(texts)
-        return microbatches.runs_within([len(text) - shared for text in texts], self._budget - shared)
+        branches = [len(text) - shared for text in texts]
+        return microbatches.runs_of_branches(shared, branches, self._budget, self.module.packs)
 
     def _footprint(self, texts: list[TokenIds]) -> Footprint:
         if not self.module.packs:

@@ -85,7 +85,6 @@ class ScoredGroups:
     groups: Sequence[Group]
     scores: Scores
     ref_logprobs: TokenLogprobs | None = None  # None without a reference
-    shards: Sequence[Any] = ()  # references to the same groups, where the samplers left them
     advantages: PerSample | None = None  # None for RLOO, whose advantages depend on the policy's KL
     kept: NDArray[np.bool_] | None = None  # for each group, whether dynamic sampling keeps it
 

@@ -31,7 +31,7 @@ class Scorer:
         self._turn = idle_offloading(module, role, ranks.device)
 
     def score(self, groups: Sequence[Group]) -> ModelScores:
-        """Return this rank's share of the scores; the other samples hold 0."""
+        """Score this rank's share of a step, which may be empty. All ranks must call this together."""
         render = self._formatter.render
         texts = [render(g.prompt.content, c.content, g.prompt.variables) for g in groups for c in g.completions]
         inputs = self._formatter.tokenize(texts, [c.ended for group in groups for c in group.completions])
@@ -39,13 +39,15 @@ class Scorer:
         readable, remaining = np.array([len(entry.token_ids) > 0 for entry in inputs]), iter(inputs)
         rows = [[entry for entry in islice(remaining, len(g.completions)) if len(entry.token_ids)] for g in groups]
         scores = np.full(len(inputs), np.nan)
-        if readable.any():
+        if readable.any() or self.engine.stage == 3:
+            # A sharded rank with nothing to read must still keep in step with the others.
+            rows = [row for row in rows if row] or [[self._formatter.encode("A prompt.", "A completion.", True)]]
             with self._turn():
-                scores[readable] = self.model.scores([row for row in rows if row])
+                scores[readable] = self.model.scores(rows, is_share=True)[: readable.sum()]
         if np.isinf(scores).any():
             raise RunError(f"The reward model gave an infinite score. Try `{self._spec.role}.dtype: float32`.")
-        truncated = sum(entry.truncated for entry in inputs) if self.engine.ranks.rank == 0 else 0
-        return ModelScores(by_group(groups, scores), truncated)
+        values = by_group(groups, scores) if groups else np.empty((0, 0))
+        return ModelScores(values, sum(entry.truncated for entry in inputs))
 
     def _read_out(self, logits: Tensor) -> Tensor:
         """Turn logits into scores: the probability of `reward_label`, or else the one output, perhaps standardised."""

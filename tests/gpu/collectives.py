@@ -17,6 +17,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from rloom.algorithms.rl.learner import Learner
 from rloom.algorithms.rl.policy import Policy
 from rloom.algorithms.rl.replicas import Reference
 from rloom.algorithms.rl.setup import prepare
@@ -25,13 +26,13 @@ from rloom.config.rloo import RlooConfig
 from rloom.config.roles import Hardware, resolve_roles
 from rloom.config.schema import ModelSettings
 from rloom.engine import engine, zero
+from rloom.engine.dispatch import Dispatcher
 from rloom.engine.ranks import Ranks
 from rloom.models.loading import with_new_adapter
-from rloom.models.logprobs import LogprobRunner
 from rloom.records import SamplingSeed, TokenLogprobs
 from tests import tiny
 from tests.rloom.rollout.test_sampler import PROMPTS
-from tests.training import spread_over_tokens, train_step
+from tests.training import logprobs_of, spread_over_tokens, train_step
 
 SIZE, RANKS = 8, (0, 7)  # the last has no prompt to sample, and nothing in its last micro-batch
 GROUPS = tiny.random_groups([(n, [2, 9, n, 4]) for n in (7, 1, 4, 9, 12)])
@@ -71,7 +72,11 @@ def collectives_of(base, changes, ranks):
         policy = Policy(setup, ranks)
         assert policy.fallback_reason is None, policy.fallback_reason
         deque(policy.sample(PROMPTS, 2, SamplingSeed(0, 1), parts=2))
-        reference = Reference(setup, ranks).logprobs(GROUPS) if setup.reference else policy.logprobs(GROUPS, True)
+        reference = (
+            logprobs_of(Reference(setup, ranks), GROUPS)
+            if setup.reference
+            else logprobs_of(policy, GROUPS, as_reference=True)
+        )
         scores = np.random.default_rng(0).random((len(GROUPS), 4))
         others = spread_over_tokens(GROUPS, -scores)  # the shares of the ranks that are not there
         train_step(policy, GROUPS, scores, TokenLogprobs.join([others, reference]))
@@ -86,15 +91,18 @@ def as_rank(base, rank):
     )  # a fork lacks torch's thread pool, and the threads that load weights would race to make it
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(SIZE), LOCAL_RANK="0")
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=SIZE)
-    ranks, planned = Ranks(rank, SIZE, torch.device("cpu")), LogprobRunner.microbatches
+    ranks, planned = Ranks(rank, SIZE, torch.device("cpu")), Dispatcher.microbatches
     with (
         # The fake group brings nothing from the other ranks to compare with.
         mock.patch("deepspeed.runtime.zero.partitioned_param_coordinator.assert_ints_same_as_other_ranks"),
         mock.patch("deepspeed.runtime.zero.stage3.assert_ints_same_as_other_ranks"),
+        mock.patch.object(Learner, "_check_tokens"),
         mock.patch.object(engine, "overlaps_comm", lambda role, *_: role.zero_stage >= 2),  # as on GPUs
     ):
         found = {name: collectives_of(base, changes, ranks) for name, changes in CASES.items()}
-        with mock.patch.object(LogprobRunner, "microbatches", lambda *a: [*filter(None, planned(*a))] or [[]]):
+        with mock.patch.object(
+            Dispatcher, "microbatches", lambda *a: [[*filter(None, s)] or [[]] for s in planned(*a)]
+        ):
             return found | {PLANTED: collectives_of(base, CASES["stage 2"], ranks)}
 
 

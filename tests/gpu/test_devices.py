@@ -55,7 +55,7 @@ def measure(module, monkeypatch):
         engine.module = moved(module, CUDA)
         model, groups = logprobs.LogprobRunner(module, engine, 64, 40), tiny.random_groups([(7, [5, 1]), (3, [2, 6])])
         [microbatch] = model.microbatches(groups, np.ones((2, 2), bool))
-        output = model.forward(groups, microbatch, entropy=True)
+        output = model.forward(microbatch, entropy=True)
         aligned = output.align([np.zeros(length, np.float32) for length in output.lengths])
         assert ((output.logprobs + output.entropy - aligned) * output.mask).device == CUDA
     return recorder

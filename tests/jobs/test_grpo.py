@@ -72,6 +72,14 @@ def test_sharded_workers_that_stream_agree_with_one(grpo, start, changes):
     assert_agree(grpo(2, **changes, **STREAMED), grpo(**changes), start)
 
 
+def test_sharded_workers_agree_with_one_on_the_load_balancing_loss(grpo, tmp_path):
+    model = tiny.save(tmp_path / "experts", tiny.causal("mixtral"), tiny.word_tokenizer())
+    changes = {"model_name_or_path": model, "router_aux_loss_coef": 0.5, "loss_type": "grpo"}
+    sharded = grpo(2, **changes, **STREAMED, gradient_checkpointing=True)
+    assert_agree(sharded, grpo(**changes, disabled_fast_paths=["packing"]), saved(Path(model)))
+    assert min(sharded.metric("aux_loss")) >= 1
+
+
 @pytest.mark.parametrize("schema", [GrpoConfig, RlooConfig])
 def test_sharded_workers_that_sample_between_their_backward_passes_agree_with_one(grpo, start, schema):
     changes = DYNAMIC | {"schema": schema, "beta": 0.2}
@@ -82,15 +90,16 @@ def test_sharded_workers_that_sample_between_their_backward_passes_agree_with_on
 def test_flat_groups_take_no_pass_and_change_no_gradient(grpo, start, monkeypatch, loss_type):
     seen, forward = [], LogprobRunner.forward
 
-    def counting(self, groups, microbatch, *rest):
-        seen.extend(groups[part.group].prompt.content.split()[0] for part in microbatch)
-        return forward(self, groups, microbatch, *rest)
+    def counting(self, microbatch, *rest):
+        seen.extend(part.prompt.tobytes() for part in microbatch)
+        return forward(self, microbatch, *rest)
 
     monkeypatch.setattr(LogprobRunner, "forward", counting)
     run = grpo(loss_type=loss_type, prompts_per_step=10)
-    assert set(seen) == {"we", "it"}
+    prompts = {group.prompt.token_ids.tobytes(): group.prompt.content for step in run.steps for group in step.groups}
+    assert {prompts[tokens].split()[0] for tokens in seen} == {"we", "it"}
     assert_agree(run, grpo(loss_type=loss_type, prompts_per_step=10, skip_flat_groups=False), start)
-    assert set(seen) == {"the", "a", "we", "it"}
+    assert {prompts[tokens].split()[0] for tokens in seen} == {"the", "a", "we", "it"}
 
 
 @pytest.mark.parametrize("changes", [{}, DYNAMIC | {"beta": 0.1, "num_mini_batches": 2}], ids=str)

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
 from rloom.config.grpo import GrpoConfig
-from tests import oracles
+from tests import oracles, tiny
 from tests.jobs.test_rloo_against_trl import rewards
 
 pytestmark = pytest.mark.ray
@@ -42,14 +42,15 @@ class ReplayingTrainer(GRPOTrainer):
 
     def _compute_loss(self, model, inputs):
         # rloom divides by this update's tokens, where TRL takes the mean over the rollout's updates.
-        inputs = inputs | {"num_items_in_batch": inputs["completion_mask"].sum() * self.args.steps_per_generation}
+        if self.args.gradient_accumulation_steps == 1:
+            inputs = inputs | {"num_items_in_batch": inputs["completion_mask"].sum() * self.args.steps_per_generation}
         self.use_vllm = self._is_stale
         loss = super()._compute_loss(model, inputs)
         self.use_vllm = False
         return loss
 
 
-def replay_in_trl(run, base, changes, folder):
+def replay_in_trl(run, base, changes, folder, one_by_one=False):
     settings = {k: base[k] for k in ("num_generations", "max_completion_length", "optim", "learning_rate")}
     settings |= {"lr_scheduler_type": "constant", "max_grad_norm": 0} | changes
     is_stale, _ = (settings.pop(key, None) for key in ("max_staleness", "rollout.workers"))
@@ -57,8 +58,9 @@ def replay_in_trl(run, base, changes, folder):
     arguments = GRPOConfig(
         **settings,
         output_dir=folder,
-        per_device_train_batch_size=completions // mini_batches,
-        steps_per_generation=mini_batches,
+        per_device_train_batch_size=1 if one_by_one else completions // mini_batches,
+        gradient_accumulation_steps=completions if one_by_one else 1,
+        steps_per_generation=completions if one_by_one else mini_batches,
         max_steps=len(run.steps) * settings.get("num_iterations", 1) * mini_batches,
         shuffle_dataset=False,
         use_cpu=True,
@@ -130,3 +132,21 @@ def test_advantages_loss_and_gradients_equal_those_of_trl(train, base, tmp_path,
         assert all(max(run.metric(name)) > 0 for name in bounds)
     if "max_staleness" in changes:
         assert 0 < max(trl_metric("sampling/frac_modified_importance_sampling_ratio")) < 1
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"loss_type": "dr_grpo", "router_aux_loss_coef": 0.2}], ids=["the model's own", "streamed"]
+)
+def test_the_load_balancing_loss_is_that_of_trl_with_one_sequence_in_a_pass(train, base, tmp_path, changes):
+    experts = tiny.causal("mixtral", router_aux_loss_coef=0.5)
+    model = {"model_name_or_path": tiny.save(tmp_path / "experts", experts, tiny.word_tokenizer())}
+    settings = {"beta": 0, "reward_model_name_or_path": None, "reward_funcs": rewards()} | model | changes
+    run = train(schema=GrpoConfig, **settings)
+    trainer = replay_in_trl(run, base | model, changes, tmp_path, one_by_one=True)
+    for name in ("aux_loss", "loss", "grad_norm"):
+        logged = [entry[name] for entry in trainer.state.log_history if name in entry]
+        np.testing.assert_allclose(run.metric(name), logged, rtol=1e-4, err_msg=name)
+    start = oracles.saved(tmp_path / "experts")
+    trainer.model.save_pretrained(tmp_path / "trl")
+    moved, expected = (oracles.saved(folder) - start for folder in (run.folder / "final", tmp_path / "trl"))
+    assert oracles.relative_error(moved, expected) < 1e-4

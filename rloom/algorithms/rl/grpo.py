@@ -1,6 +1,7 @@
 """The GRPO family's losses, as pure functions on [sequences, tokens], and the objective that adds them up.
 
     loss = sum over tokens of c * (W * l + beta * kl) - entropy_coef * the mean entropy
+        + router_aux_loss_coef * the mean load-balancing loss
 
 r = pi / pi_old, A is the advantage, W the importance weight, and c one over the loss's divisor.
 """
@@ -12,18 +13,20 @@ import torch
 from torch import Tensor
 
 from rloom.algorithms.rl import advantages as group_advantages
+from rloom.algorithms.rl.batch import Batch
 from rloom.algorithms.rl.objective import (
     DIVISORS,
     LOSSES,
-    Batch,
     LossInputs,
     Objective,
+    UpdateSize,
     checked_losses,
     clip_range,
     masked_sum,
     register_loss,
 )
 from rloom.config.grpo import GrpoConfig
+from rloom.config.rloo import RlooConfig
 from rloom.errors import RunError
 from rloom.records import PerSample, SampleMask
 from rloom.rewards.lookup import load_function, name_of, users_traceback
@@ -88,7 +91,7 @@ class GrpoObjective(Objective):
 
     config: GrpoConfig
     has_kl_in_the_reward = False
-    statistics = ("kl", "low", "high")
+    statistics = ("kl", "low", "high", "aux_loss")
 
     def __init__(self, config: GrpoConfig, sources: Mapping[str, bytes] | None = None) -> None:
         """`sources` hold the text of the user's `loss_func`, as the coordinator read it."""
@@ -99,6 +102,7 @@ class GrpoObjective(Objective):
         self.is_proportional = config.is_proportional_to_advantages
         self.streams &= config.group_by_group()
         self.needs_entropy = bool(config.entropy_coef or config.loss_func)
+        self.needs_router_losses = bool(config.router_aux_loss_coef)
 
     def needing_a_pass(self, batch: Batch) -> SampleMask:
         if not (self.is_proportional and self.config.skip_flat_groups):
@@ -115,11 +119,11 @@ class GrpoObjective(Objective):
     def importance_weights(self, old_logprobs: Tensor, sampler_logprobs: Tensor, mask: Tensor) -> Tensor:
         return sampler_correction(old_logprobs, sampler_logprobs, mask, self.config)
 
-    def divisor(self, sequences: int, tokens: int) -> int:
-        length = self.config.max_completion_length
+    def divisor(self, size: UpdateSize) -> int:
+        sequences, tokens, length = size.sequences, size.tokens, self.config.max_completion_length
         return max(1, {"tokens": tokens, "own_length": sequences, "max_length": sequences * length}[self._divisor])
 
-    def token_losses(self, inputs: LossInputs, beta: float, tokens_per_divisor: float) -> Tensor:
+    def token_losses(self, inputs: LossInputs, beta: float, size: UpdateSize) -> Tensor:
         losses = checked_losses(self._policy_losses(inputs), inputs)
         if inputs.ref_logprobs is not None:
             losses = losses + beta * kl_estimate(inputs)
@@ -127,7 +131,9 @@ class GrpoObjective(Objective):
             losses = losses / _lengths(inputs)[:, None]
         if self.config.entropy_coef:
             assert inputs.entropy is not None
-            losses = losses - self.config.entropy_coef / tokens_per_divisor * inputs.entropy
+            losses = losses - self.config.entropy_coef * self.divisor(size) / max(1, size.tokens) * inputs.entropy
+        if coefficient := self.config.router_aux_loss_coef:
+            losses = losses + coefficient * self.divisor(size) / max(1, size.sequences) * _router_losses(inputs)
         return losses
 
     @torch.no_grad()
@@ -135,19 +141,22 @@ class GrpoObjective(Objective):
         r, advantages = ratio(inputs), inputs.advantages
         low, high = (0.0, self.config.cispo_cap) if self.config.loss_type == "cispo" else clip_range(self.config)
         kl = torch.zeros_like(r) if inputs.ref_logprobs is None else kl_estimate(inputs)
-        return [kl, ((r < low) & (advantages < 0)).double(), ((r > high) & (advantages > 0)).double()]
+        clipped = (r < low) & (advantages < 0), (r > high) & (advantages > 0)
+        return [kl, *(tokens.double() for tokens in clipped), _router_losses(inputs)]
 
     def update_metrics(
         self, batch: Batch, part: SampleMask, log_ratio: PerSample, advantages: PerSample, sums: Mapping[str, PerSample]
     ) -> dict[str, float]:
         lengths = np.where(batch.trained, batch.lengths, 0)[part]
-        kl, low, high = (sums[name][part] for name in self.statistics)
+        kl, low, high, aux_loss = (sums[name][part] for name in self.statistics)
         shares = [count / np.maximum(1, lengths) for count in (low, high)]
         if self.config.importance_sampling_level == "sequence":
             low_mean, high_mean = (share.sum() / max(1, len(share)) for share in shares)
         else:
             low_mean, high_mean = (count.sum() / max(1, lengths.sum()) for count in (low, high))
-        metrics = {} if batch.ref_logprobs is None else {"kl": kl.sum() / max(1, lengths.sum())}
+        metrics = {"kl": kl.sum() / max(1, lengths.sum())} if batch.has_reference else {}
+        if self.needs_router_losses:
+            metrics["aux_loss"] = aux_loss.sum() / max(1, np.count_nonzero(lengths))
         if self._users_loss or self.config.loss_type == "sapo":
             return metrics
         if self.config.loss_type == "cispo":
@@ -176,6 +185,17 @@ class GrpoObjective(Objective):
             raise RunError(
                 f"The loss function `{name_of(self._users_loss)}` raised:\n{users_traceback(error)}"
             ) from None
+
+
+def objective_of(config: RlooConfig, loss_sources: Mapping[str, bytes] | None = None) -> Objective:
+    return GrpoObjective(config, loss_sources) if isinstance(config, GrpoConfig) else Objective(config)
+
+
+def _router_losses(inputs: LossInputs) -> Tensor:
+    """Each sequence's load-balancing loss, shared out evenly over its tokens."""
+    if inputs.router_losses is None:
+        return torch.zeros_like(inputs.logprobs)
+    return (inputs.router_losses / _lengths(inputs))[:, None].expand_as(inputs.logprobs)
 
 
 def _lengths(inputs: LossInputs) -> Tensor:

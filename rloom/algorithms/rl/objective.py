@@ -10,13 +10,12 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from rloom import records
+from rloom.algorithms.rl.batch import Batch
 from rloom.config.rloo import RlooConfig
 from rloom.errors import RunError
-from rloom.records import Group, PerSample, SampleMask, TokenLogprobs
+from rloom.records import PerSample, SampleMask
 
 
 def rloo_advantages(scores: PerSample, kl: PerSample, beta: float) -> PerSample:
@@ -49,6 +48,7 @@ class LossInputs:
     entropy: Tensor | None  # it has a gradient, and is never None, with `entropy_coef` or `loss_func`
     mask: Tensor  # the loss mask
     config: Any  # the run's
+    router_losses: Tensor | None = None  # [sequences]: the load-balancing losses of a mixture of experts
 
 
 # A loss function returns each token's loss. `Learner` masks them, adds them up and divides by the loss's divisor:
@@ -104,12 +104,6 @@ def clip_metrics(log_ratio: PerSample, advantages: PerSample, config: RlooConfig
     return {f"clip_ratio/{name}_mean": clipped.sum() / max(1, len(ratio)) for name, clipped in shares.items()}
 
 
-def mini_batches(kept: SampleMask, count: int) -> list[SampleMask]:
-    """Split the kept samples, in order, into `count` nearly equal parts."""
-    part = (np.cumsum(kept).reshape(kept.shape) - 1) * count // max(1, kept.sum())
-    return [kept & (part == number) for number in range(count)]
-
-
 def checked_losses(losses: Any, inputs: LossInputs) -> Tensor:
     """Refuse losses of another shape, whose broadcasting would count a sequence's loss once for each token."""
     if not isinstance(losses, Tensor) or losses.shape != inputs.mask.shape:
@@ -121,20 +115,11 @@ def checked_losses(losses: Any, inputs: LossInputs) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Some whole groups of a step, with their scores."""
+class UpdateSize:
+    """The sequences and the trained tokens of an update, over all ranks."""
 
-    groups: Sequence[Group]
-    scores: PerSample
-    advantages: PerSample | None  # None for RLOO, whose advantages depend on the policy's KL
-    ref_logprobs: TokenLogprobs | None
-    beta: float  # the step's, which with `target_kl` is not the config's
-    kept: SampleMask  # false for the groups that dynamic sampling drops, which count in nothing
-    trained: SampleMask  # also false for a completion that `mask_truncated_completions` leaves out
-
-    @property
-    def lengths(self) -> NDArray[np.int64]:
-        return records.lengths(self.groups)
+    sequences: int
+    tokens: int
 
 
 class Objective:
@@ -143,6 +128,7 @@ class Objective:
     has_kl_in_the_reward = True  # so a group's advantages need the log-probs of all of its samples
     is_proportional = True  # to the advantages, so that a factor on those can be applied to the finished gradient
     needs_entropy = False  # in every pass, and with its gradient
+    needs_router_losses = False
     statistics: Sequence[str] = ()  # the names of `token_statistics`
 
     def __init__(self, config: RlooConfig) -> None:
@@ -165,11 +151,11 @@ class Objective:
     def importance_weights(self, old_logprobs: Tensor, sampler_logprobs: Tensor, mask: Tensor) -> Tensor:
         return importance_weights(old_logprobs, sampler_logprobs, self.config.importance_cap)
 
-    def divisor(self, sequences: int, tokens: int) -> int:
-        """Return what the summed loss of an update with so many sequences and trained tokens is divided by."""
-        return max(1, sequences)
+    def divisor(self, size: UpdateSize) -> int:
+        """Return what the summed loss of an update is divided by."""
+        return max(1, size.sequences)
 
-    def token_losses(self, inputs: LossInputs, beta: float, tokens_per_divisor: float) -> Tensor:
+    def token_losses(self, inputs: LossInputs, beta: float, size: UpdateSize) -> Tensor:
         return checked_losses(LOSSES[self.config.loss_type](inputs), inputs)
 
     def token_statistics(self, inputs: LossInputs) -> list[Tensor]:

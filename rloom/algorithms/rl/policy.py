@@ -6,11 +6,10 @@ from itertools import islice
 from pathlib import Path
 
 from rloom import records
-from rloom.algorithms.rl.grpo import GrpoObjective
+from rloom.algorithms.rl.grpo import objective_of
 from rloom.algorithms.rl.learner import Learner
-from rloom.algorithms.rl.objective import Objective
 from rloom.algorithms.rl.setup import Setup
-from rloom.config.grpo import GrpoConfig
+from rloom.engine.dispatch import Microbatch
 from rloom.engine.engine import TrainingEngine
 from rloom.engine.ranks import Ranks
 from rloom.models.causal import CausalLM
@@ -30,7 +29,7 @@ class Policy:
         self._setup, self._ranks = setup, ranks
         with loading_causal(setup.policy, config, config.policy, ranks):
             self._weights = load_policy(setup.policy, config, ranks.device, config.seed, setup.shares_reference)
-        objective = GrpoObjective(config, setup.loss_sources) if isinstance(config, GrpoConfig) else Objective(config)
+        self.objective = objective = objective_of(config, setup.loss_sources)
         module = CausalLM(
             self._weights, config.temperature, bool(config.gradient_checkpointing), objective.needs_entropy
         )
@@ -55,10 +54,10 @@ class Policy:
             last = records.join_shards([list(groups)])
         yield last
 
-    def logprobs(self, groups: Sequence[Group], as_reference: bool = False) -> TokenLogprobs:
+    def logprobs(self, microbatches: Sequence[Microbatch], as_reference: bool = False) -> TokenLogprobs:
         """Compute this rank's share of the log-probs. A LoRA policy can also give those of its reference."""
         with with_initial_adapter(self._weights) if as_reference else nullcontext():
-            return self.runner.logprobs(groups)
+            return self.runner.run(microbatches)
 
     def export(self, folder: Path) -> None:
         export(self._weights, self._setup.policy, folder, self._ranks.rank == 0, self._setup.stop_ids)

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 from rloom.algorithms.rl.setup import Setup
+from rloom.engine.dispatch import Microbatch
 from rloom.engine.engine import Engine, trained_parameters
 from rloom.engine.offload import idle_offloading
 from rloom.engine.ranks import Ranks
@@ -62,7 +63,7 @@ class Reference:
         self.runner = LogprobRunner(module, self.engine, config.token_budget, setup.longest_sequence)
         self._turn = idle_offloading(module, config.reference, ranks.device)
 
-    def logprobs(self, groups: Sequence[Group]) -> TokenLogprobs:
+    def logprobs(self, microbatches: Sequence[Microbatch]) -> TokenLogprobs:
         """Compute this rank's share of the completions' log-probs."""
         with self._turn():
-            return self.runner.logprobs(groups)
+            return self.runner.run(microbatches)

@@ -125,7 +125,7 @@ def prepare(
     policy = find_causal(
         config.model_name_or_path, "model_name_or_path", config.model_revision, config.trust_remote_code
     )
-    config = with_adapter_settings(config, policy)
+    config = _with_router_loss(with_adapter_settings(config, policy), policy)
     check_trainable(config, [config.policy, config.reference])
     tokenizer, places = find_tokenizer(config, policy)
     reference = _find_reference(config, policy, tokenizer)
@@ -195,6 +195,21 @@ def _with_checked_objective(config: RlooConfig) -> RlooConfig:
     if config.loss_func:
         load_function(config.loss_func, key="loss_func")
     return config
+
+
+def _with_router_loss(config: RlooConfig, policy: ModelSpec) -> RlooConfig:
+    """Resolve `router_aux_loss_coef`, which is by default the model's own, as in TRL."""
+    if not isinstance(config, GrpoConfig):
+        return config
+    model, given = policy.config().get_text_config(), config.router_aux_loss_coef
+    if not hasattr(model, "output_router_logits"):
+        if given:
+            raise UserError(f"`router_aux_loss_coef` is set, but {policy.name} is no mixture of experts. Remove it.")
+        return config
+    coefficient = float(getattr(model, "router_aux_loss_coef", None) or 0) if given is None else given
+    if coefficient and given is None:
+        log.info("The experts' load-balancing loss weighs %g, the model's own `router_aux_loss_coef`.", coefficient)
+    return config.model_copy(update={"router_aux_loss_coef": coefficient})
 
 
 def _find_reference(config: RlooConfig, policy: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> ModelSpec | None:

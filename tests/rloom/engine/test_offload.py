@@ -15,6 +15,7 @@ from rloom.records import SamplingPurpose, SamplingSeed
 from rloom.rewards.scorer import Scorer
 from tests import tiny
 from tests.rloom.planning.published import SHAPES
+from tests.training import logprobs_of
 
 
 @pytest.fixture
@@ -40,13 +41,13 @@ def groups(policy_of, setup_of):
 @pytest.mark.parametrize("quantization", [{}, {"load_in_4bit": True}, {"load_in_8bit": True}], ids=str)
 def test_an_idle_reference_gives_the_same_and_leaves_no_weight_on_the_device(setup_of, groups, on_device, quantization):
     settings = quantization | {"use_peft": True, "reference.workers": 1}
-    expected = Reference(setup_of(**settings), Ranks.alone()).logprobs(groups).sums(groups)
+    expected = logprobs_of(Reference(setup_of(**settings), Ranks.alone()), groups).sums(groups)
     assert not on_device
     reference = Reference(setup_of(**settings, **{"reference.offload": "idle"}), Ranks.alone())
     weights = list(reference.engine.module.parameters())
     at_rest = [weight.data_ptr() for weight in weights]
     for turn in (1, 2):
-        np.testing.assert_array_equal(reference.logprobs(groups).sums(groups), expected)
+        np.testing.assert_array_equal(logprobs_of(reference, groups).sums(groups), expected)
         assert len(on_device) == turn * len(weights)  # tied and int8 weights travel once
         assert all(storage.expired() for storage in on_device)
         assert [weight.data_ptr() for weight in weights] == at_rest
@@ -82,7 +83,7 @@ def test_an_actor_idles_only_once_auto_has_been_resolved_to_idle(setup_of, group
         actor = kind.__new__(kind)  # without Ray
         actor.ranks, actor._cuda = Ranks.alone(), False
         actor.load(setup_of(**{"reference.offload": offload, "reward.offload": offload}))
-        getattr(actor, method)(groups)
+        getattr(actor, method)(groups if kind is RewardActor else actor.dispatcher().microbatches(groups)[0])
         assert bool(on_device) == idles
 
 

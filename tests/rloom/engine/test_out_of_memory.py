@@ -67,7 +67,7 @@ def test_sharded_passes_and_those_of_an_update_are_not_tried_again(policy_of):
     sharded, trained = policy_of(**{"policy.zero_stage": 3}), policy_of(num_iterations=2)
     refused = [limit_memory(own.runner.model.backbone.layers[0], tokens_at_most(24)) for own in (sharded, trained)]
     with pytest.raises(torch.OutOfMemoryError):
-        sharded.logprobs(GROUPS)
+        sharded.runner.logprobs(GROUPS)
     with pytest.raises(torch.OutOfMemoryError):
         train_step(trained, GROUPS, np.zeros((3, 4)))
     assert list(map(len, refused)) == [1, 1]

@@ -15,6 +15,7 @@ from rloom.planning.models import ModelCatalog
 from tests import oracles, tiny
 from tests.adapters import ADDED, WAYS, base_with_untrained_end, with_added_tokens
 from tests.demonstrations import chat
+from tests.training import logprobs_of
 
 ROWS = [{"prompt": "the film<tool>", "completion": " was<end> good"}, {"prompt": "we", "completion": "<end>"}]
 CPU = torch.device("cpu")
@@ -45,7 +46,7 @@ def test_an_adapter_with_added_tokens_trains_on_and_is_saved_and_merged(sft_of, 
 def test_it_is_a_reference_too(setup_of, alone, tmp_path, spare_rows):
     adapter, plain = with_added_tokens(tmp_path, "resized only", spare_rows=spare_rows)
     [group] = groups = [tiny.group([1, tiny.VOCABULARY], [[tiny.VOCABULARY + 1, 5]])]
-    actual = Reference(setup_of(model_name_or_path=adapter), alone).logprobs(groups)[group.position, 0].sum()
+    actual = logprobs_of(Reference(setup_of(model_name_or_path=adapter), alone), groups)[group.position, 0].sum()
     assert actual == pytest.approx(oracles.sequence_logprobs(plain, groups).item(), abs=1e-5)
 
 

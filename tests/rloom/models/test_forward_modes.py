@@ -21,7 +21,7 @@ def assert_matches_plain(model, plain, temperature):
     """Token by token, and with another weight on each token's gradient."""
     groups = tiny.random_groups(SHAPES)
     [microbatch] = model.microbatches(groups, every_sample(groups))
-    output = model.forward(groups, microbatch)
+    output = model.forward(microbatch)
     samples = [(group.prompt.token_ids, completion.token_ids) for group in groups for completion in group.completions]
     assert output.mask.sum(dim=1).tolist() == [len(completion) for _, completion in samples]
     assert not output.logprobs[~output.mask].any()
@@ -97,7 +97,7 @@ def test_entropy_is_that_of_the_tempered_distribution():
     groups, plain = tiny.random_groups([(3, [1, 1])]), tiny.causal()
     logits = plain(torch.tensor(groups[0].prompt.token_ids)[None].long()).logits[0, -1] / 0.5
     model = hosted(tiny.causal(), temperature=0.5)
-    measured = model.forward(groups, *model.microbatches(groups, every_sample(groups)), entropy=True)
+    measured = model.forward(*model.microbatches(groups, every_sample(groups)), entropy=True)
     np.testing.assert_allclose(measured.entropy, torch.distributions.Categorical(logits=logits).entropy().item(), 1e-5)
 
 

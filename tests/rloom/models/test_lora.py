@@ -16,6 +16,7 @@ from rloom.models.loading import load_trainable_classifier
 from rloom.models.spec import find_model
 from rloom.planning.models import ModelCatalog
 from tests import families, oracles, tiny, training
+from tests.training import logprobs_of
 
 LORA = {"use_peft": True, "lora_r": 2}
 GROUPS = tiny.random_groups([(4, [3, 5]), (2, [1, 4])])
@@ -99,13 +100,13 @@ def test_a_policy_with_a_trained_output_layer_is_still_its_own_reference(policy_
 
     expected, heads = oracles.sequence_logprobs(base, GROUPS).detach(), []
     for _ in range(2):
-        reference = policy.logprobs(GROUPS, as_reference=True)
+        reference = logprobs_of(policy, GROUPS, as_reference=True)
         np.testing.assert_allclose(summed(reference), expected, atol=1e-5)
         training.train_step(policy, GROUPS, np.array([[1.0, 0], [0, 2]]), reference)
         heads.append(policy.runner.model.head.weight.detach().clone())
     assert not torch.equal(*heads)
     trained = oracles.sequence_logprobs(in_plain_peft(policy, files.policy, tmp_path), GROUPS).detach()
-    np.testing.assert_allclose(summed(policy.logprobs(GROUPS)), trained, atol=1e-4)
+    np.testing.assert_allclose(summed(logprobs_of(policy, GROUPS)), trained, atol=1e-4)
     assert (trained - expected).abs().max() > 0.1
 
 

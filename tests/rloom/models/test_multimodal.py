@@ -15,6 +15,7 @@ from rloom.models.multimodal import WRAPPERS
 from rloom.models.spec import find_causal, find_tokenizer
 from rloom.records import SamplingSeed
 from tests import families, oracles, tiny
+from tests.training import logprobs_of
 
 load = AutoModelForImageTextToText.from_pretrained
 GROUPS = tiny.random_groups([(5, [3, 5]), (2, [1, 4])])
@@ -30,7 +31,7 @@ def test_samples_and_log_probs_are_those_of_the_models_own_forward_pass(
     policy = policy_of(model_name_or_path=families.checkpoint(tmp_path, family))
     assert policy.runner.model.mode is (ForwardMode.PACKED if packs else ForwardMode.PADDED)
     [groups] = policy.sample([group.prompt for group in GROUPS], 2, SamplingSeed(0, 1), 1)
-    plain, logprobs = load(tmp_path), policy.logprobs(groups)
+    plain, logprobs = load(tmp_path), logprobs_of(policy, groups)
     for group in groups:
         for sample, completion in enumerate(group.completions):
             expected = oracles.token_logprobs(plain, group.prompt.token_ids, completion.token_ids).detach()

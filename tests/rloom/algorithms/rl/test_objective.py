@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rloom.algorithms.rl import objective
+from rloom.algorithms.rl.batch import mini_batches
 from rloom.config.rloo import RlooConfig
 
 NAN = np.nan
@@ -50,6 +51,6 @@ def test_the_loss_is_clipped_only_where_the_ratio_has_moved_in_the_advantages_di
 
 
 def test_mini_batches_hold_each_sample_once():
-    parts = objective.mini_batches(np.ones((2, 5), bool), 3)
+    parts = mini_batches(np.ones((2, 5), bool), 3)
     assert [part.sum() for part in parts] == [4, 3, 3]
     assert (np.sum(parts, axis=0) == 1).all()

@@ -12,7 +12,7 @@ from rloom.algorithms.rl.replicas import Reference
 from rloom.errors import RunError, UserError
 from rloom.records import Prompt, SamplingSeed
 from tests import oracles, tiny
-from tests.training import spread_over_tokens, train_step
+from tests.training import logprobs_of, spread_over_tokens, train_step
 
 GROUPS = tiny.random_groups([(5, [1, 1, 9, 9]), (2, [4, 2, 7, 1])])
 SCORES = np.array([[1.0, -2.0, 0.5, 3.0], [0.0, 1.0, 4.0, -1.0]])
@@ -111,7 +111,7 @@ def test_before_any_update_the_kl_is_zero_at_any_temperature(setup_of, alone, dt
     setup = setup_of(temperature=0.6, dtype=dtype)
     policy = Policy(setup, alone)
     [groups] = policy.sample(PROMPTS, 4, SamplingSeed(0, 1), parts=1)
-    metrics = train_step(policy, groups, SCORES, Reference(setup, alone).logprobs(groups)).metrics
+    metrics = train_step(policy, groups, SCORES, logprobs_of(Reference(setup, alone), groups)).metrics
     assert metrics["kl"] == 0
     assert metrics["clip_ratio/region_mean"] == 0
     assert metrics["sampling/sampling_logp_difference/mean"] < (1e-5 if dtype == "float32" else 0.05)
@@ -147,16 +147,16 @@ def test_a_lora_policy_is_its_own_reference_as_it_was_at_step_zero(
     model = {"model_name_or_path": adapter} if existing else {"use_peft": True}
     policy = policy_of(**model, **{"policy.zero_stage": stage, "gradient_checkpointing": True})
     for _ in range(2):
-        np.testing.assert_allclose(policy.logprobs(GROUPS, as_reference=True).sums(GROUPS), expected, atol=5e-5)
-        before = policy.logprobs(GROUPS).sums(GROUPS)
+        np.testing.assert_allclose(logprobs_of(policy, GROUPS, as_reference=True).sums(GROUPS), expected, atol=5e-5)
+        before = logprobs_of(policy, GROUPS).sums(GROUPS)
         train_step(policy, GROUPS, SCORES, REFERENCE)
-        assert np.abs(policy.logprobs(GROUPS).sums(GROUPS) - before).max() > 0.01
+        assert np.abs(logprobs_of(policy, GROUPS).sums(GROUPS) - before).max() > 0.01
 
     policy.export(tmp_path / "end")
     assert [path.name for path in (tmp_path / "end").iterdir() if path.is_dir()] == []
     exported = PeftModel.from_pretrained(load(files.policy), tmp_path / "end").eval()
     np.testing.assert_allclose(
-        oracles.sequence_logprobs(exported, GROUPS).detach(), policy.logprobs(GROUPS).sums(GROUPS), atol=5e-5
+        oracles.sequence_logprobs(exported, GROUPS).detach(), logprobs_of(policy, GROUPS).sums(GROUPS), atol=5e-5
     )
 
 
@@ -185,11 +185,11 @@ def test_an_adapter_that_alters_its_base_gets_a_true_reference_and_is_exported_w
 
     setup = setup_of(model_name_or_path=tmp_path / "start", **{"policy.zero_stage": stage})
     policy = Policy(setup, alone)
-    np.testing.assert_allclose(Reference(setup, alone).logprobs(GROUPS).sums(GROUPS), plain("start"), atol=5e-5)
-    np.testing.assert_allclose(policy.logprobs(GROUPS).sums(GROUPS), plain("start"), atol=5e-5)
+    np.testing.assert_allclose(logprobs_of(Reference(setup, alone), GROUPS).sums(GROUPS), plain("start"), atol=5e-5)
+    np.testing.assert_allclose(logprobs_of(policy, GROUPS).sums(GROUPS), plain("start"), atol=5e-5)
     train_step(policy, GROUPS, SCORES, REFERENCE)
     policy.export(tmp_path / "end")
-    np.testing.assert_allclose(plain("end"), policy.logprobs(GROUPS).sums(GROUPS), atol=5e-5)
+    np.testing.assert_allclose(plain("end"), logprobs_of(policy, GROUPS).sums(GROUPS), atol=5e-5)
     assert (plain("end") - plain("start")).abs().max() > 0.01
 
 
@@ -208,7 +208,7 @@ def test_damaged_weights_are_named(policy_of, tmp_path):
 def test_a_separate_reference_includes_the_starting_adapter(setup_of, files, adapter, alone):
     reference = Reference(setup_of(model_name_or_path=adapter, **{"reference.workers": 1}), alone)
     expected = oracles.sequence_logprobs(PeftModel.from_pretrained(load(files.policy), adapter).eval(), GROUPS)
-    np.testing.assert_allclose(reference.logprobs(GROUPS).sums(GROUPS), expected.detach(), atol=5e-5)
+    np.testing.assert_allclose(logprobs_of(reference, GROUPS).sums(GROUPS), expected.detach(), atol=5e-5)
 
 
 @pytest.mark.parametrize(("bits", "stage"), [(32, 0), (4, 0), (4, 2), (4, 3), (8, 2)])
@@ -228,7 +228,7 @@ def test_lora_and_qlora_gradients_equal_those_of_plain_peft(setup_of, alone, fil
     setup = setup_of(model_name_or_path=adapter, **quantised, **roles)
     policy = Policy(setup, alone)
     np.testing.assert_array_equal(
-        Reference(setup, alone).logprobs(GROUPS).sums(GROUPS), policy.logprobs(GROUPS).sums(GROUPS)
+        logprobs_of(Reference(setup, alone), GROUPS).sums(GROUPS), logprobs_of(policy, GROUPS).sums(GROUPS)
     )
     assert list(map(len, policy.sample(PROMPTS, 2, SamplingSeed(0, 1), parts=1))) == [2]
     train_step(policy, GROUPS, SCORES, REFERENCE)

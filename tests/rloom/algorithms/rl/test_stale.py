@@ -8,8 +8,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from rloom.algorithms.rl.batch import dispatch
 from rloom.algorithms.rl.replicas import NativeSampler
 from rloom.errors import RunError
+from rloom.rewards.functions import ScoredGroups, Scores
 from rloom.rollout.dedicated import Entry, WeightManifest
 from tests import oracles, tiny
 from tests.training import spread_over_tokens, train_step
@@ -72,9 +74,14 @@ def test_a_step_in_parts_in_any_order_is_the_whole_step(policy_of, settings):
     whole, parted = policy_of(**settings), policy_of(**settings, max_tokens_per_microbatch=12)
     start = oracles.weights(whole.runner.model)
     expected = train_step(whole, groups, scores, spread_over_tokens(groups, reference))
+    parts = []
     for part in ([1], [0, 2]):
         some = [groups[at] for at in part]
-        parted.learner.forward_backward(some, scores[part], spread_over_tokens(some, reference[part]), 9, 0.1)
+        reference_part = spread_over_tokens(some, reference[part])
+        parts.append(ScoredGroups(some, Scores(scores[part], {}), reference_part))
+    for held in [[part] for part in parts] if parted.objective.streams else [parts]:
+        batch, [share] = dispatch(held, 0.1, parted.objective, parted.runner.dispatcher)
+        parted.learner.forward_backward(batch, share)
     output = parted.learner.update()
     np.testing.assert_allclose(output.advantages, expected.advantages, atol=1e-5)
     assert output.metrics == pytest.approx(expected.metrics, rel=1e-4, abs=1e-5)
