@@ -7,15 +7,12 @@ from tests import tiny
 
 TEXT = {"vocab_size": tiny.VOCABULARY, "bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS, "pad_token_id": None}
 TEXT |= tiny.ARCHITECTURES["llama"] | {"head_dim": 8, "initializer_range": 0.2}
-_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
-_DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8}
-_DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
 FAMILIES = {
     "llama": {},
     "mixtral": {"num_local_experts": 4},
-    "qwen3_moe": _EXPERTS,
-    "qwen3_5_text": _DELTA,
+    "qwen3_moe": tiny.EXPERTS,
+    "qwen3_5_text": tiny.RECURRENT["qwen3_5_text"],
     "phi3": {"original_max_position_embeddings": 64},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "rope_parameters": {"rope_type": "default"}},
     "smollm3": {},
@@ -27,7 +24,9 @@ _QWEN3 = _QWEN | {"num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
 _CLIP = _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
 TOWERS = {  # the language model's own settings, and the tower's
     "qwen3_vl": (_MROPE, _QWEN3),
-    "qwen3_vl_moe": (_MROPE | _EXPERTS, _QWEN3),
+    "qwen3_vl_moe": (_MROPE | tiny.EXPERTS, _QWEN3),
+    "qwen3_5": (tiny.RECURRENT["qwen3_5_text"], _QWEN | {"num_position_embeddings": 4}),
+    "qwen3_5_moe": (tiny.RECURRENT["qwen3_5_moe_text"], _QWEN | {"num_position_embeddings": 4}),
     "qwen2_5_vl": (_MROPE, _QWEN),
     "qwen2_vl": (_MROPE, {"depth": 2, "num_heads": 2, "embed_dim": 16, "hidden_size": 32}),
     "mistral3": ({"model_type": "mistral", "sliding_window": None}, _CLIP | {"model_type": "pixtral"}),
@@ -48,4 +47,4 @@ def checkpoint(folder, family="llama", **changes):
         config = AutoConfig.for_model(family, text_config=TEXT | text, vision_config=dict(tower), **changes)
     else:
         config = AutoConfig.for_model(family, **TEXT | FAMILIES[family] | changes)
-    return tiny.save(folder, auto_class(family).from_config(config), tiny.word_tokenizer())
+    return tiny.save(folder, tiny.with_long_memory(auto_class(family).from_config(config)), tiny.word_tokenizer())

@@ -20,16 +20,16 @@ PROMPTS = ["the film was", "I liked the very long film but the soup", "we", "a c
 
 _SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
 _GROUPED = _SHAPE | {"num_key_value_heads": 2, "max_position_embeddings": 64}
-_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _DELTA = _GROUPED | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8}
 _DELTA |= {"linear_num_key_heads": 2, "linear_key_head_dim": 8, "linear_num_value_heads": 4, "linear_value_head_dim": 6}
 _CONVOLUTIONAL = _GROUPED | {"layer_types": ["conv", "full_attention"]}
 RECURRENT = {
     "qwen3_5_text": _DELTA,
-    "qwen3_5_moe_text": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 16},
-    "qwen3_next": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 16},
+    "qwen3_5_moe_text": _DELTA | EXPERTS | {"shared_expert_intermediate_size": 16},
+    "qwen3_next": _DELTA | EXPERTS | {"shared_expert_intermediate_size": 16},
     "lfm2": _CONVOLUTIONAL,
-    "lfm2_moe": _CONVOLUTIONAL | _EXPERTS | {"num_dense_layers": 1, "conv_bias": True},
+    "lfm2_moe": _CONVOLUTIONAL | EXPERTS | {"num_dense_layers": 1, "conv_bias": True},
 }
 ARCHITECTURES = {
     "llama": _GROUPED,

@@ -17,7 +17,7 @@ from rloom.models.attention_probe import AttentionProbe, attention_obstacle
 from rloom.models.head import ChunkedHead, LogitRule, keep_logits_in_fp32, pick
 from rloom.models.loading import checkpoint_layers, without_peft_wrapper
 from rloom.models.packing import Row, TokenBatch, pack, pad
-from rloom.models.recurrent import RecurrenceProbe, accept_recurrence, recurrent_layer_count
+from rloom.models.recurrent import RecurrenceProbe, accept_recurrence, recurrent_layer_count, shared_layer_types
 
 # Mean difference per token that rounding explains. A wrong attention pattern moves a trained model by 1 or more.
 _EXACT_TOLERANCE = 5e-3
@@ -116,7 +116,7 @@ def packing_obstacle(model: PreTrainedModel, longest: int) -> str | None:
     if not fast_paths.is_enabled("packing"):
         return "`disabled_fast_paths` names `packing`"
     kinds = set(getattr(config, "layer_types", None) or ())
-    if others := kinds - _ATTENTION_LAYERS:
+    if others := kinds - _ATTENTION_LAYERS - shared_layer_types(model):
         return f"it has {', '.join(sorted(others))} layers"
     return attention_obstacle(model, longest)
 

@@ -13,7 +13,7 @@ from tests.rloom.models.hosted import hosted
 SHAPES = [(7, [5, 1, 9]), (1, [2, 6, 3]), (4, [1, 1, 1])]
 ROUTES = {
     **dict.fromkeys(("llama", "qwen2", "gpt2", "gpt_neox", "cohere", "mixtral"), ForwardMode.PACKED),
-    **dict.fromkeys(("mistral", "gemma2", "bloom", "mamba", "lfm2", "nemotron"), ForwardMode.PADDED),
+    **dict.fromkeys(("mistral", "gemma2", "bloom", "mamba", "nemotron"), ForwardMode.PADDED),
 }
 
 
