@@ -152,14 +152,16 @@ class CpuFlashKernel(DenseKernel):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         output, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            *_batched(query, key, value), 0.0, self.causal, attn_mask=self.mask, scale=self.scale
+            *_heads_first(query, key, value), 0.0, self.causal, attn_mask=self.mask, scale=self.scale
         )
         return _unbatched(output), _unbatched(lse)
 
     def backward(
         self, upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
     ) -> tuple[Tensor, ...]:
-        *inputs, upstream, output, lse = _batched(query, key, value, upstream, output, lse)
+        # The kernel gives each thread whole key heads. If those do not divide evenly, it gets query heads to share out.
+        view = _batched if key.shape[1] % torch.get_num_threads() else _heads_first
+        *inputs, upstream, output, lse = view(query, key, value, upstream, output, lse)
         gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
             upstream, *inputs, output, lse, 0.0, self.causal, attn_mask=self.mask, scale=self.scale
         )
@@ -206,11 +208,15 @@ class EfficientKernel(DenseKernel):
         return pad(self.mask, (0, -keys % _MASK_ALIGNMENT))[:, :keys].expand(*query.shape[:2], -1, -1)
 
 
+def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    return [x.transpose(0, 1)[None] for x in tensors]
+
+
 def _batched(query: Tensor, key: Tensor, *others: Tensor) -> list[Tensor]:
     """View each [tokens, heads, ...] as [query heads of each key head, key heads, tokens, ...].
 
-    Query heads that share a key head become a batch, over which it is expanded without a copy. The kernels then need
-    not know of grouped heads, and a CPU's backward pass has work for as many threads as there are query heads.
+    Query heads that share a key head become a batch, over which it is expanded without a copy. A kernel then need
+    not know of grouped heads.
     """
     key_heads, group = key.shape[1], query.shape[1] // key.shape[1]
     views = (x.unflatten(1, (key_heads, -1)).transpose(0, 2) for x in (query, key, *others))

@@ -46,6 +46,16 @@ def attention_obstacle(model: PreTrainedModel, longest: int) -> str | None:
     return None
 
 
+def keep_soft_cap(model: PreTrainedModel) -> None:
+    """Give a model that caps its attention scores eager attention in place of `sdpa`.
+
+    `sdpa` has no cap. Some releases of transformers choose it all the same, and drop the cap without a word.
+    """
+    config = model.config.get_text_config()
+    if getattr(config, "attn_logit_softcapping", None) and config._attn_implementation == "sdpa":
+        model.set_attn_implementation("eager")
+
+
 class AttentionProbe:
     """A wrapper of packed attention that records which features the layers ask for.
 
@@ -74,14 +84,12 @@ class AttentionProbe:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, extras: dict[str, Any]) -> Tensor:
         options, mask = AttentionOptions.of(extras), extras["attention_mask"]
-        masked = next((window for known, window in self._masks if known is mask), None)
+        masked = next((window for known, window in self._masks if mask is not None and known.is_set_to(mask)), None)
         self._windows.append((masked, _if_shorter(options.window, self._longest)))
 
         asked = {name for name, argument in extras.items() if argument is not None and not isinstance(argument, bool)}
         asked -= {name for name in asked.intersection(_OTHER_WINDOWS) if extras[name] >= self._longest}
         self._unsupported |= asked - _KNOWN_ARGUMENTS
-        if options.softcap or options.sinks is not None or _if_shorter(options.window, self._longest):
-            self._unsupported |= asked & {"sliding_window", "softcap", "s_aux"}  # the decoder does not obey them yet
         if mask is not None and masked is None:
             self._unsupported.add("a mask of its own")
         if not extras["is_causal"]:

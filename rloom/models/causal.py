@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from rloom import fast_paths
 from rloom.models import attention
 from rloom.models.attention import skip_unread_positions
-from rloom.models.attention_probe import AttentionProbe, attention_obstacle
+from rloom.models.attention_probe import AttentionProbe, attention_obstacle, keep_soft_cap
 from rloom.models.head import ChunkedHead, LogitRule, keep_logits_in_fp32, pick
 from rloom.models.loading import checkpoint_layers, without_peft_wrapper
 from rloom.models.packing import Row, TokenBatch, pack, pad
@@ -50,6 +50,7 @@ class CausalLM(nn.Module):
         self.model = model
         self.temperature, self._entropy_gradient = temperature, entropy_gradient
         self.mode = ForwardMode.PLAIN
+        keep_soft_cap(self.pretrained)
         self._original_attention = self.pretrained.config._attn_implementation
         output = self.pretrained.get_output_embeddings()
         if output is not None:

@@ -15,7 +15,7 @@ from rloom.engine.engine import Engine
 from rloom.engine.microbatches import Footprint, MicrobatchSplitter
 from rloom.models import attention
 from rloom.models.attention import skip_all_but_first, skip_unread_positions
-from rloom.models.attention_probe import AttentionProbe
+from rloom.models.attention_probe import AttentionProbe, keep_soft_cap
 from rloom.models.causal import attention_layer_count, packing_obstacle
 from rloom.models.loading import checkpoint_layers, without_peft_wrapper
 from rloom.models.packing import PackedTexts, pack_texts, padded, shared_length
@@ -45,6 +45,7 @@ class Classifier(nn.Module):
         self.config = self.pretrained.config.get_text_config()
         self.config.use_cache = False
         self.layers: int = getattr(self.config, "num_hidden_layers", 0)
+        keep_soft_cap(self.pretrained)
         self._original_attention = self.pretrained.config._attn_implementation
         if self.head is not None:
             skip_unread_positions(self.pretrained.base_model, self.layers)

@@ -19,6 +19,7 @@ from rloom.models.attention_kernels import DenseKernel
 Shapes = Sequence[tuple[int, Sequence[int]]]  # each prompt's length, with the lengths of its branches
 Indices = NDArray[np.int64]
 
+_ALIGNMENT = 8  # a CPU's kernel takes the keys beyond a multiple of this one at a time
 _MOST_LINES = 256  # in one call, since they multiply the heads, of which a GPU's grid holds 65,535
 _NO_PROBABILITY = 1e30  # as a query's log-sum-exp, it makes all of its probabilities and gradients 0
 
@@ -31,7 +32,7 @@ class TileSizes(NamedTuple):
     masked: int  # queries under one mask
 
 
-_CPU_SIZES, _GPU_SIZES = TileSizes(32, 512, 256), TileSizes(256, 16384, 1024)
+_CPU_SIZES, _GPU_SIZES = TileSizes(32, 256, 256), TileSizes(256, 16384, 1024)
 
 
 class _Line(NamedTuple):
@@ -159,14 +160,15 @@ class Tiling:
 
     def _causal(self, batch: list[_Line]) -> Tile:
         """Make a tile of lines that are padded with their last token. Causality keeps the padding unseen."""
-        steps = np.arange(len(batch[0].tokens))
+        longest = len(batch[0].tokens)
+        steps = np.arange(longest + -longest % (_ALIGNMENT if len(batch) > 1 else 1))
         tokens = np.stack([line.tokens.take(steps, mode="clip") for line in batch], axis=1)
         wanted = np.stack([(line.first <= steps) & (steps < len(line.tokens)) for line in batch], axis=1)
         real = None
         if not wanted.all():
             places, filling = (to_device(x, self._device) for x in (np.flatnonzero(wanted), ~wanted.reshape(-1, 1)))
             real = places, self._tokens(tokens[wanted]), filling
-        diagonal = to_device(steps[:, None], self._device) if len(steps) > self.window else None
+        diagonal = to_device(steps[:, None], self._device) if longest > self.window else None
         both = self._tokens(tokens)
         return Tile(both, both, diagonal is None, diagonal, real=real)
 

@@ -66,7 +66,7 @@ def backbones(files, tmp_path_factory):
     masked = AutoModelForMaskedLM.from_config(tiny.classifier(num_labels=2).config)
     return {
         "causal": files.policy,
-        "padded causal": tiny.save(folder / "padded", tiny.causal("mistral"), tiny.word_tokenizer()),
+        "padded causal": tiny.save(folder / "padded", tiny.causal("nemotron"), tiny.word_tokenizer()),
         "encoder without pooler": tiny.save(folder / "masked", masked, encoder),
         "encoder of three classes": tiny.save(folder / "classes", tiny.classifier(num_labels=3), encoder),
     }

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests import oracles, tiny
+from tests import families, oracles, tiny
 from tests.oracles import saved
 
 pytestmark = pytest.mark.ray
@@ -70,10 +70,16 @@ def test_sharded_ranks_with_little_or_nothing_to_do_agree_with_one_worker(train,
     assert_agree(train(2, **changes, **SHARDED), train(1, **changes), start, 1e-4)
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "mistral"])
+@pytest.mark.parametrize("architecture", ["gpt2", "nemotron"])
 def test_other_architectures_agree_when_sharded(train, tmp_path, architecture):
     model = {"model_name_or_path": tiny.save(tmp_path, tiny.causal(architecture), tiny.word_tokenizer())}
     assert_agree(train(2, **model, **SHARDED, **SMALL_BATCHES), train(1, **model), saved(tmp_path), 1e-4)
+
+
+def test_a_model_with_sinks_and_a_short_window_agrees_when_sharded(train, tmp_path):
+    model = {"model_name_or_path": families.checkpoint(tmp_path, "gpt_oss", sliding_window=3)}
+    sharded = train(2, **model, **SHARDED, **SMALL_BATCHES, gradient_checkpointing=True)
+    assert_agree(sharded, train(1, **model), saved(tmp_path), 1e-4)
 
 
 @pytest.mark.parametrize("quantised", [False, True], ids=["LoRA", "4-bit QLoRA"])

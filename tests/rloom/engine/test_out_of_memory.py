@@ -32,7 +32,7 @@ def tokens_at_most(count):
     return lambda shape: shape[0] * shape[1] <= count
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+@pytest.mark.parametrize("architecture", ["llama", "nemotron"])
 def test_a_pass_without_gradients_is_halved_until_it_fits_and_later_ones_start_so(architecture, caplog):
     model = hosted(tiny.causal(architecture))
     expected = model.logprobs(GROUPS).sums(GROUPS)
@@ -73,7 +73,7 @@ def test_sharded_passes_and_those_of_an_update_are_not_tried_again(policy_of):
     assert list(map(len, refused)) == [1, 1]
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+@pytest.mark.parametrize("architecture", ["llama", "nemotron"])
 def test_sampling_goes_on_in_a_smaller_batch_and_draws_each_group_once_and_the_same(architecture, caplog):
     sampler, share = sampler_of(tiny.causal(architecture)), list(enumerate(PROMPTS * 2))
     expected, groups = tokens_of(sampler.sample(share, 2, SamplingSeed(0, 1))), []

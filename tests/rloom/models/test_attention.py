@@ -70,7 +70,11 @@ def assert_exact(rows, window=None, softcap=None, read="all", tolerance=1e-5, **
 @settings(max_examples=150)
 @given(ROWS, SIZES, WINDOWS, st.sampled_from([None, None, 1.5]), st.booleans(), READ, st.sampled_from([1, 2, 4]))
 def test_any_rows_in_any_tiles_attend_as_their_sequences_do_alone(rows, sizes, window, softcap, sinks, read, key_heads):
-    with mock.patch.object(tiles, "_CPU_SIZES", sizes), mock.patch.object(attention_kernels, "SCORES_PER_CHUNK", 1):
+    with (
+        mock.patch.object(tiles, "_CPU_SIZES", sizes),
+        mock.patch.object(attention_kernels, "SCORES_PER_CHUNK", 1),
+        mock.patch.object(torch, "get_num_threads", lambda: 2),  # so that some key heads divide evenly, and some do not
+    ):
         assert_exact(rows, window, softcap, read, sinks=sinks, key_heads=key_heads)
 
 
@@ -115,7 +119,7 @@ class Scores(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(
-    ("rows", "calls"), [([(4, [900, 300, 20])], 4), ([(500, [400] * 3)], 5), ([(3, [2, 1, 2])] * 20, 1)]
+    ("rows", "calls"), [([(4, [900, 300, 20])], 4), ([(500, [400] * 3)], 5), ([(3, [5, 1, 2])] * 10, 1)]
 )
 def test_a_pass_takes_few_calls_no_mask_and_no_more_scores_than_a_padded_one(rows, calls):
     with Scores() as scores:

@@ -66,8 +66,8 @@ def test_any_rows_at_any_budget_score_as_their_texts_do_alone(plain, rows, budge
 @pytest.mark.parametrize(
     ("architecture", "packs"),
     [
-        *((name, True) for name in ("llama", "qwen2", "gpt2", "gpt_neox", "mixtral")),
-        ("mistral", False),
+        *((name, True) for name in ("llama", "qwen2", "gpt2", "gpt_neox", "mixtral", "mistral")),
+        ("nemotron", False),
         ("bloom", False),
     ],
 )
@@ -106,7 +106,7 @@ def test_a_model_that_pools_in_its_own_way_is_not_packed():
     assert "scores differ" in hosted(model).fallback_reason
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+@pytest.mark.parametrize("architecture", ["llama", "nemotron"])
 @pytest.mark.parametrize("pad_id", [None, tiny.EOS])
 def test_a_short_text_scores_the_same_beside_a_long_one_and_is_read_at_its_last_token(architecture, pad_id):
     short, long = [1, 5, 2, 6, 2], [1, *range(3, 25), 2, *range(3, 25), 7, 8, 9, 2]

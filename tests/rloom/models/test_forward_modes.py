@@ -12,8 +12,10 @@ from tests.rloom.models.hosted import hosted
 
 SHAPES = [(7, [5, 1, 9]), (1, [2, 6, 3]), (4, [1, 1, 1])]
 ROUTES = {
-    **dict.fromkeys(("llama", "qwen2", "gpt2", "gpt_neox", "cohere", "mixtral"), ForwardMode.PACKED),
-    **dict.fromkeys(("mistral", "gemma2", "bloom", "mamba", "nemotron"), ForwardMode.PADDED),
+    **dict.fromkeys(
+        ("llama", "qwen2", "gpt2", "gpt_neox", "cohere", "mixtral", "mistral", "gemma2"), ForwardMode.PACKED
+    ),
+    **dict.fromkeys(("bloom", "mamba", "nemotron"), ForwardMode.PADDED),
 }
 
 
@@ -45,19 +47,11 @@ def test_logprobs_and_gradients_equal_plain_ones(architecture, short, monkeypatc
     assert_matches_plain(model, tiny.causal(architecture), 0.7)
 
 
-def test_a_sliding_window_falls_back_only_if_a_sequence_can_outgrow_it():
-    assert "sliding_window" in hosted(tiny.causal("mistral", sliding_window=16), longest=17).fallback_reason
-    model = hosted(tiny.causal("mistral", sliding_window=16), longest=16)
-    assert model.fallback_reason is None
-    assert_matches_plain(model, tiny.causal("mistral", sliding_window=16), 1.0)
-
-
-@pytest.mark.parametrize(("architecture", "reason"), [("mistral", "sliding_window"), ("mamba", "not all of its")])
-def test_the_start_up_trial_catches_what_the_config_does_not_tell(architecture, reason, monkeypatch):
+def test_the_start_up_trial_catches_what_the_config_does_not_tell(monkeypatch):
     monkeypatch.setattr(causal, "packing_obstacle", lambda *_: None)
-    model = hosted(tiny.causal(architecture))
-    assert reason in model.fallback_reason
-    assert_matches_plain(model, tiny.causal(architecture), 1.0)
+    model = hosted(tiny.causal("mamba"))
+    assert "not all of its" in model.fallback_reason
+    assert_matches_plain(model, tiny.causal("mamba"), 1.0)
 
 
 def test_a_model_that_ignores_position_ids_is_not_packed():

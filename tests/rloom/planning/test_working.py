@@ -59,6 +59,6 @@ def test_a_microbatch_is_the_budget_unless_a_sequence_is_longer_or_the_step_shor
 
 
 def test_a_model_that_cannot_be_packed_caches_each_samples_prompt():
-    model, layout = tiny.causal("mistral"), Layout(Role(workers=1), "float32", cuda=False)
+    model, layout = tiny.causal(attention_chunk_size=4), Layout(Role(workers=1), "float32", cuda=False)
     shared, copied = (cache_bytes(shape_of(model, longest), SequenceLoad(30, 10, 4), layout, 4) for longest in (4, 40))
     assert shared / copied == 70 / 160

@@ -60,7 +60,7 @@ def trl_trainer(folder, architecture="llama", **arguments):
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["whole", "adapter"])
-@pytest.mark.parametrize(("architecture", "packs"), [("llama", True), ("mistral", False)])
+@pytest.mark.parametrize(("architecture", "packs"), [("llama", True), ("bloom", False)])
 def test_trls_model_is_read_before_an_eos_that_is_its_pad_token(scores_of, tmp_path, architecture, packs, lora):
     adapter = LoraConfig(task_type="SEQ_CLS", init_lora_weights=False) if lora else None
     model = trl_trainer(tmp_path, architecture, peft_config=adapter).model.eval()

@@ -42,7 +42,7 @@ def assert_follows(counts, probabilities):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+@pytest.mark.parametrize("architecture", ["llama", "nemotron"])
 def test_frequencies_of_two_token_completions_match_the_exact_distribution(architecture):
     size, prompt, model = tiny.VOCABULARY, PROMPTS[0], tiny.causal(architecture)
     with torch.no_grad():
@@ -101,7 +101,7 @@ def test_cached_decoding_gives_the_logprobs_of_a_plain_pass(architecture):
             np.testing.assert_allclose(completion.sampler_logprobs, expected.detach(), atol=1e-4)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+@pytest.mark.parametrize("architecture", ["llama", "nemotron"])
 def test_completions_do_not_depend_on_batching(architecture):
     prompts, seed = list(enumerate(PROMPTS)), SamplingSeed(3, 5)
     sampler = sampler_of(tiny.causal(architecture))
@@ -124,7 +124,7 @@ def test_seed_step_purpose_position_and_sample_each_give_another_stream():
     assert len(set(firsts)) == len(firsts)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+@pytest.mark.parametrize("architecture", ["llama", "nemotron"])
 def test_a_prompt_is_read_once_and_a_finished_sequence_leaves_the_batch(architecture):
     model, seen = tiny.causal(architecture), []
     sampler = sampler_of(model)

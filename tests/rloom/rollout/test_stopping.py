@@ -106,7 +106,7 @@ def test_the_work_for_a_token_does_not_grow_with_the_completion(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "tokens_between_checks", "batch"), [("llama", 1, 128), ("llama", 8, 16), ("mistral", 8, 128)]
+    ("architecture", "tokens_between_checks", "batch"), [("llama", 1, 128), ("llama", 8, 16), ("nemotron", 8, 128)]
 )
 def test_the_sampler_cuts_the_same_draws_at_the_first_stop(architecture, tokens_between_checks, batch):
     def sampled(**changes):

@@ -57,7 +57,7 @@ def test_pairs_with_margins_give_trls_loss_and_gradient(ranking_of, reward_base,
 
 
 @pytest.mark.parametrize("budget", [4096, 7], ids=["whole", "split rows"])
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "bert"])
+@pytest.mark.parametrize("architecture", ["llama", "nemotron", "bert"])
 def test_lists_and_apo_rows_give_the_loss_and_gradient_of_their_pairs(
     ranking_of, alone, tmp_path, architecture, budget
 ):

@@ -71,7 +71,7 @@ def test_the_gradient_is_that_of_reinforce_however_the_step_is_cut(policy_of, fi
     assert output.metrics["grad_norm"] == pytest.approx(expected.norm().item(), rel=1e-5)
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "mistral"])
+@pytest.mark.parametrize("architecture", ["gpt2", "nemotron"])
 def test_dropout_stays_off_and_padded_batches_train_alike(policy_of, tmp_path, architecture):
     start = tiny.save(tmp_path / "start", tiny.causal(architecture, attention_dropout=0.5), tiny.word_tokenizer())
     policy = policy_of(model_name_or_path=start, gradient_checkpointing=True, max_tokens_per_microbatch=30)

@@ -74,7 +74,7 @@ def test_truncation_is_trls(prepared, files, alone, tmp_path):
     assert_takes_trls_step(setup, data, alone, *demonstrations.trl_loss(files.policy, TEXTS, tmp_path, max_length=5))
 
 
-@pytest.mark.parametrize("architecture", ["mistral", "bloom"])
+@pytest.mark.parametrize("architecture", ["nemotron", "bloom"])
 def test_a_model_that_cannot_be_packed_takes_the_same_step(prepared, alone, tmp_path, architecture):
     path = tiny.save(tmp_path / "model", tiny.causal(architecture), tiny.word_tokenizer())
     setup, data = prepared(TEXTS, model_name_or_path=path)
