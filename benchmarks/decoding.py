@@ -34,14 +34,14 @@ def measure_steps(
     model: CausalLM, sampler: Sampler, steps: Sequence[Sequence[Prompt]], samples: int
 ) -> tuple[float, float, float]:
     """Return the means over the steps of the seconds, the generated tokens, and the peak bytes of the cache."""
-    results, sizes = [], []
-    with model.backbone.register_forward_hook(lambda *_: sizes.append(sampler.decoders.cache_bytes)):
+    results, sizes, output_layer = [], [], model.pretrained.get_output_embeddings()
+    with output_layer.register_forward_hook(lambda *_: sizes.append(sampler.decoders.cache_bytes)):
         for step, prompts in enumerate(steps, 1):
             start = time.perf_counter()
             groups = sampler.sample(list(enumerate(prompts)), samples, SamplingSeed(0, step))
             tokens = sum(len(completion.token_ids) for group in groups for completion in group.completions)
             results.append((time.perf_counter() - start, tokens, max(sizes)))
-            sizes[:] = [sampler.decoders.cache_bytes]
+            sizes.clear()
     return tuple(np.mean(results, axis=0))
 
 

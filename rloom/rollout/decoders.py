@@ -19,6 +19,7 @@ from rloom.models.packing import Row, padded
 from rloom.rollout.graphs import graphs_for
 from rloom.rollout.kv_cache import CacheSize
 from rloom.rollout.paged_decoder import PagedDecoder
+from rloom.rollout.tracing import TraceRunner
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +55,7 @@ class DecoderFactory:
         self._batch_size, self._budget = config.rollout.batch_size, config.token_budget
         self.static_shapes = device.type != "cpu"  # a CPU pays for each spare sequence
         self.graphs = graphs_for(model, device, config.rollout.cuda_graphs)
+        self.traces = TraceRunner() if device.type == "cpu" else None
         self._kept: PagedDecoder | None = None  # the last rollout's decoder, whose cache the graphs use
 
     @property
@@ -76,15 +78,21 @@ class DecoderFactory:
             self._kept.start(size, self._budget)
         else:
             self._drop_cache()
-            self._kept = PagedDecoder(self._model, size, self._budget, self._device, self.static_shapes, graphs)
+            self._kept = PagedDecoder(
+                self._model, size, self._budget, self._device, self.static_shapes, graphs, self.traces
+            )
         if graphs is not None:
             graphs.start_rollout(self._model)
+        if self.traces is not None:
+            self.traces.start_rollout(self._model, max_new_tokens)
         try:
             yield self._kept
         except Exception:
             self._drop_cache()
             raise
         finally:
+            if self.traces is not None:
+                self.traces.end_rollout()
             if self._kept is not None and not (graphs is not None and graphs.can_keep(self._kept.cache_bytes)):
                 self._drop_cache()
 

@@ -248,6 +248,12 @@ class PagedCache:
     def nbytes(self) -> int:
         return sum(x.nbytes for pool in (self.prompts, self.completions) for pair in pool.layers.values() for x in pair)
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        """All that a step reads of it."""
+        pages = (x for pool in (self.prompts, self.completions) for pair in pool.layers.values() for x in pair)
+        return [self.last_pages, *self.tables.tensors, *pages]
+
     def add_layer(self, layer: int, key: Tensor, value: Tensor) -> None:
         self.prompts.add_layer(layer, key, value)
         self.completions.add_layer(layer, key, value)

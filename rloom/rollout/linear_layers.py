@@ -4,7 +4,7 @@ BLAS lays the whole weight out anew for each product, which for one token of eac
 arithmetic. oneDNN can keep that layout. These are the two operators that `torch.compile` uses for frozen weights.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -25,7 +25,9 @@ class DecodingLinears:
     """
 
     def __init__(self, model: nn.Module, tokens: int) -> None:
-        self._forwards = prepacked_forwards(model, tokens)
+        prepacked = _prepacked_weights(model, tokens)
+        self.copies = list(prepacked.values())
+        self._forwards = {layer: partial(_linear, weight, layer.bias) for layer, weight in prepacked.items()}
         for layer in model.modules():
             if adapter := _plain_adapter(layer):
                 self._forwards[layer] = partial(_lora_forward, layer, adapter)
@@ -42,12 +44,9 @@ class DecodingLinears:
                 del vars(layer)["forward"]
 
 
-def prepacked_forwards(model: nn.Module, tokens: int) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
-    """Return a forward for each linear layer that gains by prepacking.
-
-    It has no gradients, and works on a copy of the layer's current weight.
-    """
-    forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
+def _prepacked_weights(model: nn.Module, tokens: int) -> dict[nn.Module, Tensor]:
+    """Return a copy in oneDNN's layout of the current weight of each linear layer that gains by it."""
+    copies: dict[nn.Module, Tensor] = {}
     room = MOST_BYTES if torch.backends.mkldnn.is_available() else 0
     for layer in model.modules():
         if type(layer) not in (nn.Linear, Conv1D) or "forward" in vars(layer):
@@ -56,11 +55,12 @@ def prepacked_forwards(model: nn.Module, tokens: int) -> dict[nn.Module, Callabl
         suits = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _FEWEST_ELEMENTS
         if suits and weight.nbytes <= room:
             packed = torch.ops.mkldnn._reorder_linear_weight(weight.T if type(layer) is Conv1D else weight, tokens)
-            forwards[layer], room = partial(_linear, packed, layer.bias), room - weight.nbytes
-    return forwards
+            copies[layer], room = packed, room - weight.nbytes
+    return copies
 
 
-def _linear(weight: Tensor, bias: object, tokens: Tensor) -> Tensor:
+@torch.jit.script_if_tracing  # the tracer cannot record this operator's list argument
+def _linear(weight: Tensor, bias: Tensor | None, tokens: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(tokens, weight, bias, "none", [], "")
 
 

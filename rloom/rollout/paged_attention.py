@@ -6,13 +6,11 @@ log-sum-exps. Parts are numbered by page and then by reader, the completions' pa
 """
 
 import logging
-from dataclasses import dataclass, field
-from functools import cache
-from typing import Any
+from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from rloom import fast_paths
 from rloom.errors import first_line
@@ -25,6 +23,16 @@ _MASKED = -1e30  # finite, so that a page of which a reader sees nothing gives a
 _TRIAL_TOLERANCE = 0.03  # of the norm. Rounding to bfloat16 explains a tenth of it, and a wrong page gives about 1.
 
 Pages = tuple[Tensor, Tensor]  # one layer's keys and values in a pool: [capacity, heads, page size, width] each
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape of one layer's attention."""
+
+    queries: int
+    keys: int
+    key_width: int
+    value_width: int
 
 
 @dataclass(frozen=True)
@@ -44,100 +52,82 @@ class PageTables:
     completions: PageTable
     prompts: PageTable
     parts: Tensor  # [sequences, most parts]: the numbers of each sequence's parts, filled up with -1
-    derived: dict[object, Any] = field(default_factory=dict, init=False)  # by `PlainPagedAttention`, for later steps
 
     @property
     def shapes(self) -> tuple[int, ...]:
         return *self.completions.readers.shape, *self.prompts.readers.shape, *self.parts.shape
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        pools = self.completions, self.prompts
+        return [self.parts, *(x for table in pools for x in (table.starts, table.ends, table.readers))]
+
 
 class PlainPagedAttention:
-    """One step's attention in plain torch, for the layers that share these tables and one window."""
+    """One step's attention in plain torch, for the layers that share these tables, heads and window.
 
-    def __init__(self, tables: PageTables, positions: Tensor) -> None:
-        self._tables, self._positions = tables, positions
-        self._masks: list[Tensor] = []
+    It takes each pool's pages as one batch, where they lie. Query heads that share a key head, and readers that share a
+    page, become more queries of that head. No size is read into Python, so that one trace serves all sizes.
+    """
+
+    def __init__(self, tables: PageTables, positions: Tensor, heads: Heads, window: int | None) -> None:
+        self._heads, group, pools = heads, heads.queries // heads.keys, (tables.completions, tables.prompts)
+        numbers = torch.arange(heads.queries, device=positions.device)
+        # Within a part, the key head is the last dimension.
+        order, places = numbers.view(heads.keys, group).t().flatten(), numbers.view(group, heads.keys).t().flatten()
+        self._queries = [(table.readers.clamp(min=0).unsqueeze(2) * heads.queries + order).flatten() for table in pools]
+        own, shared = (_mask(table, positions, window) for table in pools)
+        self._masks = own, shared.repeat_interleave(group, 2) if window else shared
+        parts = (tables.parts.unsqueeze(1) * heads.queries + places.unsqueeze(1)).flatten(0, 1)
+        self._parts, self._padding = parts.clamp(min=0), (parts < 0) * _MASKED
+        self._offsets = torch.arange(parts.shape[0], device=parts.device) * parts.shape[1]
 
     def __call__(
         self, query: Tensor, completions: Pages, prompts: Pages, scale: float | None, options: AttentionOptions
     ) -> Tensor:
         """Attend. The query and the result are [sequences, heads, width]."""
-        sequences, heads, width = query.shape
-        key_heads = prompts[0].shape[1]
-        asking, parts, padding = self._indices(heads, key_heads)
-        queries, outputs, sums = query.reshape(-1, width), [], []
-        for rows, (keys, values), mask in zip(asking, (completions, prompts), self._masks_for(options), strict=True):
-            pages = len(mask)
-            if mask.shape[2] > 1:
-                mask = mask.repeat_interleave(heads // key_heads, dim=2)
-            # Query heads that share a key head, and readers that share a page, become more queries of that head.
-            batch = queries.index_select(0, rows).view(pages, -1, key_heads, width).transpose(1, 2)
-            output, log_sum = _attend(batch, keys[:pages], values[:pages], mask, scale, options.softcap)
-            outputs.append(output.transpose(1, 2).reshape(-1, output.shape[3]))
-            sums.append(log_sum.transpose(1, 2).reshape(-1))
-        log_sums = torch.cat(sums).take(parts).add_(padding)
-        output = embedding_bag(parts, torch.cat(outputs).float(), mode="sum", per_sample_weights=log_sums.softmax(1))
-        output = output.view(sequences, heads, -1)
+        heads, outputs, sums = self._heads, [], []
+        scale = heads.key_width**-0.5 if scale is None else scale
+        is_fused = query.is_cpu and query.dtype == prompts[1].dtype and heads.key_width == heads.value_width
+        attend = _fused if is_fused and options.softcap is None else partial(_explicit, softcap=options.softcap)
+        queries = query.reshape(-1, heads.key_width)
+        for rows, (keys, values), mask in zip(self._queries, (completions, prompts), self._masks, strict=True):
+            pages = mask.shape[0]
+            batch = queries.index_select(0, rows).view(pages, -1, heads.keys, heads.key_width).transpose(1, 2)
+            output, log_sum = attend(batch, keys[:pages], values[:pages], mask, scale)
+            outputs.append(output.transpose(1, 2).reshape(-1, heads.value_width))
+            sums.append(log_sum.transpose(1, 2).flatten())
+        log_sums = torch.cat(sums).take(self._parts).add_(self._padding)
+        weights = log_sums.softmax(1).flatten()
+        output = torch.embedding_bag(
+            torch.cat(outputs).float(), self._parts.flatten(), self._offsets, per_sample_weights=weights
+        )[0].view(-1, heads.queries, heads.value_width)
         if options.sinks is not None:
-            output *= (log_sums.logsumexp(1).view(sequences, heads) - options.sinks).sigmoid()[..., None]
+            output = output * (log_sums.logsumexp(1).view(-1, heads.queries) - options.sinks).sigmoid().unsqueeze(2)
         return output.to(query.dtype)
 
-    def _indices(self, heads: int, key_heads: int) -> tuple[list[Tensor], Tensor, Tensor]:
-        """Spell the tables out for each head.
 
-        Return the queries that each pool is asked, each query's parts, and -inf for the parts that are padding.
-        """
-        tables = self._tables
-        if (heads, key_heads) not in tables.derived:
-            numbers = torch.arange(heads, device=tables.parts.device)
-            # Within a part, the key head is the last dimension.
-            order, places = numbers.view(key_heads, -1).T.flatten(), numbers.view(-1, key_heads).T.flatten()
-            pools = tables.completions, tables.prompts
-            asking = [(pool.readers.clamp(min=0)[..., None] * heads + order).flatten() for pool in pools]
-            parts = (tables.parts[:, None] * heads + places[:, None]).flatten(0, 1)
-            tables.derived[heads, key_heads] = asking, parts.clamp(min=0), torch.where(parts < 0, -torch.inf, 0.0)
-        return tables.derived[heads, key_heads]
-
-    def _masks_for(self, options: AttentionOptions) -> list[Tensor]:
-        """Return each pool's additive mask: [pages, 1, readers or 1, page size]."""
-        if not self._masks:
-            tables, window = self._tables, options.window
-            if window or "prompt mask" not in tables.derived:  # without a window, all of a prompt is always seen
-                tables.derived["prompt mask"] = self._mask(tables.prompts, window)
-            self._masks = [self._mask(tables.completions, window), tables.derived["prompt mask"]]
-        return self._masks
-
-    def _mask(self, table: PageTable, window: int | None) -> Tensor:
-        if (key := ("columns", table is self._tables.prompts)) not in self._tables.derived:
-            columns = table.starts[:, None] + torch.arange(table.page_size, device=table.starts.device)
-            columns = columns.masked_fill_(columns >= table.ends[:, None], NO_LIMIT)
-            readers = table.readers if window else table.readers[:, :1]
-            self._tables.derived[key] = columns[:, None, None], readers.clamp(min=0)[:, None, :, None]
-        columns, readers = self._tables.derived[key]
-        positions = self._positions.take(readers)
-        unseen = columns > positions
-        return (unseen | (columns <= positions - window) if window else unseen) * _MASKED
+def _mask(table: PageTable, positions: Tensor, window: int | None) -> Tensor:
+    """Return a pool's additive mask: [pages, 1, readers, page size]. Without a window, all readers are as the first."""
+    columns = table.starts.view(-1, 1, 1) + torch.arange(table.page_size, device=positions.device)
+    asking = positions.take((table.readers if window else table.readers[:, :1]).clamp(min=0)).unsqueeze(2)
+    unseen = columns > torch.minimum(asking, table.ends.view(-1, 1, 1) - 1)
+    if window:
+        unseen = unseen | (columns <= asking - window)
+    return unseen.unsqueeze(1) * _MASKED
 
 
-def _attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None, softcap: float | None
+def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Return attention's outputs and log-sum-exps, for [pages, heads, tokens, width] inputs on a CPU."""
+    return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=mask, scale=scale)
+
+
+def _explicit(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
-    """Return attention's outputs and log-sum-exps, for [pages, heads, tokens, width] inputs."""
-    if query.is_cpu and softcap is None and query.shape[3] == value.shape[3] and query.dtype == value.dtype:
-        return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=mask, scale=scale)
-    scores = query.float() @ key.float().mT * (query.shape[3] ** -0.5 if scale is None else scale)
+    scores = query.float() @ key.float().mT * scale
     scores = (scores if softcap is None else softcap * torch.tanh(scores / softcap)) + mask
     return scores.softmax(dim=3) @ value.float(), scores.logsumexp(dim=3)
-
-
-@dataclass(frozen=True)
-class Heads:
-    """The shape of one layer's attention."""
-
-    queries: int
-    keys: int
-    key_width: int
-    value_width: int
 
 
 def attend_with_kernel(
@@ -179,6 +169,7 @@ def _trial_fault(device: torch.device, dtype: torch.dtype, heads: Heads) -> str 
     parts = [[3 + n, 3 + samples + n, *{0: (0, 2), 1: (1, -1)}.get(n, (-1, -1))] for n in range(samples)]
     positions = torch.tensor([600, 310] + [300] * (samples - 2), device=device)
     pools = [PageTable(page, table[:, 0], table[:, 1], table[:, 2:]) for table in (own, shared)]
+    tables = PageTables(pools[0], pools[1], torch.tensor(parts, device=device))
     query = random(samples, heads.queries, heads.key_width)
     completions, prompts = (
         (random(pages, heads.keys, page, heads.key_width), random(pages, heads.keys, page, heads.value_width))
@@ -186,8 +177,8 @@ def _trial_fault(device: torch.device, dtype: torch.dtype, heads: Heads) -> str 
     )
     fault = None
     for options in (AttentionOptions(), AttentionOptions(window=100, softcap=2.0, sinks=3 + random(heads.queries))):
-        tables = PageTables(pools[0], pools[1], torch.tensor(parts, device=device))
-        plain = PlainPagedAttention(tables, positions)(query, completions, prompts, None, options).float()
+        attend = PlainPagedAttention(tables, positions, heads, options.window)
+        plain = attend(query, completions, prompts, None, options).float()
         try:
             actual = attend_with_kernel(query, completions, prompts, None, options, tables, positions).float()
             if not (actual - plain).norm() <= _TRIAL_TOLERANCE * plain.norm():

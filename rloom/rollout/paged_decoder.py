@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,12 +20,14 @@ from rloom.rollout.kv_cache import CacheSize, Integers, PagedCache, PagePool, Se
 from rloom.rollout.linear_layers import DecodingLinears
 from rloom.rollout.paged_attention import Heads, PlainPagedAttention
 from rloom.rollout.states import StateCache
+from rloom.rollout.tracing import TraceRunner
 
 
 class _Layer(NamedTuple):
     """A layer that attends. Layers are numbered in the order of their calls."""
 
     cache: PagedCache
+    heads: Heads
     uses_kernel: bool
 
 
@@ -48,8 +49,10 @@ class PagedDecoder:
         device: torch.device,
         static: bool = False,
         graphs: CudaGraphRunner | None = None,
+        traces: TraceRunner | None = None,
     ) -> None:
-        self._model, self._backbone, self._device, self._graphs = model, model.backbone, device, graphs
+        self._model, self._backbone, self._device = model, model.backbone, device
+        self._graphs, self._traces = graphs, traces
         self._inputs, self._capacity = StepInputs(device, static), size.sequences
         self._states = StateCache(model.pretrained, size.sequences, device)
         self._caches: dict[int | None, PagedCache] = {}  # by sliding window. The first prefill shows which there are.
@@ -105,11 +108,10 @@ class PagedDecoder:
         if filler := len(self._batch) - len(tokens):
             tokens = torch.cat([tokens, tokens[:1].expand(filler)])
         places = self._inputs.put("places", np.array([live.positions, columns]).take(self._batch, axis=1))
-        decode = partial(self._decode, self._inputs.put("tokens", tokens), places)
         self._states.prepare(len(tokens))
         # The logits are left out of a graph, which would hold on to a tensor of their size.
         with self._linears.in_use():
-            hidden = decode() if self._graphs is None else self._graphs.run(decode, self._shapes)
+            hidden = self._run(self._inputs.put("tokens", tokens), *places)
             logits = self._model.logits(hidden[: len(live.ids)])
         self._states.advance()
         live.positions[:] += 1
@@ -127,15 +129,21 @@ class PagedDecoder:
             paged.update(self._live, self._batch)
         self._pages_are_stale = False
 
-    @property
-    def _shapes(self) -> tuple[object, ...]:
-        return len(self._batch), *(paged.tables.shapes for paged in self._caches.values())
+    def _run(self, *inputs: Tensor) -> Tensor:
+        """Run `_decode` as a graph, from a trace, or plainly."""
+        decode, caches = partial(self._decode, *inputs), self._caches.values()
+        if self._graphs is not None:
+            return self._graphs.run(decode, (len(self._batch), *(paged.tables.shapes for paged in caches)))
+        if self._traces is not None and not self._states.nbytes:  # a step with recurrent states reads sizes
+            cached = (tensor for paged in caches for tensor in paged.tensors)
+            return self._traces.run(decode, [*inputs, *cached, *self._linears.copies])
+        return decode()
 
-    def _decode(self, tokens: Tensor, places: Tensor) -> Tensor:
+    def _decode(self, tokens: Tensor, positions: Tensor, columns: Tensor) -> Tensor:
         """Run the model on one token of each line. This can be done twice without harm."""
-        positions, columns = places
-        attention = _Step(self._layers, positions, columns, self._inputs.static)
-        inputs = {"input_ids": tokens[:, None], "position_ids": positions[:, None], "recurrence": self._states.step()}
+        attention = _Step(self._layers, positions, columns)
+        recurrence = self._states.step() if self._states.nbytes else None
+        inputs = {"input_ids": tokens[:, None], "position_ids": positions[:, None], "recurrence": recurrence}
         return self._backbone(**inputs, shared_attention=attention, use_cache=False)[0][:, 0]
 
     def _prefill(self, rows: list[Row], sequences: Sequences) -> Tensor:
@@ -161,7 +169,7 @@ class PagedDecoder:
             heads = Heads(query.shape[1], key.shape[1], key.shape[2], value.shape[2])
             suits = query.dtype == key.dtype == value.dtype
             uses_kernel = suits and paged_attention.obstacle(self._device, key.dtype, heads) is None
-            self._layers.append(_Layer(self._caches[window], uses_kernel))
+            self._layers.append(_Layer(self._caches[window], heads, uses_kernel))
         return self._layers[layer].cache
 
     def _drop_graphs(self) -> None:
@@ -219,22 +227,20 @@ class _Prefill:
 class _Step:
     """The attention of a decoding step, whose inputs are [sequences, heads, 1, width] each."""
 
-    def __init__(self, layers: list[_Layer], positions: Tensor, columns: Tensor, static: bool) -> None:
-        self._layers, self._positions, self._columns, self._static = enumerate(layers), positions, columns, static
-        self._plain: dict[PagedCache, PlainPagedAttention] = {}
+    def __init__(self, layers: list[_Layer], positions: Tensor, columns: Tensor) -> None:
+        self._layers, self._positions, self._columns = enumerate(layers), positions, columns
+        self._plain: dict[_Layer, PlainPagedAttention] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, extras: dict[str, Any]) -> Tensor:
-        layer, (paged, uses_kernel) = next(self._layers)
-        paged.completions.write(layer, paged.last_pages, self._columns, key.squeeze(2), value.squeeze(2))
-        pages = paged.completions.layers[layer], paged.prompts.layers[layer]
-        arguments = query.squeeze(2), *pages, scale, AttentionOptions.of(extras)
-        if uses_kernel:
+        (number, layer), options = next(self._layers), AttentionOptions.of(extras)
+        paged = layer.cache
+        paged.completions.write(number, paged.last_pages, self._columns, key.squeeze(2), value.squeeze(2))
+        arguments = query.squeeze(2), paged.completions.layers[number], paged.prompts.layers[number], scale, options
+        if layer.uses_kernel:
             return paged_attention.attend_with_kernel(*arguments, paged.tables, self._positions).unsqueeze(1)
-        if paged not in self._plain:
-            # A graph must derive all that it needs from the tables anew, since their values change under it.
-            tables = replace(paged.tables) if self._static else paged.tables
-            self._plain[paged] = PlainPagedAttention(tables, self._positions)
-        return self._plain[paged](*arguments).unsqueeze(1)
+        if layer not in self._plain:
+            self._plain[layer] = PlainPagedAttention(paged.tables, self._positions, layer.heads, options.window)
+        return self._plain[layer](*arguments).unsqueeze(1)
 
 
 def _within_budget(row: Row, budget: int) -> list[Row]:

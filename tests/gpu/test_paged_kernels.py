@@ -73,8 +73,9 @@ def paged_case(heads, options, dtype, device):
 def assert_attends_by_definition(case, device, kernel):
     arguments, tables, positions, expected = paged_case(*CASES[case], device)
     attend = partial(attend_with_kernel, tables=tables, positions=positions)
-    actual = (attend if kernel else PlainPagedAttention(tables, positions))(*arguments)
-    assert actual.dtype == CASES[case][2]
+    heads, options, dtype = CASES[case]
+    actual = (attend if kernel else PlainPagedAttention(tables, positions, heads, options.window))(*arguments)
+    assert actual.dtype == dtype
     tolerance = 1e-5 if actual.dtype == torch.float32 else 2e-3
     torch.testing.assert_close(actual.cpu().double(), expected, atol=tolerance, rtol=0)
 
@@ -134,10 +135,11 @@ def test_a_kernel_that_fails_its_trial_is_not_used(fault, monkeypatch, caplog):
     def faulty(query, completions, prompts, scale, options, tables, positions):
         if "triton" in fault:
             raise ModuleNotFoundError(fault)
-        return PlainPagedAttention(tables, positions)(query, completions, prompts, scale, AttentionOptions())
+        return PlainPagedAttention(tables, positions, heads, None)(query, completions, prompts, scale, options)
 
+    heads = Heads(2, 1, 16, 16)
     monkeypatch.setattr(paged_attention, "attend_with_kernel", faulty)
-    assert fault in paged_attention._trial_fault.__wrapped__(CPU, torch.float32, Heads(2, 1, 16, 16))
+    assert fault in paged_attention._trial_fault.__wrapped__(CPU, torch.float32, heads)
     assert "Decoding attends in plain torch" in caplog.text
 
 
