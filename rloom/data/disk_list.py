@@ -5,7 +5,11 @@ import pickle
 import tempfile
 import weakref
 from array import array
-from typing import Generic, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Generic, TypeVar, overload
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rloom.errors import UserError
 
@@ -22,13 +26,17 @@ class DiskList(Generic[Item]):
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._ends = array("q", [0])
+        self._in_memory: dict[int, Item] = {}  # a row that is given from Python may hold a lambda
 
     def __len__(self) -> int:
         return len(self._ends) - 1
 
     def add(self, item: Item) -> int:
         """Append an item and return its index."""
-        data = memoryview(pickle.dumps(item, pickle.HIGHEST_PROTOCOL))
+        try:
+            data = memoryview(pickle.dumps(item, pickle.HIGHEST_PROTOCOL))
+        except (pickle.PicklingError, AttributeError):
+            self._in_memory[len(self)], data = item, memoryview(b"")
         end = self._ends[-1] + len(data)
         try:
             while data:
@@ -43,4 +51,29 @@ class DiskList(Generic[Item]):
 
     def __getitem__(self, index: int) -> Item:
         start, end = self._ends[index], self._ends[index + 1]
-        return pickle.loads(os.pread(self._file.fileno(), end - start, start))
+        return (
+            pickle.loads(os.pread(self._file.fileno(), end - start, start)) if end > start else self._in_memory[index]
+        )
+
+
+class DiskView(Sequence[Item]):
+    """A sequence of some of a `DiskList`'s items, or of all. It reads each when it is asked for."""
+
+    def __init__(self, items: DiskList[Item], indices: NDArray[np.int64] | None = None) -> None:
+        self._items, self._indices = items, np.arange(len(items)) if indices is None else indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __iter__(self) -> Iterator[Item]:
+        return map(self._items.__getitem__, self._indices)
+
+    @overload
+    def __getitem__(self, index: int) -> Item: ...
+
+    @overload
+    def __getitem__(self, index: slice | NDArray[np.bool_]) -> "DiskView[Item]": ...
+
+    def __getitem__(self, index: int | slice | NDArray[np.bool_]) -> "Item | DiskView[Item]":
+        chosen = self._indices[index]
+        return DiskView(self._items, chosen) if isinstance(chosen, np.ndarray) else self._items[chosen]

@@ -1,11 +1,13 @@
 """Tokenising a policy's prompts, and loading the training and held-out prompts of an RL run."""
 
+import bisect
 import itertools
 import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from rloom.config.grpo import GrpoConfig
 from rloom.config.rloo import RlooConfig
 from rloom.data.cells import Cells
 from rloom.data.conversations import is_blank
+from rloom.data.disk_list import DiskList, DiskView
 from rloom.data.layouts import Layout
 from rloom.data.reader import Reader
 from rloom.data.rows import FOR_LONG_PROMPTS, FOR_NO_ROWS, BadRow, RowCounts, tokenizer_batches
@@ -52,31 +55,55 @@ class PromptTokenizer:
 
 
 @dataclass(frozen=True)
+class PromptStatistics:
+    """What a run has to know of all of its prompts."""
+
+    longest: int
+    highest_token_id: int
+    conversational: bool  # if any is
+    columns: frozenset[str]
+
+
+@dataclass(frozen=True)
 class PromptSet:
     """The prompts of an RL run's training or held-out data, and what became of the other rows."""
 
-    prompts: list[Prompt] = field(default_factory=list)
+    prompts: Sequence[Prompt] = ()  # in the order of their rows. Those to train on are on disk.
     row_counts: RowCounts = field(default_factory=RowCounts)
     first_rows: dict[str, int] = field(default_factory=lambda: {"eval": 0})  # of each source or held-out set, by name
+
+    @cached_property
+    def statistics(self) -> PromptStatistics:
+        longest, highest, conversational, columns = 0, 0, False, set[str]()
+        for prompt in self.prompts:
+            longest, highest = max(longest, len(prompt.token_ids)), max(highest, int(prompt.token_ids.max()))
+            conversational |= not isinstance(prompt.content, str)
+            columns.update(prompt.columns)
+        return PromptStatistics(longest, highest, conversational, frozenset(columns))
+
+    def of_row(self, row: int) -> Prompt | None:
+        index = self._index_of(row)
+        return next((prompt for prompt in self.prompts[index : index + 1] if prompt.row == row), None)
 
     def source_of(self, prompt: Prompt) -> str:
         """Name the source, or the held-out set, that a prompt is from."""
         return next(name for name, first_row in reversed(self.first_rows.items()) if first_row <= prompt.row)
 
-    def by_source(self) -> dict[str, list[Prompt]]:
-        sources: dict[str, list[Prompt]] = {name: [] for name in self.first_rows}
-        for prompt in self.prompts:
-            sources[self.source_of(prompt)].append(prompt)
-        return sources
+    def by_source(self) -> dict[str, Sequence[Prompt]]:
+        bounds = itertools.pairwise([*map(self._index_of, self.first_rows.values()), len(self.prompts)])
+        return {name: self.prompts[start:end] for name, (start, end) in zip(self.first_rows, bounds, strict=True)}
 
     def row_summary(self, prefix: str = "") -> dict[str, Any]:
         return self.row_counts.row_summary(len(self.prompts), prefix)
 
-    def keeping(self, prompts: list[Prompt], reason: str) -> "PromptSet":
+    def keeping(self, prompts: Sequence[Prompt], reason: str) -> "PromptSet":
         """Return a set of only these `prompts`, with the others counted as skipped for `reason`."""
         return PromptSet(
             prompts, self.row_counts.also_skipping(reason, len(self.prompts) - len(prompts)), self.first_rows
         )
+
+    def _index_of(self, row: int) -> int:
+        return bisect.bisect_left(self.prompts, row, key=lambda prompt: prompt.row)
 
 
 def load_prompts(
@@ -93,11 +120,12 @@ def load_prompts(
     if splits.held_out:
         held_out = _read(splits.held_out, "The held-out data", config, tokenizer)
     elif splits.needs_split:
+        assert isinstance(train.prompts, DiskView)
         keys = np.array([digest(prompt.content) for prompt in train.prompts])
         chosen = choose_held_out(keys, config, config.max_eval_prompts)
         counts = RowCounts(read=int(chosen.sum()), implied_columns=train.row_counts.implied_columns)
-        held_out = PromptSet(list(itertools.compress(train.prompts, chosen)), counts)
-        train = train.keeping(list(itertools.compress(train.prompts, ~chosen)), "held_out")
+        held_out = PromptSet(train.prompts[chosen], counts)
+        train = train.keeping(train.prompts[~chosen], "held_out")
     return train, held_out.keeping(_evaluated(held_out, config), "over_max_eval_prompts")
 
 
@@ -108,10 +136,10 @@ def _evaluated(held_out: PromptSet, config: RlooConfig) -> list[Prompt]:
     """
     sets, most = held_out.by_source(), config.max_eval_prompts
     if isinstance(config, GrpoConfig):
-        in_turn = [prompt for turn in itertools.zip_longest(*sets.values()) for prompt in turn if prompt is not None]
-        chosen = sorted(in_turn[:most], key=lambda prompt: prompt.row)
+        in_turn = (prompt for turn in itertools.zip_longest(*sets.values()) for prompt in turn if prompt is not None)
+        chosen = sorted(itertools.islice(in_turn, most), key=lambda prompt: prompt.row)
     else:
-        chosen = held_out.prompts[:most]
+        chosen = list(held_out.prompts[:most])
     counts = Counter(map(held_out.source_of, chosen))
     is_uneven = len(chosen) < len(held_out.prompts) and not isinstance(config, GrpoConfig)
     if len(sets) > 1 and (is_uneven or len(counts) < len(sets)):
@@ -126,7 +154,7 @@ def _evaluated(held_out: PromptSet, config: RlooConfig) -> list[Prompt]:
 def _read(
     sources: Mapping[str, Sequence[Part]], name: str, config: RlooConfig, tokenizer: PromptTokenizer
 ) -> PromptSet:
-    prompts, counts, shortest = [], RowCounts(config.skip_bad_rows), math.inf
+    prompts, counts, shortest = DiskList[Prompt](), RowCounts(config.skip_bad_rows), math.inf
     reader, first_rows = Reader.of_prompts(config.columns), {}
 
     def rows() -> Iterator[tuple[Layout, Cells, Example]]:
@@ -141,11 +169,11 @@ def _read(
                 counts.skipped[reason] += 1
                 shortest = min(shortest, len(token_ids) or math.inf)
             else:
-                prompts.append(Prompt(example.number, example.prompt, token_ids, example.columns, example.variables))
+                prompts.add(Prompt(example.number, example.prompt, token_ids, example.columns, example.variables))
                 counts.parts_dropped.update(tokenizer.encoder.dropped_parts(example.prompt, example.variables))
 
     if prompts:
-        return PromptSet(prompts, counts, first_rows)
+        return PromptSet(DiskView(prompts), counts, first_rows)
     if counts.skipped["prompt_too_long"]:
         raise UserError(
             f"{name}: every prompt is over the limit of {tokenizer.limit} tokens; the shortest has {shortest}. "

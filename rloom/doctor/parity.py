@@ -91,7 +91,7 @@ class Harness:
         with quietly("rloom.algorithms.rl.setup", logging.WARNING):
             setup, data = prepare(config, models.prompt_rows(_PROMPT_LENGTHS))
         hardware = Hardware(self.ranks.size, self.device.type == "cuda", "bfloat16" in self.dtypes)
-        return setup.with_config(resolve_trained(setup.config, "policy", hardware)), data.train.prompts
+        return setup.with_config(resolve_trained(setup.config, "policy", hardware)), list(data.train.prompts)
 
     def load(self, setup: Setup) -> nn.Module:
         """Load the model, with the same values each time. A new adapter is perturbed: at 0 it would hide its faults."""

@@ -112,7 +112,7 @@ class Data:
 
     @property
     def conversational(self) -> bool:
-        return any(not isinstance(prompt.content, str) for prompt in self.train.prompts)
+        return self.train.statistics.conversational
 
 
 def prepare(
@@ -135,10 +135,10 @@ def prepare(
     train, held_out = load_prompts(config, PromptTokenizer(encoder, limit), train_dataset, eval_dataset)
     if config.dataset_weights:
         _check_sources(config.dataset_weights, train)
-    prompts = train.prompts + held_out.prompts
-    conversational = any(not isinstance(prompt.content, str) for prompt in prompts)
+    parts = [part.statistics for part in (train, held_out) if part.prompts]
+    conversational = any(part.conversational for part in parts)
     stop_ids = stop_ids_of(policy, tokenizer, conversational, config.stop_token, config.stop_token_id)
-    check_vocabulary(policy, max(int(prompt.token_ids.max()) for prompt in prompts), stop_ids)
+    check_vocabulary(policy, max(part.highest_token_id for part in parts), stop_ids)
     if config.rollout.engine == "vllm":
         check_vllm(config, policy, stop_ids)
     if conversational:
@@ -146,7 +146,7 @@ def prepare(
 
     epochs_in_steps = math.ceil(config.num_train_epochs * len(train.prompts) / config.prompts_per_step)
     config = config.model_copy(update={"max_steps": config.max_steps or epochs_in_steps})
-    longest = max(len(prompt.token_ids) for prompt in prompts) + config.max_completion_length
+    longest = max(part.longest for part in parts) + config.max_completion_length
     warn_of_long_rope(policy, longest)
     reward, eval_reward = (
         find_reward_model(scoring, conversational, PolicySpec(policy, places))
@@ -159,14 +159,14 @@ def prepare(
     for part in (train, held_out):
         _report_dropped_parts(part, reward)
     _log_setup(config, train, held_out, limit, stop_ids, reward, eval_reward)
-    parts = [{name for prompt in part.prompts for name in prompt.columns} for part in (train, held_out) if part.prompts]
-    columns = {name: all(name in part for part in parts) for name in sorted(set().union(*parts))}
+    first, last = parts[0].columns, parts[-1].columns
+    columns = {name: name in first and name in last for name in sorted(first | last)}
     if "messages" in columns and not conversational:
         log.warning("`prompt` is read, as plain text. For the chat template, set `columns: {messages: messages}`.")
     elif not conversational:
-        tokenization.warn_of_bare_text(tokenizer, encoder.render(prompts[0].content), train.row_counts)
+        tokenization.warn_of_bare_text(tokenizer, encoder.render(train.prompts[0].content), train.row_counts)
     setup = Setup(
-        config, policy, reference, reward, places, stop_ids, longest, columns, eval_reward, tuple(sorted(parts[-1]))
+        config, policy, reference, reward, places, stop_ids, longest, columns, eval_reward, tuple(sorted(last))
     )
     if isinstance(config, GrpoConfig) and isinstance(config.loss_func, str):
         setup = replace(setup, loss_sources=sources_of([config.loss_func]))

@@ -1,6 +1,7 @@
 import csv
 import gzip
 import json
+import tracemalloc
 
 import pytest
 from datasets import Dataset, DatasetDict
@@ -153,3 +154,20 @@ def test_each_epoch_takes_every_prompt_once_in_a_new_order():
     assert sorted(taken[:10]) == sorted(taken[10:]) == list(range(10))
     assert taken[:10] != taken[10:]
     assert prompts_for_step(range(10), 3, load_config(RlooConfig, config, {"shuffle_dataset": False})) == [8, 9, 0, 1]
+
+
+def test_the_prompts_to_train_on_stay_out_of_memory():
+    rows = ({"prompt": f"the film {'was ' * (n % 50)}", "answer": f"{n:5000}"} for n in range(2000))
+    load(rows=ROWS)  # whatever is imported late
+    tracemalloc.start()
+    train, held_out = load(rows=rows, eval_dataset_size=2)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 0.1 * 2000 * 5000
+    assert all(train.of_row(prompt.row) is None for prompt in held_out.prompts)
+    assert all(int(train.of_row(prompt.row).columns["answer"]) == prompt.row for prompt in train.prompts[::97])
+
+
+def test_a_row_from_python_may_hold_a_function():
+    train, _ = load(rows=[{"prompt": "we", "check": None}, {"prompt": "it", "check": lambda text: text == "was"}])
+    assert train.prompts[1].columns["check"]("was")

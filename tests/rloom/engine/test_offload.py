@@ -34,7 +34,7 @@ def on_device(monkeypatch):
 
 @pytest.fixture
 def groups(policy_of, setup_of):
-    prompts = prepare(setup_of().config)[1].train.prompts[:2]
+    prompts = list(prepare(setup_of().config)[1].train.prompts[:2])
     return next(policy_of().sample(prompts, 2, SamplingSeed(0, 0, SamplingPurpose.EVALUATION), parts=1))
 
 
