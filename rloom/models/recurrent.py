@@ -29,7 +29,8 @@ _LAYER_TYPES = {
     **dict.fromkeys(("Lfm2ShortConv", "Lfm2MoeShortConv"), "conv"),
 }
 # Of a token's output in the first such layer. A state that leaks or is lost changes a branch's first token by about 1.
-_EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.1
+# Even in float32 there is some rounding, where transformers calls a kernel that takes TF32.
+_EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-2, 0.1
 
 
 class Recurrence(Protocol):
@@ -133,8 +134,9 @@ class RecurrenceProbe:
         lines = [np.concatenate([prompt, branch]) for prompt, branches in rows for branch in branches]
         expected = torch.cat([line[: len(tokens)] for line, tokens in zip(padded[0], lines, strict=True)])
         actual = packed[0][0, to_device(np.concatenate(lines), expected.device)]
-        allowed = (_ROUNDED_TOLERANCE if rounded else _EXACT_TOLERANCE) * expected.norm(dim=-1).mean()
-        if (actual - expected).norm(dim=-1).max() <= allowed:
+        sizes = expected.norm(dim=-1)
+        allowed = (_ROUNDED_TOLERANCE if rounded else _EXACT_TOLERANCE) * sizes.clamp(min=sizes.mean())
+        if ((actual - expected).norm(dim=-1) <= allowed).all():
             return None
         return "its recurrent layers do not keep the states of packed sequences apart"
 

@@ -194,10 +194,13 @@ def _fast_delta_rule(inputs: DeltaInputs, segments: Segments, states: Tensor) ->
 
 
 def _plain_convolution(inputs: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-    # As an image of one line whose channels come last, the input is convolved where it lies.
-    image = inputs[None, None].permute(0, 3, 1, 2)
-    output = torch.nn.functional.conv2d(image, weight[:, None, None], groups=len(weight))
-    return activated(output.permute(0, 2, 3, 1).flatten(0, 2), bias, activation)
+    """Add up shifted copies, in fp32. Torch's own convolution plans anew for each length, and may take TF32."""
+    values, (first, *others) = inputs.float(), weight.T.contiguous().float()
+    tokens = len(values) - len(others)
+    output = values[:tokens] * first
+    for shift, tap in enumerate(others, 1):
+        output.addcmul_(values[shift : shift + tokens], tap)
+    return activated(output, bias, activation).to(inputs.dtype)
 
 
 def _fast_convolution(inputs: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:

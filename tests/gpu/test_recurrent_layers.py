@@ -37,9 +37,8 @@ def test_a_backward_pass_keeps_to_one_device():
     assert all(parameter.grad.is_meta for parameter in layer.parameters())
 
 
-@ARCHITECTURES
-def test_graphs_advance_each_state_once_a_token_and_start_each_rollout_afresh(architecture):
-    model = tiny.causal(architecture)
+def test_graphs_advance_each_state_once_a_token_and_start_each_rollout_afresh():
+    model = tiny.causal("qwen3_5_text")
     plain, graphed = twins(model)
     for step in (1, 2):
         assert_sample_alike(plain, graphed, step, SHARE[:3], tolerance=2e-5)

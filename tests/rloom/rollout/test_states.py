@@ -1,4 +1,4 @@
-"""The state cache alone, in models all of whose layers are recurrent. `test_sampler.py` has it within the decoder."""
+"""The state cache alone, in models all of whose layers are recurrent. `test_decoders.py` has it in the decoder."""
 
 import numpy as np
 import pytest
