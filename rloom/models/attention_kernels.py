@@ -262,7 +262,7 @@ def _trial_fault(
     band = torch.ones(70, 139).triu_().tril_(69).log_().to(device, dtype)
 
     def agrees(queries: int, keys: int, causal: bool, mask: Tensor | None) -> bool:
-        upstream, *inputs = (
+        upstream, query, key, value = (
             torch.randn(shape, generator=generator).to(device, dtype)
             for shape in (
                 (queries, heads, value_width),
@@ -273,9 +273,10 @@ def _trial_fault(
         )
         results = []
         for kernel in (kind(width**-0.5, causal, mask), DenseKernel(width**-0.5, causal, mask)):
-            output, lse = kernel.forward(*inputs)
+            output, lse = kernel.forward(query, key, value)
             # As if other keys held some of the softmax's mass.
-            results.append([output, lse, *kernel.backward(upstream, *inputs, (output / 2).to(dtype), lse + 0.5)])
+            gradients = kernel.backward(upstream, query, key, value, (output / 2).to(dtype), lse + 0.5)
+            results.append([output, lse, *gradients])
         return all((x - plain).norm() <= TRIAL_TOLERANCE * plain.norm() for x, plain in zip(*results, strict=True))
 
     try:

@@ -94,7 +94,8 @@ class Tiling:
         """With `prompt_ends` only each prompt's last output is wanted, and with `branch_ends` only each branch's."""
         self._device, self._sizes = device, _CPU_SIZES if device.type == "cpu" else _GPU_SIZES
         self.window = window or np.iinfo(np.int32).max
-        lines, to_prompts = [], []
+        lines: list[_Line] = []
+        to_prompts: list[Tile] = []
         for prompt, *branches in spans(rows):
             # A short prompt is repeated in front of each branch, which saves a call and the merge.
             repeats = len(prompt) < self._sizes.short or (len(branches) == 1 and not prompt_ends)
