@@ -19,7 +19,7 @@ from rloom.checkpoints.folder import Checkpoint, CheckpointFolder
 from rloom.errors import RunError
 from rloom.records import to_json
 from rloom.runs.changes import Change, change_since, describe
-from rloom.runs.fingerprint import VERSION, differences
+from rloom.runs.fingerprint import VERSION, changed_keys, differences
 from rloom.runs.resuming import note_changes, outside_checkpoint, state_of
 from rloom.storage import FileEntry
 
@@ -81,7 +81,7 @@ class Checkpointer:
         latest = self._newest_valid()
         checkpoint = latest or self._external_checkpoint()
         state = state_of(checkpoint, self._run_fingerprint, self._eval_fingerprint) if checkpoint else {}
-        self._roles.restore(checkpoint, state.get("identity") == self._run_fingerprint)
+        self._roles.restore(checkpoint, changed_keys(state.get("identity", {}), self._run_fingerprint))
         self._step = self.safe_step = self._roles.steps_trained
         self._is_saved, self._saved_at = checkpoint is latest, self._saved_at or time.monotonic()
         self._state.restore(state, same_folder=checkpoint is latest)

@@ -1,12 +1,13 @@
 """The coordinator's handle on the roles of an RL run: starting them, and one method for each thing that they do."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from actors.reference import ReferenceActor
 from actors.reward import FunctionActor, RewardActor, Rewards
 from actors.roles import TrainingRoles
-from actors.rollout import AsyncRollout, ColocatedRollout, PromptsOf, Rollout
+from actors.rollout import AsyncRollout, ColocatedRollout, Rollout
 from actors.sampler import RolloutActor
 from actors.starting import Workers, start_roles
 from actors.trainer import TrainerActor
@@ -21,8 +22,9 @@ from rloom.config.rloo import RlooConfig
 from rloom.config.roles import resolve_roles
 from rloom.config.scoring import eval_reward_config
 from rloom.engine.dispatch import Dispatcher
-from rloom.records import Prompt, SamplingSeed, TokenLogprobs, TrainStepOutput
+from rloom.records import Group, Prompt, SamplingSeed, TokenLogprobs, TrainStepOutput
 from rloom.rewards.functions import ScoredGroups, Scores, TrainerState
+from rloom.rollout.stored import PromptSource
 
 ACTORS = {
     "policy": TrainerActor,
@@ -34,7 +36,7 @@ ACTORS = {
     "eval_reward_funcs": FunctionActor,
 }
 _SCORING_ROLES = ("reference", "reward", "reward_funcs")
-_IN_FLIGHT = "rollouts.json"
+_IN_FLIGHT, _CARRIED = "rollouts.json", "carried.json"
 _SAMPLING_CODE = "rloom/rollout/sampler.py"  # in the traceback of any error in the native sampler
 
 
@@ -83,9 +85,13 @@ class RLRoles(TrainingRoles):
         self._held: list[ScoredGroups] = []  # the parts of a step that the objective needs whole
         self._accumulating: Pending[None] = Pending()
 
-    def generate(self, step: int, prompts_of: PromptsOf) -> Iterator[Rollout]:
+    def generate(self, step: int, prompts: PromptSource) -> Iterator[Rollout]:
         """Yield the step's groups in parts as they end. Call it for each step in turn, after the previous update."""
-        return self.timer.waits("sample", self._rollouts.parts(step, prompts_of))
+        return self.timer.waits("sample", self._rollouts.parts(step, prompts))
+
+    def carried_after(self, step: int) -> Sequence[Group]:
+        """Return the groups that the step which was last generated has left unfinished."""
+        return self._rollouts.carried.after.get(step, ())
 
     def generate_more(self, prompts: Sequence[Prompt], seed: SamplingSeed, first_position: int) -> Rollout:
         """Sample a further round of a step with the policy's current weights. Its groups follow the earlier ones."""
@@ -154,8 +160,7 @@ class RLRoles(TrainingRoles):
         with self.timer.phase("train"):
             if self._held:
                 self._dispatch()
-            if self._async_rollout and not self._async_rollout.outlasts_updates:
-                self._async_rollout.wait_for_all()
+            self._wait_for_samplers()
             accumulating, self._accumulating = self._accumulating, Pending()
             accumulating.get()
             outputs = self._policy.call(TrainerActor.update).get()
@@ -163,17 +168,32 @@ class RLRoles(TrainingRoles):
         assert outputs[0] is not None
         return outputs[0]
 
-    def in_flight(self) -> dict[str, bytes]:
-        if not (self._async_rollout and self.config.max_staleness):
-            return {}
-        return {_IN_FLIGHT: self._async_rollout.in_flight(self.steps_trained)}
+    def skip_update(self) -> None:
+        """End a step in which no group has ended."""
+        with self.timer.phase("sample"):
+            self._wait_for_samplers()
+        self._policy.call(TrainerActor.skip_update).get()
+        self.steps_trained += 1
 
-    def restore(self, checkpoint: Checkpoint | None, same_run: bool) -> None:
-        super().restore(checkpoint, same_run)
+    def in_flight(self) -> dict[str, bytes]:
+        step, files = self.steps_trained, {}
+        ahead = self._async_rollout.in_flight(step) if self._async_rollout else {}
+        if self.config.max_staleness:
+            files[_IN_FLIGHT] = json.dumps(ahead).encode()
+        if self.config.rollout.tokens_per_step:
+            files[_CARRIED] = self._rollouts.carried.state([step, *map(int, ahead)])
+        return files
+
+    def restore(self, checkpoint: Checkpoint | None, changed: Collection[str]) -> None:
+        super().restore(checkpoint, changed)
         self._held, self._accumulating = [], Pending()
         if self._async_rollout:
-            stored = checkpoint.read(_IN_FLIGHT) if checkpoint and same_run and self.config.max_staleness else b"{}"
-            self._async_rollout.restore(stored, self.setup.tokenizer)
+            ahead = checkpoint.read(_IN_FLIGHT) if checkpoint and not changed and self.config.max_staleness else b"{}"
+            self._async_rollout.restore(json.loads(ahead), self.setup.tokenizer)
+        has_carried = checkpoint and "rollout.tokens_per_step" in checkpoint.state.get("identity", {})
+        carried = checkpoint.read(_CARRIED) if checkpoint and has_carried else b"{}"
+        goes_on = bool(self.config.rollout.tokens_per_step)
+        self._rollouts.carried.restore(carried, self.steps_trained, changed, goes_on, self.setup.tokenizer)
 
     def _dispatch(self) -> None:
         """Send each rank of the policy its share of the parts that are held."""
@@ -202,6 +222,11 @@ class RLRoles(TrainingRoles):
             self._eval_rewards.load()
         if self._async_rollout and "rollout" in roles:
             self._async_rollout.connect(sleeps)
+
+    def _wait_for_samplers(self) -> None:
+        """Wait for the rollouts that need the policy's present version, if nothing else keeps it."""
+        if self._async_rollout and not self._async_rollout.outlasts_updates:
+            self._async_rollout.wait_for_all()
 
     def _bounds(self) -> dict[str, WorkerBounds]:
         width = self.config.rollout.tensor_parallel_size

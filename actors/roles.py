@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -166,8 +166,8 @@ class TrainingRoles(ModelRoles):
         # Samplers may be left in the middle of a transfer, or of a step that is yet to come.
         self._failed |= {self.trained.role} | ({"rollout"} & set(self._groups))
 
-    def restore(self, checkpoint: Checkpoint | None, same_run: bool) -> None:
-        """Load a checkpoint into freshly loaded models. Unless `same_run`, only its weights and optimizer count."""
+    def restore(self, checkpoint: Checkpoint | None, changed: Collection[str]) -> None:
+        """Load a checkpoint into freshly loaded models. `changed` has the keys in which the saved run differs."""
         if checkpoint is not None:
             self.trained.call(TrainerActor.restore, checkpoint).get()
         self.steps_trained = checkpoint.step if checkpoint else 0

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from actors.sampler import RolloutActor
 from actors.trainer import TrainerActor
@@ -19,16 +16,17 @@ from cluster.failures import RecoverableError
 from cluster.group import Pending, WorkerGroup, gather, shared
 from cluster.worker import Transport
 from rloom.config.rloo import RlooConfig
-from rloom.data.detokenization import sampled_completion
 from rloom.errors import RunError
-from rloom.records import Completion, Group, Prompt, SamplingSeed, join_shards, shard_prompts
+from rloom.records import Group, Prompt, SamplingSeed, join_shards, shard_prompts
+from rloom.rollout.partial import shard_carried
+from rloom.rollout.stored import CarriedGroups, PromptSource, as_json, from_json
 
 if TYPE_CHECKING:
+    from ray import ObjectRef
     from transformers import PreTrainedTokenizerBase
 
 log = logging.getLogger("rloom.roles")
 
-PromptsOf = Callable[[int], Sequence[Prompt]]  # by step
 WithRecovery = Callable[[Callable[[], Any]], Any]
 
 
@@ -63,18 +61,13 @@ class RolloutRequest:
     seed: SamplingSeed
     version: int  # of the weights that must sample it
     parts: int = 1
+    max_tokens: int | None = None  # of a partial rollout, which also continues what the step before left unfinished
     done: list[Rollout] = field(default_factory=list)
-    # Each part, after the call that it depends on.
-    queued: deque[tuple[Pending[None], Pending[list[Group]]]] = field(default_factory=deque)
-
-    @property
-    def is_done(self) -> bool:
-        return sum(len(part.groups) for part in self.done) == len(self.prompts)
-
-    def left(self) -> list[tuple[int, Prompt]]:
-        """Return the prompts that have no group yet, each with its position."""
-        done = {group.position for part in self.done for group in part.groups}
-        return [entry for entry in enumerate(self.prompts) if entry[0] not in done]
+    is_done: bool = False
+    # The samplers' calls: those that prepare it, those of each part that is still to come, and those that end it.
+    starting: Pending[None] = field(default_factory=Pending)
+    queued: deque[Pending[list[Group]]] = field(default_factory=deque)
+    finishing: Pending[list[Group]] = field(default_factory=Pending)
 
 
 class AsyncRollout:
@@ -82,55 +75,63 @@ class AsyncRollout:
 
     Step s is sampled by the weights after step s - 1 - `max_staleness`, however fast any worker is. An actor
     takes its calls in order, so what is queued behind a transfer samples with those weights.
+
+    Up to a staleness of 1, the samplers need each version at once, so the policy waits for them and sends it directly.
+    Above that it leaves each version in the object store, and each sampler takes it when it gets that far.
     """
 
     def __init__(
         self, config: RlooConfig, policy: WorkerGroup, samplers: WorkerGroup, with_recovery: WithRecovery
     ) -> None:
         self._config, self._policy, self._samplers, self._with_recovery = config, policy, samplers, with_recovery
+        self.carried = CarriedGroups()
+        self._stores_weights = config.max_staleness > 1
         # A lost sampler's work needs its weights again. One update is short enough to wait for the rollout in
-        # progress. Several are not, and there the policy keeps a copy.
-        self.outlasts_updates = bool(config.max_staleness) and config.updates_per_step > 1
-        self._stored: dict[str, Any] = {}  # by step: the rollouts of a checkpoint, until their step is requested
+        # progress. Several are not, and there the policy keeps a copy, unless the store has one.
+        self.outlasts_updates = self._stores_weights or (bool(config.max_staleness) and config.updates_per_step > 1)
+        self._stored_weights: dict[int, tuple[int, list[ObjectRef]]] = {}  # by version: the checksum and the buckets
+        self._restored: dict[str, Any] = {}  # by step: the rollouts of a checkpoint, until their step is requested
         self._tokenizer: PreTrainedTokenizerBase | None = None  # to decode those
         self._requests: dict[SamplingSeed, RolloutRequest] = {}
 
     def connect(self, sleeps: bool) -> None:
         """Set up the weight sync. Call it once the models are loaded, and again whenever the samplers are new."""
         policy, samplers = self._policy, self._samplers
-        self._sleeps, self._sampler_version = sleeps, -1  # the version of the samplers' weights
+        self._sleeps, self._sampler_version = sleeps, -1  # the samplers' weights, after the calls that are queued
         for request in self._requests.values():
             request.queued.clear()
         [manifest] = policy[0].call(TrainerActor.manifest).get()
         samplers.call(RolloutActor.set_manifest, manifest).get()
+        if self._stores_weights:
+            log.info("Weights reach the samplers through Ray's object store.")
+            return
         transports = connect_channel(policy, samplers, host_only=self._config.rollout.weight_sync == "host")
         self._uses_nccl = Transport.NCCL in transports.by_receiver
         for reason in transports.fallbacks:
             log.warning("%s", reason)
         log.info("Weights reach the samplers through %s.", transports)
 
-    def parts(self, step: int, prompts_of: PromptsOf) -> Iterator[Rollout]:
-        """Yield the step's rollout in parts, and request those of the next `max_staleness` steps.
+    def parts(self, step: int, prompts: PromptSource) -> Iterator[Rollout]:
+        """Yield the groups that end in the step, in parts, and request the rollouts of the next `max_staleness` steps.
 
         Call it for each step in turn, once the one before has been trained.
         """
         config = self._config
         assert config.max_steps is not None
         self._requests.pop(SamplingSeed(config.seed, step - 1), None)
-        self.wait_for_all()
+        self.carried.start_step(step, prompts)
+        if not self._stores_weights:
+            self.wait_for_all()
         for later in range(step, min(step + config.max_staleness, config.max_steps) + 1):
             if (seed := SamplingSeed(config.seed, later)) not in self._requests:
-                parts = 1 if self._sleeps else config.rollout.stream_parts
-                request = self._requests[seed] = RolloutRequest(
-                    prompts_of(later), config.num_generations, seed, step - 1, parts
-                )
-                stored = self._stored.pop(str(later), ())
-                request.done = [Rollout.of(from_json(part, request.prompts, self._tokenizer)) for part in stored]
+                self._requests[seed] = self._request(seed, step - 1, prompts)
+        needed = {request.version for request in self._requests.values() if not request.is_done}
+        self._stored_weights = {version: kept for version, kept in self._stored_weights.items() if version in needed}
         self._with_recovery(self._queue_all)
-        yield from self._parts_of(self._requests[SamplingSeed(config.seed, step)])
+        yield from (part for part in self._parts_of(self._requests[SamplingSeed(config.seed, step)]) if part.groups)
 
     def sample(self, prompts: Sequence[Prompt], samples: int, seed: SamplingSeed, version: int) -> Rollout:
-        """Sample with the policy's current weights, which have taken `version` steps."""
+        """Sample whole completions with the policy's current weights, which have taken `version` steps."""
         self.wait_for_all()
         self._requests[seed] = RolloutRequest(prompts, samples, seed, version)
         [whole] = self._parts_of(self._requests[seed])
@@ -142,19 +143,27 @@ class AsyncRollout:
         for request in self._requests.values():
             deque(self._parts_of(request), maxlen=0)
 
-    def in_flight(self, step: int) -> bytes:
-        """Serialise the rollouts of later steps that were sampled by weights older than those after `step`."""
+    def in_flight(self, step: int) -> dict[str, Any]:
+        """Return as JSON, by step, the later rollouts that were sampled by weights older than those after `step`."""
         stale = {key.step: request for key, request in self._requests.items() if request.version < step < key.step}
-        parts = {
+        return self._restored | {
             str(later_step): [as_json(part.groups) for part in self._parts_of(request)]
             for later_step, request in stale.items()
         }
-        return json.dumps(self._stored | parts).encode()
 
-    def restore(self, in_flight: bytes, load_tokenizer: Callable[[], PreTrainedTokenizerBase]) -> None:
-        """Drop all requests, and keep the rollouts that `in_flight` serialised for their steps."""
-        self._stored, self._requests = json.loads(in_flight), {}
-        self._tokenizer = load_tokenizer() if self._stored else None
+    def restore(self, in_flight: dict[str, Any], load_tokenizer: Callable[[], PreTrainedTokenizerBase]) -> None:
+        """Drop all requests, and keep the rollouts that were `in_flight` for their steps."""
+        self._restored, self._requests, self._stored_weights = in_flight, {}, {}
+        self._tokenizer = load_tokenizer() if in_flight else None
+
+    def _request(self, seed: SamplingSeed, version: int, prompts: PromptSource) -> RolloutRequest:
+        role, started = self._config.rollout, prompts.of_step(seed.step)
+        parts = 1 if self._sleeps else role.stream_parts
+        request = RolloutRequest(started, self._config.num_generations, seed, version, parts, role.tokens_per_step)
+        if (restored := self._restored.pop(str(seed.step), None)) is not None:
+            request.done = [Rollout.of(from_json(part, started, prompts, self._tokenizer)) for part in restored]
+            request.is_done, request.version = True, -1  # those weights are gone
+        return request
 
     def _parts_of(self, request: RolloutRequest) -> Iterator[Rollout]:
         yield from list(request.done)
@@ -162,22 +171,42 @@ class AsyncRollout:
             yield self._with_recovery(lambda: self._fetch(request))
 
     def _fetch(self, request: RolloutRequest) -> Rollout:
+        """Wait for the next part. The last counts only once the samplers have ended the rollout, or are asleep."""
         self._queue_all()
-        started, part = request.queued[0]
-        started.get()
-        request.done.append(Rollout.sampled(part))
+        request.starting.get()
+        part = Rollout.sampled(request.queued[0])
+        if len(request.queued) == 1:
+            unfinished, request.is_done = join_shards(request.finishing.get()), True
+            if request.max_tokens:
+                self.carried.after[request.seed.step] = unfinished
+        request.starting = Pending()
+        request.done.append(part)
         request.queued.popleft()
-        return request.done[-1]
+        return part
 
     def _queue_all(self) -> None:
         for request in self._requests.values():
             if not request.queued and not request.is_done:
-                self._send_weights(request.version)
+                request.starting = self._sync_weights(request.version)
                 self._queue(request)
 
+    def _sync_weights(self, version: int) -> Pending[None]:
+        """Have the samplers' next calls run with this version. Returns the calls that are not waited for."""
+        loading: Pending[None] = Pending()
+        if self._stores_weights and version not in self._stored_weights:
+            stored = self._policy.call(TrainerActor.store_weights).get()[0]
+            assert stored is not None
+            self._stored_weights[version] = stored
+        if self._sampler_version != version or self._sleeps:
+            if self._stores_weights:
+                checksum, buckets = self._stored_weights[version]
+                loading = self._samplers.call(RolloutActor.load_stored_weights, version, checksum, *buckets)
+            else:
+                self._send_weights(version)
+        self._sampler_version = version
+        return loading
+
     def _send_weights(self, version: int) -> None:
-        if self._sampler_version == version and not self._sleeps:
-            return
         self._samplers.ping()  # a death that is first noticed in a transfer by NCCL costs the policy its workers too
         sending = self._policy.call(TrainerActor.send_weights, version, self.outlasts_updates)
         try:
@@ -192,80 +221,78 @@ class AsyncRollout:
                     f"The worker {sampler} has other weights than the policy sent. "
                     "If they went by NCCL or CUDA IPC, set `rollout.weight_sync: host`."
                 )
-        self._sampler_version = version
 
     def _queue(self, request: RolloutRequest) -> None:
+        """Queue the calls for all that the request's finished parts do not hold."""
         samplers, width = self._samplers, self._config.rollout.tensor_parallel_size
-        shares = [share for share in shard_prompts(request.left(), len(samplers) // width) for _ in range(width)]
-        started = gather(
-            worker.call(RolloutActor.start, shares[worker.rank], request.samples, request.seed) for worker in samplers
-        )
-        parts = min(request.parts, max(map(len, shares)))
-        for part in range(parts):
-            counts = [len(share) * (part + 1) // parts - len(share) * part // parts for share in shares]
-            sampling = gather(
-                worker.call(RolloutActor.sample, counts[worker.rank], is_last=part == parts - 1) for worker in samplers
-            )
-            request.queued.append((Pending() if part else started, sampling))
+        done = {group.position for part in request.done for group in part.groups}
+        left = [entry for entry in enumerate(request.prompts) if entry[0] not in done]
+        shares, carried = shard_prompts(left, len(samplers) // width), self._carried_into(request, done)
+        for worker in samplers:
+            engine = worker.rank // width
+            arguments = shares[engine], request.samples, request.seed, carried[engine], request.max_tokens
+            request.starting += worker.call(RolloutActor.start, *arguments)
+        parts = request.parts if request.max_tokens else max(1, min(request.parts, len(shares[0])))
+        request.queued.extend(samplers.call(RolloutActor.sample, part, parts) for part in range(parts))
+        request.finishing = samplers.call(RolloutActor.finish)
+
+    def _carried_into(self, request: RolloutRequest, done: Collection[int]) -> Sequence[Any]:
+        """Return each engine's share of the groups that the step before left unfinished, or a reference to it.
+
+        While that step is still being sampled, each engine keeps its own groups, and so waits for no other.
+        """
+        width, previous = self._config.rollout.tensor_parallel_size, request.seed.step - 1
+        carried = self.carried.after.get(previous) if request.max_tokens else []
+        if carried is None:
+            return self._requests[replace(request.seed, step=previous)].finishing.refs[::width]
+        return shard_carried([group for group in carried if group.position not in done], len(self._samplers) // width)
 
 
 class ColocatedRollout:
     """Rollouts that the policy's own ranks sample.
 
-    The policy samples a whole step and then trains on it, so nothing is ever in flight between two steps. It hands the
+    The policy samples a whole step and then trains on it, so nothing is being sampled between two steps. It hands the
     step on in parts as its groups end. The reference and the rewards work on each part while the policy samples the
     later ones, and on the last while it trains on the first.
     """
 
     def __init__(self, config: RlooConfig, policy: WorkerGroup, count_parts: Callable[[], int]) -> None:
         self._config, self._policy, self._count_parts = config, policy, count_parts
+        self.carried = CarriedGroups()
 
-    def parts(self, step: int, prompts_of: PromptsOf) -> Iterator[Rollout]:
-        """Yield the step's rollout in parts."""
-        config = self._config
-        return self._sample(
-            prompts_of(step), config.num_generations, SamplingSeed(config.seed, step), self._count_parts()
-        )
+    def parts(self, step: int, prompts: PromptSource) -> Iterator[Rollout]:
+        """Yield the groups that end in the step, in parts."""
+        config, seed = self._config, SamplingSeed(self._config.seed, step)
+        self.carried.start_step(step, prompts)
+        arguments = self.carried.after[step - 1], config.rollout.tokens_per_step, self._count_parts()
+        parts = self._queue(prompts.of_step(step), config.num_generations, seed, *arguments)
+        finishing = self._policy.call(TrainerActor.finish_sampling)
+        yield from (part for part in parts if part.groups)
+        self.carried.after[step] = join_shards(finishing.get())
 
     def sample(self, prompts: Sequence[Prompt], samples: int, seed: SamplingSeed, version: int) -> Rollout:
-        [whole] = self._sample(prompts, samples, seed, 1)
+        """Sample whole completions."""
+        [whole] = self._queue(prompts, samples, seed, [], None, 1)
         return whole
 
-    def _sample(self, prompts: Sequence[Prompt], samples: int, seed: SamplingSeed, parts: int) -> Iterator[Rollout]:
+    def _queue(
+        self,
+        prompts: Sequence[Prompt],
+        samples: int,
+        seed: SamplingSeed,
+        carried: Sequence[Group],
+        max_tokens: int | None,
+        parts: int,
+    ) -> Iterator[Rollout]:
         # All are asked for at once. An actor takes its calls in order, so no other pass comes between two of them.
-        prompts = shared(prompts)
-        queued = [self._policy.call(TrainerActor.sample, prompts, samples, seed, n, parts) for n in range(parts)]
-        yield from map(Rollout.sampled, queued)
-
-
-def as_json(groups: Sequence[Group]) -> list[dict[str, Any]]:
-    """Convert groups to JSON values for a checkpoint, without their prompts."""
-
-    def written(completion: Completion) -> dict[str, Any]:
-        arrays = {"token_ids": completion.token_ids.tolist(), "logprobs": completion.sampler_logprobs.tolist()}
-        return {"text": completion.text, "ended": bool(completion.ended), **arrays}
-
-    return [
-        {"position": int(group.position), "version": group.version, "completions": [*map(written, group.completions)]}
-        for group in groups
-    ]
-
-
-def from_json(
-    groups: Sequence[dict[str, Any]], prompts: Sequence[Prompt], tokenizer: PreTrainedTokenizerBase
-) -> list[Group]:
-    """Rebuild the groups that `as_json` converted, given their step's prompts.
-
-    The tokens are decoded again, since the stored text has no special tokens, and may lack the template's `<think>`.
-    """
-
-    def read(prompt: Prompt, completion: dict[str, Any]) -> Completion:
-        tokens, logprobs = np.array(completion["token_ids"], np.int32), np.array(completion["logprobs"], np.float32)
-        return sampled_completion(tokenizer, prompt, tokens, completion["ended"], logprobs)
-
-    def read_group(group: dict[str, Any]) -> Group:
-        prompt = prompts[group["position"]]
-        completions = tuple(read(prompt, completion) for completion in group["completions"])
-        return Group(group["position"], prompt, completions, group["version"])
-
-    return list(map(read_group, groups))
+        ranks = len(self._policy)
+        shares = zip(
+            self._policy, shard_prompts(list(enumerate(prompts)), ranks), shard_carried(carried, ranks), strict=True
+        )
+        starting = gather(
+            worker.call(TrainerActor.start_sampling, share, samples, seed, groups, max_tokens, parts)
+            for worker, share, groups in shares
+        )
+        queued = [self._policy.call(TrainerActor.sample) for _ in range(parts)]
+        starting.get()
+        return map(Rollout.sampled, queued)

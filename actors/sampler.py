@@ -12,10 +12,14 @@ import numpy as np
 import ray
 
 from cluster.worker import TorchWorker
+from rloom.errors import RunError
 from rloom.records import Group, PerSample, Prompt, SamplingSeed, by_group, join_shards, shard_prompts
 from rloom.rollout.vllm_setup import VllmSetup
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from cluster.transfer import Channel
     from rloom.algorithms.rl.setup import Setup
     from rloom.evaluation.setup import PolicySetup
     from rloom.rollout.dedicated import DedicatedSampler, WeightManifest
@@ -46,22 +50,42 @@ class RolloutActor(TorchWorker):
 
     def receive_weights(self, version: int) -> int:
         """Receive this version of the policy's weights. Returns their checksum."""
-        with self.using_device():
-            self._sampler.load_weights(partial(self.channel.receive, size=self._size))
-        self._sampler.version = version
-        return self.channel.checksum
+        return self._load_weights(self.channel, version)
 
-    def start(self, share: list[tuple[int, Prompt]], samples: int, seed: SamplingSeed) -> None:
-        """Start a rollout of this worker's share of the prompts. `sample` fetches its groups."""
-        self._sampler.start(share, samples, seed)
+    def load_stored_weights(self, version: int, checksum: int, *buckets: NDArray[np.uint8]) -> None:
+        """Load a version that the policy has stored. Ray brings its buckets to this node while earlier calls run."""
+        from cluster.transfer import Channel, StoreReader
 
-    def sample(self, count: int, is_last: bool) -> list[Group]:
-        """Return the next `count` groups to finish. All workers of an engine get them; only the first returns them."""
-        groups = self._sampler.take(count)
-        if is_last:
-            with self.using_device():
-                self._sampler.finish()
+        if self._load_weights(Channel({"store": StoreReader(buckets, self.ranks.device)}), version) != checksum:
+            raise RunError("It has other weights than the policy stored.")
+
+    def start(
+        self,
+        share: list[tuple[int, Prompt]],
+        samples: int,
+        seed: SamplingSeed,
+        carried: list[Group],
+        max_tokens: int | None,
+    ) -> None:
+        """Start a rollout of this worker's share. Call `sample` for each of its parts, and then `finish`."""
+        self._sampler.start(share, samples, seed, carried, max_tokens)
+
+    def sample(self, part: int, parts: int) -> list[Group]:
+        """Return the finished groups of a part. All workers of an engine get them; only the first returns them."""
+        groups = self._sampler.take(part, parts)
         return groups if self._is_engine_leader else []
+
+    def finish(self) -> list[Group]:
+        """End the rollout, and return the groups to carry into the next step."""
+        with self.using_device():
+            groups = self._sampler.finish()
+        return groups if self._is_engine_leader else []
+
+    def _load_weights(self, channel: Channel, version: int) -> int:
+        with self.using_device():
+            self._sampler.load_weights(partial(channel.receive, size=self._size))
+        self._sampler.version = version
+        return channel.checksum
 
 
 class GeneratorActor(TorchWorker):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
@@ -18,10 +18,12 @@ from rloom.checkpoints.folder import Checkpoint, faults_in
 from rloom.checkpoints.shards import start_writing
 from rloom.errors import RunError, first_line
 from rloom.records import Group, Prompt, SamplingSeed, TokenLogprobs, TrainStepOutput
+from rloom.rollout.partial import split_finished
 from rloom.storage import FileEntry, staged
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
+    from ray import ObjectRef
     from torch import Tensor
     from upath import UPath
 
@@ -60,12 +62,29 @@ class TrainerActor(TorchWorker):
 
     # RL
 
-    def sample(self, prompts: Sequence[Prompt], samples: int, seed: SamplingSeed, part: int, parts: int) -> list[Group]:
-        """Return one of the `parts` of this rank's groups. Ask for each in turn, with no other call between them."""
+    def start_sampling(
+        self,
+        share: Sequence[tuple[int, Prompt]],
+        samples: int,
+        seed: SamplingSeed,
+        carried: Sequence[Group],
+        max_tokens: int | None,
+        parts: int,
+    ) -> None:
+        """Start a rollout. Call `sample` for each of its `parts` and then `finish_sampling`, with no call between."""
+        self._parts = self._policy.sample_share(share, samples, seed, parts, carried, max_tokens)
+        self._unfinished: list[Group] = []
+
+    def sample(self) -> list[Group]:
+        """Return the finished groups in the next part of this rank's share."""
         with self.using_device():
-            if part == 0:
-                self._parts = self._policy.sample(prompts, samples, seed, parts)
-            return [replace(group, version=self._version) for group in next(self._parts)]
+            finished, unfinished = split_finished(next(self._parts), self._version)
+        self._unfinished += unfinished
+        return finished
+
+    def finish_sampling(self) -> list[Group]:
+        """Return the groups to carry into the next step."""
+        return self._unfinished
 
     def dispatcher(self) -> Dispatcher:
         return self._policy.runner.dispatcher
@@ -90,6 +109,10 @@ class TrainerActor(TorchWorker):
             output = self._policy.learner.update()
         return None if self.ranks.rank else output
 
+    def skip_update(self) -> None:
+        """Count a step that has nothing to train on. The schedule moves on, and neither weights nor optimizer do."""
+        self._trainer.engine.updates += self._trainer.engine.updates_per_step
+
     def manifest(self) -> WeightManifest:
         """Describe the weights that `send_weights` sends."""
         return self._policy.weight_sender.manifest
@@ -113,6 +136,20 @@ class TrainerActor(TorchWorker):
             finally:  # if a sampler dies, the ranks must still finish gathering the weights together
                 deque(tensors, maxlen=0)
         return self.channel.checksum if sends else None
+
+    def store_weights(self) -> tuple[int, list[ObjectRef]] | None:
+        """Put the weights into Ray's object store, which waits for no sampler. All ranks gather; the first stores.
+
+        That one returns their checksum and their buckets.
+        """
+        from cluster.transfer import store_tensors
+
+        sender = self._policy.weight_sender
+        with self.using_device():
+            if self.ranks.rank == 0:
+                return store_tensors(sender.tensors(), sender.manifest.size, self.ranks.device)
+            deque(sender.tensors(), maxlen=0)
+        return None
 
     # Checkpoints and the final model
 

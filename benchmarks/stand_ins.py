@@ -2,16 +2,19 @@
 
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from benchmarks.stand_in_costs import Costs, Row
 from cluster.worker import DeviceCapabilities, Worker
 from rloom.algorithms.rl.batch import Batch, Share
 from rloom.engine.dispatch import Dispatcher, Microbatch
-from rloom.records import Completion, Group, Prompt, TokenLogprobs, TrainStepOutput
+from rloom.records import Completion, Group, Prompt, SamplingSeed, TokenLogprobs, TrainStepOutput
+from rloom.rollout.partial import split_finished
 
 
 @dataclass(frozen=True)
@@ -19,13 +22,12 @@ class Setup:
     """In the place of `rloom.algorithms.rl.setup.Setup`, which would bring torch with it."""
 
     config: Any
-    sampling: float  # seconds a step
-    training: float
-    scoring: float  # in the reference, and at the same time in the reward model
+    costs: Costs
     columns: Any = ()
     shares_reference: bool = False
     policy: Any = None
     loss_sources: None = None
+    tokenizer: None = None
     longest_sequence: int = 512
 
     def with_config(self, config: Any) -> "Setup":
@@ -33,83 +35,132 @@ class Setup:
 
 
 class StandIn(Worker):
-    """Any role. Each phase takes its time, spread evenly over a step's groups. Sending weights takes none."""
+    """Any role. It waits for as long as its setup's `costs` say."""
 
     def capabilities(self) -> DeviceCapabilities:
         return DeviceCapabilities(cuda=False, bfloat16=False, unusable_gpu=False)
 
     def load(self, setup: Setup) -> None:
-        self._setup, self._version = setup, 0
+        self._config, self._costs, self._version = setup.config, setup.costs, 0
 
     def open_rendezvous(self, *_: Any) -> None:
-        """There are no weights to connect, send or save."""
+        """There are no weights to connect or save."""
 
-    open_channel = manifest = set_manifest = send_weights = export = open_rendezvous
-
-    def receive_weights(self, version: int) -> None:
-        self._version = version
+    open_channel = manifest = set_manifest = export = open_rendezvous
 
     def has_torch(self) -> bool:
         return "torch" in sys.modules
 
     def dispatcher(self) -> Dispatcher:
-        return Dispatcher(self._size, self._setup.config.token_budget, packed=True, device_type="cuda")
-
-    def _wait(self, seconds_per_step: float, completions: int) -> None:
-        config = self._setup.config
-        time.sleep(seconds_per_step * completions * self._size / (config.prompts_per_step * config.num_generations))
+        return Dispatcher(self._size, self._config.token_budget, packed=True, device_type="cuda")
 
     def _device_name(self) -> str:
         return f"stand-in for the GPU of {self!r}"
 
-    def _groups(self, prompts: list[tuple[int, Prompt]]) -> list[Group]:
-        length, samples = self._setup.config.max_completion_length, self._setup.config.num_generations
-        return [Group(at, prompt, tuple(_completions(samples, length)), self._version) for at, prompt in prompts]
-
-
-def _completions(samples: int, length: int) -> list[Completion]:
-    return [
-        Completion(np.ones(length, np.int32), f"{number:4}" * length, True, np.zeros(length, np.float32))
-        for number in range(samples)
-    ]
-
 
 class Sampler(StandIn):
-    def start(self, share: list[tuple[int, Prompt]], samples: int, seed: Any) -> None:
-        self._share = share
-        self._seconds_per_group = self._setup.sampling / len(self._share)
+    def receive_weights(self, version: int) -> None:
+        time.sleep(self._costs.send_weights)
+        self._version = version
 
-    def sample(self, count: int, is_last: bool) -> list[Group]:
-        time.sleep(count * self._seconds_per_group)
-        finished, self._share = self._share[:count], self._share[count:]
-        return self._groups(finished)
+    def load_stored_weights(self, version: int, checksum: int) -> None:
+        time.sleep(self._costs.load_stored_weights)
+        self._version = version
+
+    def start(
+        self,
+        share: list[tuple[int, Prompt]],
+        samples: int,
+        seed: SamplingSeed,
+        carried: list[Group],
+        max_tokens: int | None,
+    ) -> None:
+        self._began, self._unfinished = time.monotonic(), list[Group]()
+        groups = [*carried, *(Group(at, prompt, (_completion(0, False),) * samples) for at, prompt in share)]
+        advanced = [self._advanced(group, seed, max_tokens) for group in groups]
+        before, drawn = [], []
+        for old, new in zip(groups, advanced, strict=True):
+            (prompt, lengths), gains = _row(old), _row(new)[1] - _row(old)[1]
+            before.append((prompt, lengths[gains > 0]))
+            drawn.append(gains[gains > 0])
+        times = self._costs.sampling(before, drawn, self._size) if groups else []
+        self._stops = sorted(zip(times, advanced, strict=True), key=lambda stop: stop[0])
+
+    def sample(self, part: int, parts: int) -> list[Group]:
+        stops = self._stops[len(self._stops) * part // parts : len(self._stops) * (part + 1) // parts]
+        time.sleep(max(0, self._began + stops[-1][0] - time.monotonic()) if stops else 0)
+        finished, unfinished = split_finished((group for _, group in stops), self._version)
+        self._unfinished += unfinished
+        return finished
+
+    def finish(self) -> list[Group]:
+        return self._unfinished
+
+    def _advanced(self, group: Group, seed: SamplingSeed, max_tokens: int | None) -> Group:
+        """Return the group after this rollout. Each length follows from its completion's seed, so all modes agree."""
+        most = self._config.max_completion_length
+        limit = min(most, (group.age + 1) * (max_tokens or most))
+        ends = [self._costs.length(seed.generator(group.position, n)) for n in range(len(group.completions))]
+        completions = tuple(_completion(min(end, limit), end <= limit) for end in ends)
+        return replace(group, completions=completions, is_partial=limit < min(max(ends), most))
 
 
 class Frozen(StandIn):
     def reference_logprobs(self, microbatches: list[Microbatch]) -> TokenLogprobs:
-        slices = [part for microbatch in microbatches for part in microbatch]
-        self._wait(self._setup.scoring, sum(len(part.samples) for part in slices))
+        time.sleep(self._costs.scoring(_rows(microbatches), self._size))
         return TokenLogprobs(
             ((part.position, sample), np.zeros(len(completion), np.float32))
-            for part in slices
+            for microbatch in microbatches
+            for part in microbatch
             for sample, completion in zip(part.samples, part.completions, strict=True)
         )
 
     def score(self, groups: list[Group]) -> SimpleNamespace:
-        self._wait(self._setup.scoring, sum(len(group.completions) for group in groups))
-        return SimpleNamespace(values=np.zeros((len(groups), self._setup.config.num_generations)), truncated=0)
+        time.sleep(self._costs.scoring(list(map(_row, groups)), self._size))
+        return SimpleNamespace(values=np.zeros((len(groups), self._config.num_generations)), truncated=0)
 
 
-class Policy(StandIn):
-    def sample(self, prompts: list[Prompt], samples: int, seed: Any, part: int, parts: int) -> list[Group]:
-        time.sleep(self._setup.sampling / parts)
-        return self._groups(list(enumerate(prompts))[self._rank :: self._size][part::parts])
+class Policy(Sampler):
+    _groups = 0  # of the step so far
+
+    def start_sampling(self, *arguments: Any) -> None:
+        self.start(*arguments[:-1])
+        self._parts = ((part, arguments[-1]) for part in range(arguments[-1]))
+
+    def sample(self, *_: int) -> list[Group]:
+        return super().sample(*next(self._parts))
+
+    finish_sampling = Sampler.finish
+
+    def send_weights(self, version: int, keeps: bool) -> None:
+        time.sleep(self._costs.send_weights)
+
+    def store_weights(self) -> tuple[int, list[Any]]:
+        time.sleep(self._costs.store_weights)
+        return 0, []
 
     def forward_backward(self, batch: Batch, share: Share) -> None:
         [microbatches] = share.mini_batches
-        self._wait(self._setup.training, sum(len(part.samples) for microbatch in microbatches for part in microbatch))
+        time.sleep(self._costs.training(_rows(microbatches), self._size))
+        self._groups += len(batch.positions)
 
     def update(self) -> TrainStepOutput:
-        config = self._setup.config
-        advantages = np.zeros((config.prompts_per_step, config.num_generations))
+        time.sleep(self._costs.update)
+        advantages, self._groups = np.zeros((self._groups, self._config.num_generations)), 0
         return TrainStepOutput(advantages, {"sampling/sampling_logp_difference/mean": 0.0, "grad_norm": 0.0})
+
+    def skip_update(self) -> None:
+        """It takes no time."""
+
+
+def _completion(length: int, ended: bool) -> Completion:
+    return Completion(np.ones(length, np.int32), "word" * length, ended, np.zeros(length, np.float32))
+
+
+def _row(group: Group) -> Row:
+    return len(group.prompt.token_ids), np.array([len(completion.token_ids) for completion in group.completions])
+
+
+def _rows(microbatches: Sequence[Microbatch]) -> list[Row]:
+    parts = (part for microbatch in microbatches for part in microbatch)
+    return [(len(part.prompt), np.array(list(map(len, part.completions)))) for part in parts]

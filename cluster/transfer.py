@@ -1,11 +1,12 @@
 """Sending tensors from one actor to several others, with a checksum, by transports that each pass a trial first.
 
 The actors each have a default group already, with their role's other ranks. Ray's collectives cannot be set up beside
-that, and its object store carries tensors at a fraction of the speed.
+that. Its object store carries tensors at a fraction of the speed, and serves where the sender must not wait.
 """
 
 import pickle
 import threading
+import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
@@ -13,8 +14,11 @@ from functools import cache
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Protocol
 
+import numpy as np
+import ray
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rloom.allocator import without_expandable_segments
@@ -181,6 +185,44 @@ class IpcLink:
     def _hand_over(self) -> None:
         _finish_copies(self.device)  # nothing else orders the streams of two processes
         self._group.barrier().wait()
+
+
+class StoreWriter:
+    """The sending end of a link through Ray's object store. It waits for no receiver."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.buckets: list[ray.ObjectRef] = []  # the store keeps each for as long as anyone refers to it
+
+    def broadcast(self, buffer: Tensor) -> None:
+        if buffer.is_cuda:
+            buffer = torch.empty_like(buffer, device="cpu", pin_memory=True).copy_(buffer)
+        self.buckets.append(ray.put(buffer.numpy()))
+
+    def close(self) -> None:
+        self.buckets = []
+
+
+class StoreReader:
+    """The receiving end of that link, which is given the values of the writer's buckets."""
+
+    def __init__(self, buckets: Iterable[NDArray[np.uint8]], device: torch.device) -> None:
+        self.device, self._buckets = device, iter(buckets)
+
+    def broadcast(self, buffer: Tensor) -> None:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the store's memory is read-only
+            buffer.copy_(torch.from_numpy(next(self._buckets)))
+
+    def close(self) -> None:
+        self._buckets = iter(())
+
+
+def store_tensors(tensors: Iterable[Tensor], size: int, device: torch.device) -> tuple[int, list[ray.ObjectRef]]:
+    """Put tensors into the object store. Returns their checksum and their buckets."""
+    writer = StoreWriter(device)
+    channel = Channel({"store": writer})
+    channel.send(tensors, size)
+    return channel.checksum, writer.buckets
 
 
 def open_link(connect: Callable[[], Link], sends: bool, seconds: float = _TRIAL_SECONDS) -> Link:

@@ -45,12 +45,15 @@ class RLJob:
             self.roles.forward_backward(part, self.state.beta)
             parts.append(part)
         self.state.check_scored(step, parts)
-        return self.state.step_report(step, parts, self.roles.update())
+        if not parts:  # a partial rollout in which no group has ended
+            self.roles.skip_update()
+            return self.state.empty_step_report(step, self.roles.carried_after(step))
+        return self.state.step_report(step, parts, self.roles.update(), self.roles.carried_after(step))
 
     def rollout(self, step: int) -> Iterator[ScoredGroups]:
-        """Sample and score the step's prompts, in parts of whole groups. Dynamic sampling then replaces flat ones."""
+        """Sample, and score the groups that end in this step, in parts. Dynamic sampling then replaces flat ones."""
         prompts, selection = self.state.prompt_sampler, DynamicSampling(self.roles.config)
-        for sampled in self.roles.generate(step, prompts.of_step):
+        for sampled in self.roles.generate(step, prompts):
             yield self._score(step, sampled, selection)
         for redraw, count in enumerate(selection.further_rounds(), 1):
             seed = SamplingSeed(self.roles.config.seed, step, redraw=redraw)

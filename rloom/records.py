@@ -20,6 +20,10 @@ TokenIds = NDArray[np.int32]
 PerSample = NDArray[np.float64]
 SampleMask = NDArray[np.bool_]
 
+# A group that is carried into the next step moves back by so many positions. It thus stays unique, comes before all
+# younger groups, and still tells which step started it and at which position.
+POSITIONS_PER_STEP = 2**32
+
 
 @dataclass(frozen=True, slots=True)
 class Example:
@@ -80,10 +84,16 @@ class Completion:
 class Group:
     """A prompt with its completions."""
 
-    position: int  # among the prompts of its step
+    position: int  # among the prompts of its step; negative if an earlier step started it
     prompt: Prompt
     completions: tuple[Completion, ...]
-    version: int = 0  # the steps that the weights which sampled it had taken
+    version: int = 0  # the steps that the weights which sampled its first tokens had taken
+    is_partial: bool = False  # a sampler says so if `rollout.tokens_per_step` has paused some of its completions
+
+    @property
+    def age(self) -> int:
+        """The number of times that it was carried into another step."""
+        return -(self.position // POSITIONS_PER_STEP)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle a group's arrays as two, since every rank unpickles every group and pays for each array."""
@@ -93,17 +103,20 @@ class Group:
             [np.empty(0, np.float32), *(c.sampler_logprobs for c in completions)], dtype=np.float32
         )
         rest = [(len(c.token_ids), c.text, c.ended, c.messages, c.with_special_tokens) for c in completions]
-        return _unpacked, (self.position, self.prompt, self.version, tokens.tobytes(), logprobs.tobytes(), rest)
+        arrays = tokens.tobytes(), logprobs.tobytes()
+        return _unpacked, (self.position, self.prompt, self.version, self.is_partial, *arrays, rest)
 
 
-def _unpacked(position: int, prompt: Prompt, version: int, ids: bytes, values: bytes, rest: list[Any]) -> Group:
+def _unpacked(
+    position: int, prompt: Prompt, version: int, is_partial: bool, ids: bytes, values: bytes, rest: list[Any]
+) -> Group:
     tokens, logprobs, completions, end = np.frombuffer(ids, np.int32), np.frombuffer(values, np.float32), [], 0
     for length, text, has_ended, messages, with_special_tokens in rest:
         start, end = end, end + length
         completions.append(
             Completion(tokens[start:end], text, has_ended, logprobs[start:end], messages, with_special_tokens)
         )
-    return Group(position, prompt, tuple(completions), version)
+    return Group(position, prompt, tuple(completions), version, is_partial)
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,7 +190,9 @@ class SamplingSeed:
     redraw: int = 0  # counts the further rounds of a step with dynamic sampling
 
     def generator(self, position: int, sample: int) -> np.random.Generator:
-        key = (int(self.purpose), self.step, position, sample, *[self.redraw] * bool(self.redraw))
+        """Return a completion's generator, at its first draw. A carried group has that of the step that started it."""
+        steps_back, position = divmod(position, POSITIONS_PER_STEP)
+        key = (int(self.purpose), self.step + steps_back, position, sample, *[self.redraw] * bool(self.redraw))
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
 
 

@@ -78,7 +78,8 @@ class PromptSelectionSettings(Section):
     dynamic_sampling: bool = False
     """Drop groups whose scores are all equal, and draw more prompts until `prompts_per_step` groups remain."""
     max_sampling_rounds: int = Field(4, ge=1)
-    """The most rounds of sampling in a step with `dynamic_sampling`. It then trains on the groups that it has."""
+    """The most rounds of sampling in a step with `dynamic_sampling`. It then trains on the groups that it has. With
+    `rollout.tokens_per_step` there is one round, of at most this many times `prompts_per_step` prompts."""
     retire_pass_rate: float | None = Field(None, gt=0, le=1)
     """Stop drawing a prompt once this share of its group's completions has reached `pass_threshold`."""
 
@@ -128,12 +129,15 @@ class SamplerRole(RolloutRole):
     """A worker's share of a GPU; 0 puts the role on the CPU. Unset: fitted to the cluster."""
     stream_parts: Annotated[int, INCIDENTAL] = Field(4, ge=1)
     """Samplers stream a step's groups in up to this many parts, as they finish. 1 turns streaming off."""
+    tokens_per_step: int | None = Field(None, ge=1)
+    """Partial rollouts: a step adds at most this many tokens to each completion, and trains on the groups that have
+    ended. The others go on in the next step. Unset: each step waits for all of its completions."""
     sleep: Annotated[bool | None, INCIDENTAL] = None
     """Make vLLM release its GPU memory between rollouts, so sampling does not overlap with training. Unset: on if vLLM
     shares a GPU and `max_staleness` is 0."""
     weight_sync: Annotated[Literal["auto", "host"], INCIDENTAL] = "auto"
     """How weights reach dedicated samplers. `auto` uses NCCL and CUDA IPC where it can, and `host` always goes through
-    host memory."""
+    host memory. At a `max_staleness` above 1 they go through Ray's object store."""
 
     @model_validator(mode="after")
     def _suits_the_engine(self) -> Self:
@@ -230,6 +234,23 @@ class RlooConfig(
     @property
     def updates_per_step(self) -> int:
         return self.num_iterations * self.num_mini_batches
+
+    @property
+    def has_stale_samples(self) -> bool:
+        """Whether a step may train on tokens that older weights drew."""
+        return bool(self.max_staleness or self.rollout.tokens_per_step)
+
+    @property
+    def steps_per_completion(self) -> int:
+        """The number of steps that the longest completion is sampled in."""
+        return math.ceil(self.max_completion_length / (self.rollout.tokens_per_step or self.max_completion_length))
+
+    @property
+    def max_groups_sampled(self) -> int:
+        """The most groups in one rollout, with those that earlier steps carry into it."""
+        replaces_flat_groups = self.dynamic_sampling and self.rollout.tokens_per_step
+        started = self.prompts_per_step * (self.max_sampling_rounds if replaces_flat_groups else 1)
+        return started * self.steps_per_completion
 
     def colocated_stream_parts(self, policy_workers: int, longest: int) -> int:
         """The number of parts that a step streams in, when the policy samples and rewards have devices of their own.

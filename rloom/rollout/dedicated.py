@@ -4,13 +4,14 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rloom.records import Group, Prompt, SamplingSeed
+from rloom.rollout.partial import split_finished
 
 # Fills tensors of the manifest's sizes, in its order, and hands each back as soon as it is whole.
 Receive = Callable[[Iterable[Tensor]], Iterator[Tensor]]
@@ -43,7 +44,8 @@ class DedicatedSampler(ABC):
 
     fallback_reason: str | None = None
     version = 0  # the number of training steps behind its weights
-    _finishing: Iterator[Group] = iter(())
+    _stopping: Iterator[Group] = iter(())
+    _unfinished: Sequence[Group] = ()
 
     @abstractmethod
     def set_manifest(self, policy: WeightManifest) -> None:
@@ -53,19 +55,43 @@ class DedicatedSampler(ABC):
     def load_weights(self, receive: Receive) -> None: ...
 
     @abstractmethod
-    def generate(self, share: Sequence[tuple[int, Prompt]], samples: int, seed: SamplingSeed) -> Iterator[Group]:
-        """Yield one group for each (position in the step, prompt), as soon as its last completion ends."""
+    def generate(
+        self,
+        share: Sequence[tuple[int, Prompt]],
+        samples: int,
+        seed: SamplingSeed,
+        carried: Sequence[Group] = (),
+        max_tokens: int | None = None,
+    ) -> Iterator[Group]:
+        """Yield a group for each (position in the step, prompt) and each `carried` one, as soon as it stops.
 
-    def start(self, share: Sequence[tuple[int, Prompt]], samples: int, seed: SamplingSeed) -> None:
+        A completion stops at its end, or once it has drawn `max_tokens` here, which leaves its group partial.
+        """
+
+    def start(
+        self,
+        share: Sequence[tuple[int, Prompt]],
+        samples: int,
+        seed: SamplingSeed,
+        carried: Sequence[Group],
+        max_tokens: int | None,
+    ) -> None:
         """Start a rollout. Decoding advances only within `take`."""
-        self._finishing = self.generate(share, samples, seed)
+        self._stopping = self.generate(share, samples, seed, carried, max_tokens)
+        self._size, self._unfinished = len(share) + len(carried), []
 
-    def take(self, count: int) -> list[Group]:
-        """Return the next groups to finish. Which they are follows from their lengths, and not from any clock."""
-        groups = [replace(group, version=self.version) for group in itertools.islice(self._finishing, count)]
-        assert len(groups) == count
-        return groups
+    def take(self, part: int, parts: int) -> list[Group]:
+        """Sample until the next of these parts of the groups has stopped, and return those that are finished.
 
-    def finish(self) -> None:
-        """End the rollout, and free the KV cache of its last batch."""
-        self._finishing = iter(())
+        Which they are follows from their lengths, and not from any clock.
+        """
+        count = self._size * (part + 1) // parts - self._size * part // parts
+        finished, unfinished = split_finished(itertools.islice(self._stopping, count), self.version)
+        assert len(finished) + len(unfinished) == count
+        self._unfinished = [*self._unfinished, *unfinished]
+        return finished
+
+    def finish(self) -> list[Group]:
+        """End the rollout, and free the KV cache of its last batch. Returns the groups to carry into the next step."""
+        unfinished, self._unfinished, self._stopping = list(self._unfinished), [], iter(())
+        return unfinished

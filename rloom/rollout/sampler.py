@@ -13,28 +13,36 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from rloom.config.generation import GeneratingConfig
-from rloom.data.detokenization import sampled_completion
 from rloom.engine.ranks import to_device
-from rloom.errors import RunError
 from rloom.models.causal import CausalLM
 from rloom.models.packing import Row
-from rloom.records import Completion, Group, Prompt, SamplingSeed
+from rloom.records import Group, Prompt, SamplingSeed
 from rloom.rollout.decoders import Decoder, DecoderFactory
 from rloom.rollout.graphs import CudaGraphRunner
+from rloom.rollout.partial import GroupDraft, start_drafts
 from rloom.rollout.stopping import StopCriteria, StopMatcher
 
 _LEVELS = 3
+_SKIPPED_AT_ONCE = 1024
 
 
-class _Drafts:
-    """The completions so far. Sequence n is sample n % `samples` of prompt n // `samples`."""
+class _Sequences:
+    """What a rollout has drawn so far for each unfinished completion of its groups, group by group."""
 
-    def __init__(self, sequences: int, limit: int, stops: StopCriteria) -> None:
-        self.tokens = np.zeros((sequences, limit), dtype=np.int32)  # what follows a completion's end means nothing
-        self.logprobs = np.zeros((sequences, limit), dtype=np.float32)
-        self.lengths = np.zeros(sequences, dtype=np.int64)
-        self.ended = np.zeros(sequences, dtype=bool)
-        self._matchers = [StopMatcher(stops) for _ in range(sequences)]
+    def __init__(self, drafts: Sequence[GroupDraft], seed: SamplingSeed, stops: StopCriteria) -> None:
+        places = [(draft, sample) for draft in drafts for sample in draft.generated]
+        sizes = [len(draft.generated) for draft in drafts]
+        self.starts = np.cumsum([0, *sizes])  # each group's first sequence
+        self.groups = np.repeat(np.arange(len(drafts)), sizes)  # each sequence's group
+        self.generators = [seed.generator(draft.position, sample) for draft, sample in places]
+        self.earlier_lengths = [draft.length for draft, _ in places]
+        self.limits = np.array([draft.max_tokens for draft, _ in places])
+        shape = len(places), self.limits.max()
+        self.tokens = np.zeros(shape, dtype=np.int32)  # what follows a completion's end means nothing
+        self.logprobs = np.zeros(shape, dtype=np.float32)
+        self.lengths = np.zeros(len(places), dtype=np.int64)
+        self.ended = np.zeros(len(places), dtype=bool)
+        self._matchers = [StopMatcher(stops, draft.generated[sample]) for draft, sample in places]
 
     def extend(self, live: NDArray[np.int64], tokens: NDArray[np.int64], logprobs: NDArray[np.float32]) -> None:
         index = live[:, None], self.lengths[live, None] + np.arange(tokens.shape[1])
@@ -71,63 +79,63 @@ class Sampler:
         return sorted(self.generate(prompts, samples, seed), key=lambda group: group.position)
 
     @torch.no_grad()
-    def generate(self, prompts: Sequence[tuple[int, Prompt]], samples: int, seed: SamplingSeed) -> Iterator[Group]:
-        """Yield the groups of `sample`, each as soon as its last completion ends.
+    def generate(
+        self,
+        prompts: Sequence[tuple[int, Prompt]],
+        samples: int,
+        seed: SamplingSeed,
+        carried: Sequence[Group] = (),
+        max_tokens: int | None = None,
+    ) -> Iterator[Group]:
+        """Yield the groups of `sample` and the `carried` ones, each as soon as its last completion stops.
 
-        If memory runs out, the unfinished ones start again in a smaller batch, with the same seeds.
+        A completion stops at its end, or once it has drawn `max_tokens` here, which leaves its group partial. If memory
+        runs out, the groups that are left start again in a smaller batch, and draw the same tokens.
         """
-        unfinished = dict(enumerate(sorted(prompts, key=lambda entry: -len(entry[1].token_ids))))
-        while keys := list(unfinished):
+        drafts = start_drafts(prompts, samples, carried, self._config.max_completion_length, max_tokens)
+        while drafts := [draft for draft in drafts if not draft.is_complete]:
+            rows = [Row(draft.prompt.token_ids, list(draft.generated.values())) for draft in drafts]
             try:
-                for number, group in self._groups(list(unfinished.values()), samples, seed):
-                    del unfinished[keys[number]]
-                    yield group
+                yield from self._groups(drafts, rows, seed)
             except torch.OutOfMemoryError:
-                if not self.decoders.shrink([_row(prompt, samples) for _, prompt in unfinished.values()]):
+                left = [row for row, draft in zip(rows, drafts, strict=True) if not draft.is_complete]
+                if not self.decoders.shrink(left):
                     raise
 
-    def _groups(
-        self, prompts: Sequence[tuple[int, Prompt]], samples: int, seed: SamplingSeed
-    ) -> Iterator[tuple[int, Group]]:
-        """Yield each finished group with its number in `prompts`."""
-        generators = [seed.generator(position, sample) for position, _ in prompts for sample in range(samples)]
-        drafts = _Drafts(len(generators), self._config.max_completion_length, self._stops)
-        rows = [_row(prompt, samples) for _, prompt in prompts]
-        with self.decoders.open(rows, self._config.max_completion_length) as decoder:
-            for number in self._decode(decoder, rows, samples, generators, drafts):
-                (position, prompt), sequences = prompts[number], range(number * samples, (number + 1) * samples)
-                completions = (self._completion(prompt, drafts, n) for n in sequences)
-                yield number, Group(position, prompt, tuple(completions))
+    def _groups(self, drafts: Sequence[GroupDraft], rows: list[Row], seed: SamplingSeed) -> Iterator[Group]:
+        sequences = _Sequences(drafts, seed, self._stops)
+        with self.decoders.open(rows, int(sequences.limits.max())) as decoder:
+            for number in self._decode(decoder, rows, sequences):
+                draft = drafts[number]
+                for sequence, sample in enumerate(draft.generated, sequences.starts[number]):
+                    drawn, ended = np.s_[sequence, : sequences.lengths[sequence]], bool(sequences.ended[sequence])
+                    draft.extend(sample, sequences.tokens[drawn], sequences.logprobs[drawn], ended, self._tokenizer)
+                yield draft.group()
 
-    def _decode(
-        self,
-        decoder: Decoder,
-        rows: list[Row],
-        samples: int,
-        generators: list[np.random.Generator],
-        drafts: _Drafts,
-    ) -> Iterator[int]:
-        """Fill the drafts, and yield each prompt's number once its samples have ended. Another takes its place."""
-        limit = self._config.max_completion_length
+    def _decode(self, decoder: Decoder, rows: list[Row], sequences: _Sequences) -> Iterator[int]:
+        """Fill the sequences, and yield each row's number once all of its own have stopped. Another takes its place."""
+        generators, limits, lengths = sequences.generators, sequences.limits, sequences.lengths
         live, admitted, logits = np.empty(0, dtype=np.int64), 0, list[Tensor]()
         while len(live) or admitted < len(rows):
             if newcomers := rows[admitted : admitted + decoder.room_for(rows[admitted:])]:
                 logits.append(decoder.admit(newcomers))
-                live = np.append(live, np.arange(admitted * samples, (admitted + len(newcomers)) * samples))
-                admitted += len(newcomers)
+                joining = np.arange(sequences.starts[admitted], sequences.starts[admitted + len(newcomers)])
+                for sequence in joining:
+                    skip_draws(generators[sequence], sequences.earlier_lengths[sequence], logits[0].shape[-1])
+                live, admitted = np.append(live, joining), admitted + len(newcomers)
 
-            count = min(self.tokens_between_checks, limit - drafts.lengths[live].max())
+            count = min(self.tokens_between_checks, (limits[live] - lengths[live]).min())
             noise = noise_for([generators[n] for n in live], count, logits[0].shape[-1], self._device)
             drawn = [self._draw(torch.cat(logits) if len(logits) > 1 else logits[0], noise[:, 0])]
             for offset in range(1, count):
                 drawn.append(self._draw(decoder.step(drawn[-1][0]), noise[:, offset]))
             tokens, logprobs = (torch.stack(parts, dim=1).cpu().numpy() for parts in zip(*drawn, strict=True))
-            drafts.extend(live, tokens, logprobs)
+            sequences.extend(live, tokens, logprobs)
 
-            survivors = np.flatnonzero(~drafts.ended[live] & (drafts.lengths[live] < limit))
+            survivors = np.flatnonzero(~sequences.ended[live] & (lengths[live] < limits[live]))
             if len(survivors) < len(live):
                 decoder.keep(survivors)
-                yield from np.setdiff1d(live // samples, live[survivors] // samples).tolist()
+                yield from np.setdiff1d(sequences.groups[live], sequences.groups[live[survivors]]).tolist()
                 live = live[survivors]
             logits = [decoder.step(to_device(tokens[survivors, -1], self._device))] if len(live) else []
 
@@ -139,24 +147,22 @@ class Sampler:
             tokens = draw(truncate(probabilities, self._config.top_k, self._config.top_p), noise)
         return tokens, probabilities.gather(1, tokens[:, None]).squeeze(1).log()
 
-    def _completion(self, prompt: Prompt, drafts: _Drafts, sequence: int) -> Completion:
-        length = drafts.lengths[sequence]
-        tokens, logprobs = drafts.tokens[sequence, :length].copy(), drafts.logprobs[sequence, :length].copy()
-        if not np.isfinite(logprobs).all():
-            raise RunError(f"The policy's logits are not finite on row {prompt.row}. Lower `learning_rate`.")
-        return sampled_completion(self._tokenizer, prompt, tokens, bool(drafts.ended[sequence]), logprobs)
-
-
-def _row(prompt: Prompt, samples: int) -> Row:
-    return Row(prompt.token_ids, [prompt.token_ids[:0]] * samples)
-
 
 def noise_for(generators: Sequence[np.random.Generator], tokens: int, vocabulary: int, device: torch.device) -> Tensor:
     """Return the noise for each generator's next `tokens` draws: [sequences, tokens, levels, children]."""
-    shape = (tokens, _LEVELS, math.ceil(vocabulary ** (1 / _LEVELS)))
     # Drawn in double precision. A float32 draw is exactly 0 once in 2^23, and would win for the unlikeliest token.
-    noise = np.stack([generator.standard_exponential(shape) for generator in generators]).astype(np.float32)
+    noise = np.stack([_noise(generator, tokens, vocabulary) for generator in generators]).astype(np.float32)
     return to_device(np.maximum(noise, 1e-30), device)
+
+
+def skip_draws(generator: np.random.Generator, tokens: int, vocabulary: int) -> None:
+    """Move a generator past its first `tokens` draws. It cannot jump, since a draw takes a varying count of bits."""
+    for start in range(0, tokens, _SKIPPED_AT_ONCE):
+        _noise(generator, min(_SKIPPED_AT_ONCE, tokens - start), vocabulary)
+
+
+def _noise(generator: np.random.Generator, tokens: int, vocabulary: int) -> NDArray[np.float64]:
+    return generator.standard_exponential((tokens, _LEVELS, math.ceil(vocabulary ** (1 / _LEVELS))))
 
 
 def draw(weights: Tensor, noise: Tensor) -> Tensor:

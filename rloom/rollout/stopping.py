@@ -1,12 +1,13 @@
 """Where a completion ends: at a stop token, or at the token that completes a stop string. Both engines ask here."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache, partial
 
 from transformers import PreTrainedTokenizerBase
 
 from rloom.data.detokenization import token_bytes
+from rloom.records import TokenIds
 
 
 class StopCriteria:
@@ -32,14 +33,23 @@ class StopCriteria:
         text = tail + self._bytes_of(token_id)
         return None if self._pattern.search(text) else text[-self._longest :]
 
+    def tail_of(self, token_ids: Sequence[int] | TokenIds) -> bytes:
+        """Return the tail of a completion that has these tokens and has not ended."""
+        tail, count = b"", len(token_ids)
+        while count and len(tail) < self._longest:
+            count -= 1
+            tail = self._bytes_of(int(token_ids[count])) + tail
+        return tail
+
 
 class StopMatcher:
     """The search for one completion's end. It reads each token once, in pieces of any size, and never the prompt."""
 
-    def __init__(self, criteria: StopCriteria) -> None:
+    def __init__(self, criteria: StopCriteria, generated: Sequence[int] | TokenIds = ()) -> None:
+        """A stop string may begin in what earlier steps have `generated`."""
         self._criteria = criteria
-        self._tail: bytes | None = b""
-        self.length = 0  # of the completion so far, up to and with the token that ended it
+        self._tail: bytes | None = criteria.tail_of(generated)
+        self.length = 0  # of what it has read, up to and with the token that ended the completion
 
     @property
     def ended(self) -> bool:

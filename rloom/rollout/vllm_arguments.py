@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rloom.config.generation import GeneratingConfig
+from rloom.config.rloo import RlooConfig
 from rloom.errors import UserError
 from rloom.models.spec import ModelSpec
 from rloom.rollout.vllm_setup import FIXED_ARGUMENTS, check_adapted
@@ -162,13 +163,13 @@ def max_sequences(config: GeneratingConfig, model_config: Any, cache_size: int) 
 def _batch_shape(config: GeneratingConfig) -> tuple[int, int]:
     """Return how many groups an engine holds at once, and their size.
 
-    That is a full batch, or the engine's share of a step if that is less.
+    That is a full batch, or the engine's share of a step if that is less. A step also holds the groups carried into it.
     """
     role, samples = config.rollout, getattr(config, "num_generations", 1)
     groups = max(1, role.batch_size // samples)
-    if step := getattr(config, "prompts_per_step", None):
-        engines = max(1, (getattr(role, "workers", None) or 0) // role.tensor_parallel_size)
-        groups = min(groups, math.ceil(step / engines))
+    if isinstance(config, RlooConfig):
+        engines = max(1, config.rollout.workers // role.tensor_parallel_size)
+        groups = min(groups, math.ceil(config.max_groups_sampled / engines))
     return groups, samples
 
 

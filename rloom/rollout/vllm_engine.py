@@ -11,6 +11,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rloom import installation
-from rloom.data.detokenization import sampled_completion
 from rloom.data.tokenization import load_tokenizer
 from rloom.errors import RunError, UserError, first_line
-from rloom.records import Completion, Group, Prompt, SamplingSeed, TokenIds
+from rloom.records import Group, Prompt, SamplingSeed, TokenIds
 from rloom.rollout.dedicated import DedicatedSampler, Receive, WeightManifest
+from rloom.rollout.partial import GroupDraft, start_drafts
 from rloom.rollout.stopping import StopCriteria, StopMatcher
 from rloom.rollout.vllm_setup import VllmSetup, check_adapted
 
@@ -81,15 +82,23 @@ class VllmSampler(DedicatedSampler):
         if not self._engine.reset_prefix_cache():  # which holds the states of recurrent layers too
             raise RunError("vLLM would not forget the keys and values of the old weights.")
 
-    def generate(self, share: Sequence[tuple[int, Prompt]], samples: int, seed: SamplingSeed) -> Iterator[Group]:
+    def generate(
+        self,
+        share: Sequence[tuple[int, Prompt]],
+        samples: int,
+        seed: SamplingSeed,
+        carried: Sequence[Group] = (),
+        max_tokens: int | None = None,
+    ) -> Iterator[Group]:
         if self._setup.sleeps:
             self._engine.wake_up()
-        return self._generate_groups(share, samples, seed)
+        drafts = start_drafts(share, samples, carried, self._setup.sampling["max_tokens"], max_tokens)
+        return self._generate_groups(drafts, seed)
 
-    def finish(self) -> None:
-        super().finish()
+    def finish(self) -> list[Group]:
         if self._setup.sleeps:  # a base waits in host memory, and weights that will be sent again are dropped
             self._engine.sleep(1 if self._has_adapter else 2)
+        return super().finish()
 
     def logprobs(self, pairs: Sequence[tuple[TokenIds, TokenIds]]) -> list[float]:
         """Return each (prompt, completion)'s log-prob, at the run's temperature and without `top_k` or `top_p`."""
@@ -147,30 +156,25 @@ class VllmSampler(DedicatedSampler):
         if unused := _unused_lora_modules(self._model.lora_manager, number + 1):
             raise UserError(f"vLLM would leave out the adapter's {unused[0]}. Use `rollout.engine: native`.")
 
-    def _generate_groups(
-        self, share: Sequence[tuple[int, Prompt]], samples: int, seed: SamplingSeed
-    ) -> Iterator[Group]:
-        prompts = dict(share)
-        longest_first = sorted(prompts, key=lambda position: -len(prompts[position].token_ids))
+    def _generate_groups(self, drafts: Sequence[GroupDraft], seed: SamplingSeed) -> Iterator[Group]:
         # A group's samples go one after another, so that they find their prompt in the cache.
-        places = [(position, sample) for position in longest_first for sample in range(samples)]
-        seeds = (int(seed.generator(*place).integers(2**63 - 1)) for place in places)
-        requests = (
-            (prompts[position].token_ids, sampling_params(self._setup, sample_seed))
-            for (position, _), sample_seed in zip(places, seeds, strict=True)
-        )
-        ended: dict[int, dict[int, Completion]] = {position: {} for position in prompts}
-        matchers = [StopMatcher(self._stops) for _ in places]
+        places = [(draft, sample) for draft in drafts for sample in draft.generated]
+        matchers = [StopMatcher(self._stops, draft.generated[sample]) for draft, sample in places]
+
+        def request(draft: GroupDraft, sample: int) -> tuple[TokenIds, Any]:
+            # vLLM's noise follows from the seed and the token's position, so a carried completion's stream goes on.
+            sample_seed = int(seed.generator(draft.position, sample).integers(2**63 - 1))
+            token_ids = np.concatenate([draft.prompt.token_ids, draft.generated[sample]])
+            return token_ids, sampling_params(self._setup, sample_seed, max_tokens=draft.max_tokens)
 
         def has_ended(number: int, result: Any) -> bool:
             return matchers[number].read(result.outputs[0].token_ids[matchers[number].length :])
 
-        for number, result in self._run(requests, has_ended):
-            position, sample = places[number]
-            group = ended[position]
-            group[sample] = self._completion(prompts[position], result.outputs[0], matchers[number])
-            if len(group) == samples:
-                yield Group(position, prompts[position], tuple(group[n] for n in range(samples)))
+        for number, result in self._run(starmap(request, places), has_ended):
+            draft, sample = places[number]
+            self._extend(draft, sample, result.outputs[0], matchers[number])
+            if draft.is_complete:
+                yield draft.group()
 
     def _run(
         self, requests: Iterable[tuple[TokenIds, Any]], has_ended: Callable[[int, Any], bool] = lambda *_: False
@@ -193,15 +197,13 @@ class VllmSampler(DedicatedSampler):
                         self._engine.abort_request([result.request_id])
                     yield waiting.pop(result.request_id), result
 
-    def _completion(self, prompt: Prompt, output: Any, matcher: StopMatcher) -> Completion:
+    def _extend(self, draft: GroupDraft, sample: int, output: Any, matcher: StopMatcher) -> None:
         tokens, drawn = np.array(output.token_ids[: matcher.length], np.int32), output.logprobs
-        is_whole = matcher.ended or output.finish_reason in ("stop", "length")
+        is_whole = matcher.ended or (output.finish_reason == "length" and len(tokens) == draft.max_tokens)
         if not is_whole or list(drawn.token_ids) != list(output.token_ids):
-            raise RunError(f"vLLM did not finish row {prompt.row} with its log-probs: {output.finish_reason}.")
+            raise RunError(f"vLLM did not finish row {draft.prompt.row} with its log-probs: {output.finish_reason}.")
         logprobs = np.array(drawn.logprobs[: matcher.length], np.float32)
-        if not np.isfinite(logprobs).all():
-            raise RunError(f"The policy's logits are not finite on row {prompt.row}. Lower `learning_rate`.")
-        return sampled_completion(self._tokenizer, prompt, tokens, matcher.ended, logprobs)
+        draft.extend(sample, tokens, logprobs, matcher.ended, self._tokenizer)
 
 
 def engine_config(setup: VllmSetup) -> Any:
@@ -219,10 +221,10 @@ def engine_config(setup: VllmSetup) -> Any:
     return config
 
 
-def sampling_params(setup: VllmSetup, seed: int) -> Any:
+def sampling_params(setup: VllmSetup, seed: int, **changes: Any) -> Any:
     """Return the `SamplingParams` of one completion."""
     logprobs = {"logprobs": 0, "flat_logprobs": True}  # of the drawn token alone
-    return _params(streams=bool(setup.stop_strings), **setup.sampling, seed=seed, **logprobs)
+    return _params(streams=bool(setup.stop_strings), **setup.sampling | changes, seed=seed, **logprobs)
 
 
 def scoring_params(next_token: int) -> Any:

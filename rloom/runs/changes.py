@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rloom.config.schema import TrainingConfig
-from rloom.runs.fingerprint import Fingerprint, differences
+from rloom.runs.fingerprint import Fingerprint, changed_keys, differences
 
 Change = dict[str, Any]  # as JSON, and as docs/checkpoints.md describes it
 
@@ -13,7 +13,7 @@ def change_since(state: Mapping[str, Any], step: int, config: TrainingConfig, ne
     """Return how this job differs from the one that saved `state` after `step`, if that bears on any step."""
     old = state.get("identity", new) | {"max_steps": state.get("max_steps") or config.max_steps}
     new = new | {"max_steps": config.max_steps}
-    keys = [key for key in old | new if old.get(key) != new.get(key)]
+    keys = changed_keys(old, new)
     if not keys or step == config.max_steps:
         return None
     return {

@@ -112,14 +112,17 @@ def imports_in(fingerprint: Fingerprint) -> Fingerprint:
     return {key: value for key, value in fingerprint.items() if _IMPORTS in key}
 
 
+def changed_keys(old: Fingerprint, new: Fingerprint) -> list[str]:
+    return [key for key in old | new if old.get(key) != new.get(key)]
+
+
 def differences(old: Fingerprint, new: Fingerprint) -> str:
     """Describe how two fingerprints differ, in a line for each key. Each line starts with its line break."""
 
     def shown(fingerprint: Fingerprint, key: str) -> str:
         return str(fingerprint[key])[:300] if key in fingerprint else "unset"
 
-    keys = [key for key in old | new if old.get(key) != new.get(key)]
-    return "".join(f"\n  {key}: {shown(old, key)} -> {shown(new, key)}" for key in keys)
+    return "".join(f"\n  {key}: {shown(old, key)} -> {shown(new, key)}" for key in changed_keys(old, new))
 
 
 def _imports(key: str, entries: Any) -> Fingerprint:

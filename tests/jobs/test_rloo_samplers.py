@@ -1,11 +1,16 @@
 """Dedicated samplers, streaming and staleness."""
 
+import signal
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from tests import oracles, tiny
+from tests.jobs.interruptions import After, assert_unharmed, signal_worker
+from tests.jobs.test_recovery import recoveries
 from tests.jobs.test_rloo_layouts import SHARDED, SMALL_BATCHES, assert_agree
 from tests.oracles import saved
 
@@ -72,6 +77,20 @@ def test_a_stale_step_is_sampled_by_exactly_the_weights_it_names_in_any_layout(t
             with torch.no_grad():
                 logprobs = oracles.token_logprobs(model, group.prompt.token_ids, completion.token_ids)
             np.testing.assert_allclose(completion.sampler_logprobs, logprobs, atol=1e-4)
+
+
+def test_at_a_staleness_of_two_the_policy_trains_on_while_a_sampler_stands_still(train, files, tmp_path):
+    """By the end of step 3 the sampler has been given two more rollouts, and then it is killed before it starts any."""
+    settings = RUN | DEDICATED | {"max_staleness": 2, "max_steps": 6, "beta": 0}
+
+    def stop_once_idle():
+        train.pools[1]["rollout"].ping()
+        signal_worker(tmp_path, "rollout", number=signal.SIGSTOP)
+
+    faults = After({1: stop_once_idle, 3: lambda: signal_worker(tmp_path, "rollout")})
+    train(**settings, output_dir=tmp_path, callbacks=[faults], hang_timeout=20)
+    assert recoveries(tmp_path) == [("died", "rollout", 0)]
+    assert_unharmed(tmp_path, train(**settings).folder, saved(Path(files.policy)))
 
 
 def test_bfloat16_weights_reach_the_samplers_and_there_may_be_more_samplers_than_prompts(train):

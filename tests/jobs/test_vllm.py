@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from cluster.connection import private_ray
-from jobs import evaluate, rloo, sample
+from jobs import evaluate, grpo, rloo, sample
 from rloom.runs.reports import Callback
 from rloom.runs.writer import ResumableWriter
 from tests import oracles, tiny
@@ -102,6 +103,66 @@ def test_an_engine_of_two_workers_follows_a_sharded_policy_and_draws_what_two_en
     run = run_with_vllm(**sharded, **{"rollout.tensor_parallel_size": 2, "rollout.sleep": True})
     assert_follows(run)
     assert run.completions[0] == run_with_vllm(**{"rollout.workers": 2}, max_steps=1).completions[0]
+
+
+def run_grpo(vllm, base, folder, **changes):
+    """Of `grpo` with few and short completions, since the interpreter is slow. Its first row's groups are flat."""
+
+    def reward(prompts, completion_ids):
+        return [(text != PROMPTS[0]) * (sum(ids) % 3) for text, ids in zip(prompts, completion_ids, strict=True)]
+
+    record, model = Run(folder / "run"), checkpoint(folder / "model")
+    settings = {"model_name_or_path": model, "reward_model_name_or_path": None, "beta": 0, "learning_rate": 0.05}
+    settings |= {"prompts_per_step": 2, "num_generations": 3, "max_completion_length": 4, "dynamic_sampling": True}
+    settings |= vllm | changes | {"output_dir": record.folder, "shuffle_dataset": False}
+    grpo.run(base, settings, train_dataset=ROWS, reward_funcs=[reward], callbacks=[record])
+    record.model = model
+    return record
+
+
+def saved_model(run, step):
+    """The model in a checkpoint of one worker."""
+    model = AutoModelForCausalLM.from_pretrained(run.model, dtype=torch.float32)
+    [shard] = map(load_file, (run.folder / f"checkpoints/step-{step}").glob("shard-*"))
+    model.load_state_dict(
+        {name: shard[f"weight/model.{name}/0"].view_as(own) for name, own in model.named_parameters()}
+    )
+    return model
+
+
+def test_grpo_samples_further_rounds_with_the_steps_weights(vllm, base, tmp_path):
+    run = run_grpo(vllm, base, tmp_path)
+    assert run.metric("dynamic_sampling/kept_groups") == [2, 2] and run.metric("dynamic_sampling/sampled_groups")[0] > 2
+    assert_follows(run, temperature=1.0)
+
+
+@pytest.mark.parametrize("timing", [{"rollout.sleep": True}, {"max_staleness": 2}], ids=str)
+def test_each_piece_of_a_carried_completion_is_drawn_by_its_steps_weights(vllm, base, tmp_path, timing):
+    settings = {
+        "rollout.tokens_per_step": 2,
+        "max_steps": 6,
+        "save_steps": 1,
+        "save_total_limit": 6,
+        "policy.workers": 1,
+    }
+    run, behind = run_grpo(vllm, base, tmp_path, **settings, **timing), timing.get("max_staleness", 0)
+    models = {step: saved_model(run, step - 1 - behind) for step in (5, 6)}
+    carried = [(group.prompt, own) for group in run.steps[-1].groups if group.age for own in group.completions]
+    for prompt, own in carried:
+        with torch.no_grad():
+            first, second = (oracles.token_logprobs(models[step], prompt.token_ids, own.token_ids) for step in (5, 6))
+        assert own.sampler_logprobs == pytest.approx(torch.cat([first[:2], second[2:]]).numpy(), abs=1e-3)
+    assert carried and (first - second).abs().max() > 0.01
+
+
+def test_evaluate_draws_several_samples_of_each_prompt(vllm, tmp_path):
+    settings = {"policies": {"base": checkpoint(tmp_path / "base")}, "num_generations": 4, "max_completion_length": 3}
+    settings |= vllm | {"output_dir": tmp_path / "run"}
+    summary = evaluate.run(settings, dataset=ROWS[:2], reward_funcs=[count_of_o]).summary
+    rows = tiny.read_jsonl(tmp_path / "run/results.jsonl")
+    for row in rows:
+        assert len(set(row["base_outputs"])) == 4 and row["base_scores"] == count_of_o(row["base_outputs"])
+    assert summary["systems"]["base"]["reward"] == pytest.approx(np.mean([row["base_scores"] for row in rows]))
 
 
 def test_it_follows_smollm2_over_several_updates(run_with_vllm):

@@ -21,6 +21,8 @@ VLLM |= {"max_completion_length": 4, "beta": 0}
 LORA = {"use_peft": True, "lora_r": 4, "lora_target_modules": "all-linear"}
 ROWS = [Prompt(row, text, np.array(tiny.word_tokenizer().encode(text), np.int32)) for row, text in enumerate(PROMPTS)]
 ROWS = [ROWS[0], ROWS[-1]]
+# Stop strings, of which each needs the end of one word and the start of the next.
+ACROSS_WORDS = [f"{last} {first}" for last in "dtsmg" for first in "wlbsa"]
 
 
 @pytest.fixture(scope="module")
@@ -77,18 +79,34 @@ def test_a_completion_starts_with_the_templates_think_and_has_its_special_tokens
 
 @pytest.mark.parametrize("scheduling", [{}, {"async_scheduling": True, "stream_interval": 3}], ids=["plain", "late"])
 def test_a_stop_string_cuts_the_same_draws_and_frees_their_requests(in_vllm, trained, scheduling):
-    # Each needs the end of one word and the start of the next.
-    strings = [f"{last} {first}" for last in "dtsmg" for first in "wlbsa"]
-    setup, _, manifest, tensors = trained(stop_strings=strings)
+    setup, _, manifest, tensors = trained(stop_strings=ACROSS_WORDS)
     setup = replace(setup, arguments=setup.arguments | scheduling, sampling=setup.sampling | {"max_tokens": 10})
     (cuts, held), (wholes, _) = in_vllm("sample_with_and_without_stop_strings", setup, [ROWS[0]] * 2, manifest, tensors)
     for cut, whole in zip(cuts, wholes, strict=True):
-        length = oracles.length_at_stop_string(tiny.word_tokenizer(), whole.token_ids, strings)
+        length = oracles.length_at_stop_string(tiny.word_tokenizer(), whole.token_ids, ACROSS_WORDS)
         assert cut.token_ids.tolist() == whole.token_ids[:length].tolist()
         assert cut.sampler_logprobs == pytest.approx(whole.sampler_logprobs[:length], abs=1e-3)
         assert cut.ended is (whole.ended or length is not None)
     assert sum(len(cut.token_ids) < len(whole.token_ids) for cut, whole in zip(cuts, wholes, strict=True)) >= 2
     assert held[-1] == 0
+
+
+@pytest.mark.parametrize(("architecture", "max_tokens"), [("llama", 1), ("qwen3_5", 4)])
+def test_carried_completions_draw_what_whole_ones_draw(in_vllm, trained, architecture, max_tokens):
+    if environment.is_cpu_build():
+        pytest.skip("the CPU build's older vLLM does not draw by a token's position")
+    setup, *_ = trained(architecture, stop_strings=ACROSS_WORDS)
+    setup = replace(setup, sampling=setup.sampling | {"max_tokens": 6})
+    prompts = [replace(ROWS[0], row=row) for row in range(2)]
+    wholes, parted = (
+        [completion for group in groups for completion in group.completions]
+        for groups in in_vllm("sample_whole_and_in_steps", setup, prompts, max_tokens)
+    )
+    for whole, carried in zip(wholes, parted, strict=True):
+        assert (carried.token_ids.tolist(), carried.ended) == (whole.token_ids.tolist(), whole.ended)
+        assert carried.sampler_logprobs == pytest.approx(whole.sampler_logprobs, abs=1e-3)
+    assert max(len(whole.token_ids) for whole in wholes) > max_tokens
+    assert any(whole.ended and whole.token_ids[-1] != tiny.EOS for whole in wholes)
 
 
 def test_a_parameter_that_gets_no_value_is_an_error(in_vllm, trained):

@@ -1,5 +1,6 @@
 """What the tests do in vLLM's own environment. Each call runs in a fork, since a process can hold only one engine."""
 
+import math
 import multiprocessing
 import os
 import sys
@@ -50,6 +51,17 @@ def sample_with_and_without_stop_strings(setup, prompts, manifest, tensors):
         sampler._setup = replace(setup, stop_strings=())
         sampler._stops = StopCriteria(sampler._tokenizer, setup.sampling["stop_token_ids"], ())
     return rollouts
+
+
+def sample_whole_and_in_steps(setup, prompts, max_tokens):
+    """The groups of one rollout, and those of the same prompts when they are carried from step to step."""
+    sampler, share, finished, carried = start(setup), list(enumerate(prompts)), [], []
+    whole = list(sampler.generate(share, 3, SamplingSeed(0, 1)))
+    for step in range(1, 1 + math.ceil(setup.sampling["max_tokens"] / max_tokens)):
+        sampler.start(share * (step == 1), 3, SamplingSeed(0, step), carried, max_tokens)
+        finished += sampler.take(0, 1)
+        carried = sampler.finish()
+    return [sorted(groups, key=lambda group: group.prompt.row) for groups in (whole, finished)]
 
 
 def configure(setup, names):

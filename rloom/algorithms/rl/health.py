@@ -120,6 +120,8 @@ class HealthMonitor:
         """Record a step's metrics, run the checks, and return the new warnings."""
         self._steps += 1
         metrics = {**metrics, _CLIPPED: _clipped_share(metrics, self._config)}
+        if step < self._config.steps_per_completion:  # only the short and young groups of partial rollouts have ended
+            metrics |= dict.fromkeys(("completions/mean_length", "completions/clipped_ratio", _MISMATCH), math.nan)
         for name in _MONITORED_METRICS:
             value = float(metrics.get(name, math.nan))
             self._first[name] += [value] * (len(self._first[name]) < FIRST_STEPS and not math.isnan(value))
@@ -153,6 +155,11 @@ class HealthMonitor:
 
 def why_unscored(parts: Sequence[ScoredGroups], config: RlooConfig) -> str | None:
     """Return why no completion of a step can be trained on by its score, with a remedy. None if one can."""
+    if not parts:
+        return (
+            f"no group has ended. A completion may take {config.steps_per_completion} steps, so raise `max_steps` or "
+            "`rollout.tokens_per_step`."
+        )
     groups = [group for part in parts for group in part.groups]
     names, weights = list(parts[0].scores.by_reward), config.reward_weights
     scored = ~np.isnan(np.concatenate([part.scores.total for part in parts]))
@@ -218,8 +225,9 @@ def kl_negative(history: History) -> str | None:
         remedy = "Set `top_k: 0` and `top_p: 1`, and lower `temperature` instead."
     elif config.mask_truncated_completions:
         remedy = "Only completions that end are counted. Try `mask_truncated_completions: false`."
-    elif config.max_staleness:
-        remedy = f"Older weights drew them. Try `max_staleness: 0` or `{_lower_learning_rate(config)}`."
+    elif config.has_stale_samples:
+        fresher = ["max_staleness: 0"] * bool(config.max_staleness) + _fewer_carried_steps(config)
+        remedy = f"Older weights drew them. Try {_one_of(*fresher, _lower_learning_rate(config))}."
     else:
         remedy = "Try `dtype: float32` with `rollout.engine: native`, and without quantisation."
     return (
@@ -302,7 +310,7 @@ def no_reward_spread(history: History) -> str | None:
     if not share >= (0.75 if is_grpo and config.num_generations > 2 and not config.dynamic_sampling else 0.9):
         return None
     larger_groups = f"num_generations: {2 * config.num_generations}"
-    can_redraw = not (config.dynamic_sampling or config.max_staleness)
+    can_redraw = not config.dynamic_sampling and bool(config.rollout.tokens_per_step or not config.max_staleness)
     settings = ["dynamic_sampling: true"] * (is_grpo and can_redraw)
     # The sum of several rewards may reach the default threshold by the format alone.
     tells_solved = config.reward_count == 1 or config.pass_threshold != DEFAULT_THRESHOLD
@@ -351,8 +359,9 @@ def sampler_drift(history: History) -> str | None:
         return None
     remedies = []
     if isinstance(config, GrpoConfig) and not config.vllm_importance_sampling_correction:
-        remedies += ["vllm_importance_sampling_correction: true"] * bool(uses_vllm or config.max_staleness)
+        remedies += ["vllm_importance_sampling_correction: true"] * (uses_vllm or config.has_stale_samples)
     remedies += [f"max_staleness: {config.max_staleness // 2}"] * bool(config.max_staleness)
+    remedies += _fewer_carried_steps(config)
     remedies += ["rollout.engine: native"] * uses_vllm + ["dtype: float32"] * (config.dtype != "float32")
     return (
         f"Sampler and trainer {'have drifted' if has_grown else 'are far'} apart: their log-probs differ by "
@@ -442,6 +451,11 @@ def _stronger_kl_penalty(config: RlooConfig) -> str:
         return f"target_kl: {config.target_kl / 2:.2g}"
     start = 0.01 if isinstance(config, GrpoConfig) else RlooConfig.model_fields["beta"].default
     return f"beta: {2 * config.beta or start:.2g}"
+
+
+def _fewer_carried_steps(config: RlooConfig) -> list[str]:
+    tokens = config.rollout.tokens_per_step
+    return [f"rollout.tokens_per_step: {2 * tokens}"] if tokens else []
 
 
 def _lower_learning_rate(config: RlooConfig) -> str:

@@ -133,7 +133,7 @@ class Objective:
 
     def __init__(self, config: RlooConfig) -> None:
         self.config = config
-        self.is_off_policy = bool(config.max_staleness) or config.rollout.engine == "vllm"
+        self.is_off_policy = config.has_stale_samples or config.rollout.engine == "vllm"
         self.streams = config.updates_per_step == 1  # a group's gradient can be taken before the step is whole
 
     def needing_a_pass(self, batch: Batch) -> SampleMask:

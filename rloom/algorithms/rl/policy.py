@@ -41,16 +41,28 @@ class Policy:
         self.weight_sender = WeightSender(self._weights, as_saved=config.rollout.engine == "vllm")
 
     def sample(self, prompts: Sequence[Prompt], samples: int, seed: SamplingSeed, parts: int) -> Iterator[list[Group]]:
-        """Yield the groups of this rank's share of the prompts, in `parts`, in the order that they end.
-
-        The model can be used for nothing else until the last part.
-        """
+        """Sample this rank's share of the prompts, which all ranks are given."""
         share = records.shard_prompts(list(enumerate(prompts)), self._ranks.size)[self._ranks.rank]
+        return self.sample_share(share, samples, seed, parts)
+
+    def sample_share(
+        self,
+        share: Sequence[tuple[int, Prompt]],
+        samples: int,
+        seed: SamplingSeed,
+        parts: int,
+        carried: Sequence[Group] = (),
+        max_tokens: int | None = None,
+    ) -> Iterator[list[Group]]:
+        """Yield a group for each (position in the step, prompt) and each `carried` one, in `parts`, as they stop.
+
+        All ranks call it together. The model can be used for nothing else until the last part.
+        """
+        size = len(share) + len(carried)
         with self.engine.gathered():
-            groups = self.sampler.generate(share, samples, seed)
+            groups = self.sampler.generate(share, samples, seed, carried, max_tokens)
             for part in range(1, parts):
-                count = len(share) * part // parts - len(share) * (part - 1) // parts
-                yield records.join_shards([list(islice(groups, count))])
+                yield records.join_shards([list(islice(groups, size * part // parts - size * (part - 1) // parts))])
             last = records.join_shards([list(groups)])
         yield last
 

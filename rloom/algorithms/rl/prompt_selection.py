@@ -34,6 +34,7 @@ class _Position:
     drawn: list[int]  # for each source
     ahead: dict[str, list[int]] = field(default_factory=dict)  # by step: drawn, but not yet trained on
     retired: list[int] = field(default_factory=list)
+    owed: int = 0  # in partial rollouts, the flat groups that were dropped and have no replacement yet
 
 
 class PromptSampler:
@@ -50,6 +51,9 @@ class PromptSampler:
             self._sources = list(train.by_source().values())
             self._weights = np.array(config.dataset_weights) / sum(config.dataset_weights)
         self._has_state = bool(config.dynamic_sampling or config.dataset_weights or config.retire_pass_rate)
+        # A partial rollout would finish few groups of a further round, so later steps start more prompts instead.
+        replaces_later = config.dynamic_sampling and config.rollout.tokens_per_step
+        self._most_owed = (config.max_sampling_rounds - 1) * config.prompts_per_step if replaces_later else 0
         self._checksum = checksum_of([p.row, p.token_ids] for p in train.prompts) if self._has_state else ""
         self.restore(None, 0)
 
@@ -64,9 +68,9 @@ class PromptSampler:
         if state and state["prompts"] == self._checksum and len(state["weights"]) == len(weights):
             position.passed = list(state["passed"])
             position.drawn = list(state["drawn"]) if state["weights"] == weights else [0] * len(weights)
-            position.ahead = {
-                step: rows for step, rows in state["ahead"].items() if len(rows) == config.prompts_per_step
-            }
+            sizes = range(config.prompts_per_step, config.prompts_per_step + self._most_owed + 1)
+            position.ahead = {step: rows for step, rows in state["ahead"].items() if len(rows) in sizes}
+            position.owed = min(state.get("owed", 0), self._most_owed)
             position.retired = list(state["retired"]) if config.retire_pass_rate else []
         self._finished = position
         self._position = copy.deepcopy(self._finished)
@@ -75,9 +79,14 @@ class PromptSampler:
         """Return the prompts of a step's first round. Samplers that run ahead ask for them early."""
         if not self._has_state:
             return prompts_for_step(self._prompts, step, self._config)
-        if str(step) not in self._position.ahead:
-            self._position.ahead[str(step)] = [prompt.row for prompt in self.draw(self._config.prompts_per_step)]
-        return [self._by_row[row] for row in self._position.ahead[str(step)]]
+        position = self._position
+        if str(step) not in position.ahead:
+            count, position.owed = self._config.prompts_per_step + position.owed, 0
+            position.ahead[str(step)] = [prompt.row for prompt in self.draw(count)]
+        return [self._by_row[row] for row in position.ahead[str(step)]]
+
+    def of_row(self, row: int) -> Prompt | None:
+        return self._by_row.get(row)
 
     def draw(self, count: int) -> list[Prompt]:
         """Draw the next prompts, each from the source that is furthest behind its share."""
@@ -88,10 +97,14 @@ class PromptSampler:
             position.drawn[number] += 1
         return prompts
 
-    def finish_step(self, step: int, groups: Sequence[Group], scores: PerSample) -> dict[str, float]:
-        """Retire the prompts that the step has shown to be mastered, and return its metrics."""
+    def finish_step(self, step: int, groups: Sequence[Group], scores: PerSample, dropped: int = 0) -> dict[str, float]:
+        """Retire the prompts that the step has shown to be mastered, and return its metrics.
+
+        `dropped` counts the groups that dynamic sampling has not kept.
+        """
         position, rate = self._position, self._config.retire_pass_rate
         position.ahead.pop(str(step), None)
+        position.owed = min(position.owed + dropped, self._most_owed)
         if rate:
             pass_rates = is_right(scores, self._config.pass_threshold).mean(axis=1)
             mastered = {group.prompt.row for group, passed in zip(groups, pass_rates, strict=True) if passed >= rate}
@@ -114,24 +127,27 @@ class PromptSampler:
 
 
 class DynamicSampling:
-    """One step's choice of groups under `dynamic_sampling`: it drops flat ones, and says how many prompts to add."""
+    """One step's choice of groups under `dynamic_sampling`: it drops flat ones, and says how many prompts to add.
+
+    A step of partial rollouts has one round, and keeps any number of groups. `PromptSampler` replaces the flat ones.
+    """
 
     def __init__(self, config: RlooConfig) -> None:
         self._config = config
+        self._has_rounds = config.dynamic_sampling and not config.rollout.tokens_per_step
         self.rounds, self.sampled, self._kept = 1, 0, 0
 
     def keep(self, scores: Scores) -> NDArray[np.bool_]:
         """Choose among some groups, which must be a whole round unless it is the first. That has none too many."""
-        wanted = (
-            ~flat_groups(scores, self._config) if self._config.dynamic_sampling else np.ones(len(scores.total), bool)
-        )
-        kept = wanted & (np.cumsum(wanted) <= self._config.prompts_per_step - self._kept)
+        kept = ~flat_groups(scores, self._config) if self._config.dynamic_sampling else np.ones(len(scores.total), bool)
+        if self._has_rounds:
+            kept &= np.cumsum(kept) <= self._config.prompts_per_step - self._kept
         self.sampled, self._kept = self.sampled + len(kept), self._kept + int(kept.sum())
         return kept
 
     def further_rounds(self) -> Iterable[int]:
         """Yield the number of prompts for each further round: as many as the share that was kept so far calls for."""
         size = self._config.prompts_per_step
-        while self._kept < size and self.rounds < self._config.max_sampling_rounds:
+        while self._has_rounds and self._kept < size and self.rounds < self._config.max_sampling_rounds:
             self.rounds += 1
             yield min(size, math.ceil((size - self._kept) * self.sampled / max(1, self._kept)))

@@ -47,8 +47,15 @@ class NativeSampler(DedicatedSampler):
     def load_weights(self, receive: Receive) -> None:
         deque(receive(self.trained.values()), maxlen=0)
 
-    def generate(self, share: Sequence[tuple[int, Prompt]], samples: int, seed: SamplingSeed) -> Iterator[Group]:
-        return self._sampler.generate(share, samples, seed)
+    def generate(
+        self,
+        share: Sequence[tuple[int, Prompt]],
+        samples: int,
+        seed: SamplingSeed,
+        carried: Sequence[Group] = (),
+        max_tokens: int | None = None,
+    ) -> Iterator[Group]:
+        return self._sampler.generate(share, samples, seed, carried, max_tokens)
 
 
 class Reference:

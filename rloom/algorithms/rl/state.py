@@ -20,6 +20,7 @@ from rloom.errors import RunError
 from rloom.records import Group, PerSample, TokenLogprobs, TrainStepOutput
 from rloom.rewards import pass_rates
 from rloom.rewards.functions import TRUNCATED, ScoredGroups, Scores, TrainerState, join_scores
+from rloom.rollout.partial import unfinished_tokens
 from rloom.runs.reports import Report, prompt_excerpt, response_excerpt
 from rloom.runs.score_table import by_set, score_table
 from rloom.runs.state import BestMetric, TrainState
@@ -28,6 +29,10 @@ log = logging.getLogger(__name__)
 
 # Mean gaps per token between sampler and trainer that rounding no longer explains.
 _EXACT_MISMATCH, _ROUNDED_MISMATCH = 0.01, 0.25
+
+# What a step without groups reports as NaN, since callbacks may count on finding it.
+_UNMEASURED = ("reward", "reward_std", "loss", "entropy", "completions/mean_length", "staleness")
+_UNMEASURED_KL = ("kl", "kl_per_sequence")
 
 _MAX_KL_ERROR = 0.2
 # KL may stay below its target for a thousand steps. Beta would then be too small to come back in time.
@@ -49,6 +54,8 @@ class RolloutReport(Report):
     pass_threshold: float = pass_rates.DEFAULT_THRESHOLD
 
     def headline(self, prefix: str = "") -> str:
+        if not self.groups:
+            return f"no group has ended, {self.metrics['rollout/carried_groups']} go on"
         kl = self.metrics.get(f"{prefix}kl")
         names = pass_rates.named_rewards(self.scores)
         line = "".join(f"{name} {_mean(self.scores.by_reward[name]):z.3f}  " for name in names) + "total " * bool(names)
@@ -177,7 +184,7 @@ class RLState(TrainState):
             return
         if self._never_scored and step == self.steps:
             raise RunError(f"No step of the run had a scored completion to train on. In step {step}, {reason}")
-        if (count := self._unscored_in_a_row + 1) >= self.config.max_unscored_steps:
+        if parts and (count := self._unscored_in_a_row + 1) >= self.config.max_unscored_steps:
             raise RunError(
                 f"{count} steps in a row had no scored completion to train on (`max_unscored_steps`). "
                 f"In step {step}, {reason}"
@@ -197,19 +204,28 @@ class RLState(TrainState):
 
     def record_step(self, report: Report) -> Report:
         assert isinstance(report, RolloutReport)
-        retired = self.prompt_sampler.finish_step(report.step, report.groups, report.scores.total)
+        dropped = len(report.groups) - int(report.metrics.get("dynamic_sampling/kept_groups", len(report.groups)))
+        retired = self.prompt_sampler.finish_step(report.step, report.groups, report.scores.total, dropped)
+        measured = {name: self.summary[name] for name in (*_UNMEASURED, *_UNMEASURED_KL) if name in self.summary}
         report = super().record_step(replace(report, metrics=report.metrics | retired))
         assert isinstance(report, RolloutReport)
+        self.summary |= {} if report.groups else measured
         if self._never_scored and self.is_out_of_patience:
             raise RunError(
                 f"The run stops early, and no step had a scored completion to train on. In step {report.step}, "
                 f"{self._unscored_reason}"
             )
         metrics = report.metrics
-        if self.config.mask_truncated_completions and metrics["completions/clipped_ratio"] == 1:
+        if (report.step == self.steps or self.is_out_of_patience) and metrics.get("rollout/carried_groups"):
+            log.info(
+                "The run ends with %d unfinished groups, which are not trained on. If it is extended, they go on.",
+                metrics["rollout/carried_groups"],
+            )
+        if self.config.mask_truncated_completions and metrics.get("completions/clipped_ratio") == 1:
             metrics = metrics | dict.fromkeys(("kl", "kl_per_sequence", "entropy"), math.nan)  # 0 for want of tokens
         self.beta = next_beta(self.beta, metrics.get("kl_per_sequence", math.nan), self.config)
-        warnings, self._pending_warnings = self._pending_warnings + self._health.after_step(report.step, metrics), []
+        warnings, self._pending_warnings = self._pending_warnings, []
+        warnings += self._health.after_step(report.step, metrics) if report.groups else []
         for warning in warnings:
             if warning.kind not in self._logged_warning_kinds:
                 log.warning("%s", warning.message)
@@ -248,14 +264,25 @@ class RLState(TrainState):
             step, eval_metrics, groups, scores, judged=eval_scores, kl=kl, sets=sets, pass_threshold=threshold
         )
 
-    def step_report(self, step: int, parts: Sequence[ScoredGroups], output: TrainStepOutput) -> RolloutReport:
-        """Build a step's report from its scored parts and the trainer's output."""
+    def empty_step_report(self, step: int, carried: Sequence[Group]) -> RolloutReport:
+        """Build the report of a step of partial rollouts in which no group has ended."""
+        self._unscored_reason = why_unscored([], self.config)
+        metrics = dict.fromkeys(_UNMEASURED + _UNMEASURED_KL * bool(self.config.beta), math.nan)
+        metrics |= {"grad_norm": 0.0, "completions/tokens": 0, "num_tokens": self.tokens_after(0)}
+        scores = Scores(np.empty((0, self.config.num_generations)), {})
+        return RolloutReport(step, metrics | _carry_over_metrics([], carried), [], scores, scores.total)
+
+    def step_report(
+        self, step: int, parts: Sequence[ScoredGroups], output: TrainStepOutput, carried: Sequence[Group] = ()
+    ) -> RolloutReport:
+        """Build a step's report from its scored parts, the trainer's output and the groups that it left unfinished."""
         shards, scored = [part.groups for part in parts], [part.scores for part in parts]
         groups, scores = records.join_shards(shards), join_scores(shards, scored)
         metrics = _rollout_metrics(groups, scores) | output.metrics
         for name, share in pass_rates.solved_shares(scores, self.config.pass_threshold).items():
             metrics.setdefault(name, share)
         metrics |= self._selection_metrics(step, parts, groups, scores)
+        metrics |= _carry_over_metrics(groups, carried) if self.config.rollout.tokens_per_step else {}
         self._unscored_reason = why_unscored(parts, self.config)
         self._unscored_in_a_row = self._unscored_in_a_row + 1 if self._unscored_reason else 0
         self._never_scored &= self._unscored_reason is not None
@@ -270,7 +297,8 @@ class RLState(TrainState):
             "inputs lost their start to the reward model's length limit",
         )
         self._check_silent_rewards(step, scores)
-        if not metrics["staleness"] and self._same_distribution:
+        has_same_weights = not (metrics["staleness"] and self.summary.get("num_tokens"))  # or none were trained yet
+        if has_same_weights and self._same_distribution:
             self._check_sampler_mismatch(metrics["sampling/sampling_logp_difference/mean"])
         prompt_tokens = sum(len(group.prompt.token_ids) * len(group.completions) for group in groups)
         metrics["num_tokens"] = self.tokens_after(prompt_tokens + metrics["completions/tokens"])
@@ -284,7 +312,7 @@ class RLState(TrainState):
         if config.dynamic_sampling:
             kept = sum(int(part.kept.sum()) for part in parts if part.kept is not None)
             metrics |= {"dynamic_sampling/sampled_groups": len(groups), "dynamic_sampling/kept_groups": kept}
-            if kept < config.prompts_per_step and not self._has_warned_of_rounds:
+            if kept < config.prompts_per_step and not (config.rollout.tokens_per_step or self._has_warned_of_rounds):
                 log.warning(
                     "Step %d trains on %d of %d groups, since the others were flat in all %d rounds. The metric "
                     "`dynamic_sampling/kept_groups` counts them. To fill the steps, raise `max_sampling_rounds`.",
@@ -359,6 +387,18 @@ def _rollout_metrics(groups: Sequence[Group], scores: Scores) -> dict[str, float
             "completions/tokens": int(lengths.sum()),
         }
     )
+
+
+def _carry_over_metrics(finished: Sequence[Group], carried: Sequence[Group]) -> dict[str, float]:
+    """Compute the metrics of a partial rollout. The ages are those of the groups that it has finished."""
+    ages = np.array([group.age for group in finished], float)
+    return {
+        "rollout/finished_groups": len(finished),
+        "rollout/carried_groups": len(carried),
+        "rollout/carried_tokens": sum(map(unfinished_tokens, carried)),
+        "rollout/mean_age": _mean(ages),
+        "rollout/max_age": max(ages.tolist(), default=math.nan),
+    }
 
 
 def _per_reward_metrics(scores: Scores) -> dict[str, float]:
