@@ -143,7 +143,7 @@ def time_the_command_line() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="+", help="rloom configs, each with a JSONL data set and a reward model")
+    parser.add_argument("workloads", nargs="+", help="rloom configs, each with a JSONL data set and one reward")
     parser.add_argument("--steps", type=int, help="instead of each workload's max_steps")
     parser.add_argument("--trl-microbatch", type=int, nargs="*", help="the sizes to try; with none, TRL is left out")
     parser.add_argument("--scale", type=int, help="also run two steps of rloom with so many times the prompts")
@@ -153,8 +153,8 @@ def main() -> None:
     except UserError as error:
         parser.error(str(error))
     for config in configs.values():
-        if config.reward_funcs or not config.reward_model_name_or_path:
-            parser.error("a workload's only reward must be a reward model")
+        if config.reward_count != 1:
+            parser.error("a workload must have one reward, a model or a function")
         if (flags.steps or config.max_steps or 4) < 2:
             parser.error("the first step is not counted, so at least 2 are needed")
         completions = config.prompts_per_step * config.num_generations

@@ -3,6 +3,7 @@
 import json
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rloom.algorithms.rl.setup import Data, Setup
 from rloom.data.splits import prompts_for_step
+from rloom.rewards.spec import RewardModelSpec
 
 _TRAINING_PASSES = 3  # a forward pass, and a backward pass of twice its cost
 
@@ -34,25 +36,32 @@ def step_flops(setup: Setup, data: Data, folder: Path) -> list[float]:
     Sampling, the reference and training each read a prompt once and every completion, and the reward model reads
     each text. Attention, the optimizer and all that is not a matrix product count for nothing.
     """
-    assert setup.reward_model is not None
     with torch.device("meta"):
         policy = AutoModelForCausalLM.from_config(setup.policy.config())
-        reward = AutoModelForSequenceClassification.from_config(setup.reward_model.model.config())
     body, head = _per_token(policy.base_model), _per_token(policy.get_output_embeddings())
-    passes, formatter = 1 + (setup.config.beta > 0) + _TRAINING_PASSES, setup.reward_model.formatter()
+    passes, scoring = 1 + (setup.config.beta > 0) + _TRAINING_PASSES, _scoring_flops(setup.reward_model)
     samples, flops = read_lines(folder / "completions.jsonl"), []
     for metrics in read_lines(folder / "metrics.jsonl"):
         own, generated = [row for row in samples if row["step"] == metrics["step"]], metrics["completions/tokens"]
         prompts = prompts_for_step(data.train.prompts, metrics["step"], setup.config)
         inputs = sum(len(prompt.token_ids) for prompt in prompts) + generated - len(own)  # a last token is no input
-        scored = sum(len(formatter.encode(row["prompt"], row["completion"], row["ended"]).token_ids) for row in own)
-        flops.append(passes * (inputs * body + generated * head) + scored * _per_token(reward.base_model))
+        flops.append(passes * (inputs * body + generated * head) + sum(map(scoring, own)))
     return flops
 
 
 def read_lines(file: Path) -> list[dict]:
     with file.open(encoding="utf-8") as lines:
         return [json.loads(line) for line in lines]
+
+
+def _scoring_flops(spec: RewardModelSpec | None) -> Callable[[dict], int]:
+    """Return a function from a logged completion to the FLOPs of its score."""
+    if spec is None:
+        return lambda row: 0
+    with torch.device("meta"):
+        per_token = _per_token(AutoModelForSequenceClassification.from_config(spec.model.config()).base_model)
+    formatter = spec.formatter()
+    return lambda row: per_token * len(formatter.encode(row["prompt"], row["completion"], row["ended"]).token_ids)
 
 
 def _per_token(module: nn.Module) -> int:
