@@ -109,19 +109,19 @@ def microbatch_tokens(shape: ModelShape, load: SequenceLoad, budget: int, worker
     return min(tokens, math.ceil(load.groups / workers) * _group_tokens(shape, load)) if load.groups else tokens
 
 
-def layer_bytes(shape: ModelShape, load: SequenceLoad, width: int) -> float:
+def layer_bytes(shape: ModelShape, load: SequenceLoad, width: int, cuda: bool = False) -> float:
     """Return the bytes that one layer keeps of one token for the backward pass."""
-    norms = 2 * (4 + 2 * width) * shape.hidden  # each takes its input in fp32
-    attention = 4 * shape.attention  # queries, keys, values and output
-    if shape.packs and load.completion:  # each branch attends to a copy of its prompt's keys and values
-        attention += 2 * shape.attention * load.samples * load.longest // _group_tokens(shape, load)
-    return norms + width * (attention + shape.feed_forward)
+    norms = 2 * (2 * width + 4 * shape.rms_norms) * shape.hidden  # an RMS norm also keeps its input in fp32
+    keys: float = shape.key_value
+    if cuda and width == 2 and shape.packs and load.completion:  # FlashAttention copies the prompt's for each branch
+        keys *= load.samples * load.longest / _group_tokens(shape, load)
+    return norms + width * (2 * shape.attention + 2 * keys + shape.feed_forward)
 
 
 def activation_bytes(shape: ModelShape, load: SequenceLoad, layout: Layout, budget: int, checkpointing: bool) -> int:
     """Return the peak activation bytes of one micro-batch, with its backward pass if the model is trained."""
     tokens, width = microbatch_tokens(shape, load, budget, layout.workers), layout.width
-    layer = layer_bytes(shape, load, width)
+    layer = layer_bytes(shape, load, width, layout.cuda)
     logits = 4 * _LOGIT_COPIES * min(LOGITS_PER_CHUNK, tokens * shape.vocabulary)
     if layout.optim is None:
         return math.ceil(tokens * layer + logits)

@@ -46,6 +46,7 @@ class ModelShape:
     attention: int  # a token's queries in one layer
     key_value: int  # its keys, which are as many as its values
     feed_forward: int  # the intermediate values that a layer's MLP keeps of it for the backward pass
+    rms_norms: bool
     has_experts: bool
     packs: bool  # the samples of a prompt can share it
     stored_quantized: bool  # so its weights take less than they are counted for
@@ -90,6 +91,7 @@ def shape_of(model: nn.Module, longest: int) -> ModelShape:
         attention=heads * head_width,
         key_value=key_value_heads * head_width,
         feed_forward=(inner or 4 * hidden) * (chosen or 1) * (4 if gated else 2),
+        rms_norms=not any(isinstance(module, nn.LayerNorm) for module in pretrained.modules()),
         has_experts=bool(chosen),
         packs=packing_obstacle(pretrained, longest) is None and not getattr(config, "attn_logit_softcapping", None),
         stored_quantized=bool(getattr(pretrained.config, "quantization_config", None)),
