@@ -48,7 +48,7 @@ ACTORS = {
 _GENERATIONS, _TOKENS = 8, 256
 _LONG_PROMPT, _LONG_COMPLETION, _LONG_MICROBATCH = 256, 16_384, 32_768
 # Shares of the workers for the policy, the reference, the reward and the samplers. Faster sampling needs fewer.
-_USUAL_SHARES, _MORE_TRAINERS = (1 / 4, 1 / 8, 1 / 8, 1 / 2), (3 / 8, 1 / 8, 1 / 8, 3 / 8)
+USUAL_SHARES, _MORE_TRAINERS = (1 / 4, 1 / 8, 1 / 8, 1 / 2), (3 / 8, 1 / 8, 1 / 8, 3 / 8)
 
 
 class Simulated(RLJob):
@@ -100,7 +100,7 @@ def even_lengths(flags: argparse.Namespace, settings: dict[str, Any]) -> list[st
     """Compare the modes by their median step."""
     costs, lines = EvenCosts(flags.seconds, flags.completions, _TOKENS), []
     settings = settings | {"max_completion_length": _TOKENS}
-    with started(flags.workers, _USUAL_SHARES) as workers:
+    with started(flags.workers, USUAL_SHARES) as workers:
         for layout, modes in MODES.items():
             steps = {
                 mode: np.median(simulate(workers, settings | changes, costs, _TOKENS, flags.steps or 3), axis=0)
@@ -118,7 +118,7 @@ def long_tail(flags: argparse.Namespace, settings: dict[str, Any]) -> list[str]:
     scale = costs.token_scale
     settings = settings | {"max_completion_length": _LONG_COMPLETION // scale}
     settings |= {"max_tokens_per_microbatch": _LONG_MICROBATCH // scale}
-    for shares in (_USUAL_SHARES, _MORE_TRAINERS):
+    for shares in (USUAL_SHARES, _MORE_TRAINERS):
         with started(flags.workers, shares) as workers:
             for tokens, staleness in itertools.product((None, flags.tokens_per_step), (1, 2)):
                 mode = {"max_staleness": staleness, "rollout.tokens_per_step": tokens and tokens // scale}

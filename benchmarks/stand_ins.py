@@ -1,7 +1,9 @@
-"""Workers that only wait, for the simulation in `benchmarks.overlap`. They import no torch."""
+"""Workers that only wait, for `benchmarks.overlap` and `benchmarks.coordinator`. They import no torch."""
 
+import pickle
 import sys
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -151,6 +153,22 @@ class Policy(Sampler):
 
     def skip_update(self) -> None:
         """It takes no time."""
+
+
+class Ranks:
+    """All stand-ins of a role in one actor, which counts their calls and the pickled bytes that they get and send."""
+
+    def __init__(self, kind: type[StandIn], role: str, size: int) -> None:
+        self._ranks, self._traffic = [kind(role, rank, size, {}) for rank in range(size)], Counter[str]()
+
+    def call(self, rank: int, method: str, *arguments: Any) -> Any:
+        result = getattr(self._ranks[rank], method)(*arguments)
+        received, sent = (len(pickle.dumps(value, pickle.HIGHEST_PROTOCOL)) for value in (arguments, result))
+        self._traffic.update(calls=1, received=received, sent=sent, updates=int("update" in (method, *arguments[:1])))
+        return result
+
+    def traffic(self) -> Counter[str]:
+        return self._traffic
 
 
 def _completion(length: int, ended: bool) -> Completion:
