@@ -44,8 +44,7 @@ class PromptSampler:
     """
 
     def __init__(self, train: PromptSet, config: RlooConfig) -> None:
-        self._config, self._prompts = config, train.prompts
-        self._by_row = {prompt.row: prompt for prompt in train.prompts}
+        self._config, self._train = config, train
         self._sources, self._weights = [train.prompts], np.ones(1)
         if config.dataset_weights:
             self._sources = list(train.by_source().values())
@@ -78,15 +77,15 @@ class PromptSampler:
     def of_step(self, step: int) -> list[Prompt]:
         """Return the prompts of a step's first round. Samplers that run ahead ask for them early."""
         if not self._has_state:
-            return prompts_for_step(self._prompts, step, self._config)
+            return prompts_for_step(self._train.prompts, step, self._config)
         position = self._position
         if str(step) not in position.ahead:
             count, position.owed = self._config.prompts_per_step + position.owed, 0
             position.ahead[str(step)] = [prompt.row for prompt in self.draw(count)]
-        return [self._by_row[row] for row in position.ahead[str(step)]]
+        return [prompt for row in position.ahead[str(step)] if (prompt := self.of_row(row))]
 
     def of_row(self, row: int) -> Prompt | None:
-        return self._by_row.get(row)
+        return self._train.of_row(row)
 
     def draw(self, count: int) -> list[Prompt]:
         """Draw the next prompts, each from the source that is furthest behind its share."""
