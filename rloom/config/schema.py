@@ -283,7 +283,8 @@ class WorkerSettings(Section):
 
     max_tokens_per_microbatch: Annotated[int | None, INCIDENTAL] = Field(None, ge=1)
     """Tokens in one forward pass on one worker. It changes memory and speed, never the result. Unset: fitted to the
-    GPUs' free memory, or else 4,096. A CPU fills a pass only to 1,280, unless one group needs more."""
+    GPUs' free memory, or else 4,096. A shared prompt counts as at most half of it, so a pass with a longer one exceeds
+    it. A CPU fills a pass only to 1,280, unless one group needs more."""
     disabled_fast_paths: Annotated[list[FastPath], OneOrMany, INCIDENTAL] = []
     """Fast paths to replace by plain implementations, for when `rloom doctor` finds a fault in them."""
     placement_timeout: Annotated[float, INCIDENTAL] = Field(30, gt=0)

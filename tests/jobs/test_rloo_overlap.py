@@ -51,7 +51,9 @@ def test_a_step_that_the_policy_streams_agrees_with_a_whole_one(train, apart, me
     assert_agree(run, expected, start, 1e-3)
     np.testing.assert_allclose(run.steps[-1].advantages, expected.steps[-1].advantages, atol=1e-3)
     parts = [[call["name"] for call in calls_of(own, "policy")].count("accumulate") for own in (expected, run)]
-    assert parts == [2, 2 * 2 * 4]  # steps, ranks and parts
+    assert parts == [2, 2 * 2 * (1 if "num_iterations" in method else 4)]  # steps, ranks and parts
+    samples = [[call["name"] for call in calls_of(own, "policy")].count("sample") for own in (expected, run)]
+    assert samples[1] - 2 * samples[0] == 2 * 2 * 3  # several updates need the whole step, but sampling still streams
 
 
 @pytest.fixture
