@@ -12,7 +12,6 @@ import numpy as np
 
 from actors.reward import FunctionActor, RewardActor, Rewards
 from actors.roles import ModelRoles
-from actors.rollout import Rollout
 from actors.sampler import GeneratorActor, VllmGeneratorActor
 from actors.starting import Workers, start_roles
 from cluster.checks import check_shared_folder
@@ -22,7 +21,7 @@ from rloom.config.roles import resolve_frozen
 from rloom.data.detokenization import sampled_completion
 from rloom.evaluation.comparison import Answer
 from rloom.evaluation.items import Item
-from rloom.records import Group, PerSample, Prompt, SamplingPurpose, SamplingSeed
+from rloom.records import Group, PerSample, Prompt, SamplingPurpose, SamplingSeed, join_shards
 from rloom.rewards.functions import TRUNCATED, Scores, TrainerState
 
 if TYPE_CHECKING:
@@ -97,15 +96,15 @@ class InferenceRoles(ModelRoles):
             self._tokenizers[policy] = load_tokenizer(setup.spec.tokenizer_places, setup.config.trust_remote_code)
         return self._tokenizers[policy]
 
-    def sample(self, prompts: Sequence[Prompt], samples: int, purpose: SamplingPurpose) -> Rollout:
+    def sample(self, prompts: Sequence[Prompt], samples: int, purpose: SamplingPurpose) -> list[Group]:
         seed = SamplingSeed(self._seed, 0, purpose)
-        return Rollout.sampled(self._models["policy"].call(GeneratorActor.sample, shared(prompts), samples, seed))
+        return join_shards(self._models["policy"].call(GeneratorActor.sample, shared(prompts), samples, seed).get())
 
-    def logprobs(self, rollout: Rollout) -> PerSample:
-        return np.sum(self._models["policy"].call(GeneratorActor.logprobs, *rollout.shards).get(), axis=0)
+    def logprobs(self, groups: Sequence[Group]) -> PerSample:
+        return np.sum(self._models["policy"].call(GeneratorActor.logprobs, shared(groups)).get(), axis=0)
 
-    def score(self, rollout: Rollout) -> Scores:
-        scores = self._rewards.score(rollout, TrainerState(0, 1, 0.0))
+    def score(self, groups: Sequence[Group]) -> Scores:
+        scores = self._rewards.score(groups, TrainerState(0, 1, 0.0))
         if scores.metrics.get(TRUNCATED) and not self._has_warned:
             log.warning("Some inputs lose their start to the reward model's length limit.")
             self._has_warned = True
@@ -117,7 +116,7 @@ class InferenceRoles(ModelRoles):
     def score_given(self, groups: Sequence[Group]) -> list[list[float]]:
         """Score completions that the data set holds. Returns each group's scores; a group may be empty."""
         filled = [group for group in groups if group.completions]
-        totals = iter(self.score(Rollout.of(filled)).total if filled else ())
+        totals = iter(self.score(filled).total if filled else ())
         return [next(totals)[: len(group.completions)].tolist() if group.completions else [] for group in groups]
 
 
@@ -131,12 +130,12 @@ class AnswerCollector:
     def drawn(self, policy: int, samples: int) -> list[list[Answer]]:
         """Sample and score answers for each item. `policy` is the index of the policy that is loaded."""
         prompts = [item.prompt(policy) for item in self._items]
-        rollout = self._roles.sample(prompts, samples, SamplingPurpose.EVALUATION)
-        answers = self._scored([list(map(Answer.of, group.completions)) for group in rollout.groups], rollout)
+        groups = self._roles.sample(prompts, samples, SamplingPurpose.EVALUATION)
+        answers = self._scored([list(map(Answer.of, group.completions)) for group in groups], groups)
         if policy == 0 or not self._roles.setup.policies[policy].has_first_vocabulary:
             return answers
         # The log-probs are recomputed, and not the sampler's, so that both sides of the KL are rounded alike.
-        logprobs = self._roles.logprobs(rollout)
+        logprobs = self._roles.logprobs(groups)
         return _updated(answers, lambda index: {"logprob": logprobs[index]})
 
     def with_baseline_logprobs(self, policy: int, answers: list[list[Answer]]) -> list[list[Answer]]:
@@ -149,7 +148,7 @@ class AnswerCollector:
         if not self._roles.setup.policies[policy].has_first_vocabulary:
             return answers
         groups = [item.group(map(Answer.completion, own), 0) for item, own in zip(self._items, answers, strict=True)]
-        logprobs = self._roles.logprobs(Rollout.of(groups))
+        logprobs = self._roles.logprobs(groups)
         return _updated(answers, lambda index: {"baseline_logprob": logprobs[index]})
 
     def gold_answers(self, column: str) -> list[list[Answer]]:
@@ -159,7 +158,7 @@ class AnswerCollector:
             [Answer(item.gold_answers[column], token_ids=self._tokens(item.gold_answers[column]))] for item in with_gold
         ]
         groups = [item.group([answer.completion()]) for item, [answer] in zip(with_gold, answers, strict=True)]
-        scored = iter(self._scored(answers, Rollout.of(groups)) if with_gold else ())
+        scored = iter(self._scored(answers, groups) if with_gold else ())
         return [next(scored) if column in item.gold_answers else [] for item in self._items]
 
     def _scored_again(self, policy: int, answers: list[list[Answer]]) -> list[list[Answer]]:
@@ -170,17 +169,17 @@ class AnswerCollector:
             new = sampled_completion(tokenizer, item.prompt(policy), old.token_ids, old.ended, old.sampler_logprobs)
             groups.append(item.group([new], policy))
             decoded.append([replace(Answer.of(new), logprob=answer.logprob)])
-        return self._scored(decoded, Rollout.of(groups))
+        return self._scored(decoded, groups)
 
     def _tokens(self, text: str) -> list[int] | None:
         return (
             None if self._tokenizer is None else self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         )
 
-    def _scored(self, answers: list[list[Answer]], rollout: Rollout) -> list[list[Answer]]:
+    def _scored(self, answers: list[list[Answer]], groups: Sequence[Group]) -> list[list[Answer]]:
         if not self._roles.config.reward_count:
             return answers
-        scores = self._roles.score(rollout)
+        scores = self._roles.score(groups)
         return _updated(
             answers,
             lambda index: {

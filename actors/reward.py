@@ -32,7 +32,6 @@ from rloom.rewards.functions import (
 from rloom.rewards.lookup import sources_of
 
 if TYPE_CHECKING:
-    from actors.rollout import Rollout
     from rloom.algorithms.rl.setup import EvalRewardSetup, Setup
     from rloom.evaluation.setup import Setup as InferenceSetup
 
@@ -73,7 +72,7 @@ class FunctionActor(Worker):
         self._functions = RewardFunctions(entries, columns, timeout, tokens, sources, key)
         return self._functions.infos
 
-    def score(self, numbers: list[int], state: TrainerState, groups: list[Group]) -> FunctionScores:
+    def score(self, numbers: list[int], state: TrainerState, groups: Sequence[Group]) -> FunctionScores:
         """Call the functions with the indices `numbers` on this worker's share of the groups."""
         return self._functions.call(numbers, groups, state)
 
@@ -106,17 +105,17 @@ class Rewards:
         arguments = config.reward_funcs, self._columns, config.reward_timeout, tokens, self._sources
         return self._functions.call(FunctionActor.load, *arguments, f"{config.role}_funcs").get()[0]
 
-    def score(self, rollout: Rollout, state: TrainerState) -> Scores:
-        """Score a rollout and combine the rewards. The reward model and the functions work at the same time."""
-        wait_for_model = self._start_model(rollout.groups) if self._model is not None else None
-        values, columns, means = self._run_functions(rollout, state) if self._functions is not None else ([], {}, {})
+    def score(self, groups: Sequence[Group], state: TrainerState) -> Scores:
+        """Score the groups and combine the rewards. The reward model and the functions work at the same time."""
+        wait_for_model = self._start_model(groups) if self._model is not None else None
+        values, columns, means = self._run_functions(groups, state) if self._functions is not None else ([], {}, {})
         metrics = {name: mean.value for name, mean in means.items()}
         sizes = {name: mean.completions for name, mean in means.items()}
         if wait_for_model is not None:
             scores = wait_for_model()
             values.insert(0, scores.values)
             metrics[TRUNCATED] = scores.truncated
-        total = mix(values, records.ended(rollout.groups), self._config)
+        total = mix(values, records.ended(groups), self._config)
         return Scores(total, dict(zip(self.names, values, strict=True)), columns, metrics, sizes)
 
     def _start_model(self, groups: Sequence[Group]) -> Callable[[], ModelScores]:
@@ -136,10 +135,10 @@ class Rewards:
         return wait
 
     def _run_functions(
-        self, rollout: Rollout, state: TrainerState
+        self, groups: Sequence[Group], state: TrainerState
     ) -> tuple[list[PerSample], dict[str, list[Any]], dict[str, Mean]]:
         assert self._functions is not None
-        count, starts = len(rollout.groups), np.cumsum([0, *(len(group.completions) for group in rollout.groups)])
+        count, starts = len(groups), np.cumsum([0, *(len(group.completions) for group in groups)])
         workers = min(len(self._functions), count)
         shares = [slice(rank * count // workers, (rank + 1) * count // workers) for rank in range(workers)]
         values = np.full((len(self._infos), count, np.diff(starts).max()), np.nan)
@@ -147,10 +146,10 @@ class Rewards:
         logged: dict[str, list[Mean]] = {}
         for numbers in self._calls:
             pending = gather(
-                worker.call(FunctionActor.score, numbers, state, rollout.groups[share])
+                worker.call(FunctionActor.score, numbers, state, groups[share])
                 for worker, share in zip(self._functions, shares, strict=False)
             )
-            for share, result in zip(shares, self._wait(pending, numbers, rollout.groups, shares), strict=True):
+            for share, result in zip(shares, self._wait(pending, numbers, groups, shares), strict=True):
                 values[numbers, share, : result.values[0].shape[1]] = result.values
                 for name, cells in result.columns.items():
                     column = columns.setdefault(name, [None] * starts[-1])

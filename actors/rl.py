@@ -7,7 +7,7 @@ from dataclasses import replace
 from actors.reference import ReferenceActor
 from actors.reward import FunctionActor, RewardActor, Rewards
 from actors.roles import TrainingRoles
-from actors.rollout import AsyncRollout, ColocatedRollout, Rollout
+from actors.rollout import AsyncRollout, ColocatedRollout
 from actors.sampler import RolloutActor
 from actors.starting import Workers, start_roles
 from actors.trainer import TrainerActor
@@ -85,7 +85,7 @@ class RLRoles(TrainingRoles):
         self._held: list[ScoredGroups] = []  # the parts of a step that the objective needs whole
         self._accumulating: Pending[None] = Pending()
 
-    def generate(self, step: int, prompts: PromptSource) -> Iterator[Rollout]:
+    def generate(self, step: int, prompts: PromptSource) -> Iterator[list[Group]]:
         """Yield the step's groups in parts as they end. Call it for each step in turn, after the previous update."""
         return self.timer.waits("sample", self._rollouts.parts(step, prompts))
 
@@ -93,41 +93,41 @@ class RLRoles(TrainingRoles):
         """Return the groups that the step which was last generated has left unfinished."""
         return self._rollouts.carried.after.get(step, ())
 
-    def generate_more(self, prompts: Sequence[Prompt], seed: SamplingSeed, first_position: int) -> Rollout:
+    def generate_more(self, prompts: Sequence[Prompt], seed: SamplingSeed, first_position: int) -> list[Group]:
         """Sample a further round of a step with the policy's current weights. Its groups follow the earlier ones."""
         # Where the policy's workers may sample or send weights, a failure in their queued passes must be known first.
         if not self._async_rollout or self.config.rollout.engine == "vllm" or self.config.max_staleness:
             with self.timer.phase("train"):
                 self._accumulating.get()
         with self.timer.phase("sample"):
-            groups = self.sample(prompts, self.config.num_generations, seed).groups
-        return Rollout.of([replace(group, position=first_position + group.position) for group in groups])
+            groups = self.sample(prompts, self.config.num_generations, seed)
+        return [replace(group, position=first_position + group.position) for group in groups]
 
-    def sample(self, prompts: Sequence[Prompt], samples: int, seed: SamplingSeed) -> Rollout:
+    def sample(self, prompts: Sequence[Prompt], samples: int, seed: SamplingSeed) -> list[Group]:
         """Sample with the policy's current weights."""
         return self._rollouts.sample(prompts, samples, seed, self.steps_trained)
 
-    def score(self, rollout: Rollout, state: TrainerState) -> Scores:
+    def score(self, groups: Sequence[Group], state: TrainerState) -> Scores:
         with self.timer.phase("score"):
-            return self.with_recovery(lambda: self._rewards.score(rollout, state))
+            return self.with_recovery(lambda: self._rewards.score(groups, state))
 
-    def score_eval_rewards(self, rollout: Rollout, state: TrainerState) -> Scores | None:
+    def score_eval_rewards(self, groups: Sequence[Group], state: TrainerState) -> Scores | None:
         """Score a rollout with the held-out rewards. Returns None if there are none."""
         eval_rewards = self._eval_rewards
-        return self.with_recovery(lambda: eval_rewards.score(rollout, state)) if eval_rewards else None
+        return self.with_recovery(lambda: eval_rewards.score(groups, state)) if eval_rewards else None
 
-    def start_reference(self, rollout: Rollout) -> Callable[[], TokenLogprobs | None]:
+    def start_reference(self, groups: Sequence[Group]) -> Callable[[], TokenLogprobs | None]:
         """Start computing the reference's log-probs.
 
         Returns a function that waits for them, or that gives None if there is no reference.
         """
         if (reference := self._reference) is None:
             return lambda: None
-        if not rollout.groups:
+        if not groups:
             return TokenLogprobs
 
         def start() -> Pending[TokenLogprobs]:
-            shares = self._dispatchers[reference.role].microbatches(rollout.groups)
+            shares = self._dispatchers[reference.role].microbatches(groups)
             return reference.scatter(ReferenceActor.reference_logprobs, shares)
 
         started = [] if self._frozen_roles_share_cores() else [start()]
@@ -144,8 +144,8 @@ class RLRoles(TrainingRoles):
 
         return wait
 
-    def logprobs(self, rollout: Rollout) -> TokenLogprobs:
-        shares = self._dispatchers["policy"].microbatches(rollout.groups)
+    def logprobs(self, groups: Sequence[Group]) -> TokenLogprobs:
+        shares = self._dispatchers["policy"].microbatches(groups)
         return TokenLogprobs.join(self._policy.scatter(TrainerActor.logprobs, shares).get())
 
     def forward_backward(self, part: ScoredGroups, beta: float) -> None:

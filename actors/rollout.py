@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import logging
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from actors.sampler import RolloutActor
 from actors.trainer import TrainerActor
 from cluster.channels import connect_channel
 from cluster.failures import RecoverableError
-from cluster.group import Pending, WorkerGroup, gather, shared
+from cluster.group import Pending, WorkerGroup, gather
 from cluster.worker import Transport
 from rloom.config.rloo import RlooConfig
 from rloom.errors import RunError
@@ -30,28 +29,6 @@ log = logging.getLogger("rloom.roles")
 WithRecovery = Callable[[Callable[[], Any]], Any]
 
 
-@dataclass(frozen=True)
-class Rollout:
-    """Sampled groups, held both by the coordinator and in Ray's object store."""
-
-    groups: list[Group]
-    shards: list[Any]  # references to the same groups, as the samplers left them in Ray's object store
-
-    @classmethod
-    def of(cls, groups: list[Group]) -> Rollout:
-        """Make a rollout of groups that the coordinator built."""
-        return cls(groups, [shared(groups)])
-
-    def only(self, kept: Iterable[bool]) -> Rollout:
-        """Return the rollout of the groups that are kept."""
-        return Rollout.of(list(compress(self.groups, kept)))
-
-    @classmethod
-    def sampled(cls, sampling: Pending[list[Group]]) -> Rollout:
-        """Wait for the samplers' calls, and make a rollout of their groups."""
-        return cls(join_shards(sampling.get()), sampling.refs)
-
-
 @dataclass
 class RolloutRequest:
     """A rollout that has been requested. After a failure, new samplers resume it from its finished parts."""
@@ -62,7 +39,7 @@ class RolloutRequest:
     version: int  # of the weights that must sample it
     parts: int = 1
     max_tokens: int | None = None  # of a partial rollout, which also continues what the step before left unfinished
-    done: list[Rollout] = field(default_factory=list)
+    done: list[list[Group]] = field(default_factory=list)
     is_done: bool = False
     # The samplers' calls: those that prepare it, those of each part that is still to come, and those that end it.
     starting: Pending[None] = field(default_factory=Pending)
@@ -111,7 +88,7 @@ class AsyncRollout:
             log.warning("%s", reason)
         log.info("Weights reach the samplers through %s.", transports)
 
-    def parts(self, step: int, prompts: PromptSource) -> Iterator[Rollout]:
+    def parts(self, step: int, prompts: PromptSource) -> Iterator[list[Group]]:
         """Yield the groups that end in the step, in parts, and request the rollouts of the next `max_staleness` steps.
 
         Call it for each step in turn, once the one before has been trained.
@@ -128,9 +105,9 @@ class AsyncRollout:
         needed = {request.version for request in self._requests.values() if not request.is_done}
         self._stored_weights = {version: kept for version, kept in self._stored_weights.items() if version in needed}
         self._with_recovery(self._queue_all)
-        yield from (part for part in self._parts_of(self._requests[SamplingSeed(config.seed, step)]) if part.groups)
+        yield from filter(None, self._parts_of(self._requests[SamplingSeed(config.seed, step)]))
 
-    def sample(self, prompts: Sequence[Prompt], samples: int, seed: SamplingSeed, version: int) -> Rollout:
+    def sample(self, prompts: Sequence[Prompt], samples: int, seed: SamplingSeed, version: int) -> list[Group]:
         """Sample whole completions with the policy's current weights, which have taken `version` steps."""
         self.wait_for_all()
         self._requests[seed] = RolloutRequest(prompts, samples, seed, version)
@@ -147,8 +124,7 @@ class AsyncRollout:
         """Return as JSON, by step, the later rollouts that were sampled by weights older than those after `step`."""
         stale = {key.step: request for key, request in self._requests.items() if request.version < step < key.step}
         return self._restored | {
-            str(later_step): [as_json(part.groups) for part in self._parts_of(request)]
-            for later_step, request in stale.items()
+            str(later_step): list(map(as_json, self._parts_of(request))) for later_step, request in stale.items()
         }
 
     def restore(self, in_flight: dict[str, Any], load_tokenizer: Callable[[], PreTrainedTokenizerBase]) -> None:
@@ -161,20 +137,20 @@ class AsyncRollout:
         parts = 1 if self._sleeps else role.stream_parts
         request = RolloutRequest(started, self._config.num_generations, seed, version, parts, role.tokens_per_step)
         if (restored := self._restored.pop(str(seed.step), None)) is not None:
-            request.done = [Rollout.of(from_json(part, started, prompts, self._tokenizer)) for part in restored]
+            request.done = [from_json(part, started, prompts, self._tokenizer) for part in restored]
             request.is_done, request.version = True, -1  # those weights are gone
         return request
 
-    def _parts_of(self, request: RolloutRequest) -> Iterator[Rollout]:
+    def _parts_of(self, request: RolloutRequest) -> Iterator[list[Group]]:
         yield from list(request.done)
         while not request.is_done:
             yield self._with_recovery(lambda: self._fetch(request))
 
-    def _fetch(self, request: RolloutRequest) -> Rollout:
+    def _fetch(self, request: RolloutRequest) -> list[Group]:
         """Wait for the next part. The last counts only once the samplers have ended the rollout, or are asleep."""
         self._queue_all()
         request.starting.get()
-        part = Rollout.sampled(request.queued[0])
+        part = join_shards(request.queued[0].get())
         if len(request.queued) == 1:
             unfinished, request.is_done = join_shards(request.finishing.get()), True
             if request.max_tokens:
@@ -225,7 +201,7 @@ class AsyncRollout:
     def _queue(self, request: RolloutRequest) -> None:
         """Queue the calls for all that the request's finished parts do not hold."""
         samplers, width = self._samplers, self._config.rollout.tensor_parallel_size
-        done = {group.position for part in request.done for group in part.groups}
+        done = {group.position for part in request.done for group in part}
         left = [entry for entry in enumerate(request.prompts) if entry[0] not in done]
         shares, carried = shard_prompts(left, len(samplers) // width), self._carried_into(request, done)
         for worker in samplers:
@@ -260,17 +236,17 @@ class ColocatedRollout:
         self._config, self._policy, self._count_parts = config, policy, count_parts
         self.carried = CarriedGroups()
 
-    def parts(self, step: int, prompts: PromptSource) -> Iterator[Rollout]:
+    def parts(self, step: int, prompts: PromptSource) -> Iterator[list[Group]]:
         """Yield the groups that end in the step, in parts."""
         config, seed = self._config, SamplingSeed(self._config.seed, step)
         self.carried.start_step(step, prompts)
         arguments = self.carried.after[step - 1], config.rollout.tokens_per_step, self._count_parts()
         parts = self._queue(prompts.of_step(step), config.num_generations, seed, *arguments)
         finishing = self._policy.call(TrainerActor.finish_sampling)
-        yield from (part for part in parts if part.groups)
+        yield from filter(None, parts)
         self.carried.after[step] = join_shards(finishing.get())
 
-    def sample(self, prompts: Sequence[Prompt], samples: int, seed: SamplingSeed, version: int) -> Rollout:
+    def sample(self, prompts: Sequence[Prompt], samples: int, seed: SamplingSeed, version: int) -> list[Group]:
         """Sample whole completions."""
         [whole] = self._queue(prompts, samples, seed, [], None, 1)
         return whole
@@ -283,7 +259,7 @@ class ColocatedRollout:
         carried: Sequence[Group],
         max_tokens: int | None,
         parts: int,
-    ) -> Iterator[Rollout]:
+    ) -> Iterator[list[Group]]:
         # All are asked for at once. An actor takes its calls in order, so no other pass comes between two of them.
         ranks = len(self._policy)
         shares = zip(
@@ -295,4 +271,4 @@ class ColocatedRollout:
         )
         queued = [self._policy.call(TrainerActor.sample) for _ in range(parts)]
         starting.get()
-        return map(Rollout.sampled, queued)
+        return (join_shards(sampling.get()) for sampling in queued)

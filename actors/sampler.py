@@ -13,7 +13,7 @@ import ray
 
 from cluster.worker import TorchWorker
 from rloom.errors import RunError
-from rloom.records import Group, PerSample, Prompt, SamplingSeed, by_group, join_shards, shard_prompts
+from rloom.records import Group, PerSample, Prompt, SamplingSeed, by_group, shard_prompts
 from rloom.rollout.vllm_setup import VllmSetup
 
 if TYPE_CHECKING:
@@ -106,9 +106,9 @@ class GeneratorActor(TorchWorker):
         with self.using_device():
             return self._generator.sample(prompts, samples, seed)
 
-    def logprobs(self, *shards: list[Group]) -> PerSample:
+    def logprobs(self, groups: Sequence[Group]) -> PerSample:
         with self.using_device():
-            return self._generator.logprobs(join_shards(shards))
+            return self._generator.logprobs(groups)
 
 
 class VllmGeneratorActor(TorchWorker):
@@ -129,9 +129,9 @@ class VllmGeneratorActor(TorchWorker):
             groups = list(self._sampler.generate(share, samples, seed))
         return groups if self._is_engine_leader else []
 
-    def logprobs(self, *shards: list[Group]) -> PerSample:
+    def logprobs(self, groups: Sequence[Group]) -> PerSample:
         """Return the log-probs of this engine's share of the completions, and 0 for the others."""
-        groups, share = join_shards(shards), slice(self._engine, None, self._engines)
+        share = slice(self._engine, None, self._engines)
         pairs = [(group.prompt.token_ids, completion.token_ids) for group in groups for completion in group.completions]
         values = np.zeros(len(pairs))
         with self.using_device():

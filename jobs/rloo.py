@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,14 +16,13 @@ from rloom.config.grpo import GrpoConfig
 from rloom.config.loading import ConfigSource
 from rloom.config.rloo import RlooConfig
 from rloom.integrations.delivery import delivering
-from rloom.records import SamplingPurpose, SamplingSeed
+from rloom.records import Group, SamplingPurpose, SamplingSeed
 from rloom.rewards.functions import ScoredGroups
 from rloom.runs.model_card import CardText, model_card
 from rloom.runs.reports import Callback, Result
 
 if TYPE_CHECKING:
     from actors.rl import RLRoles
-    from actors.rollout import Rollout
     from cluster.group import WorkerGroup
     from rloom.algorithms.rl.setup import Data, Setup
     from rloom.runs.fingerprint import Fingerprint
@@ -59,14 +59,14 @@ class RLJob:
             seed = SamplingSeed(self.roles.config.seed, step, redraw=redraw)
             yield self._score(step, self.roles.generate_more(prompts.draw(count), seed, selection.sampled), selection)
 
-    def _score(self, step: int, sampled: Rollout, selection: DynamicSampling) -> ScoredGroups:
+    def _score(self, step: int, sampled: list[Group], selection: DynamicSampling) -> ScoredGroups:
         """Score some groups. The reference works beside the rewards, unless they decide which groups need it."""
         wait_for_reference = None if self.roles.config.dynamic_sampling else self.roles.start_reference(sampled)
         scores = self.roles.score(sampled, self.state.trainer_state(step - 1))
         kept = selection.keep(scores)
-        wait_for_reference = wait_for_reference or self.roles.start_reference(sampled.only(kept))
-        advantages = self._advantages(sampled.groups, scores, kept) if self._advantages else None
-        return ScoredGroups(sampled.groups, scores, wait_for_reference(), advantages, kept)
+        wait_for_reference = wait_for_reference or self.roles.start_reference(list(compress(sampled, kept)))
+        advantages = self._advantages(sampled, scores, kept) if self._advantages else None
+        return ScoredGroups(sampled, scores, wait_for_reference(), advantages, kept)
 
     def evaluate(self, step: int) -> RolloutReport:
         """Evaluate with the same seeds each time, so that a change in the completions is a change in the policy."""
@@ -75,7 +75,7 @@ class RLJob:
         sampled = roles.sample(self._data.held_out.prompts, config.num_generations_eval, seed)
         wait_for_reference, state = roles.start_reference(sampled), self.state.trainer_state(step)
         scores, eval_scores = roles.score(sampled, state), roles.score_eval_rewards(sampled, state)
-        scored = ScoredGroups(sampled.groups, scores, wait_for_reference())
+        scored = ScoredGroups(sampled, scores, wait_for_reference())
         logprobs = None if scored.ref_logprobs is None else roles.logprobs(sampled)
         return self.state.evaluation_report(step, scored, logprobs, eval_scores, self._data.held_out)
 
@@ -96,7 +96,7 @@ class RLJob:
         prompts = PromptSampler(self._data.train, config).of_step(1)[: config.num_logged_groups]
         if prompts and not self._data.held_out.prompts:
             sampled = roles.sample(prompts, 1, SamplingSeed(config.seed, 1))
-            report = RolloutReport(step, {}, sampled.groups, roles.score(sampled, self.state.trainer_state(step)))
+            report = RolloutReport(step, {}, sampled, roles.score(sampled, self.state.trainer_state(step)))
             folder.append("final_completions.jsonl", report.logged_rows()["completions.jsonl"])
 
 

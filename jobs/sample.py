@@ -41,8 +41,8 @@ class RejectionSampling:
     def _select(self, roles: InferenceRoles, items: list[Item], earlier: list[list[Any]]) -> Batch:
         if self.setup.policies:
             prompts = [item.prompt(0) for item in items]
-            rollout = roles.sample(prompts, self._config.num_generations, SamplingPurpose.REJECTION_SAMPLING)
-            groups, scores = rollout.groups, roles.score(rollout).total.tolist()
+            groups = roles.sample(prompts, self._config.num_generations, SamplingPurpose.REJECTION_SAMPLING)
+            scores = roles.score(groups).total.tolist()
         else:
             groups = [item.group(item.given) for item in items]
             scores = roles.score_given(groups)
