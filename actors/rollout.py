@@ -21,7 +21,6 @@ from rloom.rollout.partial import shard_carried
 from rloom.rollout.stored import CarriedGroups, PromptSource, as_json, from_json
 
 if TYPE_CHECKING:
-    from ray import ObjectRef
     from transformers import PreTrainedTokenizerBase
 
 log = logging.getLogger("rloom.roles")
@@ -62,11 +61,11 @@ class AsyncRollout:
     ) -> None:
         self._config, self._policy, self._samplers, self._with_recovery = config, policy, samplers, with_recovery
         self.carried = CarriedGroups()
-        self._stores_weights = config.max_staleness > 1
+        self._stores_weights = config.stores_weights
         # A lost sampler's work needs its weights again. One update is short enough to wait for the rollout in
         # progress. Several are not, and there the policy keeps a copy, unless the store has one.
         self.outlasts_updates = self._stores_weights or (bool(config.max_staleness) and config.updates_per_step > 1)
-        self._stored_weights: dict[int, tuple[int, list[ObjectRef]]] = {}  # by version: the checksum and the buckets
+        self._stored_weights: dict[int, tuple[int, list[Any]]] = {}  # by version: the checksum, and the buckets' refs
         self._restored: dict[str, Any] = {}  # by step: the rollouts of a checkpoint, until their step is requested
         self._tokenizer: PreTrainedTokenizerBase | None = None  # to decode those
         self._requests: dict[SamplingSeed, RolloutRequest] = {}

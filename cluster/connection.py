@@ -17,12 +17,15 @@ LOOPBACK_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
-_OBJECT_STORE_BYTES = 2**30  # only tokens and scores go through it; Ray would take 30% of the memory
+_OBJECT_STORE_BYTES = 2**30  # enough for tokens and scores; Ray would take 30% of the memory
 
 
 @contextmanager
-def connect() -> Iterator[None]:
-    """Use the caller's Ray, or the cluster of `RAY_ADDRESS` (which `ray job submit` sets), or else a private one."""
+def connect(stores_weights: bool = False) -> Iterator[None]:
+    """Use the caller's Ray, or the cluster of `RAY_ADDRESS` (which `ray job submit` sets), or else a private one.
+
+    For a job that `stores_weights`, a private one gets an object store of Ray's usual size.
+    """
     if not sys.stdout.isatty():
         os.environ.setdefault("RAY_COLOR_PREFIX", "0")  # for the lines that workers print
     if ray.is_initialized():
@@ -34,7 +37,7 @@ def connect() -> Iterator[None]:
         finally:
             ray.shutdown()
     else:
-        with private_ray():
+        with private_ray(None if stores_weights else _OBJECT_STORE_BYTES):
             yield
 
 
@@ -54,14 +57,14 @@ def _join(address: str) -> None:
 
 
 @contextmanager
-def private_ray(**resources: Any) -> Iterator[None]:
+def private_ray(object_store_memory: int | None = _OBJECT_STORE_BYTES, **resources: Any) -> Iterator[None]:
     """Run a private Ray instance, on loopback, for as long as the block lasts."""
     with _environment(LOOPBACK_ENVIRONMENT), ray_internals.single_node_mode():
         with ray_internals.without_api_server():
             ray.init(
                 address="local",
                 include_dashboard=False,
-                object_store_memory=_OBJECT_STORE_BYTES,
+                object_store_memory=object_store_memory,
                 logging_level=logging.WARNING,
                 **resources,
             )

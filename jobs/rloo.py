@@ -157,7 +157,7 @@ def run_rl(
     with delivering(setup.config, setup.stop_ids):
         if result := finished(setup.config, fingerprint_sources(setup, data)):
             return result
-        with connect(), start_workers(setup) as workers:
+        with connect(setup.config.stores_weights), start_workers(setup) as workers:
             return run_on(workers, setup, data, callbacks)
 
 

@@ -7,6 +7,7 @@ FastPath = Literal[
     "varlen_attention",
     "efficient_attention",
     "paged_attention",
+    "traced_decoding",
     "recurrent_kernels",
     "packing",
     "fused_head",

@@ -241,6 +241,11 @@ class RlooConfig(
         return bool(self.max_staleness or self.rollout.tokens_per_step)
 
     @property
+    def stores_weights(self) -> bool:
+        """Whether the policy leaves its weights in Ray's object store, since its samplers need them only later."""
+        return self.max_staleness > 1
+
+    @property
     def steps_per_completion(self) -> int:
         """The number of steps that the longest completion is sampled in."""
         return math.ceil(self.max_completion_length / (self.rollout.tokens_per_step or self.max_completion_length))

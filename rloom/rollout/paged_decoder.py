@@ -186,7 +186,7 @@ class _PackedTokens(NamedTuple):
 
     @classmethod
     def of(cls, rows: list[Row], sequences: Sequences) -> "_PackedTokens":
-        in_prompt, generated, ends, start = [], [], [], 0
+        in_prompt, generated, ends, start = [], [], list[int](), 0
 
         def span(owner: int, length: int) -> Integers:
             return np.stack([start + np.arange(length), np.full(length, owner), np.arange(length)])

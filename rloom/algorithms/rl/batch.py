@@ -37,8 +37,9 @@ class Batch:
     @classmethod
     def join(cls, parts: Sequence[Batch]) -> Batch:
         """Join the parts of a step, with the groups in the step's order."""
-        arrays = [name for name, value in vars(parts[0]).items() if isinstance(value, np.ndarray)]
-        return replace(parts[0], **{name: joined(parts, [getattr(part, name) for part in parts]) for name in arrays})
+        names = [name for name, value in vars(parts[0]).items() if isinstance(value, np.ndarray)]
+        arrays: dict[str, Any] = {name: joined(parts, [getattr(part, name) for part in parts]) for name in names}
+        return replace(parts[0], **arrays)
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,8 @@ def test_a_vllm_that_does_not_follow_the_policy_stops_the_run(setup_of):
     state = RLState(setup_of(**VLLM).config, PromptSet(), evaluates=False)
     zeros = np.zeros((1, 2))
     parts = [ScoredGroups(tiny.random_groups([(2, [3, 1])]), Scores(zeros, {}, {}, {}))]
-    state.step_report(1, parts, TrainStepOutput(zeros, {"sampling/sampling_logp_difference/mean": 0.1}))
+    first = state.step_report(1, parts, TrainStepOutput(zeros, {"sampling/sampling_logp_difference/mean": 0.1}))
+    state.summary |= first.metrics
     state.step_report(2, parts, TrainStepOutput(zeros, {"sampling/sampling_logp_difference/mean": 1.4}))  # it is stale
     with pytest.raises(RunError, match=r"differ by 1\.4 per token"):
         state.step_report(1, parts, TrainStepOutput(zeros, {"sampling/sampling_logp_difference/mean": 1.4}))
