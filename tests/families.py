@@ -17,6 +17,15 @@ FAMILIES = {
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "rope_parameters": {"rope_type": "default"}},
     "smollm3": {},
 }
+WINDOW = 5
+_ALTERNATING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+CURRENT = {  # with recurrent layers, a short window, a soft cap or sinks
+    **{family: tiny.RECURRENT[family] for family in ("qwen3_5_text", "qwen3_next", "lfm2")},
+    "mistral": {"sliding_window": WINDOW},
+    "gemma2": _ALTERNATING | {"attn_logit_softcapping": 0.3, "query_pre_attn_scalar": 8},
+    "gemma3_text": _ALTERNATING,
+    "gpt_oss": _ALTERNATING | FAMILIES["gpt_oss"],
+}
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 16}
 _QWEN = _TOWER | {"depth": 2, "num_heads": 2, "out_hidden_size": 32}
@@ -37,6 +46,13 @@ TOWERS = {  # the language model's own settings, and the tower's
 
 def auto_class(family):
     return AutoModelForImageTextToText if family in TOWERS else AutoModelForCausalLM
+
+
+def eager(family, kind=AutoModelForCausalLM, **changes):
+    """One of `CURRENT`, with the attention that transformers spells out."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **TEXT | CURRENT[family] | changes)
+    return tiny.with_long_memory(kind.from_config(config, attn_implementation="eager")).eval()
 
 
 def checkpoint(folder, family="llama", **changes):

@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM
 
 from rloom import fast_paths
-from tests import demonstrations, oracles, preferences, tiny
-from tests.jobs.test_reward_layouts import assert_took_the_step
+from tests import demonstrations, oracles, tiny
 from tests.jobs.test_rloo_layouts import SHARDED, SMALL_BATCHES, assert_agree
 from tests.oracles import saved
 
@@ -24,12 +23,11 @@ def settings_of(tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "changes"),
     [
-        ("qwen3_5_text", {}),
         ("qwen3_next", {"gradient_checkpointing": True}),
         ("lfm2_moe", {"prompts_per_step": 1}),  # one rank has only filler
         ("qwen3_5_text", QLORA | {"gradient_checkpointing": True}),
     ],
-    ids=["Qwen3.5", "Qwen3-Next, recomputed", "LFM2, an idle rank", "Qwen3.5 with QLoRA"],
+    ids=["Qwen3-Next, recomputed", "LFM2, an idle rank", "Qwen3.5 with QLoRA"],
 )
 def test_rloo(train, settings_of, architecture, changes, caplog):
     settings = settings_of(tiny.causal(architecture)) | changes
@@ -52,12 +50,3 @@ def test_sft(tune, settings_of, tmp_path, caplog):
     np.testing.assert_allclose(summary["loss"], loss.item(), rtol=1e-5)
     moved = oracles.weights(model) - oracles.weights(AutoModelForCausalLM.from_pretrained(final))
     assert oracles.relative_error(moved, oracles.gradient(model)) < 1e-4
-
-
-def test_a_reward_model(train_reward, settings_of, caplog):
-    settings = settings_of(tiny.classifier("qwen3_5_text")) | {"reward.zero_stage": 3, "max_tokens_per_microbatch": 12}
-    run = train_reward(2, preferences.LISTS, **preferences.WEIGHTS, **settings)
-    assert "padded" not in caplog.text
-    model = AutoModelForSequenceClassification.from_pretrained(settings["model_name_or_path"])
-    loss = preferences.list_loss(model, tiny.word_tokenizer(), preferences.LISTS, preferences.WEIGHTS)
-    assert_took_the_step(run, model, loss)

@@ -1,5 +1,7 @@
 """Models with sliding windows, sinks and soft caps: which of them pack, and that they equal eager transformers."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -74,6 +76,15 @@ def test_packed_logprobs_and_gradients_equal_eager_ones_beyond_the_window(family
     assert_gradients_equal(gradients(runner.model.pretrained), gradients(plain), 1e-5)
 
 
+def test_gemma_3_keeps_its_window_beside_a_vision_tower(tmp_path):
+    config = AutoConfig.from_pretrained(families.checkpoint(tmp_path, "gemma3"))
+    config.text_config.update(families.CURRENT["gemma3_text"])
+    plain = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    runner = hosted(copy.deepcopy(plain))
+    assert runner.fallback_reason is None
+    assert_matches_plain(runner, plain, 1.0)
+
+
 @pytest.mark.parametrize("family", ["gemma2", "gemma4_text", "gpt_oss"])
 @torch.no_grad()
 def test_the_sampler_draws_with_eager_logprobs_beyond_the_window(family):
@@ -98,14 +109,12 @@ def test_a_reward_models_scores_and_gradients_equal_eager_ones_beyond_the_window
     assert_gradients_equal(gradients(ours), gradients(plain), 1e-4)
 
 
-@pytest.mark.parametrize(
-    ("family", "checkpointing"), [("gpt_oss", False), ("gpt_oss", True), ("gemma2", True), ("gemma4_text", True)]
-)
-def test_a_step_under_zero_3_is_that_of_eager_transformers(family, checkpointing, policy_of, tmp_path):
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma2", "gemma4_text"])
+def test_a_recomputed_step_under_zero_3_is_that_of_eager_transformers(family, policy_of, tmp_path):
     plain, scores = build(family), np.array([[1.0, -2.0, 0.5], [0.0, 4.0, -1.0]])
     policy = policy_of(
         model_name_or_path=tiny.save(tmp_path / "start", plain, tiny.word_tokenizer()),
-        gradient_checkpointing=checkpointing,
+        gradient_checkpointing=True,
         learning_rate=1.0,
         max_prompt_length=33,
         max_completion_length=28,

@@ -7,10 +7,11 @@ from rloom.models import causal, head, tiles
 from rloom.models.causal import ForwardMode
 from rloom.models.packing import Row, pack
 from rloom.records import every_sample
-from tests import oracles, tiny
+from tests import families, oracles, tiny
 from tests.rloom.models.hosted import hosted
 
 SHAPES = [(7, [5, 1, 9]), (1, [2, 6, 3]), (4, [1, 1, 1])]
+LONGER_SHAPES = [(40, [22, 1, 9]), (1, [2, 9])]
 ROUTES = {
     **dict.fromkeys(
         ("llama", "qwen2", "gpt2", "gpt_neox", "cohere", "mixtral", "mistral", "gemma2"), ForwardMode.PACKED
@@ -45,6 +46,27 @@ def test_logprobs_and_gradients_equal_plain_ones(architecture, short, monkeypatc
     model = hosted(tiny.causal(architecture), temperature=0.7)
     assert model.model.mode is ROUTES[architecture]
     assert_matches_plain(model, tiny.causal(architecture), 0.7)
+
+
+@pytest.mark.parametrize("family", families.CURRENT)
+def test_bfloat16_rounds_a_packed_pass_about_as_much_as_a_plain_one(family):
+    rows = [Row(g.prompt.token_ids, [c.token_ids for c in g.completions]) for g in tiny.random_groups(LONGER_SHAPES)]
+    runner = hosted(families.eager(family).bfloat16(), longest=64)
+    assert runner.fallback_reason is None
+
+    def with_gradient(logprobs, model):
+        logprobs.sin().sum().backward()
+        return logprobs.detach(), oracles.gradient(model)
+
+    def plain(model):
+        logprobs = [oracles.token_logprobs(model, row.prompt, c) for row in rows for c in row.completions]
+        return with_gradient(torch.cat(logprobs), model)
+
+    batch = pack(rows, torch.device("cpu"), runner.model.last_layer)
+    ours = with_gradient(runner.model(batch=batch)[0], runner.model.pretrained)
+    theirs, exact = plain(families.eager(family).bfloat16()), plain(families.eager(family).bfloat16().float())
+    for packed, rounded, expected in zip(ours, theirs, exact, strict=True):
+        assert oracles.relative_error(packed, expected) < 2 * oracles.relative_error(rounded, expected)
 
 
 def test_the_start_up_trial_catches_what_the_config_does_not_tell(monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 import ray
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification
 
 from jobs.supervised import start_workers
 from rloom.algorithms.reward_model.trainer import RewardTrainer
@@ -25,27 +25,12 @@ from tests.training import logprobs_of, train_step
 
 pytestmark = pytest.mark.ray
 
-WINDOW = {"sliding_window": 5}
-ALTERNATING = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
-FAMILIES = {
-    **{family: tiny.RECURRENT[family] for family in ("qwen3_5_text", "qwen3_next", "lfm2")},
-    "mistral": WINDOW,
-    "gemma2": ALTERNATING | {"attn_logit_softcapping": 0.3, "query_pre_attn_scalar": 8},
-    "gemma3_text": ALTERNATING,
-    "gpt_oss": ALTERNATING | families.FAMILIES["gpt_oss"],
-}
 # Prompts of one token, shorter than the convolution and longer than a chunk, and completions of one token.
 GROUPS = tiny.random_groups([(35, [19, 1, 18]), (1, [2, 9, 1]), (2, [1, 1, 1]), (7, [3, 8, 2])])
 SCORES = np.array([[1.0, -2.0, 0.5], [0.0, 4.0, -1.0], [2.0, 0.0, 1.0], [-1.0, 0.5, 3.0]])
 RATE = 0.02
 POLICY = {"max_prompt_length": 35, "max_completion_length": 19, "num_generations": 3, "learning_rate": RATE}
 POLICY |= {"max_tokens_per_microbatch": 40, "policy.zero_stage": 3}
-
-
-def build(family, auto_class, **changes):
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **families.TEXT | FAMILIES[family] | changes)
-    return tiny.with_long_memory(auto_class.from_config(config, attn_implementation="eager")).eval()
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +52,10 @@ def weights_of(engine):
 
 
 def assert_stepped_down_the_gradient(plain, loss, weights):
-    """Each parameter is checked alone too, since sinks and decays are a tiny part of the whole. `plain` then follows."""
+    """Check the step, and give `plain` the new weights.
+
+    Each parameter is also checked alone, since sinks and decays are a tiny part of the whole.
+    """
     trained = {name: parameter for name, parameter in plain.named_parameters() if parameter.requires_grad}
     assert weights.keys() == trained.keys()
     steps = torch.autograd.grad(RATE * loss, list(trained.values()))
@@ -122,9 +110,9 @@ def assert_trains_as(plain, groups, results):
     assert_sampled_by_plain("after")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", families.CURRENT)
 def test_a_policy_samples_and_trains_as_plain_transformers(family, on_both_ranks, setup_of, tmp_path):
-    plain = build(family, AutoModelForCausalLM)
+    plain = families.eager(family)
     setup = setup_of(model_name_or_path=tiny.save(tmp_path, plain, tiny.word_tokenizer()), **POLICY)
     results = on_both_ranks(train_policy, setup, GROUPS)
     passes = [[part.position for part in parts] for result in results for parts in result["microbatches"]]
@@ -133,9 +121,9 @@ def test_a_policy_samples_and_trains_as_plain_transformers(family, on_both_ranks
     assert_trains_as(plain, GROUPS, results)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_so_does_a_recomputed_adapter_while_one_rank_has_only_filler(family, on_both_ranks, setup_of, tmp_path):
-    tiny.save(tmp_path / "base", base := build(family, AutoModelForCausalLM), tiny.word_tokenizer())
+@pytest.mark.parametrize("family", families.CURRENT)
+def test_a_recomputed_adapter_trains_alike_beside_an_idle_rank(family, on_both_ranks, setup_of, tmp_path):
+    tiny.save(tmp_path / "base", base := families.eager(family), tiny.word_tokenizer())
     base.name_or_path = str(tmp_path / "base")
     targets = r".*\.(self_attn|linear_attn|conv)\.\w*proj\w*"
     plain = get_peft_model(base, LoraConfig(r=2, lora_alpha=2, target_modules=targets, init_lora_weights=False)).eval()
@@ -154,16 +142,17 @@ def train_reward_model(ranks, setup, rows):
     return result
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "lfm2"])  # which has no classifier
+@pytest.mark.parametrize("family", [family for family in families.CURRENT if family != "lfm2"])  # it has no classifier
 def test_a_reward_model_scores_and_trains_as_plain_transformers(family, on_both_ranks, ranking_of, tmp_path):
-    plain, tokenizer = build(family, AutoModelForSequenceClassification, num_labels=1), tiny.word_tokenizer()
+    plain = families.eager(family, AutoModelForSequenceClassification, num_labels=1)
+    tokenizer = tiny.word_tokenizer()
     settings = {"reward.zero_stage": 3, "max_tokens_per_microbatch": 12, "learning_rate": RATE} | preferences.WEIGHTS
     setup, data = ranking_of(preferences.LISTS, model_name_or_path=tiny.save(tmp_path, plain, tokenizer), **settings)
     rows = data.train.rankings(slice(None))
     result, _ = on_both_ranks(train_reward_model, setup, rows)
     assert result["reason"] is None
     texts = [torch.tensor([text.token_ids.tolist()]) for row in rows for text in row.texts]
-    assert max(text.numel() for text in texts) > WINDOW["sliding_window"]
+    assert max(text.numel() for text in texts) > families.WINDOW
     np.testing.assert_allclose(result["scores"], [plain(text).logits.item() for text in texts], atol=2e-5, rtol=0)
     loss = preferences.list_loss(plain, tokenizer, preferences.LISTS, preferences.WEIGHTS)
     assert_stepped_down_the_gradient(plain, loss, result["weights"])
