@@ -28,6 +28,7 @@ _LAYER_TYPES = {
     **dict.fromkeys(("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet", "Qwen3NextGatedDeltaNet"), "linear_attention"),
     **dict.fromkeys(("Lfm2ShortConv", "Lfm2MoeShortConv"), "conv"),
 }
+_CALLS = {"linear_attention": 2, "conv": 1}  # that a layer of each type makes to a `Recurrence`
 # Of a token's output in the first such layer. A state that leaks or is lost changes a branch's first token by about 1.
 # Even in float32 there is some rounding, where transformers calls a kernel that takes TF32.
 _EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-2, 0.1
@@ -50,8 +51,7 @@ def shared_layer_types(model: nn.Module) -> set[str]:
 
 def recurrent_layer_count(model: PreTrainedModel) -> int:
     """Count the layers that call a `Recurrence` in each pass."""
-    shared = shared_layer_types(model)
-    return sum(kind in shared for kind in getattr(model.config.get_text_config(), "layer_types", None) or ())
+    return len(_shared_layers(model))
 
 
 def accept_recurrence(model: nn.Module) -> None:
@@ -71,9 +71,11 @@ class PackedRecurrence:
 
     def __init__(self, rows: Shapes, device: torch.device) -> None:
         self.rows, self._device = rows, device
+        self.calls = 0  # by which the start-up trial knows that no layer has mixed the row's tokens by itself
         self._windows: dict[int, _Windows] = {}
 
     def convolve(self, inputs: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+        self.calls += 1
         windows = self._windows_of(weight)
         output = recurrent_kernels.convolution(windows.spread(inputs), weight, bias, activation)
         return output.index_select(0, windows.outputs)
@@ -84,6 +86,7 @@ class PackedRecurrence:
         return windows.spread(inputs)[windows.branch_ends]
 
     def delta_rule(self, inputs: DeltaInputs) -> Tensor:
+        self.calls += 1
         return self.delta_rule_with_states(inputs)[0]
 
     def delta_rule_with_states(self, inputs: DeltaInputs) -> tuple[Tensor, Tensor]:
@@ -129,6 +132,8 @@ class RecurrenceProbe:
         padded, packed = self._outputs[0], self._outputs[-1]
         if not padded:
             return None
+        if inputs["recurrence"].calls < sum(_CALLS[kind] for kind in _shared_layers(self._model)):
+            return "this release of transformers does not let its recurrent layers share a prompt"
         rounded = self._model.dtype != torch.float32 or getattr(self._model, "is_loaded_in_8bit", False)
         rows = _positions(inputs["recurrence"].rows)
         lines = [np.concatenate([prompt, branch]) for prompt, branches in rows for branch in branches]
@@ -205,6 +210,12 @@ def _positions(rows: Shapes) -> list[tuple[NDArray[np.int64], list[NDArray[np.in
         positions.append((first, others))
         start = bounds[-1]
     return positions
+
+
+def _shared_layers(model: PreTrainedModel) -> list[str]:
+    """Return the type of each layer that calls a `Recurrence` in a pass."""
+    shared = shared_layer_types(model)
+    return [kind for kind in getattr(model.config.get_text_config(), "layer_types", None) or () if kind in shared]
 
 
 def _layers(model: nn.Module) -> list[nn.Module]:

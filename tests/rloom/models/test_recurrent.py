@@ -186,14 +186,19 @@ def test_the_start_up_trial_catches_a_wrong_state_that_the_output_hides(part, mi
     assert all("recurrent layers" in reason for reason in reasons())
 
 
-def test_a_layer_that_is_not_given_the_models_arguments_is_not_packed():
-    model = tiny.causal("lfm2")
-    model.model.layers[0].conv.register_forward_pre_hook(
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_layer_that_is_not_given_the_models_arguments_is_not_packed_however_little_it_leaks(dtype):
+    """So it is with LFM2 in transformers 5.19."""
+    model = tiny.causal("lfm2").to(dtype)
+    layer = model.model.layers[0].conv
+    layer.conv.weight.data[..., :-1] *= 1e-3  # the taps on earlier tokens
+    layer.register_forward_pre_hook(
         lambda _, args, kwargs: (args, {"hidden_states": kwargs["hidden_states"]}), with_kwargs=True
     )
     module = CausalLM(model, 1.0)
-    assert "recurrent layers" in choose_forward_mode(module, module, 40, CPU)
+    reason = choose_forward_mode(module, module, 40, CPU)
     assert module.mode is ForwardMode.PADDED
+    assert "this release of transformers" in reason
 
 
 def test_a_recurrent_layer_of_an_unknown_class_is_not_packed():
