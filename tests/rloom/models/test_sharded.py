@@ -76,7 +76,7 @@ def assert_logprobs_equal(plain, groups, logprobs):
 
 
 def train_policy(ranks, setup, groups):
-    """Take a step on the groups, and sample before and after it. The later rollout may be replayed from a trace."""
+    """Take a step on the groups, and sample before and after it. The later rollout is traced early."""
     policy, prompts = Policy(setup, ranks), [group.prompt for group in GROUPS[:2]]
     [before] = policy.sample(prompts, 2, SamplingSeed(0, 1), parts=1)
     result = {"reason": policy.fallback_reason, "microbatches": policy.runner.microbatches(groups), "before": before}
@@ -88,6 +88,7 @@ def train_policy(ranks, setup, groups):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tracing, "_STEPS_BEFORE_TRACING", 1)
         [result["after"]] = policy.sample(prompts, 2, SamplingSeed(0, 2), parts=1)
+    result["replays"] = policy.sampler.decoders.traces.replays
     policy.engine.close()
     return result
 
@@ -108,6 +109,7 @@ def assert_trains_as(plain, groups, results):
     loss = -(advantages * oracles.sequence_logprobs(plain, groups)).mean()
     assert_stepped_down_the_gradient(plain, loss, results[0]["weights"])
     assert_sampled_by_plain("after")
+    assert plain.config.model_type in tiny.RECURRENT or any(result["replays"] for result in results)
 
 
 @pytest.mark.parametrize("family", families.CURRENT)
