@@ -99,7 +99,8 @@ def delta_rule(inputs: DeltaInputs, segments: Segments, states: Tensor) -> tuple
 
 def convolution(inputs: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
     """Convolve [tokens, channels] with a [channels, taps] weight. The first taps - 1 tokens get no output."""
-    suits = convolution_obstacle(inputs.device, inputs.dtype, *weight.shape, bias is not None, activation) is None
+    channels, taps = weight.shape
+    suits = convolution_obstacle(inputs.device, inputs.dtype, channels, taps, bias is not None, activation) is None
     return (_fast_convolution if suits else _plain_convolution)(inputs, weight, bias, activation)
 
 

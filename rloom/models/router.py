@@ -6,6 +6,7 @@ micro-batch of one sequence: its prompt and its completion.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,7 +68,7 @@ class RouterLoss:
 
 
 @contextmanager
-def _output_of(module: torch.nn.Module, name: str) -> Iterator[list[Tensor]]:
-    recorded: list[Tensor] = []
+def _output_of(module: torch.nn.Module, name: str) -> Iterator[list[Any]]:
+    recorded: list[Any] = []
     with module.register_forward_hook(lambda _, __, output: recorded.append(getattr(output, name, None))):
         yield recorded
