@@ -120,6 +120,8 @@ class Deployment:
                 needs[node] += workers * role.memory.host + beyond_room
                 floors[node] += workers * role.memory.floor.host
                 occupants[node] += (name,)
+            if copies.stored:
+                needs.update(dict.fromkeys([role.nodes[0], *roles["rollout"].nodes], copies.stored))
         return [
             MemoryUse(node, occupants[node], need, floors[node], self.cluster.nodes[node].host_memory)
             for node, need in sorted(needs.items())

@@ -68,8 +68,8 @@ class Estimate:
             cache = ", counting vLLM's cache" if engine and engine.floor.peak > engine.state.weights else ""
             lines.append(
                 f"GPU {gpu.number} ({', '.join(gpu.roles)}) needs {gib(gpu.need)} GiB, "
-                f"and has {gib(gpu.supply or 0)} GiB usable of {gib(self.cluster.gpu_memory or 0)}. "
-                f"Model state is {gib(gpu.floor)} GiB of that need{cache}."
+                f"and has {gib(gpu.supply or 0)} GiB usable of {gib(self.cluster.gpu_memory or 0)}."
+                + (f" Model state is {gib(gpu.floor)} GiB of that need{cache}." if gpu.floor else "")
             )
         if host and host.excess:
             lines.append(
@@ -98,7 +98,8 @@ class Planner:
         `mean_completion` counts only for the times. Unset: half of `max_completion_length`.
         """
         self._place, self._longest, self._mean_completion = place, longest, mean_completion
-        self._catalog = ModelCatalog(config.trust_remote_code)
+        may_pack = not {"packing", "fused_head"} & set(config.disabled_fast_paths)
+        self._catalog = ModelCatalog(config.trust_remote_code, may_pack)
         if isinstance(config, TrainingConfig):
             config = with_adapter_settings(config, trained_model(config, self._catalog).spec)
         self.config = config

@@ -9,7 +9,7 @@ from rloom.config.rloo import RlooConfig
 from rloom.config.schema import JobConfig, TrainingConfig
 from rloom.engine import zero
 from rloom.errors import UserError
-from rloom.planning import footprint
+from rloom.planning import working
 from rloom.planning.footprint import (
     Layout,
     State,
@@ -19,6 +19,7 @@ from rloom.planning.footprint import (
     update_bytes,
     weight_bytes,
 )
+from rloom.planning.layers import RecurrentLayers
 from rloom.planning.models import ModelShape
 from rloom.planning.supply import CUDA_CONTEXT, GIB, gib
 from rloom.planning.workloads import RoleWorkload
@@ -52,6 +53,7 @@ class HostCopies:
     snapshot: int = 0  # on each rank, while it writes a checkpoint
     export: int = 0  # on the first rank, while it writes the model
     kept: int = 0  # on the first rank all the time, for samplers that run ahead
+    stored: int = 0  # in Ray's object store, on the first rank's node and on each that has a sampler
     room: int = 0  # what a rank's `host` has to spare for them, once its weights have loaded
 
 
@@ -98,7 +100,7 @@ def memory_of(workload: RoleWorkload, layout: Layout, config: JobConfig, gpu_mem
     activations = 0
     if workload.passes:
         checkpointing = bool(getattr(config, "gradient_checkpointing", False))
-        activations = footprint.activation_bytes(shape, workload.passes, layout, budget, checkpointing)
+        activations = working.activation_bytes(shape, workload.passes, layout, budget, checkpointing)
         activations += min(whole, layout.width * max(_LIVE_PARAMETERS, 2 * shape.largest)) * gathers
     gathered = whole if gathers and (workload.sampling or workload.quantization) else 0
     kv_cache, decoding, kept_cache = _sampling_bytes(workload, layout, config, gpu_memory)
@@ -176,8 +178,8 @@ def splits_into(shape: ModelShape, workers: int) -> bool:
 
     Attention is split by heads. Key-value heads that are fewer than the workers are replicated.
     """
-    heads = shape.key_value_heads
-    return shape.heads % workers == 0 and (heads % workers == 0 or workers % heads == 0)
+    heads = shape.attention.key_value_heads
+    return shape.attention.heads % workers == 0 and (heads % workers == 0 or workers % heads == 0)
 
 
 def engine_share(
@@ -187,15 +189,17 @@ def engine_share(
     shape, width, role, step = workload.shape, layout.width, config.rollout, workload.sampling[0]
     workers = role.tensor_parallel_size
     if not splits_into(shape, workers):
-        sizes = ", ".join(str(size) for size in range(1, shape.heads + 1) if splits_into(shape, size))
+        heads, key_value_heads = shape.attention.heads, shape.attention.key_value_heads
+        sizes = ", ".join(str(size) for size in range(1, heads + 1) if splits_into(shape, size))
         raise EngineCannotStart(
-            f"`rollout.tensor_parallel_size` is {workers}, which does not divide the policy's {shape.heads} attention "
-            f"heads and {shape.key_value_heads} key-value heads evenly. Use one of {sizes}."
+            f"`rollout.tensor_parallel_size` is {workers}, which does not divide the policy's {heads} attention "
+            f"heads and {key_value_heads} key-value heads evenly. Use one of {sizes}."
         )
     weights = math.ceil(width * shape.parameters / workers)
     cache = _stated_cache(role) or cache_bytes(config, shape.config, step.longest)
     of_an_engine = replace(step, groups=step.groups and step.groups * workers)
-    activations = footprint.decoding_bytes(shape, of_an_engine, layout, role.batch_size, _PREFILL_TOKENS)
+    fused = replace(shape, recurrent=RecurrentLayers())  # its kernels for those layers take less than attention
+    activations = working.decoding_bytes(fused, of_an_engine, layout, role.batch_size, _PREFILL_TOKENS)
     if role.gpu_memory_utilization and gpu_memory and layout.cuda:
         budget, least = int(role.gpu_memory_utilization * gpu_memory), sequence_bytes(workload, config)
         if budget < weights + least:
@@ -231,9 +235,12 @@ def _host_copies(workload: RoleWorkload, layout: Layout, config: JobConfig, room
     assert isinstance(config, TrainingConfig)
     trained = workload.shape.trainable
     saved = 0 if config.save_strategy == "no" else 4 if layout.optim == "sgd" else 12
-    keeps = isinstance(config, RlooConfig) and config.max_staleness > 0 and config.updates_per_step > 1
-    weights = layout.width * trained
-    return HostCopies(saved * math.ceil(trained / layout.workers), weights, weights * keeps, room)
+    weights, kept, stored = layout.width * trained, 0, 0
+    if isinstance(config, RlooConfig) and config.stores_weights:
+        stored = (config.max_staleness + 1) * weights  # a version for each rollout that is requested
+    elif isinstance(config, RlooConfig) and config.max_staleness and config.updates_per_step > 1:
+        kept = weights
+    return HostCopies(saved * math.ceil(trained / layout.workers), weights, kept, stored, room)
 
 
 def _sampling_bytes(
@@ -246,8 +253,8 @@ def _sampling_bytes(
     batch, budget = config.rollout.batch_size, config.token_budget
     needs = [
         (
-            footprint.cache_bytes(workload.shape, load, layout, batch),
-            footprint.decoding_bytes(workload.shape, load, layout, batch, budget),
+            working.cache_bytes(workload.shape, load, layout, batch),
+            working.decoding_bytes(workload.shape, load, layout, batch, budget),
         )
         for load in workload.sampling
     ]

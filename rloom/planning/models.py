@@ -18,9 +18,10 @@ from rloom.models.causal import packing_obstacle
 from rloom.models.loading import without_peft_wrapper
 from rloom.models.lora import import_peft, with_new_adapter
 from rloom.models.spec import ModelSpec, absolute_if_local, context_length, find_causal, find_model
+from rloom.planning import layers
+from rloom.planning.layers import AttentionLayers, Norms, RecurrentLayers, first_setting
 from rloom.rewards.formatting import RewardRecord, read_record
 
-_GATE = re.compile(r"gate_(up_)?proj|\.w3\.")
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 _HEADS = {"score", "classifier"}
@@ -41,12 +42,10 @@ class ModelShape:
     vocabulary: int  # the logits per token; 0 for a classifier
     layers: int
     hidden: int
-    heads: int
-    key_value_heads: int
-    attention: int  # a token's queries in one layer
-    key_value: int  # its keys, which are as many as its values
+    attention: AttentionLayers
+    recurrent: RecurrentLayers
     feed_forward: int  # the intermediate values that a layer's MLP keeps of it for the backward pass
-    rms_norms: bool
+    norms: Norms
     has_experts: bool
     packs: bool  # the samples of a prompt can share it
     stored_quantized: bool  # so its weights take less than they are counted for
@@ -59,17 +58,12 @@ def shape_of(model: nn.Module, longest: int) -> ModelShape:
     config, output = pretrained.config.get_text_config(), pretrained.get_output_embeddings()
     sizes = [parameter.numel() for parameter in model.parameters()]
     trainable = [parameter.numel() for parameter in model.parameters() if parameter.requires_grad]
-    hidden, heads = config.hidden_size, _first(config, "num_attention_heads")
-    head_width = _first(config, "head_dim") or hidden // max(1, heads)
-    key_value_heads = _first(config, "num_key_value_heads") or heads
-    layers = [layer for stack in model.modules() if isinstance(stack, nn.ModuleList) for layer in stack]
-    gated = any(_GATE.search(name) for name, _ in model.named_parameters())
-    inner = _first(config, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", "hidden_dim")
+    blocks = [block for stack in model.modules() if isinstance(stack, nn.ModuleList) for block in stack]
     tables = [module for module in pretrained.modules() if isinstance(module, nn.Embedding) or module is output]
     tables += [output.original_module] if hasattr(output, "modules_to_save") else []
     embeddings = sum(map(Tensor.numel, {table.weight for table in tables}))
     experts = sum(parameter.numel() for name, parameter in model.named_parameters() if ".experts." in name)
-    chosen, offered = _first(config, "num_experts_per_tok"), _first(config, *_EXPERT_COUNTS)
+    chosen, offered = first_setting(config, "num_experts_per_tok"), first_setting(config, *_EXPERT_COUNTS)
     return ModelShape(
         parameters=sum(sizes),
         trainable=sum(trainable),
@@ -81,44 +75,38 @@ def shape_of(model: nn.Module, longest: int) -> ModelShape:
         ),
         largest=max(sizes),
         largest_trainable=max(trainable, default=0),
-        layer=max((sum(map(Tensor.numel, layer.parameters())) for layer in layers), default=0),
+        layer=max((sum(map(Tensor.numel, block.parameters())) for block in blocks), default=0),
         trainable_output=output.weight.numel() if output is not None and output.weight.requires_grad else 0,
         vocabulary=0 if output is None else config.vocab_size,
         layers=config.num_hidden_layers,
-        hidden=hidden,
-        heads=heads,
-        key_value_heads=key_value_heads,
-        attention=heads * head_width,
-        key_value=key_value_heads * head_width,
-        feed_forward=(inner or 4 * hidden) * (chosen or 1) * (4 if gated else 2),
-        rms_norms=not any(isinstance(module, nn.LayerNorm) for module in pretrained.modules()),
+        hidden=config.hidden_size,
+        attention=layers.attention_layers(pretrained),
+        recurrent=layers.recurrent_layers(pretrained),
+        feed_forward=layers.feed_forward_values(pretrained),
+        norms=layers.norms(pretrained),
         has_experts=bool(chosen),
-        packs=packing_obstacle(pretrained, longest) is None and not getattr(config, "attn_logit_softcapping", None),
+        packs=packing_obstacle(pretrained, longest) is None,
         stored_quantized=bool(getattr(pretrained.config, "quantization_config", None)),
         config=pretrained.config,
     )
 
 
-def _first(config: Any, *names: str) -> int:
-    """Return the first of these settings that the architecture has, or 0. Of per-layer values, return the largest."""
-    value = next(filter(None, (getattr(config, name, None) for name in names)), 0)
-    return max(value) if isinstance(value, list | tuple) else value
-
-
-def group_tokens(shape: ModelShape, prompt: float, completion: float = 0, samples: int = 1) -> float:
+def group_tokens(shape: ModelShape, prompt: float, completion: float = 0, samples: float = 1) -> float:
     """Count the tokens of a prompt with its completions. Only a model that can be packed takes the prompt once."""
     return prompt * (1 if shape.packs else samples) + samples * completion
 
 
-def forward_flops(shape: ModelShape, prompt: float, completion: float = 0, samples: int = 1) -> float:
+def forward_flops(shape: ModelShape, prompt: float, completion: float = 0, samples: float = 1) -> float:
     """Count one group's FLOPs, in a forward pass or as it is sampled.
 
     A text without a completion has logits at every token.
     """
-    pairs = prompt**2 / 2 * (1 if shape.packs else samples) + samples * completion * (prompt + completion / 2)
-    layers = 2 * shape.active * group_tokens(shape, prompt, completion, samples)
-    attention = 4 * shape.layers * shape.attention * pairs
-    return layers + attention + 2 * shape.hidden * shape.vocabulary * (samples * completion or prompt)
+    attention, recurrent = shape.attention, shape.recurrent
+    pairs = attention.pairs(0, prompt) * (1 if shape.packs else samples)
+    pairs += samples * attention.pairs(prompt, prompt + completion)
+    per_token = 2 * shape.active + 6 * recurrent.count * recurrent.state  # a state is read twice and written once
+    logits = 2 * shape.hidden * shape.vocabulary * (samples * completion or prompt)
+    return per_token * group_tokens(shape, prompt, completion, samples) + 4 * attention.queries * pairs + logits
 
 
 def training_factor(shape: ModelShape, checkpointing: bool = False) -> float:
@@ -146,8 +134,8 @@ class ModelCatalog:
     adapter's.
     """
 
-    def __init__(self, trust_remote_code: bool) -> None:
-        self._trust_remote_code = trust_remote_code
+    def __init__(self, trust_remote_code: bool, may_pack: bool = True) -> None:
+        self._trust_remote_code, self._may_pack = trust_remote_code, may_pack
         self._models: dict[Hashable, Model] = {}
         self._shapes: dict[Hashable, ModelShape] = {}
 
@@ -167,7 +155,8 @@ class ModelCatalog:
         if key not in self._shapes:
             # A new adapter seeds torch, which a mere estimate must not do to its caller.
             with torch.random.fork_rng(devices=[]):
-                self._shapes[key] = shape_of(_build_on_meta(model, training), longest)
+                shape = shape_of(_build_on_meta(model, training), longest)
+            self._shapes[key] = replace(shape, packs=shape.packs and self._may_pack)
         return self._shapes[key]
 
     def _spec(self, name: str, key: str, revision: str | None, classifier: bool) -> ModelSpec:

@@ -7,14 +7,17 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from rloom.config.generation import GeneratingConfig
 from rloom.config.inference import InferenceConfig
 from rloom.config.rloo import RlooConfig
 from rloom.config.schema import JobConfig, SupervisedConfig
-from rloom.planning.footprint import token_bytes, weight_bytes
+from rloom.planning.footprint import weight_bytes
 from rloom.planning.memory import RolePlan, overlaps_comm, uses_graphs
-from rloom.planning.models import forward_flops, group_tokens, training_factor
+from rloom.planning.models import ModelShape, forward_flops, group_tokens, training_factor
 from rloom.planning.supply import DEFAULT_GPU, Cluster, GpuKind
+from rloom.planning.working import key_value_bytes, state_bytes
 from rloom.planning.workloads import SequenceLoad
 
 PHASES = ("sample", "reference", "reward", "train", "weight_sync")
@@ -24,13 +27,17 @@ _FLOPS_SHARE, _BANDWIDTH_SHARE, _LINK_SHARE = 0.45, 0.7, 0.6
 # In bytes per second.
 _NETWORK = 50e9  # between nodes: one link of 400 Gb/s
 _PCIE = 20e9  # between a GPU and pinned host memory
-_THROUGH_HOST = 2e9  # weights that go through gloo
+_THROUGH_HOST = 2e9  # weights that go through gloo, or through Ray's object store
 _CPU = GpuKind("CPU", 0, 0, 2e12, 100e9, _THROUGH_HOST)
 # In seconds for each layer.
 _LAUNCHES = 500e-6  # Python's time to launch a forward pass
 _GRAPHED, _FUSED = 120e-6, 30e-6  # a decoding step's small kernels: in the native sampler's graphs, and in vLLM
 _TENSOR_PARALLEL = 30e-6  # a decoding step's two all-reduces
 
+_STATE_PASSES, _FUSED_STATE_PASSES = (
+    5,
+    2,
+)  # a token's reads and writes of its states: natively, and in vLLM
 _WAKE_SECONDS = 1.0  # vLLM unmaps its memory and maps it again
 _OPTIMIZER_BYTES = 40  # that an update reads and writes for each parameter
 _GRADIENT_BYTES = 10  # likewise for each micro-batch, to add its gradient to the fp32 sum
@@ -94,19 +101,20 @@ class StepModel:
 
     def _rloo(self, config: RlooConfig) -> Timing:
         roles, policy, dedicated = self._roles, self._roles["policy"], "rollout" in self._roles
-        load, sampler = policy.workload.passes, roles.get("rollout", policy)
-        assert load is not None
+        assert policy.workload.passes is not None
+        # On average a step finishes as many groups as it starts, however many it carries.
+        load, sampler = replace(policy.workload.passes, groups=config.prompts_per_step), roles.get("rollout", policy)
         parts = self._parts(config, load)
         part = replace(load, groups=math.ceil(config.prompts_per_step / parts))
         share = config.prompts_per_step / (part.groups or 1)  # of such parts in the step
 
-        sampling = self._sampling(sampler, load)
+        sampling = self._sampling(sampler, replace(load, tokens_per_step=config.rollout.tokens_per_step))
         reference = share * self._forward(roles.get("reference", policy), part) if config.beta else 0
         reward = share * self._scoring(part)
         reference_on_policy = 0 if "reference" in roles else reference
         if config.updates_per_step == 1:  # a group that is split needs its log-probs first
             streamed = share * (
-                self._backward(policy, part) + self._forward(policy, part) * self._splits_groups(policy, load)
+                self._backward(policy, part) + self._forward(policy, part) * (self._pieces(policy, load) > 1)
             )
             update = self._update(policy)
         else:
@@ -127,7 +135,7 @@ class StepModel:
             ready = 0 if config.max_staleness else first + (sampling.seconds - first) * number / max(1, parts - 1)
             scored = max(scored, ready) + scoring / parts
             trained = max(trained, scored) + (streamed + reference_on_policy) / parts
-        if config.updates_per_step > 1:
+        if config.updates_per_step > 1 or config.stores_weights:
             step = sync + max(trained + update, sampling.seconds)
         else:  # a lone update waits for the rollout that runs ahead
             step = sync + max(trained, sampling.seconds) + update
@@ -187,24 +195,25 @@ class StepModel:
         config, shape, layout = self._config, role.workload.shape, role.layout
         assert isinstance(config, GeneratingConfig)
         groups, samples = math.ceil((load.groups or 1) / self._engines(role)), load.samples
-        mean, spread, width = self._mean, self._spread, config.rollout.tensor_parallel_size
-        longest = mean + spread * (samples / (samples + 1) - 0.5)  # of a group
-        per_token, vllm = token_bytes(shape, layout.width, width), config.rollout.engine == "vllm"
-        if vllm:  # each sequence takes the cache that it has filled, and leaves as it ends
-            cached = (
-                role.memory.kv_cache / max(1, per_token) / (load.prompt / samples + mean) if per_token else math.inf
-            )
-            waves, stay = groups * samples / max(1, min(config.rollout.batch_size, cached)), mean
-            read = groups * samples * (load.prompt * mean + (mean**2 + spread**2 / 12) / 2)
-        else:  # a group has its place in the cache until its last completion ends
-            waves, stay = groups / max(1, config.rollout.batch_size // samples), longest
-            read = groups * longest * group_tokens(shape, load.prompt, longest / 2, samples)
-        steps = self._limit + max(0, waves - 1) * stay
+        mean, width, vllm = self._mean, config.rollout.tensor_parallel_size, config.rollout.engine == "vllm"
+        per_key, state = key_value_bytes(shape, layout.width, width), state_bytes(shape, layout.width) / width
+        turn = min(load.tokens_per_step or self._limit, self._limit)  # the most tokens that a completion draws
+        longest, (pieces, prefilled) = min(self._longest_of(samples), turn), self._carrying(shape, load, turn)
+
+        batch: float = max(samples, config.rollout.batch_size)
+        if vllm:  # each sequence takes the cache that it has filled
+            filled = per_key * shape.attention.cached(load.prompt / samples + mean) + state
+            batch = max(1, min(config.rollout.batch_size, role.memory.kv_cache / max(1, filled)))
+        # A finished sequence gives up its place, but a padded batch admits no other until all have ended.
+        stay = mean / pieces if vllm or shape.packs else longest
+        steps = turn + max(0, groups * samples * pieces / batch - 1) * stay
+        read = per_key * self._keys_read(shape, load, shares_prompt=shape.packs and not vllm)
+        read += samples * mean * state * (_FUSED_STATE_PASSES if vllm else _STATE_PASSES)
 
         flops, bandwidth = self._flops(role) * width, self._kind(role).bandwidth * _BANDWIDTH_SHARE
         decoded = groups * samples * mean * 2 * (shape.active + shape.hidden * shape.vocabulary)
-        prefill = groups * 2 * shape.active * group_tokens(shape, load.prompt, 0, samples) / flops
-        decode = max(steps * role.memory.whole_weights / bandwidth, decoded / flops) + read * per_token / bandwidth
+        prefill = groups * 2 * shape.active * prefilled / flops
+        decode = max(steps * role.memory.whole_weights / bandwidth, decoded / flops) + groups * read / bandwidth
         if vllm:
             decode += steps * shape.layers * (_FUSED + _TENSOR_PARALLEL * (width > 1))
         elif uses_graphs(shape, layout, config):
@@ -213,6 +222,27 @@ class StepModel:
             decode = max(decode, steps * shape.layers * _LAUNCHES)
         seconds = prefill + decode + (self._gather(role) if role.memory.gathered else 0)
         return _Sampling(seconds, seconds * min(1, longest / steps))
+
+    def _carrying(self, shape: ModelShape, load: SequenceLoad, turn: int) -> tuple[float, float]:
+        """Return how many steps a completion is sampled in, on average, and the tokens that its group prefills."""
+        cuts = np.arange(turn, self._limit, turn)
+        longer = np.clip((self._mean - cuts) / max(self._spread, 1) + 0.5, 0, 1)  # the share of completions, by cut
+        prompts = 1 + (1 - (1 - longer) ** load.samples).sum()
+        prefilled = prompts * group_tokens(shape, load.prompt, 0, load.samples) + load.samples * (longer @ cuts)
+        return 1 + float(longer.sum()), float(prefilled)
+
+    def _keys_read(self, shape: ModelShape, load: SequenceLoad, shares_prompt: bool) -> float:
+        """Count the keys that one group reads from the cache as it is decoded, in all layers together."""
+        deviation = self._spread / math.sqrt(12)
+        lengths = self._mean - deviation, self._mean + deviation  # with the mean and the variance of the spread
+        keys = load.samples * sum(shape.attention.pairs(load.prompt, load.prompt + length) for length in lengths) / 2
+        if shares_prompt:  # it is read once a step, until the last sample ends
+            spared_steps = load.samples * self._mean - self._longest_of(load.samples)
+            keys -= dict(shape.attention.windows).get(None, 0) * load.prompt * spared_steps
+        return keys
+
+    def _longest_of(self, samples: int) -> float:
+        return self._mean + self._spread * (samples / (samples + 1) - 0.5)
 
     def _scoring(self, load: SequenceLoad) -> float:
         if (role := self._roles.get("reward")) is None:
@@ -245,17 +275,23 @@ class StepModel:
     def _passes(self, role: RolePlan, load: SequenceLoad) -> tuple[float, int]:
         """The forward seconds and the micro-batches of the busiest rank, which all others wait for."""
         shape, groups, budget = role.workload.shape, load.groups or 1, self._config.token_budget
-        lengths = load.prompt, self._mean if load.completion else 0, load.samples
+        pieces = self._pieces(role, load)  # each computes the prompt again
+        lengths = load.prompt, self._mean if load.completion else 0, load.samples / pieces
         tokens = group_tokens(shape, *lengths)
-        pieces = min(load.samples, math.ceil(tokens / budget))
-        rank_groups = math.ceil(groups * pieces / role.layout.workers) / pieces
-        microbatches = math.ceil(min(rank_groups * tokens / budget, rank_groups * pieces))
-        seconds = rank_groups * forward_flops(shape, *lengths) / self._flops(role)
+        rank_pieces = math.ceil(groups * pieces / role.layout.workers)
+        microbatches = math.ceil(rank_pieces * min(tokens / budget, 1))
+        seconds = rank_pieces * forward_flops(shape, *lengths) / self._flops(role)
         weights = role.memory.whole_weights / self._kind(role).bandwidth
         return max(seconds + microbatches * weights, microbatches * shape.layers * _LAUNCHES), microbatches
 
-    def _splits_groups(self, role: RolePlan, load: SequenceLoad) -> bool:
-        return group_tokens(role.workload.shape, load.prompt, self._mean, load.samples) > self._config.token_budget
+    def _pieces(self, role: RolePlan, load: SequenceLoad) -> int:
+        """Return the number of micro-batches that one group is spread over, as `runs_of_branches` cuts it."""
+        budget, completion = self._config.token_budget, self._mean if load.completion else 0
+        if role.workload.shape.packs:
+            share = completion / (budget - min(load.prompt, budget // 2))
+        else:
+            share = (load.prompt + completion) / budget
+        return max(1, math.ceil(load.samples * min(share, 1)))
 
     def _update(self, role: RolePlan) -> float:
         layout, trained = role.layout, role.workload.shape.trainable
@@ -272,7 +308,7 @@ class StepModel:
         size = policy.layout.width * policy.workload.shape.trainable
         counts = policy.layout.workers, sampler.layout.workers
         speed = self._link(policy, max(counts) if self._share_gpus("policy", "rollout") else sum(counts))
-        if config.rollout.weight_sync == "host" or not sampler.layout.cuda:
+        if config.rollout.weight_sync == "host" or config.stores_weights or not sampler.layout.cuda:
             speed = _THROUGH_HOST
         parked = sampler.memory.whole_weights * config.use_peft
         gather = self._collective(policy, size) * (policy.layout.role.zero_stage == 3)

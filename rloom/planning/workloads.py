@@ -28,6 +28,7 @@ class SequenceLoad:
     completion: int = 0
     samples: int = 1
     groups: int | None = None  # over all workers; None for as many as they can take
+    tokens_per_step: int | None = None  # of a partial rollout, whose groups count those that are carried over
 
     @property
     def longest(self) -> int:
@@ -104,9 +105,9 @@ def _rloo_workloads(config: RlooConfig, catalog: ModelCatalog, longest: int | No
     policy = trained_model(config, catalog)
     reference = _reference(config, policy, catalog)
     step = replace(
-        _generation_load(config, policy, longest), samples=config.num_generations, groups=config.prompts_per_step
+        _generation_load(config, policy, longest), samples=config.num_generations, groups=config.max_groups_sampled
     )
-    sampling = [step]
+    sampling = [replace(step, tokens_per_step=config.rollout.tokens_per_step)]
     held_out = config.dataset_test_split or config.eval_dataset_name or config.eval_dataset_size or config.eval_steps
     if held_out and config.eval_steps != 0:
         sampling.append(replace(step, samples=config.num_generations_eval, groups=config.max_eval_prompts))

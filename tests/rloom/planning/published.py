@@ -35,10 +35,18 @@ SHAPES = {
 }
 
 
+# Transformers' defaults give the rest of each.
+RECENT = {
+    "qwen3.5-9b": _shape("qwen3_5_text", 248320, 4096, 12288, 32, 16, 4),
+    "gemma-3-12b": _shape("gemma3_text", 262208, 3840, 15360, 48, 16, 8, tied=True, sliding_window=1024),
+    "gpt-oss-20b": _shape("gpt_oss", 201088, 2880, 2880, 24, 64, 8, num_local_experts=32),
+}
+
+
 def folder_of(parent, name, **changes):
     folder = parent / name
     folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(SHAPES[name] | changes), encoding="utf-8")
+    (folder / "config.json").write_text(json.dumps((SHAPES | RECENT)[name] | changes), encoding="utf-8")
     return str(folder)
 
 

@@ -71,6 +71,44 @@ def test_a_cache_that_is_kept_for_its_graphs_stays_beside_the_passes(planner_of)
     assert large.resident == dropped.resident
 
 
+@pytest.mark.parametrize(
+    ("model", "gib_each"),
+    [
+        ("qwen3.5-9b", (8 * 4096 * 16384 + 24 * 2**21) / GIB),  # eight layers attend, and the others have a state
+        ("gemma-3-12b", 8192 * (8 * 16384 + 40 * 1024) / GIB),
+        ("gpt-oss-20b", 2048 * (12 * 16384 + 12 * 128) / GIB),
+    ],
+)
+def test_a_recent_model_is_packed_and_caches_only_what_its_layers_keep(planner_of, model, gib_each):
+    settings = STEP | {"max_completion_length": 16384, "max_prompt_length": 256, "use_peft": True}
+    estimate = planner_of(model, **settings).estimate(cluster_of())
+    policy = estimate.roles["policy"]
+    assert estimate.fits and policy.workload.shape.packs
+    assert policy.memory.kv_cache / GIB == pytest.approx(estimate.sizes[BATCH] * gib_each, rel=0.1)
+
+
+def test_a_window_keeps_only_the_end_of_a_long_prompt(planner_of):
+    settings = STEP | {"max_prompt_length": 16384, "max_completion_length": 64, BATCH: 64, "use_peft": True}
+    whole = 8 * 48 * 8192 * 16384  # eight prompts in all layers, of which one in six has no window
+    assert planner_of("gemma-3-12b", **settings).estimate(cluster_of()).roles["policy"].memory.kv_cache < whole / 3
+
+
+def test_a_job_that_turns_packing_off_is_planned_for_padded_batches(planner_of):
+    packed, padded = (
+        planner_of("qwen2.5-1.5b", **STEP, disabled_fast_paths=paths).estimate(cluster_of()).roles["policy"].memory
+        for paths in ([], ["packing"])
+    )
+    assert padded.kv_cache > 1.3 * packed.kv_cache
+
+
+def test_a_partial_rollout_gets_a_batch_for_the_groups_that_it_carries(planner_of):
+    whole, partial = (
+        planner_of("qwen2.5-1.5b", **STEP, rollout={"tokens_per_step": tokens}).estimate(cluster_of()).sizes[BATCH]
+        for tokens in (None, 512)
+    )
+    assert (whole, partial) == (64, 256)
+
+
 def test_vllms_cache_is_the_worst_case_or_else_the_memory_that_is_left(planner_of):
     planner = planner_of(use_vllm=True, **STEP)
     roomy, tight = (planner.estimate(cluster_of(gib=gib)) for gib in (140, 60))

@@ -50,7 +50,7 @@ def test_the_flops_are_those_that_torch_counts(tied):
         loss = model(ids).logits.sum()
     with FlopCounterMode(display=False) as backward:
         loss.backward()
-    masked = 2 * shape.layers * shape.attention * tokens**2  # eager attention computes the future half too
+    masked = 2 * shape.layers * shape.attention.queries * tokens**2  # eager attention computes the future half too
     assert forward_flops(shape, tokens) == pytest.approx(forward.get_total_flops() - masked, rel=0.03)
     assert training_factor(shape) == pytest.approx(1 + backward.get_total_flops() / forward.get_total_flops(), rel=0.01)
 
@@ -103,6 +103,37 @@ def test_a_smaller_batch_or_cache_samples_more_slowly(timing):
 
     assert sample(max_batch_size=16) > 4 * sample(max_batch_size=256)
     assert sample(engine="vllm", kv_cache_gib=0.125) > 4 * sample(engine="vllm")
+
+
+def test_a_partial_rollout_shortens_sampling_until_its_prefills_outweigh_that(timing):
+    def phases(tokens):
+        rollout = {"tokens_per_step": tokens, "max_batch_size": 512}
+        return timing(max_completion_length=8192, placement="colocated", rollout=rollout).phases
+
+    whole, unlimited, partial, tiny_steps = map(phases, (None, 9000, 2048, 16))
+    assert whole == unlimited
+    assert partial["sample"] < 0.5 * whole["sample"]
+    assert tiny_steps["sample"] > partial["sample"]
+    assert partial["train"] == whole["train"]
+
+
+def test_samplers_two_steps_ahead_do_not_wait_for_the_update_and_their_weights_take_host_memory(planner_of):
+    one, two = (
+        planner_of("qwen2.5-1.5b", **STEP, max_staleness=lag, rollout={"workers": 4}).estimate(cluster_of(4, nodes=3))
+        for lag in (1, 2)
+    )
+    assert two.timing.idle["rollout"] == pytest.approx(0, abs=1e-9) != one.timing.idle["rollout"]
+    weights, nodes = two.roles["policy"].memory.whole_weights, {0, *two.roles["rollout"].nodes}
+    more = [later.need - earlier.need for earlier, later in zip(one.hosts, two.hosts, strict=True)]
+    assert more == [3 * weights * (node in nodes) for node in range(3)]
+    assert 0 in more
+
+
+def test_a_window_spares_the_flops_of_the_keys_behind_it():
+    whole, windowed = (shape_of(tiny.causal("mistral", sliding_window=window), 60) for window in (None, 8))
+    seen = torch.ones(60, 60).tril()
+    spared = 4 * 2 * 32 * float(seen.tril(-8).sum())
+    assert forward_flops(whole, 20, 40) - forward_flops(windowed, 20, 40) == pytest.approx(spared, rel=0.03)
 
 
 def test_zero_2_pays_for_each_microbatch_and_most_across_nodes(planner_of):
