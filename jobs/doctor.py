@@ -158,8 +158,8 @@ class _DoctorRun:
         """Make the task for a check. Returns None if the check cannot run here, and records it as skipped."""
         name, config, cluster = result.check, self._config, self.cluster
         all_devices, timeout = range(len(cluster.devices)), config.timeout
-        if CHECKS[name].needs_gpu and not cluster.gpus:
-            self._record(result.add(Finding("skipped", "It needs a GPU.")))
+        if CHECKS[name].device not in (None, "GPU" if cluster.gpus else "CPU"):
+            self._record(result.add(Finding("skipped", "Only CPUs use it." if cluster.gpus else "It needs a GPU.")))
             return None
         if name == "all_reduce" and len(all_devices) == 1:
             self._record(result.add(Finding("skipped", "It needs two GPUs.")))

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 _SETTINGS = task.SETTINGS | {"reward_func_workers": 1, "num_print_samples": 0, "max_restarts": 1}
 _SAVE_STEPS, _KILLED_AFTER = 2, 5
+_TOKENS_PER_STEP = 6  # of a completion's 8, so that each step, and the checkpoint, carries groups over
 _TEMPERATURE = 0.8
 _VLLM_LIMIT = 1e-3  # per token, as in the tests of vLLM. In fp32 its own kernels are less exact than torch's.
 
@@ -106,13 +107,15 @@ def _start_workers(setup: Setup, site: Site) -> Workers:
 
 
 def _job(folder: Path, settings: Settings, site: Site) -> Findings:
-    """Check that a small run learns, and that it resumes from its checkpoint after a worker is killed."""
+    """Check that a small run learns, and that it resumes with its unfinished completions after a worker is killed."""
     overrides, rows = task.build(folder / "model")
     overrides |= {"policy.workers": site.policy_workers, "policy.zero_stage": 2, "reference.workers": 1}
-    _train(folder / "run", settings | overrides | {"save_steps": _SAVE_STEPS}, site, rows, _KILLED_AFTER)
+    overrides |= {"save_steps": _SAVE_STEPS, "rollout.tokens_per_step": _TOKENS_PER_STEP}
+    _train(folder / "run", settings | overrides, site, rows, _KILLED_AFTER)
 
     metrics, recoveries = (_read(folder / "run" / name) for name in ("metrics.jsonl", "recoveries.jsonl"))
-    yield task.check_rewards([row["reward"] for row in metrics])
+    yield task.check_rewards([row["reward"] for row in metrics if row["reward"] is not None])
+    yield task.check_groups(metrics)
     if (steps := [row["step"] for row in metrics]) != list(range(1, task.STEPS + 1)):
         yield Finding("failed", f"The run logged the steps {steps}, and not each of {task.STEPS} once.")
     if len(recoveries) != 1:

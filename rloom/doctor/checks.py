@@ -4,7 +4,7 @@ import argparse
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from rloom.config.files import parse_yaml
 from rloom.errors import UserError, suggest
@@ -23,14 +23,20 @@ class Check:
     avoided_by: Settings = field(default_factory=dict)
     advice: str = ""  # for a failure, besides any setting
     builds_on: tuple[str, ...] = ()  # the checks whose faults would fail this one too
-    needs_gpu: bool = False
+    device: Literal["GPU", "CPU"] | None = None  # the only kind that has its path
 
 
 def _without(path: str) -> Settings:
     return {"disabled_fast_paths": [path]}
 
 
-_TRAINING_PASS = ("fused_head", "attention", "varlen_attention")
+def _of_kernel(name: str, purpose: str, builds_on: tuple[str, ...]) -> Check:
+    return Check(name, purpose, _without(name), builds_on=builds_on, device="GPU")
+
+
+_HEAD = ("fused_head", "head_kernels")
+_TRAINING_PASS = (*_HEAD, "attention", "efficient_attention", "varlen_attention")
+_ROLLOUT = (*_TRAINING_PASS, "decoding", "paged_attention", "traced_decoding")
 _NETWORK = (
     "Check that the nodes reach each other at any port, and NCCL_SOCKET_IFNAME. Within a node, try NCCL_P2P_DISABLE=1, "
     "and give a container more shared memory. NCCL_DEBUG=INFO shows more."
@@ -40,27 +46,43 @@ CHECKS = {
     for check in (
         Check("nodes", "each node's driver, devices and versions"),
         Check("fused_head", "log-probs without the full logits", _without("fused_head")),
-        Check("attention", "packed rows that share their prompt", _without("packing"), builds_on=_TRAINING_PASS[:1]),
+        _of_kernel("head_kernels", "the output layer's Triton kernels", ("fused_head",)),
+        Check("attention", "packed rows, with windows, sinks and soft caps", _without("packing"), builds_on=_HEAD),
+        _of_kernel("efficient_attention", "torch's memory-efficient kernel", (*_HEAD, "attention")),
+        _of_kernel("varlen_attention", "FlashAttention's variable-length kernel", (*_HEAD, "attention")),
+        Check("decoding", "the native sampler and its paged cache", _without("packing"), builds_on=_TRAINING_PASS),
+        _of_kernel("paged_attention", "the paged cache's Triton kernels", (*_TRAINING_PASS, "decoding")),
         Check(
-            "varlen_attention",
-            "FlashAttention's variable-length kernel",
-            _without("varlen_attention"),
-            builds_on=_TRAINING_PASS[:2],
-            needs_gpu=True,
+            "traced_decoding",
+            "decoding steps replayed from a trace on a CPU",
+            _without("traced_decoding"),
+            builds_on=(*_TRAINING_PASS, "decoding"),
+            device="CPU",
         ),
-        Check("decoding", "the native sampler", _without("packing"), builds_on=_TRAINING_PASS),
+        Check(
+            "recurrent_layers",
+            "recurrent and convolutional layers that share a prompt",
+            _without("packing"),
+            "Models without such layers need no change.",
+            builds_on=(*_TRAINING_PASS, "decoding"),
+        ),
+        _of_kernel(
+            "recurrent_kernels",
+            "their kernels, from flash-linear-attention and causal-conv1d",
+            (*_TRAINING_PASS, "decoding", "recurrent_layers"),
+        ),
         Check(
             "cuda_graphs",
             "decoding steps replayed as CUDA graphs",
             {"rollout.cuda_graphs": False},
-            builds_on=(*_TRAINING_PASS, "decoding"),
-            needs_gpu=True,
+            builds_on=(*_ROLLOUT, "recurrent_layers", "recurrent_kernels"),
+            device="GPU",
         ),
         Check(
             "quantization",
             "LoRA over NF4 and int8 weights",
             advice="Install a bitsandbytes that is built for torch's CUDA.",
-            builds_on=(*_TRAINING_PASS, "decoding", "cuda_graphs"),
+            builds_on=(*_ROLLOUT, "cuda_graphs"),
         ),
         Check(
             "zero",
@@ -72,8 +94,8 @@ CHECKS = {
         Check("weight_sync", "weights sent to dedicated samplers, and their bandwidth", {"rollout.workers": 0}),
         Check(
             "job",
-            "a small RLOO run, in which a worker is killed",
-            builds_on=(*_TRAINING_PASS, "decoding", "cuda_graphs", "zero", "all_reduce"),
+            "a small RLOO run with partial rollouts, in which a worker is killed",
+            builds_on=(*_ROLLOUT, "cuda_graphs", "zero", "all_reduce"),
         ),
         Check(
             "vllm",
@@ -118,7 +140,7 @@ def parse_doctor_flags(arguments: Sequence[str]) -> list[Any]:
     parser = _Parser(
         "rloom doctor",
         description=PURPOSE,
-        epilog="checks:\n" + "\n".join(f"  {check.name:<18}{check.purpose}" for check in CHECKS.values()),
+        epilog="checks:\n" + "\n".join(f"  {check.name:<21}{check.purpose}" for check in CHECKS.values()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,

@@ -10,17 +10,39 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 
 from rloom.doctor.results import Finding, Findings
 from rloom.records import Group
 
 VOCABULARY = 512
 _SHAPE = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "max_position_embeddings": 512}
+_GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "tie_word_embeddings": False}
+_WINDOWED = _GROUPED | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 12}
+_CAPS = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}
+_DELTA = {
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
 # The heads have the two usual widths, which all GPU kernels take.
-ARCHITECTURES = {
+ARCHITECTURES: dict[str, dict[str, Any]] = {
     "llama": {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128, "tie_word_embeddings": True},
     "gpt_neox": {"num_attention_heads": 2, "tie_word_embeddings": False},
+    "gemma2": _WINDOWED | _CAPS | {"query_pre_attn_scalar": 64},
+    # Each token takes both experts, so that rounding cannot change its choice.
+    "gpt_oss": _WINDOWED
+    | {"num_local_experts": 2, "num_experts_per_tok": 2, "rope_parameters": {"rope_type": "default"}},
+    "qwen3_5_text": _GROUPED | _DELTA | {"layer_types": ["linear_attention", "full_attention"]},
+    "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
+}
+# How the results name those that are there for one feature.
+LABELS = {
+    "gemma2": "gemma2 (window, soft caps)",
+    "gpt_oss": "gpt_oss (window, sinks)",
+    "qwen3_5_text": "qwen3_5 (delta rule)",
+    "lfm2": "lfm2 (convolution)",
 }
 
 # Times the error of plain transformers in the same precision. The largest error of many varies more than their mean.
@@ -36,6 +58,9 @@ def save_model(folder: Path, architecture: str, seed: int = 0, **changes: Any) -
     settings |= _SHAPE | ARCHITECTURES[architecture] | changes
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings))
+    for name, parameter in model.named_parameters():
+        if name.endswith(".A_log"):  # a new layer forgets within a token or two, which would hide a lost state
+            parameter.data.copy_(torch.linspace(-6, -3, len(parameter)))
     # Not by the model's `save_pretrained`, which in a process group writes only on the first rank.
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
@@ -95,6 +120,8 @@ def gradient_of(model: nn.Module) -> dict[str, Tensor]:
 
 def in_precision(model: nn.Module, dtype: torch.dtype) -> nn.Module:
     """Cast the parameters but not the buffers: rounded RoPE frequencies would widen the limits."""
+    if isinstance(model, PreTrainedModel):
+        model.set_experts_implementation("eager")  # the grouped product takes no fp64
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     return model
@@ -126,7 +153,7 @@ class Oracle:
     def compare_gradient(self, gradient: Mapping[str, Tensor]) -> Findings:
         exact = self.exact.gradient
         errors, plain_errors = (
-            np.array([float((gradients[name].double() - exact[name]).norm()) for name in exact])
+            np.array([float((gradients[name].to(exact[name]) - exact[name]).norm()) for name in exact])
             for gradients in (gradient, self.rounded.gradient)
         )
         norm = np.linalg.norm([float(tensor.norm()) for tensor in exact.values()])

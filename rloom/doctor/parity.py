@@ -3,183 +3,197 @@
 A check turns off the faster paths that build on the one it tests, so that a fault shows in the right one.
 """
 
-import logging
+import math
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rloom import fast_paths
 from rloom.algorithms.rl.batch import dispatch
 from rloom.algorithms.rl.policy import Policy
-from rloom.algorithms.rl.setup import Setup, prepare
-from rloom.config.loading import load_config
-from rloom.config.rloo import RlooConfig
-from rloom.config.roles import Hardware, resolve_trained
-from rloom.config.schema import FrozenRole
-from rloom.doctor import models, task
-from rloom.doctor.models import Oracle, in_precision, plain_outputs
+from rloom.algorithms.rl.setup import Setup
+from rloom.doctor import models
+from rloom.doctor.harness import Harness, dequantized, perturb, random_groups, unquantized
 from rloom.doctor.results import Case, Finding, Findings, Result
-from rloom.engine.engine import Engine, trained_parameters
+from rloom.engine.engine import trained_parameters
 from rloom.engine.overlap import overlap_obstacle
 from rloom.engine.ranks import Ranks
 from rloom.engine.zero import full_copy, import_deepspeed
 from rloom.fast_paths import FastPath
 from rloom.installation import is_installed
-from rloom.models import head, varlen
+from rloom.models import attention_kernels, head, varlen
+from rloom.models import recurrent_kernels as recurrence
 from rloom.models.causal import CausalLM, ForwardMode
-from rloom.models.loading import load_policy
 from rloom.models.logprobs import LogprobRunner
 from rloom.models.packing import Row, pack, pad
-from rloom.records import Completion, Group, Prompt, SamplingSeed
+from rloom.records import Group, SamplingSeed
 from rloom.rewards.functions import ScoredGroups, Scores
+from rloom.rollout import paged_attention as paged
+from rloom.rollout.graphs import CudaGraphRunner
 from rloom.rollout.sampler import Sampler
-from rloom.runs.terminal import quietly
+from rloom.rollout.tracing import TraceRunner
 
-# Each prompt's length, with those of its completions: the shortest possible, and some beyond a kernel's block of 128.
-_SHAPES = [(1, [1, 2, 20, 9]), (9, [140, 1, 33, 64]), (70, [5, 48, 17, 30]), (150, [70, 12, 3, 40])]
-_PROMPT_LENGTHS = [*(prompt for prompt, _ in _SHAPES), 33, 4]
-_SETTINGS = task.SETTINGS | {
-    "num_generations": 4,
-    "max_completion_length": 140,
-    "temperature": 0.8,
-    "stop_token_id": list(range(1, 12)),  # completions end at all lengths, so the batch shrinks and is filled again
-    "rollout.max_batch_size": 16,
-    "max_tokens_per_microbatch": 400,
-    "gradient_checkpointing": False,
-    "beta": 0,
-    "optim": "sgd",  # so the change in the weights is the gradient
-    "learning_rate": 0.01,
-    "max_grad_norm": 0,
-}
 _LORA = {"use_peft": True, "lora_target_modules": "all-linear"}
 _MOST_QUANTIZATION_ERROR = {"4bit": 0.15, "8bit": 0.02}  # of a matrix's norm; normal weights lose 0.09 and 0.007
+_ATTENTION_KERNELS: tuple[FastPath, ...] = ("efficient_attention", "varlen_attention")
+_DECODING_PATHS: tuple[FastPath, ...] = ("paged_attention", "traced_decoding")
+_KERNEL_PACKAGES = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"}
 
-
-@dataclass(frozen=True)
-class Harness:
-    """The builder of the models that a check tests, and of their oracles."""
-
-    ranks: Ranks
-    dtypes: Sequence[str]  # the first is the one that a job would take
-    disabled: Sequence[FastPath]  # since other checks have found them faulty
-    settings: Mapping[str, Any]
-    folder: Path
-
-    @property
-    def device(self) -> torch.device:
-        return self.ranks.device
-
-    @property
-    def may_pack(self) -> bool:
-        return not {"packing", "fused_head"} & set(self.disabled)
-
-    def setup(
-        self, architecture: str, settings: Mapping[str, Any], without: Sequence[FastPath] = (), **shape: int
-    ) -> tuple[Setup, Sequence[Prompt]]:
-        """Return a run's setup and its prompts, and turn off the fast paths in `without` until the next call."""
-        fast_paths.set_disabled([*self.disabled, *without])
-        folder = self.folder / "-".join([architecture, *map(str, shape.values())])
-        if not folder.exists():
-            models.save_model(folder, architecture, **shape)
-        config = load_config(RlooConfig, _SETTINGS, self.settings, settings, {"model_name_or_path": str(folder)})
-        with quietly("rloom.algorithms.rl.setup", logging.WARNING):
-            setup, data = prepare(config, models.prompt_rows(_PROMPT_LENGTHS))
-        hardware = Hardware(self.ranks.size, self.device.type == "cuda", "bfloat16" in self.dtypes)
-        return setup.with_config(resolve_trained(setup.config, "policy", hardware)), list(data.train.prompts)
-
-    def load(self, setup: Setup) -> nn.Module:
-        """Load the model, with the same values each time. A new adapter is perturbed: at 0 it would hide its faults."""
-        model = load_policy(setup.policy, setup.config, self.device, setup.config.seed, keeps_initial_adapter=False)
-        _perturb([parameter for name, parameter in model.named_parameters() if "lora_B" in name], seed=0)
-        return model.to(self.device) if setup.config.quantization is None else model
-
-    def host(self, setup: Setup) -> LogprobRunner:
-        """Load the model onto an engine without sharding, and choose its forward mode."""
-        config = setup.config
-        module = CausalLM(self.load(setup), config.temperature, bool(config.gradient_checkpointing))
-        engine = Engine(module, FrozenRole(zero_stage=0), config.dtype, Ranks(0, 1, self.device))
-        return LogprobRunner(module, engine, config.token_budget, setup.longest_sequence)
-
-    def oracle(
-        self,
-        setup: Setup,
-        weights: Mapping[str, Tensor],
-        groups: Sequence[Group],
-        coefficients: np.ndarray | None = None,
-    ) -> Oracle:
-        """Build the oracle for these values of the trained parameters."""
-        config = setup.config
-        rounded, exact = self.load(setup), self.load(_unquantized(setup))
-        _overwrite(rounded, weights)
-        _overwrite(in_precision(exact, torch.float64), {**_dequantized(rounded), **weights})
-        inputs = groups, config.temperature, coefficients
-        return Oracle(plain_outputs(exact, *inputs), plain_outputs(rounded, *inputs))
-
-    def fallback(self, model: LogprobRunner) -> Findings:
-        """Yield a finding if the model is not packed. Unless that was asked for, it has failed its start-up trial."""
-        if model.model.mode is not ForwardMode.PACKED:
-            yield Finding("failed" if self.may_pack else "skipped", f"The model {model.fallback_reason}.")
+# Whether a kernel is used in a model: why not, or None.
+Obstacle = Callable[[CausalLM, torch.dtype], str | None]
+# Whether a sampler's last rollout took the path that is tested: a failure's text, or None.
+Unused = Callable[[Sampler, CausalLM], str | None]
 
 
 def fused_head(harness: Harness) -> Findings:
-    """Check the chunked output layer's log-probs, entropies and gradient."""
-    # Either gives several chunks. The odd size is Qwen's, whose last chunk is not aligned.
-    vocabulary = 151_665 if harness.device.type == "cuda" else 9_001
+    """Check the chunked output layer's log-probs, entropies and gradient, in plain torch."""
     for dtype in harness.dtypes:
-        yield Case(f"{dtype}, {vocabulary} words")
-        setup, _ = harness.setup("llama", {"dtype": dtype}, without=["packing"], vocab_size=vocabulary)
-        model = harness.host(setup)
-        if model.model.mode is ForwardMode.PLAIN:
-            yield Finding("failed", f"The model {model.fallback_reason}.")
-            continue
-        yield from _training_pass(harness, setup, model)
+        yield from _head_pass(harness, "llama", dtype, uses_kernels=False)
         wants_product = harness.device.type == "cuda" and dtype != "float32"
         if wants_product and (obstacle := head.fp32_product_obstacle(harness.device, getattr(torch, dtype))):
             yield Finding("warning", f"The GPU's product with an fp32 result is not used: {obstacle}")
 
 
+def head_kernels(harness: Harness) -> Findings:
+    """Check the chunked output layer with its Triton kernels, with and without a soft cap."""
+    if "fused_head" in harness.disabled:
+        yield Finding("skipped", "The kernels need the chunked output layer.")
+        return
+    for architecture, dtype in _cases(harness, "llama", "gemma2"):
+        yield from _head_pass(harness, architecture, dtype, uses_kernels=True)
+
+
+def _head_pass(harness: Harness, architecture: str, dtype: str, uses_kernels: bool) -> Findings:
+    # Either gives several chunks. The odd size is Qwen's, whose last chunk is not aligned.
+    vocabulary = 151_665 if harness.device.type == "cuda" else 9_001
+    yield Case(f"{_name(architecture, dtype)}, {vocabulary} words")
+    without: list[FastPath] = ["packing"] if uses_kernels else ["packing", "head_kernels"]
+    setup, _ = harness.setup(architecture, {"dtype": dtype}, without, vocab_size=vocabulary)
+    model = harness.host(setup)
+    is_capped = model.model.head.rule.cap is not None
+    if model.model.mode is ForwardMode.PLAIN:
+        yield Finding("failed", f"The model {model.fallback_reason}.")
+    elif uses_kernels and (obstacle := head.kernel_obstacle(harness.device, getattr(torch, dtype), is_capped)):
+        yield _unused_kernel(obstacle)
+    else:
+        yield from _training_pass(harness, setup, model)
+
+
 def attention(harness: Harness) -> Findings:
-    """Check packed attention without the variable-length kernel."""
-    for dtype in harness.dtypes:
-        yield from _packed_passes(harness, dtype, without=["varlen_attention"])
+    """Check packed attention without a GPU's fused kernels."""
+    for architecture, dtype in _cases(harness, "llama", "gpt_neox", "gemma2", "gpt_oss"):
+        yield from _packed_pass(harness, architecture, dtype, _ATTENTION_KERNELS)
+
+
+def efficient_attention(harness: Harness) -> Findings:
+    """Check packed attention with the memory-efficient kernel. No fused kernel has a soft cap."""
+
+    def obstacle(model: CausalLM, dtype: torch.dtype) -> str | None:
+        heads = _heads(model)
+        return attention_kernels.efficient_obstacle(
+            harness.device, dtype, heads.queries, heads.keys, heads.key_width, heads.value_width
+        )
+
+    for architecture, dtype in _cases(harness, "llama", "gpt_neox", "gpt_oss"):
+        yield from _packed_pass(harness, architecture, dtype, ["varlen_attention"], obstacle)
 
 
 def varlen_attention(harness: Harness) -> Findings:
     """Check packed attention with the variable-length kernel."""
+
+    def obstacle(model: CausalLM, dtype: torch.dtype) -> str | None:
+        heads, has_sinks = _heads(model), model.pretrained.config.model_type == "gpt_oss"
+        shape = heads.queries, heads.keys, heads.key_width
+        windows = (False, True) if has_sinks else (False,)  # one of its two layers has one
+        faults = (varlen.obstacle(harness.device, dtype, *shape, window, has_sinks) for window in windows)
+        return next(filter(None, faults), None)
+
     if not varlen.has_kernel(harness.device, getattr(torch, harness.dtypes[0])):
         yield Finding("skipped", "The kernel needs a GPU of compute capability 8 or more.")
+        return
+    for architecture in ("llama", "gpt_neox", "gpt_oss"):
+        yield from _packed_pass(harness, architecture, harness.dtypes[0], [], obstacle)
+
+
+def recurrent_layers(harness: Harness) -> Findings:
+    """Check recurrent and convolutional layers in plain torch: in a packed pass, and as they decode."""
+    for architecture, dtype in _cases(harness, "qwen3_5_text", "lfm2"):
+        yield from _packed_pass(harness, architecture, dtype, ["recurrent_kernels"])
+        yield from _rollouts(harness, architecture, dtype, ["recurrent_kernels", *_DECODING_PATHS], steps=1)
+
+
+def recurrent_kernels(harness: Harness) -> Findings:
+    """Check the same layers with the kernels that are installed. A prefill uses them too."""
+    device, dtype = harness.device, harness.dtypes[0]
+    installed = [package for package in _KERNEL_PACKAGES if is_installed(package)]
+
+    def obstacle(model: CausalLM, dtype: torch.dtype) -> str | None:
+        config, faults = model.pretrained.config, []
+        if config.model_type == "lfm2":
+            return recurrence.convolution_obstacle(device, dtype, config.hidden_size, config.conv_L_cache, False, None)
+        keys = config.linear_num_key_heads, config.linear_key_head_dim
+        values = config.linear_num_value_heads, config.linear_value_head_dim
+        if "fla" in installed:
+            faults.append(recurrence.delta_rule_obstacle(device, dtype, *keys, *values))
+        if "causal_conv1d" in installed:
+            shape = 2 * math.prod(keys) + math.prod(values), config.linear_conv_kernel_dim
+            faults.append(recurrence.convolution_obstacle(device, dtype, *shape, False, config.hidden_act))
+        return next(filter(None, faults), None)
+
+    if not recurrence.has_kernels(device, getattr(torch, dtype)):
+        yield Finding("skipped", "The kernels need a GPU with bfloat16.")
+        return
+    if missing := [name for package, name in _KERNEL_PACKAGES.items() if package not in installed]:
+        yield Finding("skipped", f"Not installed: {', '.join(missing)}.")
+    for architecture in ["qwen3_5_text"] * bool(installed) + ["lfm2"] * ("causal_conv1d" in installed):
+        yield from _packed_pass(harness, architecture, dtype, [], obstacle)
+        yield from _rollouts(harness, architecture, dtype, _DECODING_PATHS, steps=1)
+
+
+def _packed_pass(
+    harness: Harness, architecture: str, dtype: str, without: Sequence[FastPath], obstacle: Obstacle | None = None
+) -> Findings:
+    checkpointing = architecture in ("gpt_neox", "lfm2")
+    yield Case(_name(architecture, dtype) + ", gradient checkpointing" * checkpointing)
+    setup, _ = harness.setup(architecture, {"dtype": dtype, "gradient_checkpointing": checkpointing}, without)
+    model = harness.host(setup)
+    if model.model.mode is not ForwardMode.PACKED:
+        yield from harness.fallback(model)
+    elif obstacle and (reason := obstacle(model.model, getattr(torch, dtype))):
+        yield _unused_kernel(reason)
     else:
-        yield from _packed_passes(harness, harness.dtypes[0], without=[])
-
-
-def _packed_passes(harness: Harness, dtype: str, without: Sequence[FastPath]) -> Findings:
-    for architecture, checkpointing in (("llama", False), ("gpt_neox", True)):
-        yield Case(f"{architecture}, {dtype}" + (", gradient checkpointing" if checkpointing else ""))
-        setup, _ = harness.setup(architecture, {"dtype": dtype, "gradient_checkpointing": checkpointing}, without)
-        model = harness.host(setup)
-        if model.model.mode is not ForwardMode.PACKED:
-            yield from harness.fallback(model)
-            continue
-        if "varlen_attention" not in without:
-            config = setup.policy.config()
-            heads = config.num_attention_heads
-            key_heads = getattr(config, "num_key_value_heads", heads)
-            width = getattr(config, "head_dim", config.hidden_size // heads)
-            if obstacle := varlen.obstacle(harness.device, getattr(torch, dtype), heads, key_heads, width):
-                yield Finding("failed", f"The kernel is not used: {obstacle}")
-                continue
         yield from _training_pass(harness, setup, model)
+
+
+def _cases(harness: Harness, *architectures: str) -> list[tuple[str, str]]:
+    """Pair each architecture with the precision that a job would take, and the first with the others too."""
+    default, *others = harness.dtypes
+    return [*((name, default) for name in architectures), *((architectures[0], dtype) for dtype in others)]
+
+
+def _heads(model: CausalLM) -> paged.Heads:
+    config = model.pretrained.config
+    heads = config.num_attention_heads
+    width = getattr(config, "head_dim", config.hidden_size // heads)
+    return paged.Heads(heads, getattr(config, "num_key_value_heads", heads), width, width)
+
+
+def _name(architecture: str, dtype: str) -> str:
+    return f"{models.LABELS.get(architecture, architecture)}, {dtype}"
+
+
+def _unused_kernel(obstacle: str) -> Finding:
+    return Finding("failed", f"The kernel is not used: {obstacle}")
 
 
 def _training_pass(harness: Harness, setup: Setup, model: LogprobRunner) -> Findings:
     module, device = model.model, harness.device
-    groups = _random_groups(setup.policy.config().vocab_size, seed=0)
+    groups = random_groups(setup.policy.config().vocab_size, seed=0)
     coefficients = np.random.default_rng(0).normal(size=(len(groups), setup.config.num_generations))
     rows = [Row(group.prompt.token_ids, [completion.token_ids for completion in group.completions]) for group in groups]
     batch = pack(rows, device, module.last_layer) if module.mode is ForwardMode.PACKED else pad(rows, device)
@@ -194,8 +208,27 @@ def _training_pass(harness: Harness, setup: Setup, model: LogprobRunner) -> Find
 
 
 def decoding(harness: Harness) -> Findings:
-    """Check the native sampler without CUDA graphs."""
-    return _decoding(harness, graphs=False)
+    """Check the native sampler's paged cache in plain torch, without CUDA graphs or a trace."""
+    return _decoding(harness, _DECODING_PATHS)
+
+
+def paged_attention(harness: Harness) -> Findings:
+    """Check the native sampler with the Triton kernels of its paged cache."""
+
+    def unused(sampler: Sampler, model: CausalLM) -> str | None:
+        obstacle = paged.obstacle(harness.device, model.pretrained.dtype, _heads(model))
+        return obstacle and f"The kernel is not used: {obstacle}"
+
+    return _decoding(harness, ["traced_decoding"], unused)
+
+
+def traced_decoding(harness: Harness) -> Findings:
+    """Check the native sampler with the trace that it replays on a CPU."""
+
+    def unused(sampler: Sampler, _: CausalLM) -> str | None:
+        return _why_not_replayed("a trace", sampler.decoders.traces)
+
+    return _decoding(harness, [], unused, windowed=("gemma2",))
 
 
 def cuda_graphs(harness: Harness) -> Findings:
@@ -203,10 +236,14 @@ def cuda_graphs(harness: Harness) -> Findings:
     if harness.device.type != "cuda":
         yield Finding("skipped", "It needs a GPU.")
         return
+
+    def unused(sampler: Sampler, _: CausalLM) -> str | None:
+        return _why_not_replayed("graphs", sampler.graphs)
+
+    yield from _decoding(harness, [], unused, windowed=("gemma2",), graphs=True)
     if not harness.may_pack:
-        yield Finding("skipped", "Graphs need packing.")
         return
-    yield from _decoding(harness, graphs=True)
+    yield from _rollouts(harness, "qwen3_5_text", harness.dtypes[0], [], unused, graphs=True)
     for stage in (2, 3):
         yield from _policy_rollouts(harness, stage)
 
@@ -222,52 +259,72 @@ def _policy_rollouts(harness: Harness, stage: int) -> Findings:
     policy = Policy(setup, harness.ranks)
     for step in range(2):
         yield Case(f"ZeRO-{stage}, rollout {step + 1}")
-        replays = _replays(policy.sampler)
         [groups] = policy.sample(prompts, setup.config.num_generations, SamplingSeed(0, step), parts=1)
-        yield from _replayed(policy.sampler, replays)
+        if fault := _why_not_replayed("graphs", policy.sampler.graphs):
+            yield Finding("failed", fault)
         yield from harness.oracle(setup, _working_weights(policy), groups).compare_samples(groups)
         _train_step(policy, groups, _scores(groups, step))
     policy.engine.close()
 
 
-def _decoding(harness: Harness, graphs: bool) -> Findings:
-    default_dtype, *others = harness.dtypes
-    cases = [
-        ("llama", default_dtype, False),
-        ("gpt_neox", default_dtype, True),
-        *(("llama", dtype, True) for dtype in others),
-    ]
-    for architecture, dtype, lora in cases:
-        name = f"{architecture}, {dtype}" + (", LoRA" if lora else "")
-        yield Case(name)
-        settings = {"dtype": dtype, "rollout.cuda_graphs": graphs} | (_LORA if lora else {})
-        setup, prompts = harness.setup(architecture, settings)
-        model = harness.host(setup)
-        yield from harness.fallback(model)
-        sampler, weights = _sampler(harness, setup, model), trained_parameters(model.model.model)
-        for step in range(2):
-            if step:
-                yield Case(f"{name}, after the weights changed")
-                _perturb(list(weights.values()), seed=step)
-            replays = _replays(sampler)
-            groups = sampler.sample(list(enumerate(prompts)), setup.config.num_generations, SamplingSeed(0, step))
-            yield from _replayed(sampler, replays) if graphs else ()
-            yield from harness.oracle(setup, weights, groups).compare_samples(groups)
+def _decoding(
+    harness: Harness,
+    without: Sequence[FastPath],
+    unused: Unused | None = None,
+    windowed: Sequence[str] = ("gemma2", "gpt_oss"),
+    graphs: bool = False,
+) -> Findings:
+    if unused and not harness.may_pack:
+        yield Finding("skipped", "It needs packing.")
+        return
+    default, *others = harness.dtypes
+    yield from _rollouts(harness, "llama", default, without, unused, graphs)
+    for architecture, dtype in [("gpt_neox", default), *(("llama", dtype) for dtype in others)]:
+        yield from _rollouts(harness, architecture, dtype, without, unused, graphs, lora=True)
+    for architecture in windowed:
+        yield from _rollouts(harness, architecture, default, without, unused, graphs, steps=1)
+
+
+def _rollouts(
+    harness: Harness,
+    architecture: str,
+    dtype: str,
+    without: Sequence[FastPath],
+    unused: Unused | None = None,
+    graphs: bool = False,
+    lora: bool = False,
+    steps: int = 2,
+) -> Findings:
+    """Check so many rollouts of one sampler, between which the weights change."""
+    name = _name(architecture, dtype) + (", LoRA" if lora else "")
+    yield Case(name)
+    settings = {"dtype": dtype, "rollout.cuda_graphs": graphs} | (_LORA if lora else {})
+    setup, prompts = harness.setup(architecture, settings, without)
+    model = harness.host(setup)
+    yield from harness.fallback(model)
+    sampler, weights = _sampler(harness, setup, model), trained_parameters(model.model.model)
+    for step in range(steps):
+        if step:
+            yield Case(f"{name}, after the weights changed")
+            perturb(list(weights.values()), seed=step)
+        groups = sampler.sample(list(enumerate(prompts)), setup.config.num_generations, SamplingSeed(0, step))
+        if unused and (fault := unused(sampler, model.model)):
+            yield Finding("failed", fault)
+        yield from harness.oracle(setup, weights, groups).compare_samples(groups)
 
 
 def _sampler(harness: Harness, setup: Setup, model: LogprobRunner) -> Sampler:
     return Sampler(model.model, setup.tokenizer(), setup.config, setup.stop_ids, harness.device)
 
 
-def _replays(sampler: Sampler) -> int:
-    return sampler.graphs.replays if sampler.graphs else 0
-
-
-def _replayed(sampler: Sampler, before: int) -> Findings:
-    """Yield a failure, unless graphs have decoded the last rollout."""
-    obstacle = sampler.graphs.obstacle if sampler.graphs else "the sampler has declined them"
-    if obstacle or _replays(sampler) == before:
-        yield Finding("failed", f"Decoding ran without graphs: {obstacle or 'none was replayed'}")
+def _why_not_replayed(subject: str, runner: CudaGraphRunner | TraceRunner | None) -> str | None:
+    """Return a failure's text, unless the runner has replayed steps since the last call."""
+    if runner is None:
+        return f"Decoding ran without {subject}: the sampler has declined that."
+    replays, runner.replays = runner.replays, 0
+    if runner.obstacle or not replays:
+        return f"Decoding ran without {subject}: {runner.obstacle or 'no step was replayed'}"
+    return None
 
 
 def quantization(harness: Harness) -> Findings:
@@ -279,7 +336,7 @@ def quantization(harness: Harness) -> Findings:
         yield Case(f"{kind}, {harness.dtypes[0]}", {f"load_in_{kind}": False})
         settings = {"dtype": harness.dtypes[0], f"load_in_{kind}": True, "max_completion_length": 16} | _LORA
         setup, prompts = harness.setup("llama", settings)
-        restored, original = _dequantized(harness.load(setup)), harness.load(_unquantized(setup)).state_dict()
+        restored, original = dequantized(harness.load(setup)), harness.load(unquantized(setup)).state_dict()
         errors = [
             float((weight.float() - original[name]).norm() / original[name].norm()) for name, weight in restored.items()
         ]
@@ -330,7 +387,7 @@ def _updates(harness: Harness, stage: int, dtype: str, offload: str = "none", ov
 
 
 def _update(harness: Harness, setup: Setup, policy: Policy, step: int) -> Findings:
-    groups = _random_groups(models.VOCABULARY, seed=step)
+    groups = random_groups(models.VOCABULARY, seed=step)
     scores, weights, before = _scores(groups, step), _working_weights(policy), _master_weights(policy)
     _train_step(policy, groups, scores)
     after, working = _master_weights(policy), _working_weights(policy)
@@ -346,7 +403,21 @@ def _update(harness: Harness, setup: Setup, policy: Policy, step: int) -> Findin
 
 CHECKS: dict[str, Callable[[Harness], Findings]] = {
     check.__name__: check
-    for check in (fused_head, attention, varlen_attention, decoding, cuda_graphs, quantization, zero)
+    for check in (
+        fused_head,
+        head_kernels,
+        attention,
+        efficient_attention,
+        varlen_attention,
+        decoding,
+        paged_attention,
+        traced_decoding,
+        recurrent_layers,
+        recurrent_kernels,
+        cuda_graphs,
+        quantization,
+        zero,
+    )
 }
 
 
@@ -375,21 +446,6 @@ def run_check(
     return Result(check).add(*findings(check, ranks, settings, dtypes))
 
 
-def _random_groups(vocabulary: int, seed: int) -> list[Group]:
-    random = np.random.default_rng(seed)
-
-    def tokens(length: int) -> Any:
-        return random.integers(vocabulary, size=length, dtype=np.int32)
-
-    def completions(lengths: Sequence[int]) -> Iterator[Completion]:
-        return (Completion(tokens(length), "", True, np.zeros(length, np.float32)) for length in lengths)
-
-    return [
-        Group(position, Prompt(position, "", tokens(prompt)), tuple(completions(lengths)))
-        for position, (prompt, lengths) in enumerate(_SHAPES)
-    ]
-
-
 def _scores(groups: Sequence[Group], seed: int) -> np.ndarray:
     return np.random.default_rng(seed).normal(size=(len(groups), len(groups[0].completions)))
 
@@ -412,31 +468,3 @@ def _master_weights(policy: Policy) -> dict[str, Tensor]:
     return {
         name: gather(parameter).detach().to("cpu", torch.float64) for name, parameter in module.model.named_parameters()
     }
-
-
-@torch.no_grad()
-def _perturb(parameters: Sequence[Tensor], seed: int) -> None:
-    """Change the parameters in place, as an optimizer does, and by far more than rounding."""
-    generator = torch.Generator().manual_seed(seed)
-    for parameter in parameters:
-        parameter += 0.03 * torch.randn(parameter.shape, generator=generator).to(parameter)
-
-
-@torch.no_grad()
-def _overwrite(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    for name, value in weights.items():
-        model.get_parameter(name).copy_(value)
-
-
-def _unquantized(setup: Setup) -> Setup:
-    return replace(setup, config=setup.config.model_copy(update={"load_in_4bit": False, "load_in_8bit": False}))
-
-
-def _dequantized(model: nn.Module) -> dict[str, Tensor]:
-    """Return the values that the model's quantised matrices stand for."""
-    layers = {name: layer for name, layer in model.named_modules() if type(layer).__module__.startswith("bitsandbytes")}
-    if not layers:
-        return {}
-    from peft.utils.integrations import dequantize_module_weight
-
-    return {f"{name}.weight": dequantize_module_weight(layer) for name, layer in layers.items()}

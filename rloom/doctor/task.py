@@ -1,17 +1,18 @@
 """The task of the doctor's small run: to write tokens with odd ids. Its reward's worker imports this, without torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from rloom.doctor.checks import Settings
 from rloom.doctor.results import Finding
 
-STEPS = 12
+STEPS, _PROMPTS_PER_STEP = 12, 16
 SETTINGS = {
     "reward_funcs": "rloom.doctor.task:odd_tokens",
-    "prompts_per_step": 16,
+    "prompts_per_step": _PROMPTS_PER_STEP,
     "num_generations": 8,
     "max_completion_length": 8,
     "max_steps": STEPS,
@@ -44,3 +45,14 @@ def check_rewards(rewards: Sequence[float]) -> Finding:
         return Finding("passed", f"reward {first:.2f} to {last:.2f} in {len(rewards)} steps", last - first)
     steps = ", ".join(f"{reward:.2f}" for reward in rewards)
     return Finding("failed", f"The reward did not rise by {_LEAST_GAIN}. By step, it was {steps}.", last - first)
+
+
+def check_groups(metrics: Sequence[Mapping[str, Any]]) -> Finding:
+    """Check that a run with partial rollouts carried groups over, and that it lost and repeated none."""
+    finished, carried = (sum(row[f"rollout/{kind}_groups"] for row in metrics) for kind in ("finished", "carried"))
+    started, left = len(metrics) * _PROMPTS_PER_STEP, metrics[-1]["rollout/carried_groups"]
+    if carried and finished + left == started:
+        return Finding("passed", f"{carried:g} groups carried over", carried)
+    return Finding(
+        "failed", f"Of {started} groups, {carried:g} were carried over, {finished:g} ended and {left:g} are left."
+    )

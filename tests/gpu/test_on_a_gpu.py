@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rloom.doctor.parity import run_check
+from rloom.doctor.parity import CHECKS, run_check
 from rloom.engine.ranks import Ranks
 from rloom.models import attention_kernels, head, varlen
 from rloom.rollout.sampler import Sampler
@@ -26,7 +26,9 @@ def on_gpu(build=tiny.causal, **changes):
     return plain, Sampler(module, tiny.word_tokenizer(), plain._config, plain._stop_ids, GPU)
 
 
-@pytest.mark.parametrize("check", ["fused_head", "attention", "varlen_attention", "decoding"])
+@pytest.mark.parametrize(
+    "check", [name for name in CHECKS if name not in ("traced_decoding", "cuda_graphs", "quantization", "zero")]
+)
 def test_a_fast_path_gives_the_results_of_plain_transformers(check):
     result = run_check(check, Ranks.alone("cuda:0"))
     if result.status == "skipped":

@@ -32,10 +32,11 @@ def test_it_passes_here_and_says_what_it_skipped(forking, tmp_path):
     finished, results = doctor(tmp_path, "--checks", *(name for name in CHECKS if name != "vllm"))
     assert finished.returncode == 0, finished.stdout + finished.stderr
     others = {name: result["status"] for name, result in results.items() if result["status"] != "passed"}
-    assert others == {"varlen_attention": "skipped", "cuda_graphs": "skipped"}
+    assert others == {name: "skipped" for name, check in CHECKS.items() if check.device == "GPU"}
     assert len(results) == len(CHECKS) - 1
     assert "It needs a GPU" in line_of("cuda_graphs", finished)
     assert "was replaced" in line_of("job", finished)
+    assert "carried over" in results["job"]["summary"]
     assert [file.name for file in tmp_path.iterdir()] == ["doctor.json"]
 
 

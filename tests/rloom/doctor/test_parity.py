@@ -1,29 +1,43 @@
 """Each check notices the faults of its own path, also those that a start-up trial lets through."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from rloom.doctor import parity
+from rloom import fast_paths
+from rloom.doctor import harness, parity
 from rloom.doctor.parity import run_check
 from rloom.engine.engine import TrainingEngine
 from rloom.engine.ranks import Ranks
-from rloom.models import head, tiles, varlen
-from rloom.rollout import sampler
+from rloom.models import attention_kernels, head, recurrent, recurrent_kernels, tiles, varlen
+from rloom.rollout import paged_attention, sampler, states, tracing
+from tests.rloom.models.test_recurrent_kernels import install  # noqa: F401
 
 pytestmark = pytest.mark.slow
 CPU = Ranks.alone()
+SAMPLED_LOGPROBS = {f"{kind} error of the sampler's log-probs" for kind in ("mean", "largest")}
 
 
 @pytest.fixture(autouse=True)
 def _short_texts(monkeypatch):
-    monkeypatch.setattr(parity, "_SHAPES", [(1, [1, 2, 9, 5]), (20, [12, 1, 7, 16])])
-    monkeypatch.setattr(parity, "_PROMPT_LENGTHS", [3, 20, 8])
-    monkeypatch.setitem(parity._SETTINGS, "max_completion_length", 16)
+    monkeypatch.setattr(harness, "_SHAPES", [(1, [1, 2, 9, 5]), (33, [12, 1, 7, 16])])
+    monkeypatch.setattr(harness, "_PROMPT_LENGTHS", [3, 20, 8])
+    monkeypatch.setitem(harness._SETTINGS, "max_completion_length", 16)
 
 
 def failures(result):
     """What each failed finding measured."""
     return {finding.text.partition(":")[0] for finding in result.findings if finding.status == "failed"}
+
+
+def failed_models(result):
+    return {finding.case.split()[0].rstrip(",") for finding in result.findings if finding.status == "failed"}
+
+
+def obstacle_of(path):
+    """Take the CPU for a GPU on which the path's kernel has passed its trial."""
+    return lambda *_: None if fast_paths.is_enabled(path) else "It is turned off."
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -40,6 +54,86 @@ def test_a_wrong_gradient_of_the_head_fails_it_and_its_setting_spares_the_others
     result = run_check("fused_head", CPU)
     assert failures(result) == {"relative error of the gradient"}
     assert run_check("attention", CPU, result.avoided_by).status == "skipped"
+
+
+def test_a_wrong_gradient_of_a_soft_cap_or_of_the_sinks_fails_in_the_models_that_have_them(monkeypatch):
+    own_cap, own_sinks = attention_kernels.DenseKernel.backward, attention_kernels._Attention.backward
+
+    def with_another_cap(kernel, *inputs):
+        return own_cap(replace(kernel, softcap=kernel.softcap and 1.1 * kernel.softcap), *inputs)
+
+    monkeypatch.setattr(attention_kernels.DenseKernel, "backward", with_another_cap)
+    monkeypatch.setattr(attention_kernels._Attention, "backward", lambda *inputs: (*own_sinks(*inputs)[:3], None, None))
+    assert failed_models(run_check("attention", CPU)) == {"gemma2", "gpt_oss"}
+
+
+def test_an_efficient_kernel_that_drops_a_windows_mask_fails_its_own_line(monkeypatch):
+    class Unmasked(attention_kernels.CpuFlashKernel):
+        def backward(self, *inputs):
+            return attention_kernels.CpuFlashKernel(self.scale, self.causal or self.mask is not None).backward(*inputs)
+
+    own, obstacle = attention_kernels.fastest_kernel, obstacle_of("efficient_attention")
+    monkeypatch.setattr(attention_kernels, "efficient_obstacle", obstacle)
+    monkeypatch.setattr(attention_kernels, "fastest_kernel", lambda *inputs: own(*inputs) if obstacle() else Unmasked)
+    result = run_check("efficient_attention", CPU)
+    assert (failed_models(result), result.avoided_by) == ({"gpt_oss"}, {"disabled_fast_paths": ["efficient_attention"]})
+    assert run_check("attention", CPU).status == "passed"
+
+
+def test_head_kernels_that_are_wrong_under_a_cap_fail_their_own_line(monkeypatch):
+    class Wrong(head._RunningSoftmax):
+        def gradient(self, *arguments):
+            return (1.01 if self.rule.cap else 1) * super().gradient(*arguments)
+
+    monkeypatch.setattr(head, "kernel_obstacle", obstacle_of("head_kernels"))
+    monkeypatch.setattr(head, "_FusedSoftmax", Wrong)
+    assert failed_models(run_check("head_kernels", CPU)) == {"gemma2"}
+
+
+def test_a_paged_kernel_that_ignores_sinks_and_caps_fails_its_own_line(monkeypatch):
+    def kernel(query, completions, prompts, scale, options, tables, positions):
+        heads = paged_attention.Heads(query.shape[1], prompts[0].shape[1], query.shape[2], query.shape[2])
+        attend = paged_attention.PlainPagedAttention(tables, positions, heads, options.window)
+        return attend(query, completions, prompts, scale, replace(options, softcap=None, sinks=None))
+
+    monkeypatch.setattr(paged_attention, "obstacle", obstacle_of("paged_attention"))
+    monkeypatch.setattr(paged_attention, "attend_with_kernel", kernel)
+    assert failed_models(run_check("paged_attention", CPU)) == {"gemma2", "gpt_oss"}
+    assert run_check("decoding", CPU).status == "passed"
+
+
+def test_a_trace_fails_if_it_is_never_replayed_or_goes_wrong_after_its_trials(monkeypatch):
+    assert failures(run_check("traced_decoding", CPU)) == {"Decoding ran without a trace"}  # the texts are too short
+    own = tracing.TraceRunner._replay
+
+    def drifting(self, inputs):
+        return own(self, inputs) * (1.01 if len(inputs[0]) in self._tried else 1)
+
+    monkeypatch.setattr(tracing, "_STEPS_BEFORE_TRACING", 2)
+    monkeypatch.setattr(tracing.TraceRunner, "_replay", drifting)
+    assert failures(run_check("traced_decoding", CPU)) == SAMPLED_LOGPROBS
+
+
+def test_recurrent_layers_fail_if_no_gradient_reaches_a_prompts_state_or_decoding_keeps_old_states(monkeypatch):
+    own = recurrent._Stage.run
+    monkeypatch.setattr(recurrent._Stage, "run", lambda self, inputs, state: own(self, inputs, state.detach()))
+    monkeypatch.setattr(states.StateCache, "advance", lambda _: None)
+    result = run_check("recurrent_layers", CPU)
+    assert failed_models(result) == {"qwen3_5", "lfm2"}
+    assert failures(result) >= SAMPLED_LOGPROBS | {"relative error of the gradient"}
+
+
+def test_recurrent_kernels_are_tested_where_they_are_installed(install, monkeypatch):  # noqa: F811
+    assert "Not installed: flash-linear-attention" in run_check("recurrent_kernels", CPU).summary
+    calls = install()
+    monkeypatch.setattr(parity, "is_installed", lambda _: True)
+    assert run_check("recurrent_kernels", CPU).status == "passed"
+    assert set(calls) == {"causal_conv1d_fn", "chunk_gated_delta_rule"}
+
+    own = recurrent_kernels._fast_delta_rule  # its trial has passed by now
+    monkeypatch.setattr(recurrent_kernels, "_fast_delta_rule", lambda *inputs: own(*inputs[:2], inputs[2].detach()))
+    result = run_check("recurrent_kernels", CPU)
+    assert (failed_models(result), failures(result)) == ({"qwen3_5"}, {"relative error of the gradient"})
 
 
 def test_a_kernel_that_fell_back_does_not_pass(monkeypatch):

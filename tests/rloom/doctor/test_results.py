@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from typing import get_args
 
 import pytest
 
@@ -9,7 +10,8 @@ from rloom.config.rloo import RlooConfig
 from rloom.doctor.checks import CHECKS
 from rloom.doctor.hardware import NodeReport, check_nccl_speed, check_node, nccl_transports
 from rloom.doctor.results import Case, Finding, Result, as_flags, checks_to_retry, fix_for, merged
-from rloom.doctor.task import check_rewards
+from rloom.doctor.task import check_groups, check_rewards
+from rloom.fast_paths import FastPath
 
 FAILURE = Finding("failed", "wrong")
 VERSIONS = {"torch": "2.13.0", "transformers": "5.27.1", "deepspeed": "0.20.3"}
@@ -29,7 +31,7 @@ def test_the_setting_that_avoids_a_failure_is_that_of_its_case():
 def test_the_flags_that_it_advises_are_flags_of_a_job(base):
     flags = as_flags(merged(check.avoided_by for check in CHECKS.values())).split()
     config = load_config(RlooConfig, base, *parse_flags(RlooConfig, flags, "rloom rloo", ""))
-    assert config.disabled_fast_paths == ["fused_head", "packing", "varlen_attention"]
+    assert config.disabled_fast_paths == sorted(set(get_args(FastPath)) - {"overlap_comm"})  # that is a case of `zero`
     assert config.rollout.cuda_graphs is False
 
 
@@ -85,3 +87,11 @@ def test_a_link_that_looks_like_tcp_gets_a_warning(bandwidth, nodes, transports,
 def test_a_reward_that_only_wanders_fails():
     assert check_rewards([0.47, 0.52, 0.5, 0.55, 0.53, 0.56]).status == "failed"
     assert check_rewards([0.47, 0.52, 0.6, 0.75, 0.83, 0.9]).status == "passed"
+
+
+def test_a_run_that_loses_or_never_carries_groups_fails():
+    def status(*steps):
+        return check_groups([{"rollout/finished_groups": a, "rollout/carried_groups": b} for a, b in steps]).status
+
+    assert status((1, 15), (17, 14)) == "passed"
+    assert status((1, 15), (2, 14)) == status((16, 0), (16, 0)) == "failed"
