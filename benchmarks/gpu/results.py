@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rich.table import Table
+from rich.text import Text
 
 from benchmarks.gpu.runs import Run
 from benchmarks.gpu.workloads import SYSTEMS, Workload
@@ -79,6 +80,19 @@ class Comparison:
             values = (column.get(key) for column in (ours, planned, theirs))
             table.add_row(label, *("" if value is None else show(value) for value in values))
         return table
+
+
+def fast_paths_table(results: Mapping[str, Any]) -> Table:
+    """Show what `benchmarks.gpu.fast_paths` has written."""
+    table = Table("Fast path", "Workload", "Work", "On, ms", "Off, ms", "Gain", title="Each fast path, on and off")
+    notes = list(results.get("warnings", ()))
+    for timing in results.get("timings", ()):
+        times = [f"{1000 * timing[key]:.2f}" if key in timing else "" for key in ("on", "off")]
+        gain = "failed" if "error" in timing else f"{timing['off'] / timing['on']:.2f}x"
+        table.add_row(timing["path"], timing["workload"], timing["work"], *times, gain)
+        notes += [f"{timing['path']}: {timing['error']}"] if "error" in timing else []
+    table.caption, table.caption_justify = Text("\n".join(notes)), "left"
+    return table
 
 
 _ROWS: Mapping[str, tuple[str, Callable[[Any], str]]] = {

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 SYSTEMS = ("rloom", "trl")
+FAST_PATHS = "fast_paths"  # their timings, which `--systems` selects as if they were a system
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Workload:
     tokens_per_stop_token: int | None
     trl_microbatch: int  # the first to try, in completions
     steps: int  # at most, with the first, which only warms up
-    seconds: Mapping[str, float]  # each system's expected time with its start-up, by which the deadline is shared out
+    seconds: Mapping[str, float]  # each system's start-up and two steps, as expected, by which the deadline is shared
 
     @property
     def mean_completion_length(self) -> float:
@@ -54,7 +55,7 @@ TLDR = Workload(
     tokens_per_stop_token=None,
     trl_microbatch=32,
     steps=5,
-    seconds={"rloom": 85, "trl": 60},
+    seconds={"rloom": 50, "trl": 35},
 )
 LONG = Workload(
     name="long",
@@ -78,15 +79,47 @@ LONG = Workload(
     tokens_per_stop_token=640,
     trl_microbatch=4,
     steps=4,
-    seconds={"rloom": 120, "trl": 165},
+    seconds={"rloom": 70, "trl": 150, FAST_PATHS: 30},
 )
-WORKLOADS = {workload.name: workload for workload in (TLDR, LONG)}
+HYBRID = Workload(
+    name="hybrid",
+    title="Qwen3.5-0.8B, long prompts",
+    architecture={
+        "model_type": "qwen3_5_text",  # three of four layers are recurrent
+        "vocab_size": 248320,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "max_position_embeddings": 262144,
+        "tie_word_embeddings": True,
+    },
+    has_reward_model=False,
+    prompt_lengths=(256, 768),
+    prompts_per_step=8,
+    num_generations=8,
+    max_completion_length=64,
+    tokens_per_stop_token=None,
+    trl_microbatch=8,
+    steps=4,
+    seconds={"rloom": 50, "trl": 35, FAST_PATHS: 20},
+)
+# TRL's run on `long` is by far the longest, and so goes last and takes what is left.
+WORKLOADS = {workload.name: workload for workload in (TLDR, HYBRID, LONG)}
 
 
 def small(workload: Workload) -> Workload:
     """The same architecture and kind of lengths, at a size that takes a CPU under a second a step."""
     shape = {"vocab_size": 512, "hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 2 * workload.architecture.get("num_key_value_heads", 1)}
+    if "linear_key_head_dim" in workload.architecture:
+        shape |= {"num_hidden_layers": 4, "head_dim": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
     return replace(
         workload,
         title=f"{workload.title}, scaled down",

@@ -5,28 +5,33 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import psutil
 import pytest
 import torch
+from rich.console import Console
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from benchmarks.gpu import preparation
+from benchmarks.gpu import fast_paths, preparation
 from benchmarks.gpu.__main__ import main
-from benchmarks.gpu.results import Comparison
+from benchmarks.gpu.results import Comparison, fast_paths_table
 from benchmarks.gpu.runs import Run, Runner, TimeShare, share_time
-from benchmarks.gpu.workloads import LONG, SYSTEMS, TLDR, WORKLOADS, small
+from benchmarks.gpu.workloads import FAST_PATHS, HYBRID, LONG, SYSTEMS, TLDR, WORKLOADS, small
 from rloom.algorithms.rl.setup import prepare
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
+from rloom.fast_paths import FastPath, is_enabled
 
 ROOT = Path(__file__).parents[2]
 CPU = torch.device("cpu")
 NEVER = float("inf")
 
 
-@pytest.mark.parametrize(("workload", "parameters"), [(TLDR, 1_011_781_632), (LONG, 1_543_714_304)], ids=WORKLOADS)
+@pytest.mark.parametrize(
+    ("workload", "parameters"), [(TLDR, 1_011_781_632), (HYBRID, 752_393_024), (LONG, 1_543_714_304)], ids=WORKLOADS
+)
 def test_the_full_models_have_the_published_sizes_and_a_plan_that_fits_an_h100(workload, parameters, tmp_path):
     with torch.device("meta"):
         assert AutoModelForCausalLM.from_config(preparation.model_config(workload)).num_parameters() == parameters
@@ -42,7 +47,7 @@ def test_the_full_models_have_the_published_sizes_and_a_plan_that_fits_an_h100(w
     assert plan["flops_per_token"]["completion"] == pytest.approx(2 * parameters * passes, rel=0.15)
 
 
-@pytest.mark.parametrize("workload", [small(TLDR), small(LONG)], ids=WORKLOADS)
+@pytest.mark.parametrize("workload", [small(workload) for workload in WORKLOADS.values()], ids=WORKLOADS)
 def test_the_job_reads_the_prompts_and_the_stop_tokens_as_they_were_made(workload, tmp_path):
     setup, data = prepare(load_config(RlooConfig, preparation.write_workload(workload, tmp_path, CPU)))
     shortest, longest = workload.prompt_lengths
@@ -66,10 +71,11 @@ def test_random_weights_stop_at_the_rate_that_gives_the_long_tail():
 
 
 def test_runs_that_all_hang_keep_the_deadline_and_each_gets_some_time():
-    expected, now = [workload.seconds[system] for system in SYSTEMS for workload in WORKLOADS.values()], 0.0
+    ours, theirs = ([workload.seconds[system] for workload in WORKLOADS.values()] for system in SYSTEMS)
+    expected, now = [*ours, HYBRID.seconds[FAST_PATHS] + LONG.seconds[FAST_PATHS], *theirs], 0.0
     for number in range(len(expected)):
         share = share_time(now, 430, expected[number:])
-        assert now + 30 < share.end <= share.limit <= 430
+        assert now + expected[number] / 2 < share.end <= share.limit <= 430
         now = share.limit
 
 
@@ -156,6 +162,28 @@ def test_the_figures_leave_out_the_first_step_and_count_a_prompt_once():
     assert comparison.speedup() == 4
 
 
+def test_every_fast_path_of_one_gpu_is_timed():
+    others = {"overlap_comm", "fused_head"}  # several GPUs; and without it a long group's logits would not fit
+    assert {switch.path for switch in fast_paths.SWITCHES} == set(get_args(FastPath)) - others | {"cuda_graphs"}
+
+
+def test_a_fast_path_is_timed_on_and_off_and_an_error_spares_the_others(tmp_path, monkeypatch):
+    monkeypatch.setattr("rloom.fast_paths._disabled", set())
+    preparation.write_workload(small(HYBRID), tmp_path, CPU)
+
+    def training_pass(timer):
+        if not is_enabled("packing"):
+            raise torch.OutOfMemoryError(f"no room for {timer._model.mode.value}")
+        return 1.0
+
+    monkeypatch.setattr(fast_paths.Timer, "_training_pass", training_pass)
+    training, decoding = timings = list(fast_paths.timings(small(HYBRID), tmp_path, CPU))
+    assert (training["on"], training["error"]) == (1.0, "OutOfMemoryError: no room for padded batches")
+    with (console := Console(width=200)).capture() as shown:
+        console.print(fast_paths_table({"timings": timings}))
+    assert f"{decoding['off'] / decoding['on']:.2f}x" in shown.get() and "no room" in shown.get()
+
+
 def test_without_a_gpu_it_points_to_the_small_size(monkeypatch, capsys):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(SystemExit, match="2"):
@@ -180,4 +208,7 @@ def test_the_small_size_measures_both_systems(tmp_path):
         )
         assert figures["share_of_peak_flops"] > 0
     assert results["estimate"]["step_time"] > 0
+    paths = json.loads((tmp_path / "results.json").read_text())[FAST_PATHS]
+    assert [timing["path"] for timing in paths["timings"]] == ["packing", "packing", "traced_decoding"]
+    assert paths["warnings"] == []
     assert f"{results['speedup']:.2f}x" in job.stdout
