@@ -105,3 +105,12 @@ def test_a_model_that_cannot_be_packed_caches_each_samples_prompt():
     model, layout = tiny.causal(attention_chunk_size=4), Layout(Role(workers=1), "float32", cuda=False)
     shared, copied = (cache_bytes(shape_of(model, longest), SequenceLoad(32, 16, 4), layout, 4) for longest in (4, 48))
     assert shared / copied == (32 + 4 * 16) / (4 * 48)
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_every_architecture_is_planned_with_all_of_its_layers(architecture):
+    build = tiny.classifier if "bert" in architecture else tiny.causal
+    shape, layout = shape_of(build(architecture), 40), Layout(Role(workers=1), "bfloat16", cuda=True)
+    layers = layer_bytes(shape, SequenceLoad(30, 10, 4), layout)
+    assert len(layers) == 2 and min(layers) > 2 * shape.feed_forward > 0
+    assert shape.recurrent.count == (architecture in tiny.RECURRENT)
