@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.watching import watch_until
 
 _OVERRUN = 1.5  # times its share, that a run may take to finish its first timed step
+_LEAST_SECONDS = 35  # that each run keeps, since a shorter one would only start up
 _ERROR_CHARACTERS = 2000
 
 
@@ -23,8 +24,10 @@ class TimeShare:
 def share_time(now: float, deadline: float, expected: Sequence[float]) -> TimeShare:
     """The share of the next run. `expected` has its seconds and those of the later runs, which get what it leaves."""
     left = max(0.0, deadline - now)
-    share = left * expected[0] / sum(expected)
-    return TimeShare(now + share, now + min(_OVERRUN * share, (share + left) / 2))
+    least = min(_LEAST_SECONDS, left / len(expected))
+    most = left - least * (len(expected) - 1)
+    share = min(max(least, left * expected[0] / sum(expected)), most)
+    return TimeShare(now + share, now + min(_OVERRUN * share, (share + left) / 2, most))
 
 
 @dataclass

@@ -75,7 +75,7 @@ def test_runs_that_all_hang_keep_the_deadline_and_each_gets_some_time():
     expected, now = [*ours, HYBRID.seconds[FAST_PATHS] + LONG.seconds[FAST_PATHS], *theirs], 0.0
     for number in range(len(expected)):
         share = share_time(now, 430, expected[number:])
-        assert now + expected[number] / 2 < share.end <= share.limit <= 430
+        assert now + 30 < share.end <= share.limit <= 430
         now = share.limit
 
 
