@@ -72,6 +72,10 @@ class TraceRunner:
         for warning in caught:
             if issubclass(warning.category, torch.jit.TracerWarning):
                 raise RuntimeError(f"{warning.filename}:{warning.lineno} reads a tensor's value or size.")
+        # Each layer works out the same sizes and views. Torch's own optimiser would drop the repeats too, but it may
+        # also fuse kernels, which changes their rounding.
+        for name in ("inline", "constant_propagation", "constant_pooling", "cse", "dce"):
+            getattr(torch._C, f"_jit_pass_{name}")(trace.graph)
         return trace
 
     def _replay(self, inputs: Sequence[Tensor]) -> Tensor:
