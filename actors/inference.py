@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +15,13 @@ from actors.reward import FunctionActor, RewardActor, Rewards
 from actors.roles import ModelRoles
 from actors.sampler import GeneratorActor, VllmGeneratorActor
 from actors.starting import Workers, start_roles
+from actors.tools import ToolWorkers
 from cluster.checks import check_shared_folder
 from cluster.group import WorkerGroup, shared
 from rloom.config.inference import InferenceConfig, SamplingJobConfig
 from rloom.config.roles import resolve_frozen
 from rloom.data.detokenization import sampled_completion
+from rloom.episodes.metrics import EnvironmentCheck
 from rloom.evaluation.comparison import Answer
 from rloom.evaluation.items import Item
 from rloom.records import Group, PerSample, Prompt, SamplingPurpose, SamplingSeed, join_shards
@@ -46,12 +49,19 @@ class InferenceRoles(ModelRoles):
 
     config: InferenceConfig
 
-    def __init__(self, setup: Setup, groups: Mapping[str, WorkerGroup]) -> None:
+    def __init__(
+        self, setup: Setup, groups: Mapping[str, WorkerGroup], tools: Sequence[ToolWorkers | None] = ()
+    ) -> None:
         """Resolve the config for the devices that the workers got, and import the reward functions."""
         super().__init__(setup.config, groups, _longest_sequence(setup))
         self.config = resolve_frozen(self.config, self.hardware)
-        self.setup = replace(setup, config=self.config)
-        self._rewards = Rewards(self.config, setup.columns, groups.get("reward"), groups.get("reward_funcs"))
+        policies = [replace(policy, tools=client) for policy, client in zip_longest(setup.policies, tools)]
+        self.setup, self.tools = replace(setup, config=self.config, policies=policies), next(iter(tools), None)
+        scorers = groups.get("reward"), groups.get("reward_funcs")
+        self._rewards, self._environments = (
+            Rewards(self.config, setup.columns, *scorers, setup.toolbox),
+            EnvironmentCheck(),
+        )
         self._loaded = self._has_warned = self._holds_vllm = self._has_scored = False
         self._tokenizers: dict[int, PreTrainedTokenizerBase] = {}
 
@@ -98,7 +108,9 @@ class InferenceRoles(ModelRoles):
 
     def sample(self, prompts: Sequence[Prompt], samples: int, purpose: SamplingPurpose) -> list[Group]:
         seed = SamplingSeed(self._seed, 0, purpose)
-        return join_shards(self._models["policy"].call(GeneratorActor.sample, shared(prompts), samples, seed).get())
+        groups = join_shards(self._models["policy"].call(GeneratorActor.sample, shared(prompts), samples, seed).get())
+        self._environments.check(groups, is_first=not self._has_scored)
+        return groups
 
     def logprobs(self, groups: Sequence[Group]) -> PerSample:
         return np.sum(self._models["policy"].call(GeneratorActor.logprobs, shared(groups)).get(), axis=0)
@@ -132,7 +144,7 @@ class AnswerCollector:
         prompts = [item.prompt(policy) for item in self._items]
         groups = self._roles.sample(prompts, samples, SamplingPurpose.EVALUATION)
         answers = self._scored([list(map(Answer.of, group.completions)) for group in groups], groups)
-        if policy == 0 or not self._roles.setup.policies[policy].has_first_vocabulary:
+        if policy == 0 or not self._roles.setup.policies[policy].has_kl:
             return answers
         # The log-probs are recomputed, and not the sampler's, so that both sides of the KL are rounded alike.
         logprobs = self._roles.logprobs(groups)
@@ -143,9 +155,9 @@ class AnswerCollector:
 
         Each answer follows the prompt as the baseline reads it.
         """
-        if any(own[0].with_special_tokens is None for own in answers):
+        if any(own[0].with_special_tokens is None and own[0].episode is None for own in answers):
             answers = self._scored_again(policy, answers)
-        if not self._roles.setup.policies[policy].has_first_vocabulary:
+        if not self._roles.setup.policies[policy].has_kl:
             return answers
         groups = [item.group(map(Answer.completion, own), 0) for item, own in zip(self._items, answers, strict=True)]
         logprobs = self._roles.logprobs(groups)
@@ -177,7 +189,7 @@ class AnswerCollector:
         )
 
     def _scored(self, answers: list[list[Answer]], groups: Sequence[Group]) -> list[list[Answer]]:
-        if not self._roles.config.reward_count:
+        if not self._roles.setup.has_rewards:
             return answers
         scores = self._roles.score(groups)
         return _updated(

@@ -16,6 +16,7 @@ from cluster.worker import TorchWorker, Worker
 from rloom import records
 from rloom.config.scoring import RewardFunc, ScoringConfig, service_of
 from rloom.engine.dispatch import text_shares
+from rloom.episodes.toolbox import Toolbox
 from rloom.records import Completion, Group, PerSample
 from rloom.rewards.functions import (
     TRUNCATED,
@@ -29,7 +30,7 @@ from rloom.rewards.functions import (
     mix,
     timed_out,
 )
-from rloom.rewards.lookup import sources_of
+from rloom.rewards.lookup import load_function, sources_of
 
 if TYPE_CHECKING:
     from rloom.algorithms.rl.setup import EvalRewardSetup, Setup
@@ -67,9 +68,12 @@ class FunctionActor(Worker):
         tokens: dict[str, str],
         sources: dict[str, bytes],
         key: str,
+        toolbox: Toolbox | None,
     ) -> list[FunctionInfo]:
-        """Import the reward functions, and describe each."""
-        self._functions = RewardFunctions(entries, columns, timeout, tokens, sources, key)
+        """Import the reward functions, and describe each. Copies of environments need their classes too."""
+        for environment in toolbox.environments.values() if toolbox else ():
+            load_function(environment.factory, sources, "environment_factory")
+        self._functions = RewardFunctions(entries, columns, timeout, tokens, sources, key, toolbox is not None)
         return self._functions.infos
 
     def score(self, numbers: list[int], state: TrainerState, groups: Sequence[Group]) -> FunctionScores:
@@ -81,15 +85,22 @@ class Rewards:
     """The coordinator's handle on all rewards of a run, or on all of its held-out rewards."""
 
     def __init__(
-        self, config: ScoringConfig, columns: dict[str, bool], model: WorkerGroup | None, functions: WorkerGroup | None
+        self,
+        config: ScoringConfig,
+        columns: dict[str, bool],
+        model: WorkerGroup | None,
+        functions: WorkerGroup | None,
+        toolbox: Toolbox | None = None,
     ) -> None:
         self._config, self._model, self._functions = config, model, functions
-        self._columns = columns
+        self._columns, self._toolbox = columns, toolbox
+        self._environments = toolbox.reward_names if toolbox and config.role == "reward" else []
+        factories = [environment.factory for environment in toolbox.environments.values()] if toolbox else []
         # Read once, so that a worker that is replaced runs the same code, however the files have changed since.
-        self._sources = sources_of(config.reward_funcs)
+        self._sources = sources_of([*config.reward_funcs, *factories])
         self._infos = self.load() if functions is not None else []
         model_name = [PurePosixPath(config.reward_model_name_or_path or "").name] if model is not None else []
-        self.names = _distinct(model_name + [info.name for info in self._infos])
+        self.names = _distinct(model_name + [info.name for info in self._infos] + self._environments)
         # A plain function gets a call of its own, so that a time-out can name it. The async ones share one.
         concurrent = [number for number, info in enumerate(self._infos) if info.is_async]
         self._calls = [[number] for number, info in enumerate(self._infos) if not info.is_async]
@@ -103,10 +114,21 @@ class Rewards:
         variables = [service.token_env for service in map(service_of, config.reward_funcs) if service]
         tokens = {name: os.environ[name] for name in variables if name in os.environ}
         arguments = config.reward_funcs, self._columns, config.reward_timeout, tokens, self._sources
-        return self._functions.call(FunctionActor.load, *arguments, f"{config.role}_funcs").get()[0]
+        return self._functions.call(FunctionActor.load, *arguments, f"{config.role}_funcs", self._toolbox).get()[0]
 
     def score(self, groups: Sequence[Group], state: TrainerState) -> Scores:
-        """Score the groups and combine the rewards. The reward model and the functions work at the same time."""
+        """Score the groups and combine the rewards. An episode whose environment has failed is shown to none."""
+        scorable = records.by_group(groups, [not c.has_failed for group in groups for c in group.completions], False)
+        if (real := records.every_sample(groups)).sum() == scorable.sum():
+            return self._score(groups, state)
+        if not scorable.any():
+            return Scores(np.full(real.shape, np.nan), {name: np.full(real.shape, np.nan) for name in self.names})
+        left = [replace(group, completions=tuple(c for c in group.completions if not c.has_failed)) for group in groups]
+        left = [group for group in left if group.completions]
+        return self._score(left, state).spread(records.every_sample(left), scorable)
+
+    def _score(self, groups: Sequence[Group], state: TrainerState) -> Scores:
+        """The reward model and the functions work at the same time."""
         wait_for_model = self._start_model(groups) if self._model is not None else None
         values, columns, means = self._run_functions(groups, state) if self._functions is not None else ([], {}, {})
         metrics = {name: mean.value for name, mean in means.items()}
@@ -115,8 +137,22 @@ class Rewards:
             scores = wait_for_model()
             values.insert(0, scores.values)
             metrics[TRUNCATED] = scores.truncated
+        values += [self._of_environment(name, groups) for name in self._environments]
         total = mix(values, records.ended(groups), self._config)
         return Scores(total, dict(zip(self.names, values, strict=True)), columns, metrics, sizes)
+
+    def _of_environment(self, class_name: str, groups: Sequence[Group]) -> PerSample:
+        """Return what `get_reward` gave for the episodes of one class of environment."""
+        assert self._toolbox is not None
+        environments = [self._toolbox.environment_of(group.prompt.columns) for group in groups]
+        rewards = [
+            completion.episode.reward
+            if completion.episode and environment and environment.class_name == class_name
+            else None
+            for group, environment in zip(groups, environments, strict=True)
+            for completion in group.completions
+        ]
+        return records.by_group(groups, np.array(rewards, float))
 
     def _start_model(self, groups: Sequence[Group]) -> Callable[[], ModelScores]:
         """Send each rank of the reward model its share. Returns a function that waits for all scores."""
@@ -172,7 +208,17 @@ class Rewards:
 def _texts_of(group: Group, samples: slice) -> Group:
     """Return some samples of a group, with only what a reward model reads."""
     no_tokens, no_logprobs = np.empty(0, np.int32), np.empty(0, np.float32)
-    completions = (Completion(no_tokens, c.text, c.ended, no_logprobs, c.messages) for c in group.completions[samples])
+    completions = (
+        Completion(
+            no_tokens,
+            c.text,
+            c.ended,
+            no_logprobs,
+            c.messages,
+            episode=c.episode and replace(c.episode, environment=None),
+        )
+        for c in group.completions[samples]
+    )
     return Group(group.position, replace(group.prompt, token_ids=no_tokens, columns={}), tuple(completions))
 
 

@@ -10,6 +10,7 @@ from actors.roles import TrainingRoles
 from actors.rollout import AsyncRollout, ColocatedRollout
 from actors.sampler import RolloutActor
 from actors.starting import Workers, start_roles
+from actors.tools import ToolWorkers
 from actors.trainer import TrainerActor
 from cluster.failures import OutOfMemory
 from cluster.group import Pending, WorkerGroup, shared
@@ -60,20 +61,21 @@ class RLRoles(TrainingRoles):
     config: RlooConfig
     setup: Setup
 
-    def __init__(self, setup: Setup, groups: Mapping[str, WorkerGroup]) -> None:
+    def __init__(self, setup: Setup, groups: Mapping[str, WorkerGroup], tools: ToolWorkers | None = None) -> None:
         """Resolve the config for the devices that the workers got, and import the reward functions."""
         super().__init__(setup.config, groups, setup.longest_sequence)
         self.config = resolve_roles(self.config, self.hardware)
-        self.setup = setup.with_config(self.config)
+        self.setup = replace(setup, config=self.config, tools=tools)
         self._policy, samplers = groups["policy"], groups.get("rollout")
         self._reference = self._policy if setup.shares_reference else groups.get("reference")
-        self._rewards = Rewards(self.config, setup.columns, groups.get("reward"), groups.get("reward_funcs"))
+        self.tools, toolbox = tools, setup.episodes and setup.episodes.toolbox
+        self._rewards = Rewards(self.config, setup.columns, groups.get("reward"), groups.get("reward_funcs"), toolbox)
         self._eval_rewards = None
         if self.config.has_eval_rewards:
             # They have workers of their own, so they share no state with the rewards, even from the same file.
             eval_groups = groups.get("eval_reward"), groups.get("eval_reward_funcs")
             self._eval_rewards = Rewards(
-                eval_reward_config(self.config), dict.fromkeys(setup.held_out_columns, True), *eval_groups
+                eval_reward_config(self.config), dict.fromkeys(setup.held_out_columns, True), *eval_groups, toolbox
             )
         self.first_eval_reward = self._eval_rewards.names[0] if self._eval_rewards else None
         self._async_rollout = (
@@ -87,7 +89,9 @@ class RLRoles(TrainingRoles):
 
     def generate(self, step: int, prompts: PromptSource) -> Iterator[list[Group]]:
         """Yield the step's groups in parts as they end. Call it for each step in turn, after the previous update."""
-        return self.timer.waits("sample", self._rollouts.parts(step, prompts))
+        if self.tools:
+            self.write_worker_list()
+        return self.timer.waits("sample", map(self._with_environments, self._rollouts.parts(step, prompts)))
 
     def carried_after(self, step: int) -> Sequence[Group]:
         """Return the groups that the step which was last generated has left unfinished."""
@@ -194,6 +198,11 @@ class RLRoles(TrainingRoles):
         carried = checkpoint.read(_CARRIED) if checkpoint and has_carried else b"{}"
         goes_on = bool(self.config.rollout.tokens_per_step)
         self._rollouts.carried.restore(carried, self.steps_trained, changed, goes_on, self.setup.tokenizer)
+
+    def _with_environments(self, groups: list[Group]) -> list[Group]:
+        """A checkpoint holds episodes without their environments, which reward functions may ask for."""
+        has_environments = self.config.environment_factory and self.config.reward_funcs
+        return self.tools.with_environments(groups) if self.tools and has_environments else groups
 
     def _dispatch(self) -> None:
         """Send each rank of the policy its share of the parts that are held."""

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from actors.starting import resolve_sizes
+from actors.tools import ToolWorkers
 from actors.trainer import TrainerActor
 from cluster.checks import check_shared_folder
 from cluster.failures import NodeLoss, OutOfMemory, RecoverableError
@@ -64,6 +65,7 @@ class ModelRoles:
     """The roles of any job that hosts models."""
 
     config: JobConfig  # resolved for `hardware`
+    tools: ToolWorkers | None = None
 
     def __init__(self, config: JobConfig, groups: Mapping[str, WorkerGroup], longest: int | None) -> None:
         """`longest` is the data's longest sequence in tokens, with a whole completion."""
@@ -78,6 +80,10 @@ class ModelRoles:
     def workers(self) -> list[WorkerInfo]:
         return [info for group in self._groups.values() for info in group.infos]
 
+    def worker_list(self) -> list[dict[str, Any]]:
+        """Return the content of `workers.json`. Ray replaces tool workers by itself, so those are asked each time."""
+        return list(map(asdict, self.workers + (self.tools.describe() if self.tools else [])))
+
     def _announce(self) -> None:
         for name, group in self._models.items():
             devices = ", ".join(sorted({info.device for info in group.infos}))
@@ -90,6 +96,8 @@ class ModelRoles:
         gather(self._models[name].call(Worker.disable_fast_paths, disabled) for name in setups).get()
         loading = {name: self._models[name].call(ModelActor.load, setup) for name, setup in setups.items()}
         gather(loading.values()).get()
+        if self.tools:
+            self.tools.wait_until_loaded()
         for name, pending in loading.items():
             reasons = pending.get()
             if len({reason is None for reason in reasons}) > 1:  # they would cut their micro-batches differently
@@ -137,7 +145,7 @@ class TrainingRoles(ModelRoles):
         """Load the models into the workers that lack them, after replacing any workers that have failed."""
         if self._failed:
             self._restart()
-        self._folder.write_json("workers.json", [asdict(worker) for worker in self.workers])
+        self.write_worker_list()
         self._check_folder()
         try:
             self._load_roles(self._unloaded)
@@ -146,6 +154,9 @@ class TrainingRoles(ModelRoles):
                 f"{error}\nIt was only loading its model. `rloom plan` proposes a layout that fits."
             ) from None
         self._unloaded = set()
+
+    def write_worker_list(self) -> None:
+        self._folder.write_json("workers.json", self.worker_list())
 
     def with_recovery(self, attempt: Callable[[], Value]) -> Value:
         """Return `attempt()`. Whenever a role that is not trained fails, replace it and try again."""

@@ -3,8 +3,8 @@
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -18,6 +18,18 @@ _CPU_SHARE = 0.08
 _BYTES = 2**20
 
 Watched = TypeVar("Watched", bound=Hashable)
+
+_waiting = threading.Event()
+
+
+@contextmanager
+def waiting_is_progress() -> Iterator[None]:
+    """Have this process count as making progress, during a wait that has a time limit of its own."""
+    _waiting.set()
+    try:
+        yield
+    finally:
+        _waiting.clear()
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,7 @@ class Activity:
         )
         return (
             computes
+            or _waiting.is_set()
             or abs(new.children_cpu - old.children_cpu) > least_cpu
             or max(new.transferred - old.transferred, abs(new.resident - old.resident)) > _BYTES
         )

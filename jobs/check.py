@@ -53,6 +53,8 @@ def run(job: str, *sources: ConfigSource) -> None:
 
         with held_warnings() as warnings:
             inputs = _prepare_or_diagnose(config, faults)
+            with faults.collecting():
+                inputs = inputs.with_episode()
             trials = [trial for each in _scoring_configs(config) for trial in try_rewards(each, inputs, faults)]
         show(inputs, trials, [warning for warning in warnings if not faults.mentions(warning)])
     faults.raise_if_any()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from jobs import inference
 from jobs.inference import Pass
+from rloom.config.generation import tool_settings
 from rloom.config.inference import EvaluateConfig
 from rloom.config.loading import ConfigSource
 from rloom.evaluation import display
@@ -32,7 +33,7 @@ class Evaluation:
 
         self.setup, self.data = prepare(config, reading(config), dataset)
         self._config = config
-        self._systems, self._has_rewards = find_systems(config, self.data.items), config.reward_count > 0
+        self._systems, self._has_rewards = find_systems(config, self.data.items), self.setup.has_rewards
         self._sets = self.data.sets.of_items(self.data.items)
         self._llm_judge = LlmJudge(config.judge) if config.judge.url and self._systems.pairs else None
 
@@ -90,14 +91,15 @@ def run(
     dataset: Iterable[Any] | None = None,
     reward_funcs: Sequence[Callable[..., Any]] = (),
     callbacks: Sequence[Callback] = (),
+    tools: Sequence[Callable[..., Any]] = (),
+    environment_factory: Any = None,
 ) -> Result:
     """Run the job. `config` is a YAML file's path, a mapping or an `EvaluateConfig`, and so is each override.
 
     `dataset`, and `reward_funcs` if any are given, take the place of those that the config names.
     """
-    return inference.run(
-        Evaluation(inference.load_settings(EvaluateConfig, (config, *overrides), reward_funcs), dataset), callbacks
-    )
+    sources = config, *overrides, tool_settings(tools, environment_factory)
+    return inference.run(Evaluation(inference.load_settings(EvaluateConfig, sources, reward_funcs), dataset), callbacks)
 
 
 if __name__ == "__main__":

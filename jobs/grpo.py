@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jobs.rloo import run_rl
+from rloom.config.generation import tool_settings
 from rloom.config.grpo import GrpoConfig
 from rloom.config.loading import ConfigSource
 from rloom.runs.reports import Callback, Result
@@ -17,13 +18,16 @@ def run(
     reward_funcs: Sequence[Callable[..., Any]] = (),
     eval_reward_funcs: Sequence[Callable[..., Any]] = (),
     callbacks: Sequence[Callback] = (),
+    tools: Sequence[Callable[..., Any]] = (),
+    environment_factory: Any = None,
 ) -> Result:
     """Run the job. `config` is a YAML file's path, a mapping or a `GrpoConfig`, and so is each override.
 
     The data sets and the functions, if given, take the place of those that the config names.
     """
     functions = {"reward_funcs": reward_funcs, "eval_reward_funcs": eval_reward_funcs}
-    return run_rl(GrpoConfig, [config, *overrides], functions, train_dataset, eval_dataset, callbacks)
+    sources = [config, *overrides, tool_settings(tools, environment_factory)]
+    return run_rl(GrpoConfig, sources, functions, train_dataset, eval_dataset, callbacks)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -90,9 +90,15 @@ def run(job: Job, callbacks: Sequence[Callback]) -> Result:
 def run_on(workers: Mapping[str, WorkerGroup], job: Job, callbacks: Sequence[Callback] = ()) -> Result:
     """Run the job on started workers, resuming from wherever the run's folder has got to."""
     from actors.inference import InferenceRoles
+    from actors.tools import start_tool_workers
+
+    with start_tool_workers([policy.episodes for policy in job.setup.policies]) as tools:
+        return _run_passes(job, InferenceRoles(job.setup, workers, tools), callbacks)
+
+
+def _run_passes(job: Job, roles: InferenceRoles, callbacks: Sequence[Callback]) -> Result:
     from rloom.runs import resuming
 
-    roles = InferenceRoles(job.setup, workers)
     config = roles.config
     with lock_folder(Path(str(config.output_dir)), RUN_RECORD) as folder:
         say(f"Run folder: {folder.path}")
@@ -116,7 +122,7 @@ def run_on(workers: Mapping[str, WorkerGroup], job: Job, callbacks: Sequence[Cal
 
 
 def _write_worker_list(folder: RunFolder[Path], roles: InferenceRoles) -> None:
-    folder.write_json("workers.json", [asdict(worker) for worker in roles.workers])
+    folder.write_json("workers.json", roles.worker_list())
 
 
 def _run_pass(

@@ -12,6 +12,7 @@ from jobs.training import finished, load_settings, train
 from rloom.algorithms.rl.advantages import AdvantageFunction
 from rloom.algorithms.rl.prompt_selection import DynamicSampling, PromptSampler
 from rloom.algorithms.rl.state import RLState, RolloutReport
+from rloom.config.generation import tool_settings
 from rloom.config.grpo import GrpoConfig
 from rloom.config.loading import ConfigSource
 from rloom.config.rloo import RlooConfig
@@ -128,13 +129,16 @@ def run(
     reward_funcs: Sequence[Callable[..., Any]] = (),
     eval_reward_funcs: Sequence[Callable[..., Any]] = (),
     callbacks: Sequence[Callback] = (),
+    tools: Sequence[Callable[..., Any]] = (),
+    environment_factory: Any = None,
 ) -> Result:
     """Run the job. `config` is a YAML file's path, a mapping or an `RlooConfig`, and so is each override.
 
     The data sets and the functions, if given, take the place of those that the config names.
     """
     functions = {"reward_funcs": reward_funcs, "eval_reward_funcs": eval_reward_funcs}
-    return run_rl(RlooConfig, [config, *overrides], functions, train_dataset, eval_dataset, callbacks)
+    sources = [config, *overrides, tool_settings(tools, environment_factory)]
+    return run_rl(RlooConfig, sources, functions, train_dataset, eval_dataset, callbacks)
 
 
 def run_rl(
@@ -164,8 +168,10 @@ def run_rl(
 def run_on(workers: Mapping[str, WorkerGroup], setup: Setup, data: Data, callbacks: Sequence[Callback] = ()) -> Result:
     """Load the models into started workers, train, and write the results."""
     from actors.rl import RLRoles
+    from actors.tools import start_tool_workers
 
-    return train(RLJob(RLRoles(setup, workers), data), fingerprint_sources(setup, data), callbacks)
+    with start_tool_workers([setup.episodes]) as tools:
+        return train(RLJob(RLRoles(setup, workers, *tools), data), fingerprint_sources(setup, data), callbacks)
 
 
 def fingerprint_sources(setup: Setup, data: Data) -> Fingerprint:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jobs import inference
 from jobs.inference import Pass
+from rloom.config.generation import tool_settings
 from rloom.config.inference import SampleConfig
 from rloom.config.loading import ConfigSource
 from rloom.errors import UserError
@@ -72,13 +73,16 @@ def run(
     dataset: Iterable[Any] | None = None,
     reward_funcs: Sequence[Callable[..., Any]] = (),
     callbacks: Sequence[Callback] = (),
+    tools: Sequence[Callable[..., Any]] = (),
+    environment_factory: Any = None,
 ) -> Result:
     """Run the job. `config` is a YAML file's path, a mapping or a `SampleConfig`, and so is each override.
 
     `dataset`, and `reward_funcs` if any are given, take the place of those that the config names.
     """
+    sources = config, *overrides, tool_settings(tools, environment_factory)
     return inference.run(
-        RejectionSampling(inference.load_settings(SampleConfig, (config, *overrides), reward_funcs), dataset), callbacks
+        RejectionSampling(inference.load_settings(SampleConfig, sources, reward_funcs), dataset), callbacks
     )
 
 

@@ -3,10 +3,11 @@
 import hashlib
 import json
 import math
+import pickle
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from enum import IntEnum
+from dataclasses import dataclass, field, replace
+from enum import IntEnum, StrEnum
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ SampleMask = NDArray[np.bool_]
 # A group that is carried into the next step moves back by so many positions. It thus stays unique, comes before all
 # younger groups, and still tells which step started it and at which position.
 POSITIONS_PER_STEP = 2**32
+
+UNKNOWN_TOOL = "unknown"  # stands for a name that a policy has made up, or that cannot be read
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,9 +60,80 @@ class Prompt:
     variables: dict[str, Any] = field(default_factory=dict)  # the row's own for chat templates, such as `tools`
 
 
+class StopReason(StrEnum):
+    """Why an episode has stopped."""
+
+    FINISHED = "finished"  # a turn got no reply
+    MAX_TURNS = "max_turns"
+    MAX_LENGTH = "max_length"
+    TIMEOUT = "timeout"
+    ENVIRONMENT_FAILED = "environment_failed"  # it stays unscored
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One call of a tool, or of an environment's `reset` or `respond`, and what came of it."""
+
+    name: str
+    arguments: Any
+    result: str | None = None  # as the policy reads it
+    failure: str | None = None  # `error`, `bad_arguments`, `unknown_tool`, `malformed`, `timeout`, `crash` or `memory`
+    is_shortened: bool = False
+    seconds: float = field(default=0.0, compare=False)
+    is_tool: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class EnvironmentState:
+    """An environment as its episode left it, pickled, for reward functions in other processes."""
+
+    kind: bytes
+    attributes: dict[str, bytes]
+    left_out: tuple[str, ...] = ()  # the attributes that cannot be pickled, or are too large
+
+    def restore(self) -> Any:
+        """Make a copy of the environment, without calling its constructor."""
+        environment = object.__new__(pickle.loads(self.kind))
+        for name, value in self.attributes.items():
+            object.__setattr__(environment, name, pickle.loads(value))
+        return environment
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    """What a completion of several turns has beside its tokens."""
+
+    key: tuple[int, ...]  # its seed, unique in the run. All but the last number are its group's.
+    mask: NDArray[np.bool_]  # for each of the completion's tokens, whether the policy sampled it
+    start: int = 0  # so many of those tokens end its prompt, where the `reset`s of a group have added different texts
+    calls: tuple[Call, ...] = ()
+    stop_reason: StopReason | None = None  # None while it goes on
+    error: str | None = None  # why the environment failed
+    reward: float | None = None  # from the environment's `get_reward`
+    environment: EnvironmentState | None = None
+
+    @property
+    def turn_start(self) -> int:
+        """The number of tokens before the policy's last turn."""
+        return int(np.flatnonzero(~self.mask).max(initial=-1)) + 1
+
+    @property
+    def tool_calls(self) -> list[Call]:
+        return [call for call in self.calls if call.is_tool]
+
+    @property
+    def observation(self) -> str:
+        """The text that the environment's `reset` added to the prompt."""
+        return "".join(call.result or "" for call in self.calls[:1] if not call.is_tool and not call.failure)
+
+
 @dataclass(frozen=True, slots=True)
 class Completion:
-    """One response to a prompt, sampled from the policy or given by the data."""
+    """One response to a prompt, sampled from the policy or given by the data.
+
+    The tokens of an episode are all that follow the prompt. Its `messages` are its transcript, and its texts are those
+    of its last turn.
+    """
 
     token_ids: TokenIds  # with the stop token, if it came
     text: str  # without special tokens; it starts with a `<think>` that the chat template opened
@@ -67,6 +141,7 @@ class Completion:
     sampler_logprobs: NDArray[np.float32]  # per token; for the mismatch metric and importance weights, never as pi_old
     messages: list[Message] | None = None  # if the data gave it so, or if only special tokens mark its reasoning
     with_special_tokens: str | None = None  # None for a response from the data, which is all in `text`
+    episode: Episode | None = None
 
     @classmethod
     def given(cls, content: Content) -> "Completion":
@@ -78,6 +153,41 @@ class Completion:
     @property
     def content(self) -> Content:
         return self.messages or self.text
+
+    @property
+    def length(self) -> int:
+        """The number of tokens that the policy sampled."""
+        return len(self.token_ids) if self.episode is None else int(self.episode.mask.sum())
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it is an episode whose environment failed."""
+        return self.episode is not None and self.episode.stop_reason is StopReason.ENVIRONMENT_FAILED
+
+    def sampled(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Of one value for each token, return those of the tokens that the policy sampled."""
+        return values if self.episode is None else values[self.episode.mask]
+
+    def extended(
+        self, token_ids: TokenIds, logprobs: NDArray[np.float32] | None = None, ended: bool = False
+    ) -> "Completion":
+        """Return it with more tokens. Those without `logprobs` are not the policy's."""
+        episode, mask = self.episode, np.full(len(token_ids), logprobs is not None)
+        logprobs = np.zeros(len(token_ids), np.float32) if logprobs is None else logprobs
+        return replace(
+            self,
+            token_ids=np.concatenate([self.token_ids, token_ids]),
+            sampler_logprobs=np.concatenate([self.sampler_logprobs, logprobs]),
+            ended=ended,
+            episode=episode and replace(episode, mask=np.concatenate([episode.mask, mask])),
+        )
+
+    def prompt_content(self, prompt: Prompt) -> Content:
+        """Return the prompt that it answers, with what its environment has added."""
+        content, added = prompt.content, self.episode.observation if self.episode else ""
+        if isinstance(content, str) or not added:
+            return content
+        return [*content[:-1], content[-1] | {"content": content[-1]["content"] + added}]
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +212,7 @@ class Group:
         logprobs = np.concatenate(
             [np.empty(0, np.float32), *(c.sampler_logprobs for c in completions)], dtype=np.float32
         )
-        rest = [(len(c.token_ids), c.text, c.ended, c.messages, c.with_special_tokens) for c in completions]
+        rest = [(len(c.token_ids), c.text, c.ended, c.messages, c.with_special_tokens, c.episode) for c in completions]
         arrays = tokens.tobytes(), logprobs.tobytes()
         return _unpacked, (self.position, self.prompt, self.version, self.is_partial, *arrays, rest)
 
@@ -111,11 +221,9 @@ def _unpacked(
     position: int, prompt: Prompt, version: int, is_partial: bool, ids: bytes, values: bytes, rest: list[Any]
 ) -> Group:
     tokens, logprobs, completions, end = np.frombuffer(ids, np.int32), np.frombuffer(values, np.float32), [], 0
-    for length, text, has_ended, messages, with_special_tokens in rest:
+    for length, text, has_ended, *others in rest:
         start, end = end, end + length
-        completions.append(
-            Completion(tokens[start:end], text, has_ended, logprobs[start:end], messages, with_special_tokens)
-        )
+        completions.append(Completion(tokens[start:end], text, has_ended, logprobs[start:end], *others))
     return Group(position, prompt, tuple(completions), version, is_partial)
 
 
@@ -151,7 +259,7 @@ class SftSample:
 
 
 class TokenLogprobs(dict[tuple[int, int], NDArray[np.float32]]):
-    """The log-prob of each token of some completions, by their group's position and their number in it."""
+    """The log-prob of each sampled token of some completions, by their group's position and their number in it."""
 
     @classmethod
     def join(cls, shares: Iterable["TokenLogprobs"]) -> "TokenLogprobs":
@@ -195,6 +303,10 @@ class SamplingSeed:
         key = (int(self.purpose), self.step + steps_back, position, sample, *[self.redraw] * bool(self.redraw))
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
 
+    def episode_key(self, position: int, sample: int) -> tuple[int, ...]:
+        """Return the key of an episode that this rollout starts."""
+        return self.seed, int(self.purpose), self.step, self.redraw, position, sample
+
 
 @dataclass(frozen=True)
 class TrainStepOutput:
@@ -221,6 +333,15 @@ def checksum_of(rows: Iterable[Iterable[Any]]) -> str:
     return f"{count} rows, checksum {total.hexdigest()}"
 
 
+def shared_length(texts: Sequence[TokenIds]) -> int:
+    """Return the length of the texts' longest common prefix."""
+    length = min(map(len, texts))
+    for text in texts[1:]:
+        differences = np.flatnonzero(text[:length] != texts[0][:length])
+        length = int(differences[0]) if len(differences) else length
+    return length
+
+
 def shard_prompts(prompts: Sequence[tuple[int, Prompt]], ranks: int) -> list[list[tuple[int, Prompt]]]:
     """Each rank's prompts, with their positions. All get short ones and long ones alike."""
     by_length = sorted(prompts, key=lambda entry: len(entry[1].token_ids))
@@ -243,8 +364,8 @@ def ended(groups: Sequence[Group]) -> SampleMask:
 
 
 def lengths(groups: Sequence[Group]) -> NDArray[np.int64]:
-    """Each completion's number of tokens, and 0 for padding."""
-    return by_group(groups, [len(completion.token_ids) for group in groups for completion in group.completions], 0)
+    """Each completion's number of sampled tokens, and 0 for padding."""
+    return by_group(groups, [completion.length for group in groups for completion in group.completions], 0)
 
 
 def every_sample(groups: Sequence[Group]) -> SampleMask:

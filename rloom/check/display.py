@@ -80,5 +80,5 @@ def _trial_row(trial: RewardTrial) -> dict[str, str]:
         "function": trial.name,
         "gold answer": gold if trial.gold_source else "",
         "blank": blank,
-        "gold answers from": trial.gold_source or "the data has none",
+        "gold answers from": "the data has none" if trial.gold_source is None else trial.gold_source,
     }

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,11 @@ from transformers import PreTrainedTokenizerBase
 
 from rloom.algorithms.rl import setup as rl
 from rloom.algorithms.supervised import SupervisedAlgorithm
+from rloom.check.episodes import try_episode
 from rloom.data.rows import RowCounts
+from rloom.episodes.setup import EpisodeSetup
 from rloom.evaluation import setup as inference
-from rloom.records import Content, Prompt, Ranking, SftSample, TokenIds, to_json
+from rloom.records import Completion, Content, Prompt, Ranking, SftSample, TokenIds, to_json
 from rloom.rewards.spec import RewardModelSpec
 
 _PROMPTS_FOR_REWARDS = 100
@@ -56,6 +58,18 @@ class JobInputs:
     columns: Mapping[str, bool] = field(default_factory=dict)  # as `RewardFunctions` takes them
     tokenizer: PreTrainedTokenizerBase | None = None
     is_prepared: bool = True  # if not, the rows were only read, and the job may skip more of them
+    episodes: EpisodeSetup | None = None
+    episode: Completion | None = None  # a blank one of the first prompt, once `with_episode` has run
+
+    def with_episode(self) -> "JobInputs":
+        """Try the first prompt's environment, and show a scripted episode before the other rows."""
+        if self.episodes is None or self.tokenizer is None:
+            return self
+        scripted, blank = try_episode(self.episodes, self.prompts[0])
+        assert scripted.episode is not None
+        title = f"A scripted episode of row {self.prompts[0].row}"
+        shown = ModelInput.of(title, self.tokenizer, scripted.token_ids, scripted.episode.mask)
+        return replace(self, first_rows=[shown, *self.first_rows], episode=blank)
 
 
 def rl_inputs(setup: rl.Setup, data: rl.Data, count: int) -> JobInputs:
@@ -71,6 +85,7 @@ def rl_inputs(setup: rl.Setup, data: rl.Data, count: int) -> JobInputs:
         held_out[:_PROMPTS_FOR_REWARDS],
         setup.columns,
         data.tokenizer,
+        episodes=setup.episodes,
     )
 
 
@@ -109,7 +124,8 @@ def inference_inputs(setup: inference.Setup, data: inference.Data, count: int) -
                 for name, text in texts.items()
             ]
     prompts = [item.prompt(0 if policies else None) for item in items]
-    return JobInputs({"input": data.items.row_counts}, lengths, first, prompts, (), setup.columns, data.tokenizer)
+    counts, episodes = {"input": data.items.row_counts}, policies[0].episodes if policies else None
+    return JobInputs(counts, lengths, first, prompts, (), setup.columns, data.tokenizer, episodes=episodes)
 
 
 def _texts(rows: Sequence[Any]) -> Iterator[tuple[str, TokenIds, NDArray[np.bool_] | None]]:

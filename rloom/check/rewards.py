@@ -34,20 +34,27 @@ class RewardTrial:
     name: str
     blank: float  # NaN if it had no opinion
     gold: float = math.nan
-    gold_source: str | None = None  # None if the data has no gold answers
+    gold_source: str | None = None  # None if the data has no gold answers, and empty if they were not tried
 
 
 def try_rewards(config: ScoringConfig, inputs: JobInputs, faults: Faults) -> list[RewardTrial]:
     """Load each of the config's reward functions by itself, and call it on the first rows."""
     key, trials = f"{config.role}_funcs", []
     prompts = inputs.prompts if config.role == "reward" else inputs.held_out_prompts
+    has_episodes = inputs.episodes is not None or getattr(config, "has_episodes", False)
     golds = list(_gold_answers(prompts, _GOLD_COLUMNS + _RESPONSE_COLUMNS * (inputs.tokenizer is not None)))
     with faults.collecting():
         sources_of([pin(entry, key) for entry in config.reward_funcs])  # they may clash
     for entry in config.reward_funcs:
         with faults.collecting():
             entry = pin(entry, key)
-            if prompts:  # without the data's columns, a function could be blamed for what it needs
+            if inputs.episode is not None:  # it may need a transcript or an environment, which gold answers lack
+                function = RewardFunctions([entry], inputs.columns, config.reward_timeout, {}, None, key, True)
+                blank = function.call([0], [Group(0, inputs.prompts[0], (inputs.episode,))], TrainerState(0, 1, 0.0))
+                trials.append(RewardTrial(function.infos[0].name, _mean(blank.values[0]), gold_source=""))
+            elif (
+                prompts and not has_episodes
+            ):  # without the data's columns, a function could be blamed for what it needs
                 function = RewardFunctions([entry], inputs.columns, config.reward_timeout, {}, None, key)
                 trials.append(_trial(function, prompts, golds, inputs.tokenizer))
             elif not service_of(entry):

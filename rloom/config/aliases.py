@@ -330,7 +330,6 @@ ALIASES[GrpoConfig] = Aliases(
         "vespo_lambda_pos": (f"VESPO loss{_OWN_LOSS}", ("3", "3.0")),
         "vespo_k_neg": (f"VESPO loss{_OWN_LOSS}", ("3", "3.0")),
         "vespo_lambda_neg": (f"VESPO loss{_OWN_LOSS}", ("2", "2.0")),
-        "max_tool_calling_iterations": ("tool calls during a rollout", ()),
         "log_completions_hub_repo": ("upload of completions; they are in `completions.jsonl`", ()),
         "vllm_model_impl": ("such key; see `rollout.engine_kwargs`", ("vllm",)),
         "vllm_structured_outputs_regex": ("constrained decoding; the nearest is a reward for the format", ()),

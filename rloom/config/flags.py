@@ -72,7 +72,8 @@ def _value(option: Option, text: str | list[str]) -> Any:
     if option.optional and text in ("null", "None", ["null"], ["None"]):
         return None
     if isinstance(text, str):
-        return _yaml(option, text) if option.accepts(dict) else text
+        is_name = option.key == "environment_factory" and not text.startswith("{")
+        return _yaml(option, text) if option.accepts(dict) and not is_name else text
     if option.key == "stop_token":  # `[EOS]` and `}` are tokens, not YAML
         return text
     if option.key == "stop_strings":

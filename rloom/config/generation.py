@@ -1,6 +1,7 @@
 """The options of every job that samples from a policy."""
 
 import re
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -70,6 +71,49 @@ class SamplingSettings(Section):
     """Subtract this from the score of a completion that did not end with a stop token or a stop string."""
 
 
+Function = str | Callable[..., Any]
+
+
+class ToolSettings(Section):
+    """The options for episodes, in which the policy calls tools or acts in an environment over several turns."""
+
+    subject: ClassVar[str] = "Tools"
+
+    tools: Annotated[list[Function], OneOrMany, AFFECTS_EVAL] = []
+    """Functions that the policy may call, with type hints and docstrings: `file.py:name` or `module:name`."""
+    environment_factory: Annotated[Function | dict[str, Function] | None, AFFECTS_EVAL] = None
+    """A class with `reset`, of which each episode gets an instance; or several by name, for an `environment` column."""
+    max_tool_calling_iterations: Annotated[int | None, AFFECTS_EVAL] = Field(None, ge=0)
+    """Limit on the replies that the policy reads in an episode. Unset: only `max_completion_length` limits it."""
+    max_tool_response_length: Annotated[int, AFFECTS_EVAL] = Field(8192, ge=64)
+    """Limit on a tool's result, in characters. A longer one loses its middle."""
+    tool_timeout: Annotated[float, INCIDENTAL] = Field(60, gt=0)
+    """Seconds that one call of a tool or of an environment may take."""
+    episode_timeout: Annotated[float, INCIDENTAL] = Field(600, gt=0)
+    """An episode gets no further call or turn once its calls have taken this many seconds in all."""
+    tool_memory_gib: Annotated[float, INCIDENTAL] = Field(8, gt=0)
+    """The memory by which an episode's process may grow, in GiB. Beyond it the call fails."""
+    tool_workers: Annotated[int | None, INCIDENTAL] = Field(None, ge=1)
+    """The number of CPU workers that run the episodes' processes. Unset: one for every 16 cores of each node."""
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.tools or self.environment_factory)
+
+    @model_validator(mode="after")
+    def _turns_have_a_use(self) -> Self:
+        if self.max_tool_calling_iterations is not None and not self.has_episodes:
+            raise ValueError("`max_tool_calling_iterations` needs `tools` or `environment_factory`.")
+        return self
+
+
+def tool_settings(tools: Sequence[Function], environment_factory: Any) -> dict[str, Any]:
+    """Return the settings for the tools and the environment that a job's `run` is given, if it is given any."""
+    return {
+        key: value for key, value in (("tools", list(tools)), ("environment_factory", environment_factory)) if value
+    }
+
+
 class RolloutRole(Section):
     """The `rollout.*` options of every job that samples: the generation engine and its memory."""
 
@@ -130,7 +174,9 @@ class SamplerRoleSettings(Section):
     rollout: RolloutRole = RolloutRole()
 
 
-class GeneratingConfig(SamplerRoleSettings, SamplingSettings, PromptSettings, WeightSettings, ScoringConfig):
+class GeneratingConfig(
+    SamplerRoleSettings, ToolSettings, SamplingSettings, PromptSettings, WeightSettings, ScoringConfig
+):
     """The settings of every job that samples."""
 
 

@@ -81,6 +81,12 @@ class SamplingJobConfig(FrozenPolicySettings, GeneratingConfig, InferenceConfig)
     def sampled_policies(self) -> list[Policy]: ...
 
     @model_validator(mode="after")
+    def _a_policy_uses_the_tools(self) -> Self:
+        if self.has_episodes and not self.sampled_policies():
+            raise ValueError("Tools and environments need a policy to sample from, and the job names none.")
+        return self
+
+    @model_validator(mode="after")
     def _policy_workers_can_hold_vllm(self) -> Self:
         if self.rollout.engine != "vllm":
             return self
@@ -245,7 +251,7 @@ class EvaluateConfig(
         return self.policies
 
     def _check_there_is_a_reward(self) -> None:
-        if not self.reward_count and self.judge.url is None:
+        if not self.has_rewards and self.judge.url is None:
             raise ValueError(
                 "Nothing scores the answers. Set `reward_model_name_or_path`, `reward_funcs` or `judge.url`."
             )
@@ -256,7 +262,7 @@ class EvaluateConfig(
             return self
         if not self.policies:
             raise ValueError("`num_generations` counts a policy's answers, and there is none. Set `policies`.")
-        if not self.reward_count:
+        if not self.has_rewards:
             raise ValueError("The LLM judge compares one answer of each policy. Add a reward, or `num_generations: 1`.")
         for policy in self.policies:
             if policy.overrides.get("temperature", self.temperature) == 0 or self.top_k == 1:

@@ -131,8 +131,18 @@ class RewardSettings(Section):
     def reward_count(self) -> int:
         return bool(self.reward_model_name_or_path) + len(self.reward_funcs)
 
+    @property
+    def has_rewards(self) -> bool:
+        """Whether anything may score. An environment has a reward of its own if it has `get_reward`."""
+        return bool(self.reward_count or getattr(self, "environment_factory", None))
+
+    def weights_of(self, rewards: int) -> list[float]:
+        """Return the weights of so many rewards. Those of the environments come last, and weigh 1."""
+        given = self.reward_weights or []
+        return given + [1.0] * (rewards - len(given))
+
     def _check_there_is_a_reward(self) -> None:
-        if not self.reward_count:
+        if not self.has_rewards:
             raise ValueError("There is no reward. Set `reward_model_name_or_path`, `reward_funcs`, or both.")
 
     @model_validator(mode="after")

@@ -16,8 +16,18 @@ AFFECTS_EVAL = "affects evaluations"  # if it does change, earlier evaluations n
 
 # The headings of `--help` and docs/configuration.md, in order.
 SUBJECTS = (
-    *("Model", "Data", "Prompts", "Input", "Rewards", "Held-out rewards", "LLM judge", "Sampling", "Selection"),
-    *("RLOO", "GRPO", "Loss", "Training", "Evaluation and output", "Run", "Checkpoints and recovery", "Roles"),
+    *("Model", "Data", "Prompts", "Input", "Rewards", "Held-out rewards", "LLM judge", "Sampling", "Tools"),
+    *(
+        "Selection",
+        "RLOO",
+        "GRPO",
+        "Loss",
+        "Training",
+        "Evaluation and output",
+        "Run",
+        "Checkpoints and recovery",
+        "Roles",
+    ),
 )
 _LEADING = ("model_name_or_path", "model_revision", "policies")
 

@@ -5,8 +5,8 @@ import itertools
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -37,10 +37,14 @@ class PromptTokenizer:
 
     encoder: "PromptEncoder"
     limit: int | None
+    with_tools: Callable[[Example], Example] | None = None  # for episodes: it gives a row the schemas of its tools
+
+    def prepared(self, example: Example) -> Example:
+        return self.with_tools(example) if self.with_tools else example
 
     def render(self, example: Example) -> str:
         """Return the text that the policy continues, with the row's own variables for the chat template."""
-        if is_blank(example.prompt):
+        if is_blank(example.prompt) and not (self.with_tools and example.prompt):
             return ""
         return self.encoder.with_variables(example.variables).render(example.prompt, example.origin)
 
@@ -155,7 +159,7 @@ def _read(
     sources: Mapping[str, Sequence[Part]], name: str, config: RlooConfig, tokenizer: PromptTokenizer
 ) -> PromptSet:
     prompts, counts, shortest = DiskList[Prompt](), RowCounts(config.skip_bad_rows), math.inf
-    reader, first_rows = Reader.of_prompts(config.columns), {}
+    reader, first_rows = replace(Reader.of_prompts(config.columns), has_episodes=config.has_episodes), {}
 
     def rows() -> Iterator[tuple[Layout, Cells, Example]]:
         for source, parts in sources.items():
@@ -187,6 +191,7 @@ def _rendered(
 ) -> Iterator[tuple[Example, str]]:
     for _, _, example in rows:
         try:
+            example = tokenizer.prepared(example)
             yield example, tokenizer.render(example)
         except BadRow as error:
             counts.reject(error)

@@ -89,6 +89,7 @@ class Reader:
     # Whether the job passes on a row's other columns, and takes each row by itself instead of grouping by prompt.
     keeps_rows: bool
     imitates: bool = False  # whether the job learns the responses, so that marks on rows and turns matter
+    has_episodes: bool = False  # so that names in `tools` choose among the run's
 
     @classmethod
     def of_prompts(cls, columns: Mapping[str, str]) -> "Reader":
@@ -202,7 +203,7 @@ class Reader:
             if all(isinstance(part, str) for part in (example.prompt, *example.responses)):
                 return {}
             if self.keeps_rows and "{" not in str(cells.get("tools")):
-                cells.unknown_keys.add("tools")
+                cells.unknown_keys.update(() if self.has_episodes else ["tools"])
                 return cells.template_variables(with_tools=False)
             raise
 

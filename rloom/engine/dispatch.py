@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from rloom.engine import microbatches
 from rloom.engine.microbatches import Footprint
-from rloom.records import Group, SampleMask, TokenIds, TokenLogprobs, every_sample
+from rloom.records import Group, SampleMask, TokenIds, TokenLogprobs, lengths
 
 
 @dataclass(frozen=True)
@@ -20,18 +20,22 @@ class GroupSlice:
     samples: list[int]
     prompt: TokenIds
     completions: list[TokenIds]
+    masks: list[NDArray[np.bool_]] = field(default_factory=list)  # of episodes: the tokens that the policy sampled
     # These two are given only for training.
     sampler_logprobs: list[NDArray[np.float32]] = field(default_factory=list)
     ref_logprobs: list[NDArray[np.float32]] = field(default_factory=list)
 
     def halves(self) -> list["GroupSlice"]:
         """Cut a slice that is not for training in two. A single sample gives none."""
-        pairs = zip(microbatches.halves(self.samples), microbatches.halves(self.completions), strict=True)
-        return [replace(self, samples=samples, completions=completions) for samples, completions in pairs]
+        return [
+            replace(self, samples=self.samples[n::2], completions=self.completions[n::2], masks=self.masks[n::2])
+            for n in range(2 if len(self.samples) > 1 else 0)
+        ]
 
     def for_training(self, groups: Sequence[Group], ref_logprobs: TokenLogprobs | None) -> "GroupSlice":
         """Add the log-probs that a loss needs."""
-        sampler = [groups[self.group].completions[sample].sampler_logprobs for sample in self.samples]
+        completions = (groups[self.group].completions[sample] for sample in self.samples)
+        sampler = [completion.sampled(completion.sampler_logprobs) for completion in completions]
         reference = [] if ref_logprobs is None else [ref_logprobs[self.position, sample] for sample in self.samples]
         return replace(self, sampler_logprobs=sampler, ref_logprobs=reference)
 
@@ -54,16 +58,17 @@ class Dispatcher:
         for number, group in enumerate(groups):
             samples, prompt = np.flatnonzero(selected[number]).tolist(), group.prompt.token_ids
             completions = [group.completions[sample].token_ids for sample in samples]
+            masks = [episode.mask for sample in samples if (episode := group.completions[sample].episode)]
             branches = [len(completion) - 1 for completion in completions]
             for run in microbatches.runs_of_branches(len(prompt), branches, self.budget, self.packed):
                 cut = slice(run[0], run[-1] + 1)
-                slices.append(GroupSlice(number, group.position, samples[cut], prompt, completions[cut]))
+                slices.append(GroupSlice(number, group.position, samples[cut], prompt, completions[cut], masks[cut]))
         return slices
 
     def microbatches(self, groups: Sequence[Group], selected: SampleMask | None = None) -> list[list[Microbatch]]:
-        """Return each rank's micro-batches of the selected samples, or of all. The ranks get equally many."""
+        """Return each rank's micro-batches of the selected samples, or of all with tokens. All get equally many."""
         assert len({group.position for group in groups}) == len(groups), "log-probs are kept by position"
-        slices = self.slices(groups, every_sample(groups) if selected is None else selected)
+        slices = self.slices(groups, lengths(groups) > 0 if selected is None else selected)
         target = microbatches.target_tokens(self.budget, self.device_type)
         plan = microbatches.plan(list(map(self._footprint, slices)), target, self.ranks, not self.packed)
         return [[[slices[index] for index in microbatch] for microbatch in share] for share in plan]

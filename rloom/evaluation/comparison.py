@@ -19,6 +19,7 @@ from rloom.data.layouts import Layout
 from rloom.data.reader import Reader
 from rloom.data.rows import plain_name
 from rloom.data.unranked import read_gold_answers
+from rloom.episodes.metrics import episode_counts, transcript
 from rloom.errors import ServiceError, UserError, suggest
 from rloom.evaluation.items import Item, ItemReader, ItemSet
 from rloom.evaluation.parameters import Parameters
@@ -148,12 +149,14 @@ class Answer:
     logprob: float | None = None  # under the policy that wrote it
     baseline_logprob: float | None = None
     with_special_tokens: str | None = None  # None for a gold answer, and in the progress files of older releases
+    episode: dict[str, Any] | None = None  # its transcript and its `counts`. The text is then that of its last turn.
 
     @classmethod
     def of(cls, completion: Completion) -> "Answer":
         """Make the answer of a policy's completion."""
-        token_ids, special = completion.token_ids.tolist(), completion.with_special_tokens
-        return cls(completion.text, completion.ended, token_ids, with_special_tokens=special)
+        token_ids, special = completion.sampled(completion.token_ids).tolist(), completion.with_special_tokens
+        episode = completion.episode and transcript(completion) | {"counts": dict(episode_counts([completion]))}
+        return cls(completion.text, completion.ended, token_ids, with_special_tokens=special, episode=episode)
 
     def completion(self) -> Completion:
         token_ids = np.array(self.token_ids or [], np.int32)
@@ -221,6 +224,8 @@ def find_systems(config: EvaluateConfig, items: ItemSet) -> Systems:
     for item in items:
         prompts.add(digest(item.example.prompt))
         worded |= {name for name, text in item.gold_answers.items() if not _NO_ANSWER.fullmatch(text)}
+    if config.has_episodes and config.reference_columns is None:  # rewards may need a transcript or an environment
+        gold_answers = []
     if config.reference_columns is None:  # a column of numbers or letters is a key for a checker
         gold_answers = [name for name in gold_answers if name in worded or plain_name(name) not in _ANSWER_KEY_COLUMNS]
     systems = Systems([policy.name for policy in config.policies], gold_answers)
@@ -228,7 +233,7 @@ def find_systems(config: EvaluateConfig, items: ItemSet) -> Systems:
         raise UserError("There is nothing to evaluate. Set `policies`, or name answers in `reference_columns`.")
     if clash := set(systems.policies) & set(gold_answers):
         raise UserError(f"`{min(clash)}` names both a policy and a column of answers. Rename the policy.")
-    if not config.reward_count and not systems.pairs:
+    if config.judge.url and not config.has_rewards and not systems.pairs:
         raise UserError("An LLM judge compares two systems, and there is one. Add a policy or a reward.")
     if config.num_generations > 1 and config.judge.url and systems.pairs:
         log.info("The LLM judge compares only the first of each policy's %d answers.", config.num_generations)
@@ -272,6 +277,8 @@ def result_row(
         row |= {f"{name}_output": answer and answer.text, f"{name}_score": score}
         if len(samples) > 1:
             row |= {f"{name}_outputs": [a.text for a in samples], f"{name}_scores": [a.score for a in samples]}
+        if episodes := [{k: v for k, v in a.episode.items() if k != "counts"} for a in samples if a.episode]:
+            row[f"{name}_episodes"] = episodes
     row["row"] = item.example.number
     if verdicts is not None:
         row["judge"] = [{"system": a, "against": b, "outcome": verdict.outcome} for (a, b), verdict in judged]

@@ -24,7 +24,7 @@ class Generator:
         self.engine = Engine(module, config.policy, config.dtype, ranks)
         self.runner = LogprobRunner(module, self.engine, config.token_budget, setup.longest_sequence)
         tokenizer = load_tokenizer(spec.tokenizer_places, config.trust_remote_code)
-        self._sampler = Sampler(module, tokenizer, config, setup.stop_ids, ranks.device)
+        self._sampler = Sampler(module, tokenizer, config, setup.stop_ids, ranks.device, setup.tools)
 
     def sample(self, prompts: Sequence[Prompt], samples: int, seed: SamplingSeed) -> list[Group]:
         """Sample this rank's share of the groups. A prompt's randomness follows from its row, not from its batch."""

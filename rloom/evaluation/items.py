@@ -106,7 +106,7 @@ class ItemReader:
                 row_counts.skipped[kept] += item.example.rows
             else:
                 item_set.add(kept)
-                prompt, variables = item.example.prompt, item.example.variables
+                prompt, variables = kept.example.prompt, kept.example.variables
                 dropped = (kind for each in tokenizers for kind in each.encoder.dropped_parts(prompt, variables))
                 row_counts.parts_dropped.update(dict.fromkeys(dropped, item.example.rows))
         advice = f" {FOR_LONG_PROMPTS}" * ("prompt_too_long" in row_counts.skipped)
@@ -137,6 +137,10 @@ def _tokenised(item: Item, tokenizers: Sequence[PromptTokenizer]) -> Item | str:
     """Return the item with its tokens, or why it is skipped. A row that one policy cannot take goes to none."""
     if (count := len(item.given)) > MOST_RESPONSES:
         raise BadRow(item.example.origin, f"the prompt has {count} responses, over the limit of {MOST_RESPONSES}.")
+    if tokenizers and tokenizers[0].with_tools:
+        example = tokenizers[0].prepared(item.example)
+        values = {name: value for name, value in item.values.items() if name != "tools"}
+        item = replace(item, example=example, values=values | {"tools": example.variables.get("tools", [])})
     token_ids = tuple(tokenizer.encode([tokenizer.render(item.example)])[0] for tokenizer in tokenizers)
     reasons = filter(None, map(PromptTokenizer.reason_to_skip, tokenizers, token_ids))
     return next(reasons, None) or replace(item, token_ids=token_ids)

@@ -18,8 +18,9 @@ from rloom.data.conversations import is_blank, plain_text
 from rloom.data.layouts import Layout
 from rloom.data.reader import Reader
 from rloom.data.unranked import read_gold_answers
+from rloom.episodes.metrics import episode_counts, episode_metrics
 from rloom.evaluation.items import Item, ItemReader, ItemSet, given_responses
-from rloom.records import Completion, Example, digest
+from rloom.records import Completion, Content, Example, Prompt, digest
 from rloom.rewards.functions import nothing_scored
 
 log = logging.getLogger(__name__)
@@ -94,10 +95,19 @@ def select(item: Item, candidates: Sequence[Completion], scores: Sequence[float]
     kept = list(firsts.values())[: config.keep_top or (1 if config.min_reward is None else None)]
 
     prompt, carried = {"prompt": item.example.prompt}, {"row": item.example.number} | item.values
-    results = [prompt | {"completion": c.content, "reward": score, "ended": c.ended} | carried for c, score in kept]
+    results = [
+        {
+            "prompt": c.prompt_content(item.prompt()),
+            "completion": _up_to_last_turn(c),
+            "reward": score,
+            "ended": c.ended,
+        }
+        | carried
+        for c, score in kept
+    ]
     lines = {"results.jsonl": results}
     if config.write_pairs:
-        lines["pairs.jsonl"] = [prompt | pair | carried for pair in _best_and_worst(kept, scored)]
+        lines["pairs.jsonl"] = [pair | carried for pair in _best_and_worst(kept, scored, item.prompt())]
     if config.write_apo:
         gold = item.gold_answers.get(GOLD)
         others = [plain_text(c.content) for c in candidates if gold and plain_text(c.content).strip() != gold.strip()]
@@ -110,24 +120,33 @@ def select(item: Item, candidates: Sequence[Completion], scores: Sequence[float]
         "cut_off": sum(not candidate.ended for candidate, _ in kept),
         "lines": {name: len(rows) for name, rows in lines.items()},
     }
-    return Selection(note, lines)
+    counts = episode_counts(candidates)
+    return Selection(note | ({"episodes": dict(counts)} if counts else {}), lines)
+
+
+def _up_to_last_turn(candidate: Completion) -> Content:
+    """Return a candidate as a response to learn. An episode may end in replies that the policy never read."""
+    if candidate.episode is None or not (messages := candidate.messages):
+        return candidate.content
+    return messages[: max(number for number, message in enumerate(messages, 1) if message["role"] == "assistant")]
 
 
 def _is_blank(candidate: Completion) -> bool:
     """Whether a candidate has nothing of its own. It may start with a `<think>` that the chat template opened."""
-    return is_blank(candidate.messages or candidate.text.removeprefix("<think>"))
+    return candidate.has_failed or is_blank(candidate.messages or candidate.text.removeprefix("<think>"))
 
 
 def _best_and_worst(
-    kept: list[tuple[Completion, float]], scored: list[tuple[Completion, float]]
+    kept: list[tuple[Completion, float]], scored: list[tuple[Completion, float]], prompt: Prompt
 ) -> list[dict[str, Any]]:
     if not kept:
         return []
     best, high = kept[0]
-    others = (entry for entry in scored if entry[0].content != best.content)
+    content = best.prompt_content(prompt)
+    others = ((c, score) for c, score in scored if c.content != best.content and c.prompt_content(prompt) == content)
     worst, low = min(others, key=lambda entry: entry[1], default=kept[0])
-    pair = {"chosen": best.content, "rejected": worst.content, "chosen_reward": high, "rejected_reward": low}
-    return [pair] if low < high else []
+    pair = {"prompt": content, "chosen": _up_to_last_turn(best), "rejected": _up_to_last_turn(worst)}
+    return [pair | {"chosen_reward": high, "rejected_reward": low}] if low < high else []
 
 
 def best_of_n(descending: Sequence[float], candidates: int) -> NDArray[np.float64]:
@@ -152,13 +171,14 @@ def summarise(items: ItemSet, notes: Iterable[dict[str, Any]]) -> dict[str, Any]
     """Return the job's summary, from each item's `Selection.note`."""
     row_counts, counts, lines = items.row_counts, Counter[str](), Counter[str]()
     curves: dict[int, NDArray[np.float64]] = {}  # summed, by the number of candidates
-    skipped, kept_total = Counter[str](), 0.0
+    skipped, kept_total, episodes = Counter[str](), 0.0, Counter[str]()
     for item, note in zip(items, notes, strict=True):
         size, scores = note["candidates"], note["scores"]
         counts.update(
             candidates=size, blank=note["blank"], cut_off=note["cut_off"], usable=len(scores), curves=bool(scores)
         )
         lines.update(note["lines"])
+        episodes.update(note.get("episodes", {}))
         kept_total += sum(note["kept"])
         if scores:
             curves[size] = curves.get(size, 0) + best_of_n(scores, size)
@@ -182,5 +202,6 @@ def summarise(items: ItemSet, notes: Iterable[dict[str, Any]]) -> dict[str, Any]
         "kept_cut_off": counts["cut_off"],
         "reward": kept_total / kept if kept else None,
         "rows_written": dict(lines),
+        **episode_metrics(episodes),
         "best_of_n": {str(n): total / counts["curves"] for n, total in enumerate(np.ravel(curve) if curves else (), 1)},
     }

@@ -12,12 +12,15 @@ from rloom.data.prompts import PromptTokenizer
 from rloom.data.rows import RowCounts
 from rloom.data.splits import find_split
 from rloom.data.tokenization import PromptEncoder, warn_of_bare_text
+from rloom.episodes.setup import EpisodeSetup, load_toolbox
+from rloom.episodes.toolbox import Toolbox, with_pinned_tools
 from rloom.evaluation.items import ItemReader, ItemSet
 from rloom.evaluation.sets import Sets
 from rloom.models.quantization import check_quantization
 from rloom.models.spec import (
     PolicySpec,
     check_vocabulary,
+    ensure_chat_template,
     find_causal,
     find_tokenizer,
     prompt_limit,
@@ -27,6 +30,7 @@ from rloom.models.spec import (
 from rloom.rewards.dropped import RewardDropFinder
 from rloom.rewards.lookup import pin
 from rloom.rewards.spec import RewardModelSpec, find_reward_model
+from rloom.rollout.tool_client import ToolClient
 from rloom.rollout.vllm_arguments import check_vllm, engine_arguments, sampling_arguments
 from rloom.rollout.vllm_setup import VllmSetup
 from rloom.runs.fingerprint import Fingerprint, fingerprint_of
@@ -47,6 +51,13 @@ class PolicySetup:
     stop_ids: tuple[int, ...] = ()
     longest_sequence: int = 0  # prompt and completion, in tokens
     has_first_vocabulary: bool = True  # so that the first policy can give log-probs to its completions
+    episodes: EpisodeSetup | None = None
+    tools: ToolClient | None = None  # once the tool workers have started
+
+    @property
+    def has_kl(self) -> bool:
+        """Whether its KL to the first policy is measured. An episode's tokens hold its own template's replies."""
+        return self.has_first_vocabulary and self.episodes is None
 
     def for_vllm(self, cuda: bool) -> VllmSetup:
         model = self.spec.model
@@ -56,6 +67,7 @@ class PolicySetup:
             self.spec.tokenizer_places,
             adapter=(model.adapter, model.adapter_revision) if model.adapter else None,
             stop_strings=self.config.stop_strings,
+            tools=self.tools,
         )
 
 
@@ -67,6 +79,11 @@ class Setup:
     policies: Sequence[PolicySetup]
     reward_model: RewardModelSpec | None
     columns: dict[str, bool]  # the data's other columns
+    toolbox: Toolbox | None = None
+
+    @property
+    def has_rewards(self) -> bool:
+        return bool(self.config.reward_count or (self.toolbox and self.toolbox.reward_names))
 
 
 @dataclass(frozen=True)
@@ -83,15 +100,17 @@ def prepare(config: InferenceConfig, reading: ItemReader, dataset: Iterable[Any]
     """Find the models, read the data and check both, before any worker starts."""
     config = with_absolute_paths(config)
     config = config.model_copy(update={"reward_funcs": [pin(entry) for entry in config.reward_funcs]})
-    policies_and_tokenizers = (
-        [_find_policy(config, entry) for entry in config.sampled_policies()]
-        if isinstance(config, SamplingJobConfig)
-        else []
-    )
+    policies_and_tokenizers, toolbox = [], None
+    if isinstance(config, SamplingJobConfig):
+        config = with_pinned_tools(config)
+        toolbox = load_toolbox(config, needs_reward=not (isinstance(config, EvaluateConfig) and config.judge.url))
+        policies_and_tokenizers = [_find_policy(config, entry, toolbox) for entry in config.sampled_policies()]
+        reading = replace(reading, reader=replace(reading.reader, has_episodes=config.has_episodes))
     tokenizers = [
         PromptTokenizer(
             PromptEncoder(tokenizer, policy.config.prompt_template, config.template_variables),
             prompt_limit(policy.config, [policy.spec.model]),
+            toolbox.with_tools if toolbox else None,
         )
         for policy, tokenizer in policies_and_tokenizers
     ]
@@ -107,6 +126,10 @@ def prepare(config: InferenceConfig, reading: ItemReader, dataset: Iterable[Any]
         stop_ids = stop_ids_of(
             model, tokenizer, items.conversational, policy_config.stop_token, policy_config.stop_token_id
         )
+        longest, episodes = items.longest[number], policy.episodes
+        if episodes:
+            episodes = episodes.for_prompts(longest, tokenizers[number].limit)
+            stop_ids, longest = episodes.stop_ids, episodes.longest_prompt
         check_vocabulary(model, items.largest_id[number], stop_ids)
         if policy_config.rollout.engine == "vllm":
             check_vllm(policy_config, model, stop_ids)
@@ -117,7 +140,8 @@ def prepare(config: InferenceConfig, reading: ItemReader, dataset: Iterable[Any]
             replace(
                 policy,
                 stop_ids=stop_ids,
-                longest_sequence=items.longest[number] + policy_config.max_completion_length,
+                longest_sequence=longest + policy_config.max_completion_length,
+                episodes=episodes,
                 has_first_vocabulary=same_vocabulary and vocabulary_size(model) <= vocabulary_size(first.spec.model),
             )
         )
@@ -136,14 +160,21 @@ def prepare(config: InferenceConfig, reading: ItemReader, dataset: Iterable[Any]
         "command": config.command,
         "data": items.checksum,
     }
-    setup = Setup(config, policies, reward, dict.fromkeys(items.columns, True))
+    setup = Setup(config, policies, reward, dict.fromkeys(items.columns, True), toolbox)
     return setup, Data(items, run_fingerprint, policies_and_tokenizers[0][1] if policies_and_tokenizers else None, sets)
 
 
-def _find_policy(config: SamplingJobConfig, entry: Policy) -> tuple[PolicySetup, PreTrainedTokenizerBase]:
+def _find_policy(
+    config: SamplingJobConfig, entry: Policy, toolbox: Toolbox | None
+) -> tuple[PolicySetup, PreTrainedTokenizerBase]:
     policy_config = config.model_copy(update=entry.overrides)
     key = "model_name_or_path" if config.command == "sample" else f"policies.{entry.name}"
     model = find_causal(entry.model_name_or_path, key, entry.model_revision, config.trust_remote_code)
     check_quantization(policy_config.quantization, [config.policy])
     tokenizer, places = find_tokenizer(policy_config, model)
-    return PolicySetup(entry.name, policy_config, PolicySpec(model, places)), tokenizer
+    episodes = None
+    if toolbox:
+        ensure_chat_template(tokenizer)
+        stop_ids = stop_ids_of(model, tokenizer, True, policy_config.stop_token, policy_config.stop_token_id)
+        episodes = EpisodeSetup.of(policy_config, toolbox, tokenizer, places, stop_ids)
+    return PolicySetup(entry.name, policy_config, PolicySpec(model, places), episodes=episodes), tokenizer

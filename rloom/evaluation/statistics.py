@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import optimize, special
 
+from rloom.episodes.metrics import episode_metrics, summed_counts
 from rloom.evaluation.comparison import Answer, Row, Systems
 from rloom.intervals import UNKNOWN, Estimate, Values, Z, continuous_mean, is_binary, share
 from rloom.rewards import pass_rates
@@ -153,6 +154,7 @@ def _describe(samples: Samples, rewarded: bool, pass_threshold: float) -> dict[s
         scores = _scores(samples)
         metrics |= pass_rates.score_metrics(scores, pass_threshold) | {"unscored": int(np.isnan(scores.total).sum())}
         metrics["rewards"] = {name: metrics[f"rewards/{name}/mean"] for name in scores.by_reward}
+    metrics |= episode_metrics(summed_counts(answer.episode["counts"] for answer in answers if answer.episode))
     logprobs = np.array([[(answer.logprob, answer.baseline_logprob) for answer in own] for own in samples], float)
     log_ratios = logprobs[..., 0] - logprobs[..., 1]
     measured = list(itertools.compress(answers, ~np.isnan(log_ratios).ravel()))

@@ -18,9 +18,9 @@ from rloom.models.attention import skip_all_but_first, skip_unread_positions
 from rloom.models.attention_probe import AttentionProbe, keep_soft_cap
 from rloom.models.causal import attention_layer_count, packing_obstacle
 from rloom.models.loading import checkpoint_layers, without_peft_wrapper
-from rloom.models.packing import PackedTexts, pack_texts, padded, shared_length
+from rloom.models.packing import PackedTexts, pack_texts, padded
 from rloom.models.recurrent import RecurrenceProbe, accept_recurrence
-from rloom.records import RewardInput, TokenIds
+from rloom.records import RewardInput, TokenIds, shared_length
 
 # What rounding explains, as a share of the differences between texts. A wrong attention pattern gives about 1.
 _EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-2, 0.3

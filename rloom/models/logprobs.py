@@ -23,7 +23,11 @@ _FILLER = Row(np.zeros(1, np.int32), [np.zeros(2, np.int32)])
 
 @dataclass(frozen=True)
 class LogprobOutput:
-    """The per-token values of a micro-batch's completions: [sequences, tokens] in float64, with 0 as padding."""
+    """The per-token values of a micro-batch's completions: [sequences, tokens] in float64, with 0 as padding.
+
+    An episode has only the tokens that the policy sampled, one turn after another. The others are read, and no logits
+    are computed for them, so they can reach no loss, KL, ratio, entropy or length.
+    """
 
     logprobs: Tensor
     entropy: Tensor  # 0 unless it was asked for
@@ -66,11 +70,15 @@ class LogprobRunner:
         device, rows = self.engine.ranks.device, [Row(part.prompt, part.completions) for part in microbatch]
         keys = [(part.position, sample) for part in microbatch for sample in part.samples]
         lengths = [len(completion) for row in rows for completion in row.completions]
+        sampled = None
+        if masks := [mask for part in microbatch for mask in part.masks]:
+            assert list(map(len, masks)) == lengths
+            sampled, lengths = np.flatnonzero(np.concatenate(masks)), [int(mask.sum()) for mask in masks]
         if router is None:
-            outputs = self.engine(batch=self._batch(rows or [_FILLER], self.model.last_layer), entropy=entropy)
-            router_losses = None
+            batch = self._batch(rows or [_FILLER], self.model.last_layer)
+            outputs, router_losses = self.engine(batch=batch.predicting(sampled), entropy=entropy), None
         else:
-            *outputs, losses = self._forward_with(router, rows or [_FILLER], entropy)
+            *outputs, losses = self._forward_with(router, rows or [_FILLER], sampled, entropy)
             router_losses = losses[: len(lengths)].double()
         if outputs[1].requires_grad:
             # ZeRO-3 hooks each output. Every rank's backward pass must meet both, whichever its loss has used.
@@ -108,18 +116,19 @@ class LogprobRunner:
         device = self.engine.ranks.device
         return pack(rows, device, last_layer) if self.model.mode is ForwardMode.PACKED else pad(rows, device)
 
-    def _forward_with(self, router: RouterLoss, rows: Sequence[Row], entropy: bool) -> tuple[Tensor, ...]:
+    def _forward_with(
+        self, router: RouterLoss, rows: Sequence[Row], sampled: NDArray[np.int64] | None, entropy: bool
+    ) -> tuple[Tensor, ...]:
         """Run a pass in which every token is routed in every layer, also those that predict nothing."""
         device = self.engine.ranks.device
         # A spare target after each completion makes its last token an input.
         batch = self._batch([Row(row.prompt, [np.append(c, c[:1]) for c in row.completions]) for row in rows], None)
         prompts, lengths = np.array([(len(row.prompt), len(c)) for row in rows for c in row.completions]).T
         firsts = np.cumsum(lengths + 1) - lengths - 1  # each sequence's first target
-        real = to_device(np.delete(np.arange(len(batch.targets)), firsts + lengths), device)
+        real = np.delete(np.arange(len(batch.targets)), firsts + lengths)
         prompt_end, start = (batch.predictors[to_device(firsts + n, device), None] for n in (0, 1))
         prompts, lengths = (to_device(sizes[:, None].copy(), device) for sizes in (prompts, lengths))
         place = torch.arange(batch.inputs["input_ids"].numel(), device=device)
         in_prompt = (prompt_end - prompts < place) & (place <= prompt_end)
         members = in_prompt | ((start <= place) & (place < start + lengths))
-        batch = TokenBatch(batch.inputs, batch.predictors[real], batch.targets[real])
-        return router.forward(self.engine, batch, members, entropy)
+        return router.forward(self.engine, batch.predicting(real).predicting(sampled), members, entropy)

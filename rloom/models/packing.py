@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rloom.engine.ranks import to_device
 from rloom.models.attention import PackedAttention
 from rloom.models.recurrent import PackedRecurrence
-from rloom.records import SftSample, TokenIds
+from rloom.records import SftSample, TokenIds, shared_length
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,13 @@ class TokenBatch:
     inputs: dict[str, Any]  # keyword arguments for the model
     predictors: Tensor  # [targets]: the flat input position that predicts each target
     targets: Tensor  # [targets]: the completions' tokens, one completion after another
+
+    def predicting(self, chosen: NDArray[np.int64] | None) -> "TokenBatch":
+        """Return the batch with only these of its targets, or with all."""
+        if chosen is None:
+            return self
+        index = to_device(chosen, self.targets.device)
+        return TokenBatch(self.inputs, self.predictors[index], self.targets[index])
 
 
 @dataclass(frozen=True)
@@ -123,15 +131,6 @@ def pack_texts(rows: Sequence[Sequence[TokenIds]], device: torch.device, layers:
         "recurrence": PackedRecurrence(shapes, device),
     }
     return PackedTexts(inputs, joined([ends], device))
-
-
-def shared_length(texts: Sequence[TokenIds]) -> int:
-    """Return the length of the texts' longest common prefix."""
-    length = min(map(len, texts))
-    for text in texts[1:]:
-        differences = np.flatnonzero(text[:length] != texts[0][:length])
-        length = int(differences[0]) if len(differences) else length
-    return length
 
 
 def padded(lines: Sequence[Any], device: torch.device, fill: int = 0, left: bool = False) -> tuple[Tensor, Tensor]:

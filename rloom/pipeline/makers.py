@@ -69,3 +69,14 @@ def toy_lookups(rows: Rows, count: int = 1000, held_out: bool = False) -> Iterat
         name = draw.choice(list(ages))
         question = "".join(f"{person} is {age}. " for person, age in ages.items()) + f"How old is {name}?"
         yield {"prompt": [*examples, {"role": "user", "content": question}], "answer": ages[name]}
+
+
+def treasure_hunts(rows: Rows, count: int = 1000, held_out: bool = False) -> Iterator[dict[str, Any]]:
+    """Yield the rows of `rloom.episodes.examples:TreasureHunt`. Its `reset` writes the first note after each prompt."""
+    prompt = [
+        {"role": "system", "content": "You hunt for a key. Follow each note, and answer with the name of one room."},
+        {"role": "user", "content": "A note says: Go to the porch. Where do you go?"},
+        {"role": "assistant", "content": "The porch."},
+        {"role": "user", "content": ""},
+    ]
+    yield from ({"prompt": prompt, "seed": 2 * number + held_out} for number in range(int(count)))

@@ -7,7 +7,7 @@ from typing import Any
 
 from rloom.evaluation.display import conclusion, score_tables, system_row
 from rloom.report import curves
-from rloom.report.cards import cards_of, how_many, text_of
+from rloom.report.cards import cards_of, how_many, text_of, turns_of
 from rloom.report.page import (
     Card,
     Cell,
@@ -158,6 +158,7 @@ def _answers(run: Run, names: Sequence[str], rows: Sequence[Row]) -> Gallery:
                 _facts(samples[name], score),
                 name,
                 "good" if min(known) < score == max(known) else "plain",
+                turns_of(mapping(next(iter(listed(row.get(f"{name}_episodes"))), None)).get("messages")),
             )
             for name, score in scores.items()
             if (text := row.get(f"{name}_output")) is not None

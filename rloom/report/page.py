@@ -108,6 +108,7 @@ class Passage:
     facts: str = ""
     label: str = ""
     tone: Tone = "plain"
+    turns: Sequence[tuple[str, str]] = ()  # of an episode, shown in place of the text: each one's role and text
 
 
 @dataclass(frozen=True)

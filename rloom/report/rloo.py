@@ -10,13 +10,19 @@ from typing import Any
 import numpy as np
 
 from rloom.report import curves, training
-from rloom.report.cards import cards_of, how_many, text_of
+from rloom.report.cards import cards_of, how_many, text_of, turns_of
 from rloom.report.page import Card, Chart, Finding, Gallery, Passage, Section, Series, Tone, figures, shown
 from rloom.report.run import Row, Run, evenly, mapping, number
 from rloom.report.scores import RunScores
 
 LENGTH, KL = "completions/mean_length", "kl_per_sequence"
 _CHARTED = ("reward", KL, "entropy", LENGTH, "completions/clipped_ratio", "frac_reward_zero_std", "grad_norm", "beta")
+_OF_EPISODES = {
+    "episodes/mean_turns": ("Turns", "per episode"),
+    "tools/call_frequency": ("Tool calls", "per episode"),
+    "tools/failure_frequency": ("Tool calls that failed", "share"),
+    "tools/mean_seconds": ("Time in tools", "seconds per episode"),
+}
 
 Answers = tuple[Sequence[Row], Sequence[Row]]  # to one prompt, early and late
 
@@ -47,7 +53,7 @@ def sections(run: Run) -> list[Section]:
     learning = is_learning(run, held_out)
     findings = [replace(learning, detail=" ".join([*scores.changes(), learning.detail])), is_gaming(run, len(held_out))]
     charts = [*scores.reward_charts(), reward, _eval_rewards_chart(run), _reward_against_kl(run)]
-    charted = [*_CHARTED, *(name.removeprefix("eval_") for name in eval_reward_metrics(run).values())]
+    charted = [*_CHARTED, *_OF_EPISODES, *(name.removeprefix("eval_") for name in eval_reward_metrics(run).values())]
     return [
         Section("Overview", charts, findings=findings, figures=tiles),
         training.warnings(run),
@@ -185,6 +191,7 @@ def _curves(run: Run) -> list[Chart]:
         curves.over_steps(run, "entropy", "Entropy", "nats per token"),
         curves.over_steps(run, LENGTH, "Length", "tokens"),
         curves.over_steps(run, "completions/clipped_ratio", "Completions that did not end", "share"),
+        *(curves.over_steps(run, name, *labels) for name, labels in _OF_EPISODES.items()),
         curves.over_steps(run, "grad_norm", "Gradient norm", "before clipping"),
         Chart(
             "Groups with no reward spread",
@@ -277,7 +284,10 @@ def _passage(row: Row, label: str, tone: Tone = "plain") -> Passage:
     parts += [(f"held-out {name}", score) for name, score in mapping(row.get("judges")).items()]
     facts = [f"{name} {shown(number(value))}" for name, value in parts]
     facts += ["did not end"] * (row.get("ended") is False)
-    return Passage(text_of(row.get("completion")), " · ".join(facts), label, tone)
+    facts += [f"stopped: {row['stop_reason']}"] if row.get("stop_reason", "finished") != "finished" else []
+    turns = [(name, text_of(row[name])) for name in ("observation",) if name in row] + turns_of(row.get("messages"))
+    turns += [("error", text_of(row["error"]))] if "error" in row else []
+    return Passage(text_of(row.get("completion")), " · ".join(facts), label, tone, turns)
 
 
 def _tone(gain: float) -> Tone:

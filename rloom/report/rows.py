@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from rloom.report import curves, reward
-from rloom.report.cards import cards_of, how_many, text_of
+from rloom.report.cards import cards_of, how_many, text_of, turns_of
 from rloom.report.page import Card, Chart, Figure, Finding, Gallery, Passage, Section, Series, figures, shown
 from rloom.report.run import Row, Run, listed, mapping, number
 
@@ -48,7 +48,9 @@ def sample_sections(run: Run) -> list[Section]:
 
     def card(row: Row) -> Card:
         score, facts = number(row.get("reward")), "did not end" * (row.get("ended") is False)
-        passage = Passage(text_of(row.get("completion")), facts, f"reward {shown(score)}")
+        passage = Passage(
+            text_of(row.get("completion")), facts, f"reward {shown(score)}", turns=turns_of(row.get("completion"))
+        )
         return Card(f"Row {row.get('row', '?')}", text_of(row.get("prompt")), [passage], (0, -score, score))
 
     sized = [

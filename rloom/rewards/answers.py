@@ -77,13 +77,14 @@ class _Mark:
 
 
 def replies(completions: Sequence[Content], with_special_tokens: Sequence[str] | None) -> list[str]:
-    """Return each completion's last message, without its reasoning."""
+    """Return each completion's last message, without its reasoning. A reply that ends an episode is not its own."""
     found = []
     for completion, whole in zip(completions, with_special_tokens or [""] * len(completions), strict=True):
         if isinstance(completion, str):
             found.append(reply_of(completion, whole))
         else:
-            found.append(reply_of(completion[-1].get("content") or "", whole if len(completion) == 1 else None))
+            last = next((turn for turn in reversed(completion) if turn.get("role") == "assistant"), completion[-1])
+            found.append(reply_of(last.get("content") or "", whole if len(completion) == 1 else None))
     return found
 
 

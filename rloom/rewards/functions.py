@@ -33,6 +33,7 @@ _PROVIDED = (
     *("prompts", "completions", "completion_ids", "completions_with_special_tokens"),
     *("trainer_state", "log_extra", "log_metric"),
 )
+_OF_EPISODES = ("completion_mask", "environments")
 _ROWS_NAMED = 20
 
 
@@ -76,6 +77,21 @@ class Scores:
     columns: dict[str, list[Any]] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     metric_sizes: dict[str, int] = field(default_factory=dict)  # the completions behind each that is a mean
+
+    def spread(self, real: SampleMask, places: SampleMask) -> "Scores":
+        """Move the scores of the `real` samples to these places of a larger table, whose others are unscored."""
+
+        def moved(values: PerSample) -> PerSample:
+            table = np.full(places.shape, np.nan)
+            table[places] = values[real]
+            return table
+
+        cells = {name: iter(column) for name, column in self.columns.items()}
+        columns = {
+            name: [next(column) if is_scored else None for is_scored in places.flat] for name, column in cells.items()
+        }
+        by_reward = {name: moved(values) for name, values in self.by_reward.items()}
+        return Scores(moved(self.total), by_reward, columns, self.metrics, self.metric_sizes)
 
 
 @dataclass(frozen=True)
@@ -127,7 +143,7 @@ def join_scores(parts: Sequence[Sequence[Group]], scores: Sequence[Scores]) -> S
 def mix(rewards: list[PerSample], ended: SampleMask, config: RewardSettings) -> PerSample:
     """Return the total reward: the weighted sum without the missing rewards, clamped, minus `missing_eos_penalty`."""
     stacked = np.stack(rewards, axis=-1)
-    total = np.nansum(stacked * np.array(config.reward_weights or 1.0), axis=-1)
+    total = np.nansum(stacked * np.array(config.weights_of(len(rewards))), axis=-1)
     total[np.isnan(stacked).all(axis=-1)] = np.nan
     if config.reward_clip_range is not None:
         total = total.clip(*config.reward_clip_range)
@@ -168,6 +184,7 @@ class RewardFunctions:
         tokens: Mapping[str, str],
         sources: Mapping[str, bytes] | None = None,
         key: str = "reward_funcs",
+        has_episodes: bool = False,
     ) -> None:
         """Load the functions, and check that each can be given the arguments that it needs.
 
@@ -175,7 +192,8 @@ class RewardFunctions:
         the coordinator's, by the name of their variable, and `sources` its files, by path.
         """
         self._partial_columns = {column for column, everywhere in columns.items() if not everywhere}
-        self._columns = [column for column in columns if column not in _PROVIDED]
+        self._provided = _PROVIDED + _OF_EPISODES * has_episodes
+        self._columns = [column for column in columns if column not in self._provided]
         self._sources, self._key = sources, key
         self._functions = [self._load(entry, tokens) for entry in entries]
         self._timeout = timeout
@@ -209,7 +227,7 @@ class RewardFunctions:
         return load_function(entry, self._sources, self._key)
 
     def _arguments_of(self, function: Callable[..., Any]) -> list[str]:
-        offered = [*_PROVIDED, *self._columns]
+        offered = [*self._provided, *self._columns]
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         required = [p.name for p in named if p.default is p.empty]
@@ -248,15 +266,24 @@ class RewardFunctions:
 
         # Copies, so that a function that edits its arguments misleads no other.
         arguments = {name: [copy.deepcopy(p.columns.get(name)) for p, _ in samples] for name in self._columns} | {
-            "prompts": [copy.deepcopy(prompt.content) for prompt, _ in samples],
+            "prompts": [copy.deepcopy(completion.prompt_content(prompt)) for prompt, completion in samples],
             "completions": [_as_argument(prompt, completion) for prompt, completion in samples],
-            "completion_ids": [c.token_ids.tolist() if len(c.token_ids) or not c.text else None for _, c in samples],
+            "completion_ids": [
+                _after_prompt(c, c.token_ids) if len(c.token_ids) or not c.text else None for _, c in samples
+            ],
             "completions_with_special_tokens": [c.with_special_tokens or c.text for _, c in samples],
             "trainer_state": state,
             "log_extra": log_extra,
             "log_metric": lambda name, value: metrics.setdefault(name, []).append(float(value)),
         }
         try:
+            if "completion_mask" in self._provided:
+                arguments["completion_mask"] = [
+                    c.episode and _after_prompt(c, c.episode.mask.astype(int)) for _, c in samples
+                ]
+            if "environments" in self._provided and "environments" in self._argument_names[number]:
+                states = (c.episode and c.episode.environment for _, c in samples)
+                arguments["environments"] = [state and state.restore() for state in states]
             given = {name: value for name, value in arguments.items() if name in self._argument_names[number]}
             output = self._functions[number](**given)
             # A generator's code runs only now, and its errors are the function's.
@@ -267,7 +294,7 @@ class RewardFunctions:
                 f"The reward function `{name}` refuses {name_rows(groups)}. {redacted(str(error))}"
             ) from None
         except (Exception, SystemExit) as error:
-            raise self._failure(number, groups, f"raised:\n{users_traceback(error)}") from None
+            raise self._failure(number, groups, f"raised:\n{users_traceback(error)}{_left_out(groups)}") from None
 
     async def _finish_all(self, numbers: Sequence[int], started: list[Any], groups: Sequence[Group]) -> list[Any]:
         return await asyncio.gather(*(self._finish(n, out, groups) for n, out in zip(numbers, started, strict=True)))
@@ -282,7 +309,7 @@ class RewardFunctions:
         except Exception as error:
             if deadline.expired():
                 raise timed_out(self.infos[number].name, self._timeout, groups) from None
-            raise self._failure(number, groups, f"raised:\n{users_traceback(error)}") from None
+            raise self._failure(number, groups, f"raised:\n{users_traceback(error)}{_left_out(groups)}") from None
 
     def _checked(self, number: int, output: Any, groups: Sequence[Group]) -> PerSample:
         count = sum(len(group.completions) for group in groups)
@@ -311,8 +338,21 @@ def _as_argument(prompt: Prompt, completion: Completion) -> Content:
     """Return a completion in the form of its prompt: text or messages."""
     if isinstance(prompt.content, str):
         return completion.text
-    given = completion.messages if completion.with_special_tokens is None else None  # a sample is its text, as in TRL
-    return copy.deepcopy(given) or [{"role": "assistant", "content": completion.text}]
+    is_text = completion.with_special_tokens is not None and completion.episode is None  # as a sample is in TRL
+    return copy.deepcopy(None if is_text else completion.messages) or [
+        {"role": "assistant", "content": completion.text}
+    ]
+
+
+def _after_prompt(completion: Completion, values: NDArray[Any]) -> list[Any]:
+    return values[completion.episode.start if completion.episode else 0 :].tolist()
+
+
+def _left_out(groups: Sequence[Group]) -> str:
+    """Name the attributes that the copies of these episodes' environments lack, for an error message."""
+    states = (c.episode.environment for group in groups for c in group.completions if c.episode)
+    names = ", ".join(sorted({name for state in states if state for name in state.left_out}))
+    return names and f"\n`environments` holds copies, without what cannot be pickled or is over 1 MiB: {names}."
 
 
 def _yields_its_values(collection: Any) -> bool:

@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 import traceback
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -155,7 +156,8 @@ def find_function(
 @functools.cache
 def _import_file(file: Path, source: bytes) -> ModuleType:
     """Import a file once for each version, bypassing Python's bytecode cache, which misses an edit within a second."""
-    name = f"rloom_reward_{len(sys.modules)}_{file.stem}"  # the file may be called `math.py`
+    # The file may be called `math.py`. Its name is the same in every process, so that its objects can be pickled.
+    name = f"rloom_reward_{zlib.crc32(bytes(file) + source):08x}_{file.stem.replace('.', '_')}"
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

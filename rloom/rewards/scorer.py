@@ -7,13 +7,15 @@ import numpy as np
 from torch import Tensor
 
 from rloom.config.scoring import RewardRole
+from rloom.data.conversations import plain_text
 from rloom.engine.engine import Engine
 from rloom.engine.offload import idle_offloading
 from rloom.engine.ranks import Ranks
-from rloom.errors import RunError
+from rloom.errors import RunError, UserError
 from rloom.models.classifier import Classifier, ClassifierRunner
 from rloom.models.loading import load_frozen_classifier
-from rloom.records import Group, by_group
+from rloom.records import Completion, Group, Prompt, by_group
+from rloom.rewards.formatting import Rendered
 from rloom.rewards.functions import ModelScores
 from rloom.rewards.spec import RewardModelSpec
 
@@ -32,8 +34,7 @@ class Scorer:
 
     def score(self, groups: Sequence[Group]) -> ModelScores:
         """Score this rank's share of a step, which may be empty. All ranks must call this together."""
-        render = self._formatter.render
-        texts = [render(g.prompt.content, c.content, g.prompt.variables) for g in groups for c in g.completions]
+        texts = [self._render(group.prompt, completion) for group in groups for completion in group.completions]
         inputs = self._formatter.tokenize(texts, [c.ended for group in groups for c in group.completions])
         # A blank prompt with an empty response leaves some models nothing to read. It stays unscored.
         readable, remaining = np.array([len(entry.token_ids) > 0 for entry in inputs]), iter(inputs)
@@ -48,6 +49,16 @@ class Scorer:
             raise RunError(f"The reward model gave an infinite score. Try `{self._spec.role}.dtype: float32`.")
         values = by_group(groups, scores) if groups else np.empty((0, 0))
         return ModelScores(values, sum(entry.truncated for entry in inputs))
+
+    def _render(self, prompt: Prompt, completion: Completion) -> Rendered:
+        """A policy can write an episode that the model's template refuses. That one is given as a single turn."""
+        content = completion.prompt_content(prompt)
+        try:
+            return self._formatter.render(content, completion.content, prompt.variables)
+        except UserError:
+            if completion.episode is None:
+                raise
+        return self._formatter.render(content, plain_text(completion.content), prompt.variables)
 
     def _read_out(self, logits: Tensor) -> Tensor:
         """Turn logits into scores: the probability of `reward_label`, or else the one output, perhaps standardised."""

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -16,6 +16,7 @@ from rloom.config.generation import GeneratingConfig
 from rloom.engine.ranks import to_device
 from rloom.models.causal import CausalLM, ForwardMode
 from rloom.models.packing import Row, padded
+from rloom.records import TokenIds
 from rloom.rollout.graphs import graphs_for
 from rloom.rollout.kv_cache import CacheSize
 from rloom.rollout.paged_decoder import PagedDecoder
@@ -45,6 +46,18 @@ class Decoder(Protocol):
 
     def keep(self, survivors: NDArray[np.int64]) -> None:
         """Continue with only these of the current sequences, given in ascending order."""
+
+    def pause(self, key: int, line: int) -> None:
+        """Put one of the current sequences aside under this key. Then leave it out of `keep`."""
+
+    @property
+    def can_resume(self) -> bool: ...
+
+    def resume(self, tokens: Mapping[int, TokenIds]) -> Tensor:
+        """Append these tokens to paused sequences, which go on in order after the current ones. Return their logits."""
+
+    def release(self, keys: Iterable[int]) -> None:
+        """Forget these paused sequences."""
 
 
 class DecoderFactory:
@@ -124,7 +137,8 @@ class PaddedDecoder:
 
     It prefills each prompt once, left-padded, and then copies its cache for each sample. A sequence that has tokens
     already is prefilled with a copy of its prompt, since padding between the two would reach a window or a recurrent
-    state. It admits no more rows until the whole batch has ended.
+    state. It admits no more rows until the whole batch has ended. Paused sequences resume only once no other runs, and
+    are prefilled again, since the model's cache cannot grow in one line alone.
     """
 
     def __init__(self, model: CausalLM, width: int, device: torch.device) -> None:
@@ -133,15 +147,32 @@ class PaddedDecoder:
         self._arguments = inspect.signature(self._model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), None)
         self._cache: Cache | None = None
+        self._paused: dict[int, list[int]] = {}
+
+    @property
+    def can_resume(self) -> bool:
+        return self._is_empty
 
     def room_for(self, waiting: Sequence[Row]) -> int:
-        if not self._is_empty:
+        if self._paused or not self._is_empty:
             return 0
         return int((np.cumsum([len(row.completions) for row in waiting[: self._width]]) <= self._width).sum())
 
     def admit(self, rows: Sequence[Row]) -> Tensor:
+        return self._start([(*row.prompt.tolist(), *tokens.tolist()) for row in rows for tokens in row.completions])
+
+    def pause(self, key: int, line: int) -> None:
+        self._paused[key] = self._ids[line][self._mask[line].bool()].tolist()
+
+    def resume(self, tokens: Mapping[int, TokenIds]) -> Tensor:
+        return self._start([(*self._paused.pop(key), *new.tolist()) for key, new in tokens.items()])
+
+    def release(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            del self._paused[key]
+
+    def _start(self, texts: Sequence[tuple[int, ...]]) -> Tensor:
         lines: dict[tuple[int, ...], int] = {}  # the number of each different text
-        texts = [(*row.prompt.tolist(), *tokens.tolist()) for row in rows for tokens in row.completions]
         copies = np.array([lines.setdefault(text, len(lines)) for text in texts])
         self._ids, self._mask = padded(list(lines), self._device, left=True)
         logits = self._run()

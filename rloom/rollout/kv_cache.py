@@ -29,10 +29,10 @@ _PAGE_NUMBER = 2**32 - 1  # the bits of `_content` that are not the owner
 
 
 class Sequences(NamedTuple):
-    """The sequences of a batch, with one entry for each in every field. Those of one prompt are next to each other."""
+    """The sequences of a batch, with one entry for each in every field."""
 
     ids: Integers
-    prompts: Integers  # the ids of their prompts, ascending
+    prompts: Integers  # the ids of their prompts
     prompt_lengths: Integers
     positions: Integers  # of the token that each reads next
 
@@ -48,8 +48,8 @@ class Sequences(NamedTuple):
     def select(self, indices: Integers) -> "Sequences":
         return Sequences(*(column[indices] for column in self))
 
-    def followed_by(self, others: "Sequences") -> "Sequences":
-        return Sequences(*np.hstack([self, others]))
+    def followed_by(self, *others: "Sequences") -> "Sequences":
+        return Sequences(*np.hstack([self, *others]))
 
 
 @dataclass(frozen=True)
@@ -182,6 +182,10 @@ class PagePool:
         keys, values = self.layers[layer]
         keys[pages, :, columns], values[pages, :, columns] = key, value
 
+    def read(self, layer: int, pages: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = self.layers[layer]
+        return keys[pages, :, columns], values[pages, :, columns]
+
     def table(self, pages: Integers, readers: Integers, origins: Integers, ends: Integers) -> PageTable:
         """Describe the pool to attention.
 
@@ -258,25 +262,39 @@ class PagedCache:
         self.prompts.add_layer(layer, key, value)
         self.completions.add_layer(layer, key, value)
 
-    def update(self, sequences: Sequences, batch: Integers) -> None:
-        """Hold exactly the pages that these sequences need for their next token, and make the `tables` for that step.
+    def hold(self, sequences: Sequences, tokens: Integers | int = 1) -> tuple[Integers, Integers]:
+        """Hold exactly the pages that these sequences need for their next `tokens`.
+
+        Return, for each, its own pages and its prompt's.
+        """
+        ids, prompts, lengths, positions = sequences
+        earliest = self.earliest(positions)
+        own = self.completions.hold(ids, np.maximum(earliest - lengths, 0), positions + tokens - lengths)
+        owners, firsts, rows = np.unique(prompts, return_index=True, return_inverse=True)
+        starts = np.full(len(owners), NO_LIMIT)
+        np.minimum.at(starts, rows, earliest)
+        return own, self.prompts.hold(owners, starts, lengths[firsts])[rows]
+
+    def earliest(self, positions: Integers) -> Integers:
+        """Return the first position that the token at each of these attends to."""
+        return np.maximum(positions + 1 - (self._window or NO_LIMIT), 0)
+
+    def update(self, sequences: Sequences, count: int, batch: Integers) -> None:
+        """Hold the pages of these sequences, and make the `tables` for a step of the first `count`. The others pause.
 
         `batch` says which sequence stands in each line of the step. The tables hold until one needs another page.
         """
-        ids, prompts, lengths, positions = sequences
-        earliest = positions + 1 - (self._window or NO_LIMIT)
-        own = self.completions.hold(ids, np.maximum(earliest - lengths, 0), positions + 1 - lengths)
+        own, shared = (pages[:count] for pages in self.hold(sequences))
+        lines, prompts, lengths = np.arange(count), sequences.prompts[:count], sequences.prompt_lengths[:count]
         _, firsts, rows, counts = np.unique(prompts, return_index=True, return_inverse=True, return_counts=True)
-        starts = np.maximum(np.minimum.reduceat(earliest, firsts), 0)
-        shared = self.prompts.hold(prompts[firsts], starts, lengths[firsts])
-
-        lines, samples = np.arange(len(ids)), np.arange(self._samples if self._inputs.static else counts.max())
-        readers = np.where(samples < counts[:, None], firsts[:, None] + samples, -1)
-        parts = self.completions.extent + shared[rows] * len(samples) + (lines - firsts[rows])[:, None]
-        parts = self._left_aligned(np.hstack([np.where(shared[rows] < 0, -1, parts), own]))
+        places = np.argsort(np.argsort(rows, kind="stable")) - (counts.cumsum() - counts)[rows]  # among the readers
+        readers = np.full((len(firsts), self._samples if self._inputs.static else counts.max()), -1)
+        readers[rows, places] = lines
+        parts = self.completions.extent + shared * readers.shape[1] + places[:, None]
+        parts = self._left_aligned(np.hstack([np.where(shared < 0, -1, parts), own]))
         self.tables = PageTables(
-            self.completions.table(own, lines[:, None], lengths, np.full(len(lines), NO_LIMIT)),
-            self.prompts.table(shared, readers, np.zeros_like(firsts), lengths[firsts]),
+            self.completions.table(own, lines[:, None], lengths, np.full(count, NO_LIMIT)),
+            self.prompts.table(shared[firsts], readers, np.zeros_like(firsts), lengths[firsts]),
             self._inputs.put((self, "parts"), parts[batch]),
         )
         self.last_pages = self._inputs.put((self, "last pages"), own[lines, (own >= 0).sum(axis=1) - 1][batch])

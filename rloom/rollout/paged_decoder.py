@@ -1,7 +1,7 @@
 """The decoder of packed models. A token's cost, and the cache's memory, follow the sequences that are alive."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,14 +13,18 @@ from rloom.engine.microbatches import runs_within, target_tokens
 from rloom.engine.ranks import to_device
 from rloom.models.attention import AttentionOptions, PackedAttention
 from rloom.models.causal import CausalLM
-from rloom.models.packing import Row, pack
+from rloom.models.packing import Row, joined, pack
+from rloom.records import TokenIds
 from rloom.rollout import paged_attention
+from rloom.rollout.continuation import ContinuedAttention
 from rloom.rollout.graphs import CudaGraphRunner
 from rloom.rollout.kv_cache import CacheSize, Integers, PagedCache, PagePool, Sequences, StepInputs, power_of_two
 from rloom.rollout.linear_layers import DecodingLinears
 from rloom.rollout.paged_attention import Heads, PlainPagedAttention
-from rloom.rollout.states import StateCache
+from rloom.rollout.states import StateCache, States
 from rloom.rollout.tracing import TraceRunner
+
+_CACHED_PER_NEW = 4  # a pass counts this many cached tokens as one, since they only go through attention
 
 
 class _Layer(NamedTuple):
@@ -35,11 +39,14 @@ class PagedDecoder:
     """A `Decoder` on a paged KV cache, in which a prompt's samples share its pages.
 
     A finished sample frees its pages and its place in the batch, and the last of a row frees the prompt's pages. The
-    cache grows as it is needed, so running out of memory raises, and never evicts or changes a sequence.
+    cache grows as it is needed, so running out of memory raises, and never evicts or changes a sequence. A paused
+    one leaves the batch, and keeps its pages, its states and its claim to a place.
 
     With `static` shapes a step reads and writes only tensors that stay in place, so it can be compiled or graphed. The
     batch is then filled up to a power of two with copies of its first sequence, which write what that one writes.
     """
+
+    can_resume = True
 
     def __init__(
         self,
@@ -68,6 +75,7 @@ class PagedDecoder:
         self._size, self._budget = size, budget
         self._linears = DecodingLinears(self._model.pretrained, size.sequences)
         self._live, self._admitted = Sequences.of([], 0), 0
+        self._paused: dict[int, tuple[Sequences, States]] = {}
         self.keep(np.empty(0, dtype=np.int64))
         for paged in self._caches.values():
             paged.start(size)
@@ -78,10 +86,10 @@ class PagedDecoder:
 
     def room_for(self, waiting: Sequence[Row]) -> int:
         """It admits an eighth of a batch or more at a time, since each prefill holds up all other sequences."""
-        size, free = self._size, self._size.sequences - len(self._live.ids)
+        size, free = self._size, self._size.sequences - len(self._live.ids) - len(self._paused)
         if not waiting or len(waiting[0].completions) > free:
             return 0
-        held = self._live.prompt_lengths[np.unique(self._live.prompts, return_index=True)[1]]
+        held = self._held.prompt_lengths[np.unique(self._held.prompts, return_index=True)[1]]
         lengths, samples = np.array([(len(row.prompt), len(row.completions)) for row in waiting[:free]]).T
         pages = size.prompts.pages_for(held).sum() + size.prompts.pages_for(lengths).cumsum()
         count = int(((samples.cumsum() <= free) & (pages <= size.prompts.pages)).sum())
@@ -121,12 +129,51 @@ class PagedDecoder:
         self._live, self._pages_are_stale = self._live.select(survivors), True
         self._states.keep(survivors)
 
+    def pause(self, key: int, line: int) -> None:
+        self._paused[key] = self._live.select(np.array([line])), self._states.copy_of(line)
+
+    def release(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            del self._paused[key]
+
+    def resume(self, tokens: Mapping[int, TokenIds]) -> Tensor:
+        keys, logits = list(tokens), []
+        sizes = [len(tokens[key]) + int(self._paused[key][0].positions[0]) // _CACHED_PER_NEW for key in keys]
+        for run in runs_within(sizes, target_tokens(self._budget, self._device.type)):
+            logits.append(self._continue({keys[number]: tokens[keys[number]] for number in run}))
+        return torch.cat(logits)
+
+    @property
+    def _held(self) -> Sequences:
+        """The live sequences, and then the paused ones."""
+        return self._live.followed_by(*(sequence for sequence, _ in self._paused.values()))
+
+    def _continue(self, tokens: Mapping[int, TokenIds]) -> Tensor:
+        """Run paused sequences' new tokens as one pass over their cache, and return the logits that follow them."""
+        sequences, states = zip(*map(self._paused.pop, tokens), strict=True)
+        joining, others = Sequences.followed_by(*sequences), self._held
+        lengths, device = np.array(list(map(len, tokens.values()))), self._device
+        for paged in self._caches.values():
+            paged.hold(others.followed_by(joining), np.append(np.ones_like(others.ids), lengths))
+        positions = [start + np.arange(length) for start, length in zip(joining.positions, lengths, strict=True)]
+        hidden = self._backbone(
+            input_ids=joined(list(tokens.values()), device)[None],
+            position_ids=joined(positions, device)[None],
+            shared_attention=ContinuedAttention([layer.cache for layer in self._layers], joining, lengths, device),
+            recurrence=self._states.resume(states, lengths),
+            use_cache=False,
+        )[0][0]
+        self._live = self._live.followed_by(joining._replace(positions=joining.positions + lengths))
+        self._pages_are_stale = True
+        with self._linears.in_use():
+            return self._model.logits(hidden.index_select(0, to_device(lengths.cumsum() - 1, device)))
+
     def _update_pages(self) -> None:
         count = len(self._live.ids)
         self._batch = np.arange(min(power_of_two(count), self._size.sequences) if self._inputs.static else count)
         self._batch[count:] = 0
         for paged in self._caches.values():
-            paged.update(self._live, self._batch)
+            paged.update(self._held, count, self._batch)
         self._pages_are_stale = False
 
     def _run(self, *inputs: Tensor) -> Tensor:
@@ -163,7 +210,7 @@ class PagedDecoder:
         """Return a layer's cache, which its first call sets up. The inputs are [tokens, heads, width] each."""
         if window not in self._caches:
             self._caches[window] = PagedCache(self._size, window, self._inputs, self._drop_graphs)
-            self._caches[window].update(self._live, self._batch)
+            self._caches[window].update(self._held, len(self._live.ids), self._batch)
         if layer == len(self._layers):
             self._caches[window].add_layer(layer, key, value)
             heads = Heads(query.shape[1], key.shape[1], key.shape[2], value.shape[2])

@@ -16,33 +16,41 @@ from rloom.config.generation import GeneratingConfig
 from rloom.engine.ranks import to_device
 from rloom.models.causal import CausalLM
 from rloom.models.packing import Row
-from rloom.records import Group, Prompt, SamplingSeed
+from rloom.records import Group, Prompt, SamplingSeed, TokenIds
 from rloom.rollout.decoders import Decoder, DecoderFactory
+from rloom.rollout.drafts import GroupDraft, Rollout
 from rloom.rollout.graphs import CudaGraphRunner
-from rloom.rollout.partial import GroupDraft, start_drafts
 from rloom.rollout.stopping import StopCriteria, StopMatcher
+from rloom.rollout.tool_client import Mailbox, ToolClient
 
 _LEVELS = 3
 _SKIPPED_AT_ONCE = 1024
 
 
-class _Sequences:
-    """What a rollout has drawn so far for each unfinished completion of its groups, group by group."""
+class _Turns:
+    """What the sampler has drawn of each completion's current turn, by the completion's number in its rollout."""
 
-    def __init__(self, drafts: Sequence[GroupDraft], seed: SamplingSeed, stops: StopCriteria) -> None:
-        places = [(draft, sample) for draft in drafts for sample in draft.generated]
-        sizes = [len(draft.generated) for draft in drafts]
-        self.starts = np.cumsum([0, *sizes])  # each group's first sequence
-        self.groups = np.repeat(np.arange(len(drafts)), sizes)  # each sequence's group
-        self.generators = [seed.generator(draft.position, sample) for draft, sample in places]
-        self.earlier_lengths = [draft.length for draft, _ in places]
-        self.limits = np.array([draft.max_tokens for draft, _ in places])
-        shape = len(places), self.limits.max()
-        self.tokens = np.zeros(shape, dtype=np.int32)  # what follows a completion's end means nothing
+    def __init__(self, rollout: Rollout, stops: StopCriteria) -> None:
+        self._rollout, self._stops, shape = rollout, stops, (rollout.size, rollout.most_tokens)
+        self.tokens = np.zeros(shape, dtype=np.int32)  # what follows a turn's end means nothing
         self.logprobs = np.zeros(shape, dtype=np.float32)
-        self.lengths = np.zeros(len(places), dtype=np.int64)
-        self.ended = np.zeros(len(places), dtype=bool)
-        self._matchers = [StopMatcher(stops, draft.generated[sample]) for draft, sample in places]
+        self.lengths, self.limits = np.zeros((2, rollout.size), dtype=np.int64)
+        self.ended = np.zeros(rollout.size, dtype=bool)
+        self.generators: dict[int, np.random.Generator] = {}
+        self._matchers: dict[int, StopMatcher] = {}
+
+    def begin(self, number: int, vocabulary: int) -> None:
+        draft, sample = self._rollout.place(number)
+        self.lengths[number], self.limits[number] = 0, draft.room(sample)
+        self._matchers[number] = StopMatcher(self._stops, draft.turn_so_far(sample))
+        if number not in self.generators:
+            self.generators[number] = self._rollout.seed.generator(draft.position, sample)
+            skip_draws(self.generators[number], draft.completions[sample].length, vocabulary)
+
+    def end(self, number: int) -> bool:
+        """Hand a turn to the rollout. Returns whether its completion waits for a reply."""
+        drawn = np.s_[number, : self.lengths[number]]
+        return self._rollout.add_turn(number, self.tokens[drawn], self.logprobs[drawn], bool(self.ended[number]))
 
     def extend(self, live: NDArray[np.int64], tokens: NDArray[np.int64], logprobs: NDArray[np.float32]) -> None:
         index = live[:, None], self.lengths[live, None] + np.arange(tokens.shape[1])
@@ -63,11 +71,13 @@ class Sampler:
         config: GeneratingConfig,
         stop_ids: Sequence[int],
         device: torch.device,
+        tools: ToolClient | None = None,
     ) -> None:
         self._model, self._tokenizer, self._config, self._device = model, tokenizer, config, device
-        self._stops = StopCriteria(tokenizer, stop_ids, config.stop_strings)
-        # Looking for finished sequences makes the host wait for a GPU, so there it is done every few tokens.
-        self.tokens_between_checks = 1 if device.type == "cpu" else 8
+        self._stops, self._tools = StopCriteria(tokenizer, stop_ids, config.stop_strings), tools
+        # Looking for finished sequences makes the host wait for a GPU, so there it is done every few tokens. But
+        # an episode goes on from its cache, which must hold nothing beyond its turn.
+        self.tokens_between_checks = 1 if device.type == "cpu" or tools else 8
         self.decoders = DecoderFactory(model, config, device)
 
     @property
@@ -92,52 +102,70 @@ class Sampler:
         A completion stops at its end, or once it has drawn `max_tokens` here, which leaves its group partial. If memory
         runs out, the groups that are left start again in a smaller batch, and draw the same tokens.
         """
-        drafts = start_drafts(prompts, samples, carried, self._config.max_completion_length, max_tokens)
-        while drafts := [draft for draft in drafts if not draft.is_complete]:
-            rows = [Row(draft.prompt.token_ids, list(draft.generated.values())) for draft in drafts]
+        config, mailbox = self._config, self._tools and Mailbox(self._tools)
+        limits = config.max_completion_length, max_tokens
+        rollout = Rollout(prompts, samples, seed, carried, *limits, self._tokenizer, mailbox, config.rollout.batch_size)
+        while not rollout.is_complete:
             try:
-                yield from self._groups(drafts, rows, seed)
+                with self.decoders.open(*self._bounds(rollout)) as decoder:
+                    yield from self._decode(decoder, rollout)
             except torch.OutOfMemoryError:
-                left = [row for row, draft in zip(rows, drafts, strict=True) if not draft.is_complete]
-                if not self.decoders.shrink(left):
+                rollout.restart()
+                yield from rollout.finished()
+                if not rollout.is_complete and not self.decoders.shrink(self._bounds(rollout)[0]):
                     raise
 
-    def _groups(self, drafts: Sequence[GroupDraft], rows: list[Row], seed: SamplingSeed) -> Iterator[Group]:
-        sequences = _Sequences(drafts, seed, self._stops)
-        with self.decoders.open(rows, int(sequences.limits.max())) as decoder:
-            for number in self._decode(decoder, rows, sequences):
-                draft = drafts[number]
-                for sequence, sample in enumerate(draft.generated, sequences.starts[number]):
-                    drawn, ended = np.s_[sequence, : sequences.lengths[sequence]], bool(sequences.ended[sequence])
-                    draft.extend(sample, sequences.tokens[drawn], sequences.logprobs[drawn], ended, self._tokenizer)
-                yield draft.group()
+    def _bounds(self, rollout: Rollout) -> tuple[list[Row], int]:
+        """Return rows as large as those that are left, and the most tokens that one of their sequences may gain."""
+        drafts = [draft for draft in rollout.drafts if not draft.is_complete]
+        if self._tools is None:
+            return list(map(_row, drafts)), max(draft.room(sample) for draft in drafts for sample in draft.generated)
+        prompt = np.zeros(self._tools.longest_prompt, np.int32)
+        return [Row(prompt, [prompt[:0]] * len(d.completions)) for d in drafts], self._config.max_completion_length
 
-    def _decode(self, decoder: Decoder, rows: list[Row], sequences: _Sequences) -> Iterator[int]:
-        """Fill the sequences, and yield each row's number once all of its own have stopped. Another takes its place."""
-        generators, limits, lengths = sequences.generators, sequences.limits, sequences.lengths
-        live, admitted, logits = np.empty(0, dtype=np.int64), 0, list[Tensor]()
-        while len(live) or admitted < len(rows):
-            if newcomers := rows[admitted : admitted + decoder.room_for(rows[admitted:])]:
-                logits.append(decoder.admit(newcomers))
-                joining = np.arange(sequences.starts[admitted], sequences.starts[admitted + len(newcomers)])
-                for sequence in joining:
-                    skip_draws(generators[sequence], sequences.earlier_lengths[sequence], logits[0].shape[-1])
-                live, admitted = np.append(live, joining), admitted + len(newcomers)
+    def _decode(self, decoder: Decoder, rollout: Rollout) -> Iterator[Group]:
+        """Draw all turns, and yield each group once it is done. A sequence that stops makes room for another."""
+        turns, live, logits = _Turns(rollout, self._stops), np.empty(0, dtype=np.int64), list[Tensor]()
+        replied: dict[int, TokenIds] = {}
+        rows: dict[GroupDraft, Row] = {}
+        is_idle = False
+        while not rollout.is_complete:
+            replies, joining = rollout.replies(wait=is_idle), list[int]()
+            decoder.release(number for number, tokens in replies.items() if tokens is None)
+            replied |= {number: tokens for number, tokens in replies.items() if tokens is not None}
+            if replied and decoder.can_resume:
+                logits.append(decoder.resume(replied))
+                joining, replied = list(replied), {}
+            waiting = [rows.get(draft) or rows.setdefault(draft, _row(draft)) for draft in rollout.waiting]
+            if newcomers := rollout.take(decoder.room_for(waiting)):
+                logits.append(decoder.admit(waiting[: len(newcomers)]))
+                joining += [draft.first + sample for draft in newcomers for sample in draft.generated]
+            for number in joining:
+                turns.begin(number, logits[0].shape[-1])
+            live = np.append(live, joining) if joining else live
 
-            count = min(self.tokens_between_checks, (limits[live] - lengths[live]).min())
-            noise = noise_for([generators[n] for n in live], count, logits[0].shape[-1], self._device)
-            drawn = [self._draw(torch.cat(logits) if len(logits) > 1 else logits[0], noise[:, 0])]
-            for offset in range(1, count):
-                drawn.append(self._draw(decoder.step(drawn[-1][0]), noise[:, offset]))
-            tokens, logprobs = (torch.stack(parts, dim=1).cpu().numpy() for parts in zip(*drawn, strict=True))
-            sequences.extend(live, tokens, logprobs)
+            if not (is_idle := not len(live)):
+                live = self._advance(decoder, turns, live, torch.cat(logits) if len(logits) > 1 else logits[0])
+            yield from rollout.finished()
+            last = turns.tokens[live, turns.lengths[live] - 1].astype(np.int64)
+            logits = [decoder.step(to_device(last, self._device))] if len(live) else []
 
-            survivors = np.flatnonzero(~sequences.ended[live] & (lengths[live] < limits[live]))
-            if len(survivors) < len(live):
-                decoder.keep(survivors)
-                yield from np.setdiff1d(sequences.groups[live], sequences.groups[live[survivors]]).tolist()
-                live = live[survivors]
-            logits = [decoder.step(to_device(tokens[survivors, -1], self._device))] if len(live) else []
+    def _advance(self, decoder: Decoder, turns: _Turns, live: NDArray[np.int64], logits: Tensor) -> NDArray[np.int64]:
+        """Draw the next tokens of the live sequences, and return those whose turn goes on."""
+        count = min(self.tokens_between_checks, (turns.limits[live] - turns.lengths[live]).min())
+        noise = noise_for([turns.generators[number] for number in live.tolist()], count, logits.shape[-1], self._device)
+        drawn = [self._draw(logits, noise[:, 0])]
+        for offset in range(1, count):
+            drawn.append(self._draw(decoder.step(drawn[-1][0]), noise[:, offset]))
+        turns.extend(live, *(torch.stack(parts, dim=1).cpu().numpy() for parts in zip(*drawn, strict=True)))
+
+        goes_on = ~turns.ended[live] & (turns.lengths[live] < turns.limits[live])
+        if not goes_on.all():
+            for line in np.flatnonzero(~goes_on).tolist():
+                if turns.end(int(live[line])):
+                    decoder.pause(int(live[line]), line)
+            decoder.keep(np.flatnonzero(goes_on))
+        return live[goes_on]
 
     def _draw(self, logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         probabilities = logits.softmax(dim=-1)
@@ -146,6 +174,10 @@ class Sampler:
         else:
             tokens = draw(truncate(probabilities, self._config.top_k, self._config.top_p), noise)
         return tokens, probabilities.gather(1, tokens[:, None]).squeeze(1).log()
+
+
+def _row(draft: GroupDraft) -> Row:
+    return Row(draft.prompt.token_ids, list(draft.generated.values()))
 
 
 def noise_for(generators: Sequence[np.random.Generator], tokens: int, vocabulary: int, device: torch.device) -> Tensor:

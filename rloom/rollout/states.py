@@ -1,6 +1,7 @@
 """The states of a model's recurrent and convolutional layers while it decodes: one set for each live sequence."""
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,9 +10,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rloom.engine.ranks import to_device
+from rloom.models import recurrent_kernels
 from rloom.models.recurrent import PackedRecurrence, Recurrence, recurrent_layer_count
-from rloom.models.recurrent_kernels import DeltaInputs, activated, normalised
+from rloom.models.recurrent_kernels import DeltaInputs, Segments, activated, normalised
 from rloom.models.tiles import Shapes
+
+States = dict[str, Tensor]  # of one sequence, in all layers
 
 
 class StateCache:
@@ -40,6 +44,18 @@ class StateCache:
         first, end = len(self._slots), len(self._slots) + sum(len(branches) for _, branches in rows)
         self._slots, self._is_prepared = np.append(self._slots, np.arange(first, end)), False
         return _Prefill(self._tensors, PackedRecurrence(rows, self._device), slice(first, end))
+
+    def copy_of(self, line: int) -> States:
+        """Return the states of one live sequence, for a pause."""
+        return {name: tensor[:, self._slots[line]].clone() for name, tensor in self._tensors.items()}
+
+    def resume(self, states: Sequence[States], lengths: NDArray[np.int64]) -> Recurrence:
+        """Return the `recurrence` of a pass in which paused sequences read so many tokens each, and so go on."""
+        slots = slice(len(self._slots), len(self._slots) + len(states))
+        self._slots, self._is_prepared = np.append(self._slots, np.arange(slots.start, slots.stop)), False
+        for name, tensor in self._tensors.items():
+            tensor[:, slots] = torch.stack([each[name] for each in states], dim=1)
+        return _Continuation(self._tensors, slots, lengths, self._device)
 
     def keep(self, survivors: NDArray[np.int64]) -> None:
         """Continue with only these of the live sequences. Those in the last slots move to the freed ones."""
@@ -102,6 +118,29 @@ class _Prefill:
         shapes = {"decay": (heads, 1, 1), "key": (heads, 1, keys), "update": (heads, 1, values)}
         self._tensors.make(states, state=(heads, keys, values), **shapes)
         self._tensors["state"][next(self._delta_rules), self._slots] = states
+        return output
+
+
+class _Continuation:
+    """The recurrent layers of a pass in which each sequence goes on from its slot's states, and leaves new ones."""
+
+    def __init__(self, tensors: _Tensors, slots: slice, lengths: NDArray[np.int64], device: torch.device) -> None:
+        self._tensors, self._slots, self._lengths, self._device = tensors, slots, lengths, device
+        self._convolutions, self._delta_rules = itertools.count(), itertools.count()
+
+    def convolve(self, inputs: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+        earlier, outputs = self._tensors["window"][next(self._convolutions), self._slots, :-1], []
+        for before, new in zip(earlier, inputs.split(self._lengths.tolist()), strict=True):
+            both = torch.cat([before, new])
+            outputs.append(recurrent_kernels.convolution(both, weight, bias, activation))
+            before.copy_(both[len(new) :])
+        return torch.cat(outputs)
+
+    def delta_rule(self, inputs: DeltaInputs) -> Tensor:
+        states = self._tensors["state"][next(self._delta_rules), self._slots]
+        segments = Segments(self._lengths.cumsum() - self._lengths, self._lengths, self._device)
+        output, final = recurrent_kernels.delta_rule(inputs, segments, states.clone())
+        states.copy_(final)
         return output
 
 

@@ -6,12 +6,14 @@ import json
 import logging
 import zlib
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rloom.data.detokenization import sampled_completion
-from rloom.records import Completion, Group, Prompt
+from rloom.records import Call, Completion, Episode, Group, Prompt, StopReason, TokenIds, digest
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -23,7 +25,7 @@ StoredGroups = Sequence[dict[str, Any]]
 # With another value for one of these, what a completion has drawn so far may not be the start of a valid one.
 _SHAPING_KEYS = (
     *("model_name_or_path", "tokenizer_name_or_path", "num_generations", "max_completion_length"),
-    *("stop_token", "stop_token_id", "stop_strings"),
+    *("stop_token", "stop_token_id", "stop_strings", "tools", "environment_factory"),
 )
 
 
@@ -83,18 +85,19 @@ def as_json(groups: Sequence[Group]) -> StoredGroups:
 
     def written(completion: Completion) -> dict[str, Any]:
         arrays = {"token_ids": completion.token_ids.tolist(), "logprobs": completion.sampler_logprobs.tolist()}
-        return {"text": completion.text, "ended": bool(completion.ended), **arrays}
+        return {"text": completion.text, "ended": bool(completion.ended), **arrays, **_episode_json(completion)}
 
-    return [
-        {
+    def converted(group: Group) -> dict[str, Any]:
+        has_episodes = group.completions[0].episode is not None
+        return {
             "position": int(group.position),
             "version": group.version,
             "row": int(group.prompt.row),
-            "prompt_checksum": _checksum(group.prompt),
+            "prompt_checksum": _checksum(group.prompt, has_episodes),
             "completions": [*map(written, group.completions)],
-        }
-        for group in groups
-    ]
+        } | ({"prompt_token_ids": group.prompt.token_ids.tolist()} if has_episodes else {})
+
+    return list(map(converted, groups))
 
 
 def from_json(
@@ -106,14 +109,17 @@ def from_json(
     """
 
     def prompt_of(group: dict[str, Any]) -> Prompt | None:
-        if group["position"] >= 0:
-            return started[group["position"]]
-        prompt = prompts.of_row(group["row"])
-        return prompt if prompt and _checksum(prompt) == group["prompt_checksum"] else None
+        is_carried, tokens = group["position"] < 0, group.get("prompt_token_ids")
+        prompt = prompts.of_row(group["row"]) if is_carried else started[group["position"]]
+        if prompt is None or (is_carried and _checksum(prompt, bool(tokens)) != group["prompt_checksum"]):
+            return None
+        return replace(prompt, token_ids=np.array(tokens, np.int32)) if tokens else prompt
 
     def read(prompt: Prompt, completion: dict[str, Any]) -> Completion:
         assert tokenizer is not None
         tokens, logprobs = np.array(completion["token_ids"], np.int32), np.array(completion["logprobs"], np.float32)
+        if "episode" in completion:
+            return _episode_from_json(completion, tokens, logprobs)
         return sampled_completion(tokenizer, prompt, tokens, completion["ended"], logprobs)
 
     rebuilt = [
@@ -126,5 +132,27 @@ def from_json(
     return rebuilt
 
 
-def _checksum(prompt: Prompt) -> int:
-    return zlib.crc32(prompt.token_ids.tobytes())
+def _episode_json(completion: Completion) -> dict[str, Any]:
+    """Convert what only an episode has. Its environment is left out, since a checkpoint holds no pickle."""
+    if (episode := completion.episode) is None:
+        return {}
+    fields = asdict(replace(episode, environment=None)) | {"mask": episode.mask.astype(int).tolist()}
+    return {"episode": fields, "messages": completion.messages, "with_special_tokens": completion.with_special_tokens}
+
+
+def _episode_from_json(stored: dict[str, Any], tokens: TokenIds, logprobs: NDArray[np.float32]) -> Completion:
+    fields = stored["episode"]
+    fields = fields | {
+        "key": tuple(fields["key"]),
+        "mask": np.array(fields["mask"], bool),
+        "calls": tuple(Call(**call) for call in fields["calls"]),
+        "stop_reason": fields["stop_reason"] and StopReason(fields["stop_reason"]),
+    }
+    texts = stored["messages"], stored["with_special_tokens"]
+    return Completion(tokens, stored["text"], stored["ended"], logprobs, *texts, Episode(**fields))
+
+
+def _checksum(prompt: Prompt, has_episodes: bool) -> int:
+    """An environment may have added to the tokens, so for episodes it is that of the row."""
+    row = [prompt.content, prompt.columns, prompt.variables]
+    return zlib.crc32(digest(row) if has_episodes else prompt.token_ids.tobytes())

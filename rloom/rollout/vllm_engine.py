@@ -11,7 +11,6 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +25,12 @@ from rloom.data.tokenization import load_tokenizer
 from rloom.errors import RunError, UserError, first_line
 from rloom.records import Group, Prompt, SamplingSeed, TokenIds
 from rloom.rollout.dedicated import DedicatedSampler, Receive, WeightManifest
-from rloom.rollout.partial import GroupDraft, start_drafts
+from rloom.rollout.drafts import Rollout
 from rloom.rollout.stopping import StopCriteria, StopMatcher
+from rloom.rollout.tool_client import Mailbox
 from rloom.rollout.vllm_setup import VllmSetup, check_adapted
 
+_REFUSED = "vLLM refuses a request"
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_LOGGING_LEVEL": "ERROR",  # at each update it warns of every layer that has only buffers
@@ -92,8 +93,10 @@ class VllmSampler(DedicatedSampler):
     ) -> Iterator[Group]:
         if self._setup.sleeps:
             self._engine.wake_up()
-        drafts = start_drafts(share, samples, carried, self._setup.sampling["max_tokens"], max_tokens)
-        return self._generate_groups(drafts, seed)
+        limits, batch_size = (self._setup.sampling["max_tokens"], max_tokens), self._setup.arguments["max_num_seqs"]
+        return self._generate_groups(
+            Rollout(share, samples, seed, carried, *limits, self._tokenizer, self._mailbox(), batch_size)
+        )
 
     def finish(self) -> list[Group]:
         if self._setup.sleeps:  # a base waits in host memory, and weights that will be sent again are dropped
@@ -156,54 +159,60 @@ class VllmSampler(DedicatedSampler):
         if unused := _unused_lora_modules(self._model.lora_manager, number + 1):
             raise UserError(f"vLLM would leave out the adapter's {unused[0]}. Use `rollout.engine: native`.")
 
-    def _generate_groups(self, drafts: Sequence[GroupDraft], seed: SamplingSeed) -> Iterator[Group]:
-        # A group's samples go one after another, so that they find their prompt in the cache.
-        places = [(draft, sample) for draft in drafts for sample in draft.generated]
-        matchers = [StopMatcher(self._stops, draft.generated[sample]) for draft, sample in places]
+    def _mailbox(self) -> Mailbox | None:
+        if (tools := self._setup.tools) is None or self._setup.arguments["tensor_parallel_size"] == 1:
+            return tools and Mailbox(tools)
+        from vllm.distributed import get_tp_group
 
-        def request(draft: GroupDraft, sample: int) -> tuple[TokenIds, Any]:
-            # vLLM's noise follows from the seed and the token's position, so a carried completion's stream goes on.
-            sample_seed = int(seed.generator(draft.position, sample).integers(2**63 - 1))
-            token_ids = np.concatenate([draft.prompt.token_ids, draft.generated[sample]])
-            return token_ids, sampling_params(self._setup, sample_seed, max_tokens=draft.max_tokens)
+        workers = get_tp_group()
+        return Mailbox(tools if workers.is_first_rank else None, workers.broadcast_object)
 
-        def has_ended(number: int, result: Any) -> bool:
-            return matchers[number].read(result.outputs[0].token_ids[matchers[number].length :])
-
-        for number, result in self._run(starmap(request, places), has_ended):
-            draft, sample = places[number]
-            self._extend(draft, sample, result.outputs[0], matchers[number])
-            if draft.is_complete:
-                yield draft.group()
-
-    def _run(
-        self, requests: Iterable[tuple[TokenIds, Any]], has_ended: Callable[[int, Any], bool] = lambda *_: False
-    ) -> Iterator[tuple[int, Any]]:
-        """Submit each (prompt, `SamplingParams`), and yield each one's index and result as it finishes.
-
-        `has_ended` is shown every result, whole or partial, and may end a request before vLLM does.
-        """
-        waiting: dict[str, int] = {}
-        with _reporting_refusals("vLLM refuses a request"):
-            for number, (token_ids, params) in enumerate(requests):
-                self._requests += 1
-                waiting[str(self._requests)] = number
-                prompt = {"prompt_token_ids": token_ids.tolist()}
-                self._engine.add_request(str(self._requests), prompt, params, lora_request=self._adapter)
-        while waiting:
-            for result in self._engine.step():
-                if has_ended(waiting[result.request_id], result) or result.finished:
+    def _generate_groups(self, rollout: Rollout) -> Iterator[Group]:
+        """Make a request of each turn. It finds its prompt and its earlier turns in vLLM's prefix cache."""
+        running: dict[str, tuple[int, StopMatcher]] = {}
+        while not rollout.is_complete:
+            replies = rollout.replies(wait=not (running or rollout.waiting))
+            numbers = [number for number, tokens in replies.items() if tokens is not None]
+            numbers += [d.first + sample for d in rollout.take(len(rollout.waiting)) for sample in d.generated]
+            for number in numbers:
+                draft, sample = rollout.place(number)
+                # vLLM's noise follows from the seed and the token's position, so a completion's stream goes on.
+                seed = int(rollout.seed.generator(draft.position, sample).integers(2**63 - 1))
+                token_ids = np.concatenate([draft.prompt.token_ids, draft.completions[sample].token_ids])
+                with _reporting_refusals(_REFUSED):
+                    params = sampling_params(self._setup, seed, max_tokens=draft.room(sample))
+                running[self._submit(token_ids, params)] = number, StopMatcher(self._stops, draft.turn_so_far(sample))
+            for result in self._engine.step() if running else ():
+                (number, matcher), output = running[result.request_id], result.outputs[0]
+                if matcher.read(output.token_ids[matcher.length :]) or result.finished:
                     if not result.finished:
                         self._engine.abort_request([result.request_id])
-                    yield waiting.pop(result.request_id), result
+                    del running[result.request_id]
+                    _add_turn(rollout, number, output, matcher)
+            yield from rollout.finished()
 
-    def _extend(self, draft: GroupDraft, sample: int, output: Any, matcher: StopMatcher) -> None:
-        tokens, drawn = np.array(output.token_ids[: matcher.length], np.int32), output.logprobs
-        is_whole = matcher.ended or (output.finish_reason == "length" and len(tokens) == draft.max_tokens)
-        if not is_whole or list(drawn.token_ids) != list(output.token_ids):
-            raise RunError(f"vLLM did not finish row {draft.prompt.row} with its log-probs: {output.finish_reason}.")
-        logprobs = np.array(drawn.logprobs[: matcher.length], np.float32)
-        draft.extend(sample, tokens, logprobs, matcher.ended, self._tokenizer)
+    def _run(self, requests: Iterable[tuple[TokenIds, Any]]) -> Iterator[tuple[int, Any]]:
+        """Submit each (prompt, `SamplingParams`), and yield each one's index and result as it finishes."""
+        waiting = {self._submit(*request): number for number, request in enumerate(requests)}
+        while waiting:
+            yield from ((waiting.pop(result.request_id), result) for result in self._engine.step() if result.finished)
+
+    def _submit(self, token_ids: TokenIds, params: Any) -> str:
+        """Add a request, and return its id."""
+        self._requests += 1
+        prompt = {"prompt_token_ids": token_ids.tolist()}
+        with _reporting_refusals(_REFUSED):
+            self._engine.add_request(str(self._requests), prompt, params, lora_request=self._adapter)
+        return str(self._requests)
+
+
+def _add_turn(rollout: Rollout, number: int, output: Any, matcher: StopMatcher) -> None:
+    draft, sample = rollout.place(number)
+    tokens, drawn = np.array(output.token_ids[: matcher.length], np.int32), output.logprobs
+    is_whole = matcher.ended or (output.finish_reason == "length" and len(tokens) == draft.room(sample))
+    if not is_whole or list(drawn.token_ids) != list(output.token_ids):
+        raise RunError(f"vLLM did not finish row {draft.prompt.row} with its log-probs: {output.finish_reason}.")
+    rollout.add_turn(number, tokens, np.array(drawn.logprobs[: matcher.length], np.float32), matcher.ended)
 
 
 def engine_config(setup: VllmSetup) -> Any:

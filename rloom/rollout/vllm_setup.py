@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rloom.errors import UserError
+from rloom.rollout.tool_client import ToolClient
 
 # Users cannot change these arguments: they make vLLM's samples follow the policy, and its workers be rloom's actors.
 FIXED_ARGUMENTS = {
@@ -29,6 +30,7 @@ class VllmSetup:
     sleeps: bool = False
     adapter: tuple[str, str | None] | None = None  # a saved adapter and its revision, if no trainer will send one
     stop_strings: Sequence[str] = ()  # rloom matches them, as vLLM has no tokenizer
+    tools: ToolClient | None = None
 
 
 def check_adapted(names: Iterable[str]) -> None:

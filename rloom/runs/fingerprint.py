@@ -39,7 +39,10 @@ _KINDS: dict[str, Kind] = {
     "advantage_func": "function",
     "loss_func": "function",
     "function": "function",
+    "tools": "function",
+    "environment_factory": "function",
 }
+_DEPTH = 6  # to which the values that a callable is bound to are followed
 _IMPORTS = " imports "  # in a key, between that of some functions and the name of a module
 # Large weights are read at this many places, since reading all of a big model would take minutes at every start.
 _WEIGHTS, _PLACES, _BYTES_PER_PLACE = (".safetensors", ".bin"), 4096, 2**16
@@ -128,6 +131,7 @@ def differences(old: Fingerprint, new: Fingerprint) -> str:
 def _imports(key: str, entries: Any) -> Fingerprint:
     """Return a checksum of each local module that the functions under this key import."""
     checksums: Fingerprint = {}
+    entries = list(entries.values()) if isinstance(entries, dict) else entries
     for entry in entries if isinstance(entries, list) else [entries]:
         function = entry.name if isinstance(entry, RewardFactory) else entry
         if isinstance(function, RewardService) or (isinstance(function, str) and "://" in function):
@@ -166,7 +170,7 @@ def _fingerprint_value(value: Any, key: str, look: Look, name: str = "") -> Any:
     return value if isinstance(value, int | float | None) else str(value)
 
 
-def _state_of(value: Any, depth: int = 6) -> Any:
+def _state_of(value: Any, depth: int = _DEPTH) -> Any:
     """Describe a callable by its code and the plain values that it is bound to. Other objects count by their class."""
     if isinstance(value, str | int | float | os.PathLike | None):
         return str(value)
@@ -187,6 +191,8 @@ def _state_of(value: Any, depth: int = 6) -> Any:
         return sorted(str(_state_of(item, depth - 1)) for item in value)
     elif isinstance(value, list | tuple):
         parts = value
+    elif inspect.isclass(value) and hasattr(value, "reset") and depth == _DEPTH:  # an environment
+        parts = [part for pair in inspect.getmembers(value, inspect.isfunction) for part in pair]
     elif callable(value) and not inspect.isclass(value) and not inspect.isbuiltin(value):
         parts = (type(value).__qualname__, type(value).__call__, *getattr(value, "__dict__", {}).values())
     else:

@@ -11,7 +11,7 @@ from cluster.connection import private_ray
 from jobs import evaluate, grpo, rloo, sample
 from rloom.runs.reports import Callback
 from rloom.runs.writer import ResumableWriter
-from tests import oracles, tiny
+from tests import agents, oracles, tiny
 from tests.jobs.conftest import Run
 from tests.real_vllm import environment
 from tests.real_vllm.models import PROMPTS, checkpoint
@@ -221,3 +221,15 @@ def test_sample_resumes_on_an_engine_of_two_workers_and_draws_the_same_rows(vllm
     resumed = run("stopped", **{"policy.workers": 2, "rollout.tensor_parallel_size": 2})
     assert resumed == run("whole", **{"policy.workers": 2})
     assert len(resumed) > 2 * len(ROWS)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="an engine of two workers needs two GPUs")
+@pytest.mark.parametrize("more", [{}, {"rollout.tensor_parallel_size": 2, "rollout.workers": 2}], ids=["one", "two"])
+def test_episodes_go_on_after_each_reply_with_the_logprobs_of_the_trainer(vllm, tmp_path, more):
+    settings = {"model_name_or_path": agents.save_policy(tmp_path / "policy", ["a a"], width=128)}
+    settings |= {"environment_factory": f"{agents.TOOLS}:Parrot", "reward_funcs": [f"{agents.TOOLS}:turns"]}
+    settings |= {"max_prompt_length": 200, "max_completion_length": 160, "prompts_per_step": 2, "num_generations": 2}
+    settings |= {"max_steps": 2, "max_tool_calling_iterations": 2, "output_dir": tmp_path / "run"}
+    record = Run(tmp_path / "run")
+    grpo.run(settings | vllm | more, train_dataset=agents.rows(4), callbacks=[record])
+    assert max(record.metric(MISMATCH)) < 1e-3 and max(record.metric("episodes/mean_turns")) > 1.5

@@ -19,9 +19,8 @@ from rloom.data.disk_list import DiskList
 from rloom.data.layouts import SEPARATOR
 from rloom.data.rows import FOR_NO_ROWS, MOST_RESPONSES, BadRow, RowCounts, tokenizer_batches
 from rloom.errors import UserError
-from rloom.models.packing import shared_length
 from rloom.models.spec import ModelSpec
-from rloom.records import Example, Ranking, RewardInput, checksum_of, digest
+from rloom.records import Example, Ranking, RewardInput, checksum_of, digest, shared_length
 from rloom.rewards.dropped import RewardDropFinder
 from rloom.rewards.formatting import InputFormat, Rendered, RewardFormatter, Style, read_record
 from rloom.rewards.spec import default_style, longest_input

@@ -58,7 +58,7 @@ def flat_groups(scores: Scores, config: RlooConfig) -> NDArray[np.bool_]:
     """Whether each group has nothing to compare: equal scores or, where each reward counts apart, equal rewards."""
     tables = [scores.total]
     if isinstance(config, GrpoConfig) and config.multi_objective_aggregation == "normalize_then_sum":
-        weights = config.reward_weights or [1.0] * len(scores.by_reward)
+        weights = config.weights_of(len(scores.by_reward))
         tables = [table for table, weight in zip(scores.by_reward.values(), weights, strict=True) if weight]
     return np.array([all(is_flat(table[group]) for table in tables) for group in range(len(scores.total))])
 
@@ -67,7 +67,7 @@ class AdvantageFunction:
     """The run's function from a group's rewards to its advantages, built in or the user's."""
 
     def __init__(self, config: GrpoConfig) -> None:
-        self._weights, function = config.reward_weights, config.advantage_func
+        self._config, function = config, config.advantage_func
         if function is None:
             by_reward = config.multi_objective_aggregation == "normalize_then_sum"
             function = standardised if config.scale_rewards == "group" else centred
@@ -94,10 +94,10 @@ class AdvantageFunction:
         rewards = scores.total[number]
         more = {
             "prompt": group.prompt.content,
-            "lengths": np.array([len(completion.token_ids) for completion in group.completions]),
+            "lengths": np.array([completion.length for completion in group.completions]),
             "ended": np.array([completion.ended for completion in group.completions]),
             "rewards_by_name": {name: values[number].copy() for name, values in scores.by_reward.items()},
-            "weights": self._weights,
+            "weights": self._config.reward_weights and self._config.weights_of(len(scores.by_reward)),
         }
         place = f"The advantage function `{name_of(self._function)}`, on {name_rows([group])},"
         try:

@@ -29,7 +29,7 @@ class Batch:
     scores: PerSample
     advantages: PerSample | None  # None for RLOO, whose advantages depend on the policy's KL
     kept: SampleMask  # false for the groups that dynamic sampling drops, which count in nothing
-    trained: SampleMask  # also false for a completion that `mask_truncated_completions` leaves out
+    trained: SampleMask  # also false for what `mask_truncated_completions` leaves out, and for an unstarted episode
     split: SampleMask  # true where the KL needs a pass of its own: an advantage needs the whole group's at once
     has_reference: bool
     beta: float  # the step's, which with `target_kl` is not the config's
@@ -85,13 +85,14 @@ def dispatch(
 def _batch_of(part: ScoredGroups, beta: float, objective: Objective) -> Batch:
     groups = part.groups
     kept = records.every_sample(groups) & (True if part.kept is None else part.kept[:, None])
+    trained = kept & (records.lengths(groups) > 0)
     return Batch(
         positions=np.array([group.position for group in groups]),
         lengths=records.lengths(groups),
         scores=part.scores.total,
         advantages=part.advantages,
         kept=kept,
-        trained=kept & records.ended(groups) if objective.config.mask_truncated_completions else kept,
+        trained=trained & records.ended(groups) if objective.config.mask_truncated_completions else trained,
         split=np.zeros_like(kept),
         has_reference=part.ref_logprobs is not None,
         beta=beta,

@@ -161,11 +161,14 @@ def why_unscored(parts: Sequence[ScoredGroups], config: RlooConfig) -> str | Non
             "`rollout.tokens_per_step`."
         )
     groups = [group for part in parts for group in part.groups]
-    names, weights = list(parts[0].scores.by_reward), config.reward_weights
+    names, weights = list(parts[0].scores.by_reward), config.weights_of(len(parts[0].scores.by_reward))
     scored = ~np.isnan(np.concatenate([part.scores.total for part in parts]))
-    if weights and not all(weights):  # a reward without weight is only logged
+    if not all(weights):  # a reward without weight is only logged
         names = [name for name, weight in zip(names, weights, strict=True) if weight] or names
         scored &= np.concatenate([~np.isnan([part.scores.by_reward[n] for n in names]).all(axis=0) for part in parts])
+    errors = [c.episode.error for group in groups for c in group.completions if c.episode and c.has_failed]
+    if len(errors) == scored.size:
+        return f"the environments failed. {errors[0]}"
     if not scored.any():
         return (
             f"{' and '.join(f'`{name}`' for name in names)} gave None or NaN for all {scored.size} completions, on "

@@ -36,7 +36,7 @@ class Policy:
         self.engine = TrainingEngine(module, config.policy, config.dtype, ranks, config, config.updates_per_step)
         self.runner = LogprobRunner(module, self.engine, config.token_budget, setup.longest_sequence)
         self.fallback_reason = self.runner.fallback_reason
-        self.sampler = Sampler(module, setup.tokenizer(), config, setup.stop_ids, ranks.device)
+        self.sampler = Sampler(module, setup.tokenizer(), config, setup.stop_ids, ranks.device, setup.tools)
         self.learner = Learner(self.runner, self.engine, objective)
         self.weight_sender = WeightSender(self._weights, as_saved=config.rollout.engine == "vllm")
 

@@ -29,7 +29,7 @@ class NativeSampler(DedicatedSampler):
         self.trained = trained_parameters(weights)
         module = CausalLM(weights.requires_grad_(False), config.temperature).to(ranks.device)
         self.fallback_reason = choose_forward_mode(module, module, setup.longest_sequence, ranks.device)
-        self._sampler = Sampler(module, setup.tokenizer(), config, setup.stop_ids, ranks.device)
+        self._sampler = Sampler(module, setup.tokenizer(), config, setup.stop_ids, ranks.device, setup.tools)
 
     def set_manifest(self, policy: WeightManifest) -> None:
         """Check the trained parameters against the policy's, and adopt its dtypes.

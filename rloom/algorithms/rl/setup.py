@@ -19,6 +19,8 @@ from rloom.data import tokenization
 from rloom.data.prompts import PromptSet, PromptTokenizer, load_prompts
 from rloom.data.tokenization import PromptEncoder
 from rloom.engine.ranks import Ranks
+from rloom.episodes.setup import EpisodeSetup, load_toolbox
+from rloom.episodes.toolbox import with_pinned_tools
 from rloom.errors import UserError
 from rloom.models.spec import (
     ModelSpec,
@@ -38,6 +40,7 @@ from rloom.records import checksum_of
 from rloom.rewards.dropped import RewardDropFinder
 from rloom.rewards.lookup import load_function, pin, pin_name, sources_of
 from rloom.rewards.spec import RewardModelSpec, find_reward_model
+from rloom.rollout.tool_client import ToolClient
 from rloom.rollout.vllm_arguments import check_vllm, engine_arguments, sampling_arguments
 from rloom.rollout.vllm_setup import VllmSetup
 from rloom.runs.paths import with_absolute_paths
@@ -73,6 +76,8 @@ class Setup:
     eval_reward_model: RewardModelSpec | None
     held_out_columns: tuple[str, ...]
     loss_sources: Mapping[str, bytes] | None = None  # the text of a `loss_func`, for workers that lack its files
+    episodes: EpisodeSetup | None = None
+    tools: ToolClient | None = None  # once the tool workers have started
 
     @property
     def shares_reference(self) -> bool:
@@ -119,7 +124,7 @@ def prepare(
     config: RlooConfig, train_dataset: Iterable[Any] | None = None, eval_dataset: Iterable[Any] | None = None
 ) -> tuple[Setup, Data]:
     """Check and resolve the config, find the models, and load the prompts."""
-    config = with_absolute_paths(_with_checked_objective(config))
+    config = with_pinned_tools(with_absolute_paths(_with_checked_objective(config)))
     keys = ("reward_funcs", "eval_reward_funcs")
     config = config.model_copy(update={key: [pin(entry, key) for entry in getattr(config, key)] for key in keys})
     policy = find_causal(
@@ -132,12 +137,22 @@ def prepare(
 
     encoder = PromptEncoder(tokenizer, config.prompt_template, config.template_variables)
     limit = prompt_limit(config, [policy, reference or policy])
-    train, held_out = load_prompts(config, PromptTokenizer(encoder, limit), train_dataset, eval_dataset)
+    episodes = None
+    if toolbox := load_toolbox(config):
+        ensure_chat_template(tokenizer)
+        stop_ids = stop_ids_of(policy, tokenizer, True, config.stop_token, config.stop_token_id)
+        episodes = EpisodeSetup.of(config, toolbox, tokenizer, places, stop_ids)
+    prompt_tokenizer = PromptTokenizer(encoder, limit, toolbox.with_tools if toolbox else None)
+    train, held_out = load_prompts(config, prompt_tokenizer, train_dataset, eval_dataset)
     if config.dataset_weights:
         _check_sources(config.dataset_weights, train)
     parts = [part.statistics for part in (train, held_out) if part.prompts]
     conversational = any(part.conversational for part in parts)
     stop_ids = stop_ids_of(policy, tokenizer, conversational, config.stop_token, config.stop_token_id)
+    longest_prompt = max(part.longest for part in parts)
+    if episodes:
+        episodes = episodes.for_prompts(longest_prompt, limit)
+        stop_ids, longest_prompt = episodes.stop_ids, episodes.longest_prompt
     check_vocabulary(policy, max(part.highest_token_id for part in parts), stop_ids)
     if config.rollout.engine == "vllm":
         check_vllm(config, policy, stop_ids)
@@ -146,7 +161,7 @@ def prepare(
 
     epochs_in_steps = math.ceil(config.num_train_epochs * len(train.prompts) / config.prompts_per_step)
     config = config.model_copy(update={"max_steps": config.max_steps or epochs_in_steps})
-    longest = max(part.longest for part in parts) + config.max_completion_length
+    longest = longest_prompt + config.max_completion_length
     warn_of_long_rope(policy, longest)
     reward, eval_reward = (
         find_reward_model(scoring, conversational, PolicySpec(policy, places))
@@ -168,6 +183,7 @@ def prepare(
     setup = Setup(
         config, policy, reference, reward, places, stop_ids, longest, columns, eval_reward, tuple(sorted(last))
     )
+    setup = replace(setup, episodes=episodes)
     if isinstance(config, GrpoConfig) and isinstance(config.loss_func, str):
         setup = replace(setup, loss_sources=sources_of([config.loss_func]))
     return setup, Data(train, held_out, tokenizer)
@@ -177,7 +193,7 @@ def vllm_setup(setup: "Setup", cuda: bool, sleeps: bool) -> VllmSetup:
     """Build the setup of the run's vLLM workers."""
     arguments = engine_arguments(setup.config, setup.policy, setup.longest_sequence, cuda, sleeps)
     sampling = sampling_arguments(setup.config, setup.stop_ids)
-    return VllmSetup(arguments, sampling, setup.tokenizer_places, sleeps, stop_strings=setup.config.stop_strings)
+    return VllmSetup(arguments, sampling, setup.tokenizer_places, sleeps, None, setup.config.stop_strings, setup.tools)
 
 
 def _with_checked_objective(config: RlooConfig) -> RlooConfig:

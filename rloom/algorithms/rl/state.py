@@ -16,6 +16,7 @@ from rloom.algorithms.rl.prompt_selection import PromptSampler
 from rloom.config.rloo import ObjectiveSettings, RlooConfig
 from rloom.data.folders import source_label
 from rloom.data.prompts import PromptSet
+from rloom.episodes.metrics import EnvironmentCheck, episode_counts, episode_metrics, transcript
 from rloom.errors import RunError
 from rloom.records import Group, PerSample, TokenLogprobs, TrainStepOutput
 from rloom.rewards import pass_rates
@@ -97,6 +98,7 @@ class RolloutReport(Report):
                 "row": group.prompt.row,
                 **({"set": self.sets[index[0]]} if self.sets else {}),
                 "ended": completion.ended,
+                **transcript(completion),
                 "version": group.version,
                 "rewards": {name: values[index] for name, values in self.scores.by_reward.items()},
             }
@@ -141,6 +143,7 @@ class RLState(TrainState):
         self._same_distribution = not (self._uses_vllm and (config.top_k or config.top_p < 1))
         self._has_warned_of_sampler = False
         self._silent_rewards: set[str] = set()  # that a warning has named
+        self._environments = EnvironmentCheck()
 
     def state_dict(self) -> dict[str, Any]:
         drawn = self.prompt_sampler.state_dict()
@@ -180,6 +183,7 @@ class RLState(TrainState):
 
         Call it before the update. No checkpoint then holds the step, so a resumed run meets it again.
         """
+        self._environments.check([group for part in parts for group in part.groups], is_first=step == 1)
         if (reason := why_unscored(parts, self.config)) is None:
             return
         if self._never_scored and step == self.steps:
@@ -249,7 +253,10 @@ class RLState(TrainState):
         metrics = _rollout_metrics(groups, scores)
         if logprobs is not None and scored.ref_logprobs is not None:
             kl = logprobs.sums(groups) - scored.ref_logprobs.sums(groups)
-            metrics |= {"kl": float(kl.sum() / records.lengths(groups).sum()), "kl_per_sequence": float(kl.mean())}
+            metrics |= {
+                "kl": float(kl.sum() / max(1, records.lengths(groups).sum())),
+                "kl_per_sequence": float(kl.mean()),
+            }
         if eval_scores is not None:
             metrics |= {
                 f"judges/{name}": value
@@ -373,6 +380,7 @@ def _rollout_metrics(groups: Sequence[Group], scores: Scores) -> dict[str, float
     lengths, ended = records.lengths(groups), records.ended(groups)
     metrics = {"reward": _mean(scores.total), "reward_std": _std(scores.total)}
     metrics |= {f"rewards/{name}": value for name, value in _per_reward_metrics(scores).items()}
+    metrics |= episode_metrics(episode_counts(c for group in groups for c in group.completions))
     return (
         scores.metrics
         | metrics

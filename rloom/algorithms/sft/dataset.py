@@ -21,8 +21,7 @@ from rloom.data.rows import FOR_NO_ROWS, BadRow, RowCounts
 from rloom.data.sources import Part
 from rloom.data.tokenization import PromptEncoder, special_tokens_around, starting_with
 from rloom.errors import UserError, first_line
-from rloom.models.packing import shared_length
-from rloom.records import Content, Example, Message, SftSample, TokenIds, digest
+from rloom.records import Content, Example, Message, SftSample, TokenIds, digest, shared_length
 
 _PLACEHOLDER = "RLOOMANSWER"
 _THINK = "<think>"

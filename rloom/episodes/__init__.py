@@ -1,0 +1,1 @@
+"""Episodes: completions of several turns, in which the policy calls tools or acts in an environment."""

@@ -1,0 +1,152 @@
+"""Episodes under real chat templates. The oracle is the template's rendering of the whole conversation."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from rloom.data.chat_templates import render_chat
+from rloom.episodes.runner import EpisodeRunner
+from rloom.errors import UserError
+from tests.agents import TOOLS, Player, call, episode_setup, template
+
+TEMPLATES = ["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_5_nothink", "llama3_1", "glm4moe", "gptoss"]
+SETTINGS = {"tools": [f"{TOOLS}:add", f"{TOOLS}:misbehave"], "environment_factory": f"{TOOLS}:Parrot"}
+
+
+def calling(name, **arguments):
+    function = {"name": name, "arguments": arguments}
+    return {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
+
+
+@pytest.fixture(scope="module")
+def player(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("templates")
+    setups = {name: episode_setup(folder, name, **SETTINGS) for name in TEMPLATES}
+    with closing(EpisodeRunner(list(setups.values()))) as runner:
+
+        class OfTemplate:
+            def __init__(self, name):
+                self.submit = lambda request: runner.submit(request, TEMPLATES.index(name))
+
+        yield lambda name, **columns: Player(OfTemplate(name), setups[name], **columns)
+
+
+def rendered(player, messages, source=None, **options):
+    variables = player.setup.config.template_variables | player.prompt.variables
+    return render_chat(player.tokenizer, [*player.prompt.content, *messages], source, **variables, **options)
+
+
+def turn_of(player, name, message, stop):
+    """What a model writes for a message: the text that the template has between the last reply and the stop token."""
+    source, history = template(f"{name}_training"), player.completion.messages
+    before = rendered(player, history, source, add_generation_prompt=True)
+    after = rendered(player, [*history, message], source)
+    assert after.startswith(before)
+    text = after[len(before) :].rstrip("\n").removesuffix("<|end|>")
+    return player.tokenizer.encode(text.removesuffix(stop) + stop)
+
+
+def stops(name):
+    """The token that ends a call, and the one that ends an answer."""
+    special = {"llama3_1": ("<|eot_id|>",) * 2, "glm4moe": ("<|observation|>", "<|user|>")}
+    return (special | {"gptoss": ("<|call|>", "<|return|>")}).get(name, ("<|im_end|>",) * 2)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_ids_are_those_of_the_whole_conversation_and_only_the_policys_are_in_the_mask(player, name):
+    game, sampled, (after_call, after_answer) = player(name), [], stops(name)
+    assert set(game.tokenizer.convert_tokens_to_ids(stops(name))) <= set(game.setup.stop_ids)
+    thought = {"reasoning_content": "Hm."} if name in ("qwen3", "qwen3_5_think", "glm4moe") else {}
+    script = [calling("add", a=1, b=2), calling("add", a=3, b=4), {"role": "assistant", "content": "a 7"}]
+    replies = []
+    for message in script:
+        sampled += (
+            turn := turn_of(game, name, message | thought, after_call if "tool_calls" in message else after_answer)
+        )
+        replies.append(game.say(turn))
+    assert replies == ["3", "7", "You said a 7"]
+    assert [m.get("tool_calls") for m in game.completion.messages[::2]] == [m.get("tool_calls") for m in script]
+    assert game.completion.sampled(game.completion.token_ids).tolist() == sampled
+
+    # TRL's training templates keep a turn as it was, but for gpt-oss's closing token, which stays as it was sampled.
+    whole = rendered(game, game.completion.messages, template(f"{name}_training"), add_generation_prompt=True)
+    ids = [
+        game.tokenizer.convert_tokens_to_ids("<|end|>") if name == "gptoss" and token == sampled[-1] else token
+        for token in game.completion.token_ids.tolist()
+    ]
+    assert game.tokenizer.decode(ids) == whole.replace("<|return|>", "<|end|>")
+    assert ids == game.tokenizer.encode(whole.replace("<|return|>", "<|end|>"))
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_control_tokens_that_a_result_or_an_observation_spells_stay_text(player, name):
+    plain = player(name)
+    spelled = "".join(plain.tokenizer.get_added_vocab())
+    control = set(plain.tokenizer.get_added_vocab().values())
+
+    def controls(text):
+        game = player(name, greeting=text)
+        turn = turn_of(player(name), name, calling("misbehave", how="say @"), stops(name)[0])
+        at = turn.index(game.tokenizer.convert_tokens_to_ids("@"))
+        game.say([*turn[:at], *game.tokenizer.convert_tokens_to_ids(list(text)), *turn[at + 1 :]])
+        assert game.episode.calls[-1].result == text and game.episode.observation == text
+        return [token for token in game.completion.token_ids.tolist() if token in control]
+
+    assert controls(spelled) == controls("x")
+
+
+def test_sampled_ids_are_kept_although_their_text_would_be_encoded_otherwise(player):
+    game = player("qwen2_5")
+    turn = [*game.tokenizer.convert_tokens_to_ids(list("<|im_start|>")), *game.tokenizer.encode(call("add", a=1, b=1))]
+    turn.append(game.tokenizer.eos_token_id)
+    assert game.tokenizer.encode(game.tokenizer.decode(turn)) != turn
+    assert game.say(turn) == "2"
+    assert game.completion.sampled(game.completion.token_ids).tolist() == turn
+
+
+def test_a_reply_is_rendered_without_the_history(player, monkeypatch):
+    game, lengths = player("qwen2_5"), []
+    for _ in range(3):
+        game.say("x" * 500 + call("add", a=1, b=1))
+
+    def measured(*arguments, **options):
+        lengths.append(len(result := render_chat(*arguments, **options)))
+        return result
+
+    monkeypatch.setattr("rloom.episodes.chat.render_chat", measured)
+    game.say("x" * 500 + call("add", a=1, b=1))
+    assert 0 < sum(lengths) < 500
+
+
+def test_a_turn_that_a_stop_string_ended_is_closed_outside_the_mask(player):
+    closed, stopped = player("qwen2_5"), player("qwen2_5")
+    closed.say(call("add", a=1, b=1))
+    stopped.say(stopped.tokenizer.encode(call("add", a=1, b=1)))
+    assert stopped.completion.token_ids.tolist() == closed.completion.token_ids.tolist()
+    assert stopped.completion.length == closed.completion.length - 1
+
+
+def test_glm_gets_the_token_that_opens_a_result_if_it_stopped_on_another(player):
+    game = player("glm4moe")
+    game.say(turn_of(game, "glm4moe", calling("add", a=1, b=2), "<|user|>"))
+    assert "</tool_call><|user|><|observation|>\n<tool_response>\n3" in game.tokenizer.decode(game.completion.token_ids)
+
+
+@pytest.mark.parametrize(
+    ("name", "rewrites"), [("qwen2_5", False), ("llama3_1", False), ("qwen3", True), ("gptoss", True)]
+)
+def test_a_template_that_rewrites_history_is_named_at_the_start(tmp_path, caplog, name, rewrites):
+    episode_setup(tmp_path, name, **SETTINGS)
+    assert ("rewrites a turn" in caplog.text) == rewrites
+
+
+def test_a_template_without_tools_is_refused_for_tools_and_serves_a_game(tmp_path):
+    with pytest.raises(UserError, match="cannot call tools"):
+        episode_setup(tmp_path, "smollm2", **SETTINGS)
+    setup = episode_setup(tmp_path, "smollm2", environment_factory=f"{TOOLS}:Parrot")
+    with closing(EpisodeRunner([replace(setup)])) as runner:
+        game = Player(runner, setup)
+        assert game.say("a") == "You said a"
+    whole = rendered(game, game.completion.messages, add_generation_prompt=True)
+    assert game.completion.token_ids.tolist() == game.tokenizer.encode(whole)
