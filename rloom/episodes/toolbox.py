@@ -1,7 +1,9 @@
 """A run's tools and environments: what they offer the policy, and which of them a row gets."""
 
+import asyncio
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -134,10 +136,11 @@ def _describe(entry: Function, tools: Sequence[Callable[..., Any]]) -> Environme
 def _class_made_by(factory: Callable[..., Any]) -> type:
     try:
         instance = factory()
-        if cleans_up(type(instance)) and inspect.iscoroutine(closing := instance.close()):
-            closing.close()
     except Exception as error:
         raise UserError(f"`environment_factory` failed:\n{users_traceback(error)}") from None
+    with suppress(Exception):  # it may count on a `reset`
+        if cleans_up(type(instance)) and inspect.iscoroutine(closing := instance.close()):
+            asyncio.run(closing)
     return type(instance)
 
 

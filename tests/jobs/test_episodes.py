@@ -98,7 +98,8 @@ def test_ids_mask_loss_and_gradients_equal_those_of_trl(run, agent, start, tmp_p
     model = agents.save_policy(tmp_path / "policy", [CALLS[0], call("add", a=30, b=4), CALLS[3]])
     tools, changes = [agent_tools.add, agent_tools.misbehave], changes | {"max_tool_calling_iterations": 2}
     changes |= {"max_completion_length": 600}
-    record = run(model_name_or_path=model, tools=tools, reward_funcs=[agent_tools.letters], **changes)
+    own = {"reward_funcs": [agent_tools.letters], "skip_flat_groups": False}  # which would leave them out of `entropy`
+    record = run(model_name_or_path=model, tools=tools, **own, **changes)
     settings = {"optim": "sgd", "learning_rate": 0.05, "lr_scheduler_type": "constant", "max_grad_norm": 0}
     settings |= {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "save_strategy": "no"}
     settings |= {"num_generations": 3, "per_device_train_batch_size": 6, "shuffle_dataset": False, "logging_steps": 1}
@@ -125,7 +126,7 @@ def test_ids_mask_loss_and_gradients_equal_those_of_trl(run, agent, start, tmp_p
             )
     for name in ("loss", "grad_norm", "completions/mean_length", "entropy", *["kl"] * ("beta" in changes)):
         logged = np.reshape([entry[name] for entry in trainer.state.log_history if name in entry], (2, -1))
-        expected = logged[:, 0] if name == "entropy" else logged.mean(axis=1)
+        expected = logged[:, 0] if name == "entropy" else logged.mean(axis=1)  # rloom's is under pi_old
         np.testing.assert_allclose(record.metric(name), expected, rtol=1e-4, atol=1e-5, err_msg=name)
     trainer.model.save_pretrained(tmp_path / "trl")
     first = oracles.saved(Path(model))

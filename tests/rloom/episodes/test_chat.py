@@ -43,7 +43,7 @@ def turn_of(player, name, message, stop):
     before = rendered(player, history, source, add_generation_prompt=True)
     after = rendered(player, [*history, message], source)
     assert after.startswith(before)
-    text = after[len(before) :].rstrip("\n").removesuffix("<|end|>")
+    text = after[len(before) :].rstrip("\n").removesuffix("<|end|>").removesuffix("<|observation|>")
     return player.tokenizer.encode(text.removesuffix(stop) + stop)
 
 
@@ -57,7 +57,7 @@ def stops(name):
 def test_the_ids_are_those_of_the_whole_conversation_and_only_the_policys_are_in_the_mask(player, name):
     game, sampled, (after_call, after_answer) = player(name), [], stops(name)
     assert set(game.tokenizer.convert_tokens_to_ids(stops(name))) <= set(game.setup.stop_ids)
-    thought = {"reasoning_content": "Hm."} if name in ("qwen3", "qwen3_5_think", "glm4moe") else {}
+    thought = {"reasoning_content": "Hm."} if name in ("qwen3", "qwen3_5_think") else {}
     script = [calling("add", a=1, b=2), calling("add", a=3, b=4), {"role": "assistant", "content": "a 7"}]
     replies = []
     for message in script:

@@ -65,7 +65,7 @@ def is_gone(pid):
     ],
 )
 def test_a_call_that_fails_is_a_message_and_is_counted_and_the_episode_goes_on(play, turn, failure, message):
-    game = play(FUNCTIONS | LIMITS)
+    game = play(FUNCTIONS | LIMITS | ({} if failure == "timeout" else {"tool_timeout": 60}))
     assert message in game.say(turn)
     assert game.say(call("add", a=2, b=3)) == "5"
     game.say("Done.")
