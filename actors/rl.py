@@ -65,7 +65,7 @@ class RLRoles(TrainingRoles):
         """Resolve the config for the devices that the workers got, and import the reward functions."""
         super().__init__(setup.config, groups, setup.longest_sequence)
         self.config = resolve_roles(self.config, self.hardware)
-        self.setup = replace(setup, config=self.config, tools=tools)
+        self.setup = replace(setup.with_config(self.config), tools=tools)
         self._policy, samplers = groups["policy"], groups.get("rollout")
         self._reference = self._policy if setup.shares_reference else groups.get("reference")
         self.tools, toolbox = tools, setup.episodes and setup.episodes.toolbox

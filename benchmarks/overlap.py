@@ -122,10 +122,11 @@ def long_tail(flags: argparse.Namespace, settings: dict[str, Any]) -> list[str]:
         with started(flags.workers, shares) as workers:
             for tokens, staleness in itertools.product((None, flags.tokens_per_step), (1, 2)):
                 mode = {"max_staleness": staleness, "rollout.tokens_per_step": tokens and tokens // scale}
-                steps = simulate(workers, settings | mode, costs, _LONG_PROMPT // scale, flags.steps or 12)
-                wall, _, trained = steps.mean(axis=0)
+                steps = simulate(workers, settings | mode, costs, _LONG_PROMPT // scale, flags.steps or 8)
+                wall, cpu, trained = steps.mean(axis=0)
                 name = f"{len(workers['policy'])} train, {len(workers['rollout'])} sample, staleness {staleness}, "
                 name += f"tokens_per_step {tokens or 'unset':5}"
+                name += f" (coordinator {cpu / wall:3.0%} busy)"
                 results.append((name, wall * costs.speed, trained * scale / (wall * costs.speed), mode))
     plain = {"max_staleness": 1, "rollout.tokens_per_step": None}
     baseline = max(rate for _, _, rate, mode in results if mode == plain)
@@ -137,14 +138,16 @@ def long_tail(flags: argparse.Namespace, settings: dict[str, Any]) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", type=int, default=64, help="half sample, a quarter train, the rest are frozen")
+    parser.add_argument("--workers", type=int, help="half sample, and a quarter train; 64, or 16 with a long tail")
     parser.add_argument("--completions", type=int, help="in a step; 64 for each worker if unset")
-    parser.add_argument("--steps", type=int, help="that are measured; 3 if unset, or 12 with a long tail")
+    parser.add_argument("--steps", type=int, help="that are measured; 3 if unset, or 8 with a long tail")
     parser.add_argument("--seconds", type=float, default=6, help="of sampling, and of training; scoring takes 2/3")
     parser.add_argument("--long-tail", action="store_true", help="log-normal lengths, at the costs of a 7B model")
     parser.add_argument("--speed", type=float, default=25, help="with a long tail: simulated seconds in a real one")
     parser.add_argument("--tokens-per-step", type=int, default=2048, help="with a long tail")
     flags = parser.parse_args()
+    # The simulation's own CPU time is multiplied by `--speed` too, and that of 64 workers on two cores hides all else.
+    flags.workers = flags.workers or (16 if flags.long_tail else 64)
     flags.completions = flags.completions or 64 * flags.workers
     settings: dict[str, Any] = {"model_name_or_path": "none", "reward_model_name_or_path": "none"}
     settings |= {"save_strategy": "no", "check_memory": False}

@@ -27,8 +27,8 @@ class Costs(Protocol):
     @property
     def load_stored_weights(self) -> float: ...
 
-    def length(self, generator: np.random.Generator) -> int:
-        """Draw the length at which a completion would end."""
+    def lengths(self, generator: np.random.Generator, count: int) -> list[int]:
+        """Draw the lengths at which a group's completions would end."""
 
     def sampling(self, before: Sequence[Row], drawn: Sequence[Lengths], workers: int) -> NDArray[np.float64]:
         """Return when each group stops, given what its unfinished completions have before and what they draw."""
@@ -47,8 +47,8 @@ class EvenCosts:
     tokens: int
     update = send_weights = store_weights = load_stored_weights = 0.0
 
-    def length(self, generator: np.random.Generator) -> int:
-        return self.tokens
+    def lengths(self, generator: np.random.Generator, count: int) -> list[int]:
+        return [self.tokens] * count
 
     def sampling(self, before: Sequence[Row], drawn: Sequence[Lengths], workers: int) -> NDArray[np.float64]:
         return np.cumsum([self.training([row], workers) for row in before])
@@ -99,8 +99,9 @@ class LongTailCosts:
     def load_stored_weights(self) -> float:
         return _WEIGHT_BYTES / _OUT_OF_STORE / self.speed
 
-    def length(self, generator: np.random.Generator) -> int:
-        return max(1, round(generator.lognormal(np.log(self.median), self.sigma) / self.token_scale))
+    def lengths(self, generator: np.random.Generator, count: int) -> list[int]:
+        tokens = generator.lognormal(np.log(self.median), self.sigma, count).tolist()
+        return [max(1, round(each / self.token_scale)) for each in tokens]
 
     def sampling(self, before: Sequence[Row], drawn: Sequence[Lengths], workers: int) -> NDArray[np.float64]:
         """All is prefilled first, with the tokens of earlier steps. Then each decoding step costs what is alive."""

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,6 +31,8 @@ class Setup:
     policy: Any = None
     loss_sources: None = None
     tokenizer: None = None
+    episodes: None = None
+    tools: None = None
     longest_sequence: int = 512
 
     def with_config(self, config: Any) -> "Setup":
@@ -99,10 +102,10 @@ class Sampler(StandIn):
         return self._unfinished
 
     def _advanced(self, group: Group, seed: SamplingSeed, max_tokens: int | None) -> Group:
-        """Return the group after this rollout. Each length follows from its completion's seed, so all modes agree."""
+        """Return the group after this rollout. Its lengths follow from its seed, so all modes agree."""
         most = self._config.max_completion_length
         limit = min(most, (group.age + 1) * (max_tokens or most))
-        ends = [self._costs.length(seed.generator(group.position, n)) for n in range(len(group.completions))]
+        ends = self._costs.lengths(seed.generator(group.position, 0), len(group.completions))
         completions = tuple(_completion(min(end, limit), end <= limit) for end in ends)
         return replace(group, completions=completions, is_partial=limit < min(max(ends), most))
 
@@ -171,6 +174,7 @@ class Ranks:
         return self._traffic
 
 
+@cache
 def _completion(length: int, ended: bool) -> Completion:
     return Completion(np.ones(length, np.int32), "word" * length, ended, np.zeros(length, np.float32))
 
