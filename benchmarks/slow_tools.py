@@ -126,7 +126,9 @@ def main() -> None:
         for kind in arguments.kinds:
             ours, theirs, factory = StepTimes(), StepTimes(), f"{folder}/archive.py:{kind}"
             own = {"model_name_or_path": policy, "prompts_per_step": _PROMPTS, "environment_factory": factory}
-            grpo.run(settings, own, {"output_dir": folder / kind}, train_dataset=rows, reward_funcs=[noise], callbacks=[ours])
+            grpo.run(
+                settings, own, {"output_dir": folder / kind}, train_dataset=rows, reward_funcs=[noise], callbacks=[ours]
+            )
             keep_freed_memory()
             config = GRPOConfig(
                 **settings,

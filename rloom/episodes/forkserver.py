@@ -162,6 +162,7 @@ class _Episode:
         try:
             yield
         finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, signal.SIG_IGN)
             faulthandler.cancel_dump_traceback_later()
 
