@@ -68,7 +68,7 @@ class RLRoles(TrainingRoles):
         self.setup = replace(setup.with_config(self.config), tools=tools)
         self._policy, samplers = groups["policy"], groups.get("rollout")
         self._reference = self._policy if setup.shares_reference else groups.get("reference")
-        self.tools, toolbox = tools, setup.episodes and setup.episodes.toolbox
+        self.tools, toolbox = tools, setup.episodes.toolbox if setup.episodes else None
         self._rewards = Rewards(self.config, setup.columns, groups.get("reward"), groups.get("reward_funcs"), toolbox)
         self._eval_rewards = None
         if self.config.has_eval_rewards:

@@ -131,9 +131,10 @@ def start_tool_workers(setups: Sequence[EpisodeSetup | None]) -> Iterator[list[T
     cores = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
     places = sorted((n, node) for node, count in cores.items() for n in range(math.ceil(count / _CORES_PER_WORKER)))
     size = config.tool_workers or len(places)
-    kind: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, max_concurrency=_MOST_REQUESTS)(ToolActor)
+    kind: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(ToolActor)
     actors = [
         kind.options(
+            max_concurrency=_MOST_REQUESTS,
             name=f"tools-{rank}-{os.urandom(4).hex()}",
             scheduling_strategy=NodeAffinitySchedulingStrategy(places[rank % len(places)][1], soft=True),
         ).remote(rank, size, forwarded_environment(), pickled)

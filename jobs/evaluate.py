@@ -33,7 +33,8 @@ class Evaluation:
 
         self.setup, self.data = prepare(config, reading(config), dataset)
         self._config = config
-        self._systems, self._has_rewards = find_systems(config, self.data.items), self.setup.has_rewards
+        self._has_rewards = self.setup.has_rewards
+        self._systems = find_systems(config, self.data.items, self._has_rewards)
         self._sets = self.data.sets.of_items(self.data.items)
         self._llm_judge = LlmJudge(config.judge) if config.judge.url and self._systems.pairs else None
 

@@ -45,11 +45,12 @@ class RLJob:
         for part in self.rollout(step):
             self.roles.forward_backward(part, self.state.beta)
             parts.append(part)
-        self.state.check_scored(step, parts)
+        carried = self.roles.carried_after(step)
+        self.state.check_scored(step, parts, carried)
         if not parts:  # a partial rollout in which no group has ended
             self.roles.skip_update()
-            return self.state.empty_step_report(step, self.roles.carried_after(step))
-        return self.state.step_report(step, parts, self.roles.update(), self.roles.carried_after(step))
+            return self.state.empty_step_report(step, carried)
+        return self.state.step_report(step, parts, self.roles.update(), carried)
 
     def rollout(self, step: int) -> Iterator[ScoredGroups]:
         """Sample, and score the groups that end in this step, in parts. Dynamic sampling then replaces flat ones."""

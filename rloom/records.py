@@ -89,7 +89,7 @@ class EnvironmentState:
 
     kind: bytes
     attributes: dict[str, bytes]
-    left_out: tuple[str, ...] = ()  # the attributes that cannot be pickled, or are too large
+    left_out: tuple[str, ...] = ()  # the attributes that cannot be copied
 
     def restore(self) -> Any:
         """Make a copy of the environment, without calling its constructor."""
@@ -152,7 +152,10 @@ class Completion:
 
     @property
     def content(self) -> Content:
-        return self.messages or self.text
+        """The response. That of an episode ends with the policy's last turn, not with a reply that it never read."""
+        if self.episode is None or not self.messages:
+            return self.messages or self.text
+        return self.messages[: max(n for n, message in enumerate(self.messages, 1) if message["role"] == "assistant")]
 
     @property
     def length(self) -> int:
@@ -184,10 +187,14 @@ class Completion:
 
     def prompt_content(self, prompt: Prompt) -> Content:
         """Return the prompt that it answers, with what its environment has added."""
-        content, added = prompt.content, self.episode.observation if self.episode else ""
-        if isinstance(content, str) or not added:
-            return content
-        return [*content[:-1], content[-1] | {"content": content[-1]["content"] + added}]
+        return with_observation(prompt.content, self.episode.observation if self.episode else "")
+
+
+def with_observation(prompt: Content, observation: str) -> Content:
+    """Add the text from an environment's `reset` to a prompt's last message."""
+    if isinstance(prompt, str) or not observation:
+        return prompt
+    return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + observation}]
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,11 +6,14 @@ import random
 import re
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
 
-_kept = []
+import numpy as np
+
+_kept, _GENERATOR = [], np.random.default_rng()
 
 
 def add(a: int, b: int) -> int:
@@ -67,6 +70,8 @@ def misbehave(how: str) -> str:
         case "await", _, path:
             while not Path(path).exists():
                 time.sleep(0.01)
+        case "array", _, _:
+            return np.arange(3)
         case "say", _, text:
             return text
     return "\ud800"
@@ -104,6 +109,27 @@ class Counter:
     def _fail(self, when):
         if match := re.fullmatch(f"{when}: (.*)", self.fails):
             misbehave(match[1])
+
+
+class Owner:
+    """As written for TRL: it draws its own tasks, and keeps things that cannot be copied."""
+
+    def __init__(self):
+        self.draw, self.table, self.folder = random.Random(42), "x" * 2**21, tempfile.TemporaryDirectory()
+
+    def reset(self, **_):
+        self.kept, self.error = "", subprocess.CalledProcessError(cmd="a", returncode=1)
+        self.error.args = ()  # it is then pickled, and cannot be loaded
+        return f"Task {self.draw.random()} {_GENERATOR.random()}"
+
+    def keep(self, size: int) -> str:
+        """Keep a text.
+
+        Args:
+            size: Its length.
+        """
+        self.kept = "x" * size
+        return "Kept."
 
 
 class Parrot:

@@ -57,10 +57,5 @@ def _with_turn(
     episode: Completion, chat: EpisodeChat, prompt: Prompt, message: Message, reply: Message | None
 ) -> Completion:
     tokens = chat.scripted_turn({"role": "assistant"} | message, prompt, reply)
-    turn = Completion(tokens, "", True, np.zeros(len(tokens), np.float32))
-    if "tool_calls" in message:
-        read = chat.read(turn, episode.token_ids, prompt.variables["tools"], parses_calls=True)
-        if not read.message.get("tool_calls"):
-            raise UserError(f"A tool call, as the chat template writes it, is not parsed as one. {read.fault or ''}")
-    episode = episode.extended(tokens, turn.sampler_logprobs)
+    episode = episode.extended(tokens, np.zeros(len(tokens), np.float32))
     return episode.extended(chat.reply_ids([reply], int(tokens[-1]), prompt.variables)) if reply else episode

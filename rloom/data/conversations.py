@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from rloom.records import Content, Message
+from rloom.records import Content, Message, to_json
 
 Turns = TypeVar("Turns", str, list[Message])
 
@@ -33,6 +33,27 @@ def is_blank(content: Content) -> bool:
 
 def plain_text(content: Content) -> str:
     return content if isinstance(content, str) else "\n\n".join(message["content"] for message in content)
+
+
+def episode_text(messages: Sequence[Message]) -> str:
+    """Write the turns and replies of an episode as one text, for a reader that has no template for them."""
+
+    def written(message: Message) -> str:
+        calls = [f"Call: {to_json(call['function'])}" for call in message.get("tool_calls") or ()]
+        return "\n".join(filter(None, [message["content"], *calls]))
+
+    first, *others = messages
+    return "\n\n".join([written(first), *(f"{turn['role'].capitalize()}: {written(turn)}" for turn in others)])
+
+
+def with_replies_as_text(messages: Sequence[Message], control_tokens: Iterable[str]) -> list[Message]:
+    """Break up the control tokens that an episode's replies spell, so that a page cannot forge a turn."""
+    pattern = re.compile("|".join(re.escape(token) for token in control_tokens if len(token.strip()) > 1) or "(?!)")
+
+    def broken(message: Message) -> Message:
+        return message | {"content": pattern.sub(lambda token: f"{token[0][0]} {token[0][1:]}", message["content"])}
+
+    return [message if message["role"] == "assistant" else broken(message) for message in messages]
 
 
 def is_within(part: Content, whole: Content) -> bool:

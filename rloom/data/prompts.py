@@ -6,7 +6,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -159,7 +159,7 @@ def _read(
     sources: Mapping[str, Sequence[Part]], name: str, config: RlooConfig, tokenizer: PromptTokenizer
 ) -> PromptSet:
     prompts, counts, shortest = DiskList[Prompt](), RowCounts(config.skip_bad_rows), math.inf
-    reader, first_rows = replace(Reader.of_prompts(config.columns), has_episodes=config.has_episodes), {}
+    reader, first_rows = Reader.of_prompts(config.columns).for_episodes(config), {}
 
     def rows() -> Iterator[tuple[Layout, Cells, Example]]:
         for source, parts in sources.items():

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from rloom.config.generation import ToolSettings
 from rloom.data.cells import (
     VERL_GOLD,
     Cells,
@@ -42,6 +43,7 @@ log = logging.getLogger(__name__)
 
 _ROWS_THAT_SHOW_THE_LAYOUT = 100
 _MOST_LABELS = 64  # distinct values that are remembered of a column
+_WITHOUT_PROMPTS = Layout("rows for an environment", [], lambda cells: Example(cells.origin, ""))
 _TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs", "enable_thinking")
 _GOLD_COLUMNS = {"answer", "solution", "label"}
 
@@ -90,6 +92,10 @@ class Reader:
     keeps_rows: bool
     imitates: bool = False  # whether the job learns the responses, so that marks on rows and turns matter
     has_episodes: bool = False  # so that names in `tools` choose among the run's
+    has_environment: bool = False  # which may write the whole prompt
+
+    def for_episodes(self, config: ToolSettings) -> "Reader":
+        return replace(self, has_episodes=config.has_episodes, has_environment=bool(config.environment_factory))
 
     @classmethod
     def of_prompts(cls, columns: Mapping[str, str]) -> "Reader":
@@ -219,7 +225,10 @@ class Reader:
     def _layout(self, header: Header) -> Layout | None:
         """Return the first layout that fits, unless another makes more use of `columns`."""
         layouts = [layout for recogniser in self.recognisers if (layout := recogniser(header))]
-        return max(layouts, key=lambda layout: sum(name in header.mapped for name in layout.columns), default=None)
+        without_prompts = _WITHOUT_PROMPTS if self.has_environment else None
+        return max(
+            layouts, key=lambda layout: sum(name in header.mapped for name in layout.columns), default=without_prompts
+        )
 
     def _recognise(
         self, part: Part, survey: _Survey, numbers: NumberReader, row_counts: RowCounts

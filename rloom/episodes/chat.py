@@ -5,6 +5,7 @@ that it answers, and only what follows that turn is kept. So a template that rew
 """
 
 import bisect
+import copy
 import inspect
 import logging
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,19 @@ from rloom.records import Completion, Message, Prompt, TokenIds, shared_length, 
 log = logging.getLogger(__name__)
 
 _TURN, _REPLY = "RLOOMTURN", "RLOOMREPLY"  # the last text of the stand-in, and that of a trial reply
+_MOST_LEVELS = 32  # of a call's arguments, which must survive being copied and written
+# Calls as the models write them, which TRL's patterns miss. Each goes by a mark in the pattern that it replaces.
+_CALL_PATTERNS = {
+    "to=functions": {  # gpt-oss names the tool before its channel or after it
+        "open_pattern": r"(?:<\|channel\|>\w+ )?to=functions\.(?P<name>[^\s<]+)\s*(?:<\|channel\|>\w+\s*)?"
+        r"(?:<\|constrain\|>)?\s*\w*<\|message\|>"
+    },
+    '"parameters":': {  # Llama 3.1 may frame a call by tokens of its own
+        "open_pattern": r'(?:<\|python_tag\|>)?\{(?:"type":\s*"function",\s*)?'
+        r'"name":\s*"(?P<name>[^"]+)",\s*"parameters":\s*',
+        "close_pattern": r"\}<\|eo[tm]_id\|>\s*",
+    },
+}
 _AS_TEXT = {"tokenize": True, "return_dict": False, "sanitize_control_tokens": True}
 
 
@@ -49,6 +63,7 @@ class EpisodeChat:
         self.tokenizer, self._stop_ids, self._variables = tokenizer, set(stop_ids), config.template_variables
         self._encoder = PromptEncoder(tokenizer, config.prompt_template, self._variables)
         self._added = tokenizer.added_tokens_decoder
+        self._closing_ids = self._stop_ids & self._added.keys()
         self._seam_after = lru_cache(maxsize=256)(self._find_seam)
 
     def prompt_ids(self, prompt: Prompt, content: list[Message], observation: str) -> TokenIds:
@@ -67,6 +82,8 @@ class EpisodeChat:
             message = self.tokenizer.parse_response(turn.token_ids.tolist(), prefix=context.tolist(), tools=tools)
             if calls := message.get("tool_calls"):
                 message["tool_calls"] = list(map(_checked, calls))
+            elif self._ends_only_calls(int(turn.token_ids[-1])):
+                raise ValueError("it is not in the format of the chat template.")
         except Exception as error:  # the policy may write anything, and the parser raise anything
             return Turn(plain, f"The tool call cannot be read: {first_line(error)[:200]}")
         closer = self._added.get(int(turn.token_ids[-1]))
@@ -80,8 +97,8 @@ class EpisodeChat:
         names = tuple(reply["name"] for reply in replies if reply["role"] == "tool")
         seam = self._seam_after(names, _Hashable(variables))
         ids = self._render([*_stand_in(names), *replies], variables, add_generation_prompt=True)
-        # A turn that a stop string has ended is still to be closed.
-        is_closed = last_token == seam.closer or (last_token in self._stop_ids and not seam.opens_reply)
+        # A turn that a stop string or an ordinary token has ended is still to be closed.
+        is_closed = last_token == seam.closer or (last_token in self._closing_ids and not seam.opens_reply)
         return np.array(ids[seam.end - (seam.closer is not None and not is_closed) :], np.int32)
 
     def closer(self, after_a_call: bool) -> int | None:
@@ -96,9 +113,22 @@ class EpisodeChat:
         for messages in ([message], [message, *filter(None, [reply])]):  # the stop token may open the reply
             ids = self._render([*question, *messages], variables)
             ids = ids[shared_length([opened, np.array(ids)]) :]
-            if stops := [number for number, token in enumerate(ids) if token in self._stop_ids]:
+            if stops := [number for number, token in enumerate(ids) if token in self._closing_ids]:
                 return np.array(ids[: stops[0] + 1], np.int32)
         return np.array([*ids, *sorted(self._stop_ids)[:1]], np.int32)
+
+    def check_parser(self) -> None:
+        """Refuse a parser or stop tokens under which a call, as the template writes it, is not read back."""
+        question, message = _stand_in(["f"])
+        prompt = Prompt(0, [question], np.array(self._render([question], {}, add_generation_prompt=True), np.int32))
+        tokens = self.scripted_turn(message, prompt, _trial_replies(["f"])[0])
+        turn = self.read(Completion(tokens, "", True, np.zeros(len(tokens), np.float32)), prompt.token_ids, None, True)
+        if turn.message.get("tool_calls") != message["tool_calls"]:
+            raise UserError(
+                f"A tool call that the chat template writes as {self.tokenizer.decode(tokens)!r} is not read back. If "
+                "that is cut short or too long, set `stop_token`. Otherwise the tokenizer's `response_template` is "
+                "that of another chat template."
+            )
 
     def rewrites_history(self, after_a_call: bool) -> bool:
         """Whether the template writes a turn otherwise once a tool's reply, or a user's, follows it."""
@@ -109,6 +139,11 @@ class EpisodeChat:
             if not self.tokenizer.decode(whole).startswith(self.tokenizer.decode(alone).rstrip()):
                 return True
         return False
+
+    def _ends_only_calls(self, token: int) -> bool:
+        if token != self.closer(after_a_call=True):
+            return False
+        return token not in self._render([*_stand_in(()), *_trial_replies(())], {})
 
     def _find_seam(self, names: tuple[str, ...], variables: Mapping[str, Any]) -> _Seam:
         alone = self._render(_stand_in(names), variables)
@@ -128,7 +163,7 @@ class EpisodeChat:
     def _closer_in(self, ids: list[int], start: int) -> int | None:
         """Return the place of the first stop token from `start` on, or else of the first special one."""
         special = [n for n in range(start, len(ids)) if ids[n] in self._added and self._added[ids[n]].special]
-        return next((n for n in range(start, len(ids)) if ids[n] in self._stop_ids), next(iter(special), None))
+        return next((n for n in range(start, len(ids)) if ids[n] in self._closing_ids), next(iter(special), None))
 
     def _without_tools(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         """Return a row's variables without the schemas, which only a prompt shows, but with the template for them."""
@@ -172,6 +207,8 @@ def prepare_template(
                 "model another history.",
                 whose,
             )
+    if toolbox.has_tools:
+        EpisodeChat(tokenizer, config, list(stops)).check_parser()
     return tuple(sorted(stops))
 
 
@@ -183,13 +220,17 @@ def _add_parser(tokenizer: PreTrainedTokenizerBase) -> None:
             "The chat template cannot call tools: it does not write a call or its result. Use a model that was trained "
             "for tools, or give it such a template with `chat_template_path` and teach it the format by `rloom sft`."
         )
+    if getattr(tokenizer, "response_template", None) is not None:
+        return
     try:
-        add_response_schema(tokenizer) if getattr(tokenizer, "response_template", None) is None else None
+        tokenizer.response_template = copy.deepcopy(add_response_schema(tokenizer).response_template)
     except ValueError:
         raise UserError(
             "The tool calls of this chat template cannot be parsed, since TRL does not know it. Save the tokenizer "
             "with a `response_template`, or set `chat_template_path` to a model whose template TRL knows."
         ) from None
+    calls = tokenizer.response_template["fields"]["tool_calls"]
+    calls |= next((patterns for mark, patterns in _CALL_PATTERNS.items() if mark in calls.get("open_pattern", "")), {})
 
 
 def _stand_in(names: Sequence[str]) -> list[Message]:
@@ -212,5 +253,12 @@ def _checked(call: Any) -> dict[str, Any]:
     arguments = {} if function.get("arguments") is None else function["arguments"]
     if not isinstance(arguments, dict):
         raise ValueError("its arguments are no mapping from names to values.")
+    if _is_deeper(arguments, _MOST_LEVELS):
+        raise ValueError("its arguments are nested too deeply.")
     to_json(function).encode()  # JSON can spell a lone surrogate, which no file or tokenizer takes
     return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(levels == 0 or _is_deeper(member, levels - 1) for member in members)

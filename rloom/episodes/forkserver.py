@@ -8,6 +8,7 @@ import asyncio
 import faulthandler
 import gc
 import inspect
+import math
 import os
 import pickle
 import random
@@ -31,7 +32,8 @@ from rloom.rewards.lookup import load_function, users_traceback
 
 GRACE_SECONDS = 1.0  # for a call to give way once its time is up
 _MOST_PRINTED = 2**14  # bytes that an episode may write to the job's log
-_LARGEST_ATTRIBUTE = 2**20  # bytes
+# In bytes. An attribute that `reset` leaves so large is a table or a model, and is not copied.
+_LARGEST_AT_RESET, _LARGEST_ATTRIBUTE = 2**20, 2**24
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,8 @@ class ServerSetup:
     toolbox: Toolbox
     timeout: float
     max_length: int  # of a result, in characters
-    dumps: Callable[[Any], bytes]  # it pickles environments
+    dumps: Callable[[Any], bytes]
+    copies_environments: bool  # for reward functions
 
 
 class Command(NamedTuple):
@@ -61,6 +64,10 @@ class Outcome(NamedTuple):
     is_shortened: bool = False
 
 
+class _Copy:
+    """The class of an environment's copy, if its own cannot be pickled."""
+
+
 class _TimeIsUp(BaseException):
     """Raised inside a call. It passes through the `except Exception` of a tool that retries."""
 
@@ -71,6 +78,7 @@ class _Episode:
     def __init__(self, setup: ServerSetup, tools: dict[str, Any], factories: dict[str | None, Any]) -> None:
         self._setup, self._tools, self._factories = setup, tools, factories
         self._environment: Any = None
+        self._left_out: set[str] = set()
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def serve(self, connection: Connection) -> None:
@@ -91,6 +99,8 @@ class _Episode:
     def _run(self, command: Command) -> Outcome:
         random.seed(command.seed)
         np.random.seed(command.seed)
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(command.seed)
         try:
             with self._time_limit():
                 return getattr(self, f"_{command.kind}")(command.name, command.arguments)
@@ -111,10 +121,13 @@ class _Episode:
 
     def _reset(self, name: str | None, row: dict[str, Any]) -> Outcome:
         self._environment = self._factories[name]()
+        _seed_generators(self._environment)
         parameters = inspect.signature(self._environment.reset).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             row = {column: value for column, value in row.items() if column in parameters}
         text = self._finished(self._environment.reset(**row))
+        if self._setup.copies_environments:
+            self._left_out = {name for name, value in self._copies().items() if len(value or b"") > _LARGEST_AT_RESET}
         return Outcome(None if text is None else _valid(_only_text(text, "reset")))
 
     def _respond(self, _: None, messages: list[Any]) -> Outcome:
@@ -123,18 +136,36 @@ class _Episode:
 
     def _finish(self, *_: None) -> Outcome:
         """Return the environment's reward and its state."""
-        environment, attributes, left_out = self._environment, {}, []
-        reward = self._finished(environment.get_reward()) if hasattr(environment, "get_reward") else None
-        if isinstance(reward, str) or np.isinf(reward := np.nan if reward is None else float(reward)):
-            raise ValueError(f"`get_reward` returned {reward!r}. It must return a finite number, or None.")
-        state = object.__getstate__(environment) or {}  # a pair, if its class has slots
-        for name, value in ({**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state).items():
-            with suppress(Exception):  # pickling raises almost anything
-                if len(pickled := self._setup.dumps(value)) <= _LARGEST_ATTRIBUTE:
-                    attributes[name] = pickled
-            left_out += [name] * (name not in attributes)
-        copy = EnvironmentState(self._setup.dumps(type(environment)), attributes, tuple(left_out))
-        return Outcome((None if np.isnan(reward) else reward, copy))
+        environment = self._environment
+        given = self._finished(environment.get_reward()) if hasattr(environment, "get_reward") else None
+        if isinstance(given, str) or math.isinf(reward := math.nan if given is None else float(given)):
+            raise ValueError(f"`get_reward` returned {given!r}. It must return a finite number, or None.")
+        return Outcome((None if math.isnan(reward) else reward, self._state()))
+
+    def _state(self) -> EnvironmentState | None:
+        if not self._setup.copies_environments:
+            return None
+        copies = {name: value for name, value in self._copies().items() if value is not None}
+        for name in (name for name, value in copies.items() if len(value) > _LARGEST_ATTRIBUTE):
+            raise ValueError(f"The environment's `{name}` has grown too large to be copied for the reward functions.")
+        kind = self._pickled(type(self._environment)) or pickle.dumps(_Copy)
+        return EnvironmentState(
+            kind, copies, tuple(name for name in _attributes(self._environment) if name not in copies)
+        )
+
+    def _copies(self) -> dict[str, bytes | None]:
+        """Pickle the attributes. A copy of a resource, such as a temporary folder, would point to nothing."""
+        return {
+            name: self._pickled(value)
+            for name, value in _attributes(self._environment).items()
+            if name not in self._left_out and not (hasattr(value, "close") or hasattr(value, "cleanup"))
+        }
+
+    def _pickled(self, value: Any) -> bytes | None:
+        with suppress(Exception):  # either way may raise almost anything
+            pickle.loads(pickled := self._setup.dumps(value))
+            return pickled
+        return None
 
     def _finished(self, result: Any) -> Any:
         if not inspect.isawaitable(result):
@@ -167,9 +198,27 @@ class _Episode:
             faulthandler.cancel_dump_traceback_later()
 
 
+def _attributes(environment: Any) -> dict[str, Any]:
+    state: Any = object.__getstate__(environment) or {}
+    return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state  # a pair, if its class has slots
+
+
+def _seed_generators(environment: Any) -> None:
+    """Seed the generators of a new environment, of its class and of its module.
+
+    In TRL one instance is reset many times, so a generator with a fixed seed moves on. Here it would repeat one draw.
+    """
+    module = getattr(type(environment).reset, "__globals__", {})
+    for value in (*_attributes(environment).values(), *vars(type(environment)).values(), *module.values()):
+        if type(value) in (random.Random, np.random.RandomState):
+            value.seed(random.getrandbits(32))
+        elif isinstance(value, np.random.Generator):
+            value.bit_generator.state = type(value.bit_generator)(random.getrandbits(32)).state
+
+
 def _as_text(result: Any) -> str:
     """Write a result as TRL does. A list of text parts, as MCP's tools return, gives their texts."""
-    if result and isinstance(result, list) and all(isinstance(p, dict) and p.get("type") == "text" for p in result):
+    if isinstance(result, list) and result and all(isinstance(p, dict) and p.get("type") == "text" for p in result):
         return "".join(part["text"] for part in result)
     return str(result)
 

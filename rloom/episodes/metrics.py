@@ -5,10 +5,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from rloom.data.conversations import is_blank
 from rloom.errors import RunError
 from rloom.records import UNKNOWN_TOOL, Completion, Group, StopReason
 
 log = logging.getLogger(__name__)
+
+_GROUPS_TO_COMPARE = 4
 
 
 def episode_counts(completions: Iterable[Completion]) -> Counter[str]:
@@ -70,12 +73,17 @@ class EnvironmentCheck:
     """The watch on environments that fail. It warns of the first, and stops a job in which most cannot start."""
 
     def __init__(self) -> None:
-        self._has_warned = self._was_failing = False
+        self._has_warned = self._was_failing = self._has_compared = False
 
-    def check(self, groups: Sequence[Group], is_first: bool) -> None:
-        """Check a step or a batch. Unless it is the job's first, one alone may have had bad luck with its rows."""
-        episodes = [(group.prompt.row, c, c.episode.error) for group in groups for c in group.completions if c.episode]
-        failed = [(row, error) for row, completion, error in episodes if completion.has_failed]
+    def check(self, groups: Sequence[Group], is_first: bool, paused: Sequence[Group] = ()) -> None:
+        """Check the groups that a step or a batch has finished, and those that it has started and `paused`.
+
+        Unless it is the job's first, one step alone may have had bad luck with its rows.
+        """
+        started = [*(group for group in groups if not group.age), *paused]
+        self._check_variety(started)
+        failed = [(g.prompt.row, c.episode.error) for g in groups for c in g.completions if c.episode and c.has_failed]
+        episodes = [(g.prompt.row, c, c.episode.error) for g in started for c in g.completions if c.episode]
         unstarted = [(row, error) for row, completion, error in episodes if not completion.length]
         is_failing = 2 * len(unstarted) > len(episodes)
         if is_failing and (is_first or self._was_failing):
@@ -91,3 +99,16 @@ class EnvironmentCheck:
                 "`episodes/stop_reason/environment_failed` counts them from here on. On row %d (counted from 0): %s",
                 *(len(failed), *failed[0]),
             )
+
+    def _check_variety(self, groups: Sequence[Group]) -> None:
+        """Warn once if an environment that writes the whole prompt writes the same one for all rows."""
+        blank = [group for group in groups if is_blank(group.prompt.content)]
+        texts = {c.episode.observation for group in blank for c in group.completions if c.episode and c.length}
+        if len(blank) >= _GROUPS_TO_COMPARE and not self._has_compared:
+            self._has_compared = True
+            if len(texts) == 1:
+                log.warning(
+                    "`reset` wrote the same prompt for %d rows. Each episode has a new environment in a new process, "
+                    "so a counter or an iterator never moves on. Choose the task by a column, or with `random`.",
+                    len(blank),
+                )

@@ -41,7 +41,9 @@ class EpisodeProcess:
                 if time.monotonic() - start > self._timeout + 2 * GRACE_SECONDS or not self._process.is_running():
                     break
         self.interrupt()
-        return Outcome(None, "timeout" if time.monotonic() - start > self._timeout else failure)
+        failure = "timeout" if time.monotonic() - start > self._timeout else failure
+        self._timeout = 0  # it may still be running or growing, so it gets only a moment to clean up
+        return Outcome(None, failure)
 
     def interrupt(self) -> None:
         """End the call in progress, as its time limit would."""

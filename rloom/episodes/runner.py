@@ -16,7 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from rloom.data.detokenization import sampled_completion
+from rloom.data.conversations import is_blank
+from rloom.data.detokenization import reply_of, sampled_completion
 from rloom.episodes.chat import EpisodeChat, Turn
 from rloom.episodes.forkserver import Command, Outcome, ServerSetup
 from rloom.episodes.processes import EpisodeProcess, ForkServer, ends_process
@@ -53,7 +54,8 @@ class EpisodeRunner:
 
     def __init__(self, setups: Sequence[EpisodeSetup], dumps: Callable[[Any], bytes] = pickle.dumps) -> None:
         config, toolbox = setups[0].config, setups[0].toolbox
-        server = ServerSetup(toolbox, config.tool_timeout, config.max_tool_response_length, dumps)
+        copies = bool(config.reward_funcs or getattr(config, "eval_reward_funcs", None))
+        server = ServerSetup(toolbox, config.tool_timeout, config.max_tool_response_length, dumps, copies)
         self._setups, self._server = setups, ForkServer(server, config.tool_memory_gib * 2**30)
         self._chats, self._chat_lock = [setup.chat() for setup in setups], threading.Lock()
         self._slots: dict[tuple[int, ...], _Slot] = {}
@@ -150,7 +152,9 @@ class _Exchange:
                     token_ids = chat.prompt_ids(self._prompt, self._current.prompt_content(self._prompt), observation)
             except UserError as error:
                 raise _EnvironmentFailure(str(error)) from None
-        if not 0 < len(token_ids) <= self._setup.longest_prompt:
+        if is_blank(self._current.prompt_content(self._prompt)):
+            raise _EnvironmentFailure("The row has no `prompt`, and `reset` returned no text.")
+        if len(token_ids) > self._setup.longest_prompt:
             raise _EnvironmentFailure(
                 f"With the text of `reset`, the prompt has {len(token_ids)} tokens, and the limit is "
                 f"{self._setup.longest_prompt}. Raise `max_prompt_length`."
@@ -213,7 +217,7 @@ class _Exchange:
     def _finish(self, reason: StopReason) -> None:
         outcome = self._run(Call("finish", None, is_tool=False)) if self._environment else Outcome((None, None))
         if outcome.failure:
-            raise _EnvironmentFailure(f"`get_reward` failed. {self._message_of(outcome)}")
+            raise _EnvironmentFailure(f"Its `get_reward` or its copy failed. {self._message_of(outcome)}")
         self._slot.close()
         reward = self._episode.reward if self._episode.stop_reason else outcome.value[0]
         self._stop(reason, reward=reward, environment=outcome.value[1])
@@ -295,7 +299,7 @@ class _Exchange:
             name = self._setup.toolbox.name_of_environment(prompt.columns)
             row = {column: value for column, value in prompt.columns.items() if column != "environment" or name is None}
             return Command("reset", name, row | {"prompt": prompt.content}, zlib.crc32(repr(key[:-1]).encode()))
-        messages = [*self._current.prompt_content(prompt), *self._messages[: call.arguments]]
+        messages = [*self._current.prompt_content(prompt), *map(_as_heard, self._messages[: call.arguments])]
         return Command(call.name, None, messages if call.name == "respond" else None, seed)
 
     def _answered(self, call: Call, outcome: Outcome) -> Call:
@@ -310,6 +314,11 @@ class _Exchange:
             "crash": "The call ended its process.",
             "memory": "The call took too much memory.",
         }.get(outcome.failure or "", outcome.value)
+
+
+def _as_heard(message: Message) -> Message:
+    """Return a message as `respond` gets it. A user does not read the policy's reasoning."""
+    return message | {"content": reply_of(message["content"])} if message["role"] == "assistant" else message
 
 
 def _as_error(message: str) -> str:

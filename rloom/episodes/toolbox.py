@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from rloom.config.generation import Function, ToolSettings
 from rloom.data.literals import parse_literal
-from rloom.data.rows import BadRow
+from rloom.data.rows import BadRow, plain_name
 from rloom.errors import UserError, first_line, suggest
 from rloom.records import Example
 from rloom.rewards.lookup import Sources, load_function, name_of, pin_name, sources_of, users_traceback
@@ -39,6 +39,7 @@ class Toolbox:
     schemas: dict[str, Schema]
     environments: dict[str | None, Environment]  # a lone one has no name
     sources: Sources
+    reads_column: bool  # unless `columns` turns `tools` off
 
     @classmethod
     def of(cls, config: ToolSettings) -> "Toolbox":
@@ -48,7 +49,13 @@ class Toolbox:
         functions = [load_function(entry, key="tools") for entry in config.tools]
         schemas = _schemas(functions)
         environments = {name: _describe(factory, functions) for name, factory in factories.items()}
-        return cls(dict(zip(schemas, config.tools, strict=True)), schemas, environments, sources)
+        return cls(
+            dict(zip(schemas, config.tools, strict=True)),
+            schemas,
+            environments,
+            sources,
+            getattr(config, "columns", {}).get("tools") != "",
+        )
 
     @property
     def has_tools(self) -> bool:
@@ -64,7 +71,7 @@ class Toolbox:
         return list(dict.fromkeys(each.class_name for each in self.environments.values() if each.has_reward))
 
     def name_of_environment(self, columns: Mapping[str, Any]) -> str | None:
-        return None if None in self.environments or not self.environments else str(columns.get("environment"))
+        return None if None in self.environments or not self.environments else str(_cell(columns, "environment"))
 
     def environment_of(self, columns: Mapping[str, Any]) -> Environment | None:
         return self.environments.get(self.name_of_environment(columns))
@@ -83,10 +90,10 @@ class Toolbox:
         if self.environments and environment is None:
             names = ", ".join(map(str, self.environments))
             raise BadRow(
-                example.origin, f"`environment` is {example.columns.get('environment')!r}, not one of {names}."
+                example.origin, f"`environment` is {_cell(example.columns, 'environment')!r}, not one of {names}."
             )
         offered = self.schemas | (environment.schemas if environment else {})
-        chosen = _named_tools(example)
+        chosen = _named_tools(example) if self.reads_column else None
         for name in (name for name in chosen or () if name not in offered):
             raise BadRow(
                 example.origin, f"`tools` names {name!r}, which is no tool of the run.{suggest(name, offered)}"
@@ -162,11 +169,15 @@ def _schemas(functions: Sequence[Callable[..., Any]]) -> dict[str, Schema]:
     return schemas
 
 
+def _cell(columns: Mapping[str, Any], name: str) -> Any:
+    return columns.get(name, next((value for key, value in columns.items() if plain_name(key) == name), None))
+
+
 def _named_tools(example: Example) -> list[str] | None:
     """Return the names in a row's `tools` column, which holds names or schemas. None if it is blank."""
     if schemas := example.variables.get("tools"):
         return [str(schema.get("function", schema).get("name")) for schema in schemas]
-    cell = parse_literal(example.columns.get("tools"))
-    if isinstance(cell, str):
+    cell = parse_literal(_cell(example.columns, "tools"))
+    if isinstance(cell, str) and cell.strip() not in ("null", "None"):
         return cell.replace(",", " ").split() or None
     return list(map(str, cell)) if isinstance(cell, list | tuple) else None

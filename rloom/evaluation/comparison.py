@@ -23,7 +23,7 @@ from rloom.episodes.metrics import episode_counts, transcript
 from rloom.errors import ServiceError, UserError, suggest
 from rloom.evaluation.items import Item, ItemReader, ItemSet
 from rloom.evaluation.parameters import Parameters
-from rloom.records import Completion, Content, Example, digest
+from rloom.records import Completion, Content, Example, digest, with_observation
 from rloom.rewards.server import Client, Refusal
 
 log = logging.getLogger(__name__)
@@ -155,8 +155,13 @@ class Answer:
     def of(cls, completion: Completion) -> "Answer":
         """Make the answer of a policy's completion."""
         token_ids, special = completion.sampled(completion.token_ids).tolist(), completion.with_special_tokens
-        episode = completion.episode and transcript(completion) | {"counts": dict(episode_counts([completion]))}
+        episode = (
+            transcript(completion) | {"counts": dict(episode_counts([completion]))} if completion.episode else None
+        )
         return cls(completion.text, completion.ended, token_ids, with_special_tokens=special, episode=episode)
+
+    def prompt_of(self, item: Item) -> Content:
+        return with_observation(item.example.prompt, (self.episode or {}).get("observation", ""))
 
     def completion(self) -> Completion:
         token_ids = np.array(self.token_ids or [], np.int32)
@@ -214,7 +219,7 @@ def reading(config: EvaluateConfig) -> ItemReader:
     return ItemReader(Reader.of_questions(config.columns), make, ("test", "validation", "dev"))
 
 
-def find_systems(config: EvaluateConfig, items: ItemSet) -> Systems:
+def find_systems(config: EvaluateConfig, items: ItemSet, has_rewards: bool) -> Systems:
     """Choose the systems to compare, from the config's policies and the data's gold answers."""
     gold_answers = list(items.gold_answers)
     for name in config.reference_columns or ():
@@ -233,7 +238,7 @@ def find_systems(config: EvaluateConfig, items: ItemSet) -> Systems:
         raise UserError("There is nothing to evaluate. Set `policies`, or name answers in `reference_columns`.")
     if clash := set(systems.policies) & set(gold_answers):
         raise UserError(f"`{min(clash)}` names both a policy and a column of answers. Rename the policy.")
-    if config.judge.url and not config.has_rewards and not systems.pairs:
+    if not has_rewards and not systems.pairs:
         raise UserError("An LLM judge compares two systems, and there is one. Add a policy or a reward.")
     if config.num_generations > 1 and config.judge.url and systems.pairs:
         log.info("The LLM judge compares only the first of each policy's %d answers.", config.num_generations)
@@ -250,7 +255,7 @@ def judge_rows(
     """Return, for each row, the LLM judge's verdict on each of `systems.pairs`, by their first answers."""
     matches = [
         [
-            Match(item.example.prompt, row[a][0].text, row[b][0].text) if a in row and b in row else None
+            Match(row[a][0].prompt_of(item), row[a][0].text, row[b][0].text) if a in row and b in row else None
             for a, b in systems.pairs
         ]
         for item, row in zip(items, rows, strict=True)

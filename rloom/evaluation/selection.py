@@ -20,7 +20,7 @@ from rloom.data.reader import Reader
 from rloom.data.unranked import read_gold_answers
 from rloom.episodes.metrics import episode_counts, episode_metrics
 from rloom.evaluation.items import Item, ItemReader, ItemSet, given_responses
-from rloom.records import Completion, Content, Example, Prompt, digest
+from rloom.records import Completion, Example, Prompt, digest
 from rloom.rewards.functions import nothing_scored
 
 log = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ def select(item: Item, candidates: Sequence[Completion], scores: Sequence[float]
     results = [
         {
             "prompt": c.prompt_content(item.prompt()),
-            "completion": _up_to_last_turn(c),
+            "completion": c.content,
             "reward": score,
             "ended": c.ended,
         }
@@ -124,13 +124,6 @@ def select(item: Item, candidates: Sequence[Completion], scores: Sequence[float]
     return Selection(note | ({"episodes": dict(counts)} if counts else {}), lines)
 
 
-def _up_to_last_turn(candidate: Completion) -> Content:
-    """Return a candidate as a response to learn. An episode may end in replies that the policy never read."""
-    if candidate.episode is None or not (messages := candidate.messages):
-        return candidate.content
-    return messages[: max(number for number, message in enumerate(messages, 1) if message["role"] == "assistant")]
-
-
 def _is_blank(candidate: Completion) -> bool:
     """Whether a candidate has nothing of its own. It may start with a `<think>` that the chat template opened."""
     return candidate.has_failed or is_blank(candidate.messages or candidate.text.removeprefix("<think>"))
@@ -145,7 +138,7 @@ def _best_and_worst(
     content = best.prompt_content(prompt)
     others = ((c, score) for c, score in scored if c.content != best.content and c.prompt_content(prompt) == content)
     worst, low = min(others, key=lambda entry: entry[1], default=kept[0])
-    pair = {"prompt": content, "chosen": _up_to_last_turn(best), "rejected": _up_to_last_turn(worst)}
+    pair = {"prompt": content, "chosen": best.content, "rejected": worst.content}
     return [pair | {"chosen_reward": high, "rejected_reward": low}] if low < high else []
 
 

@@ -105,7 +105,7 @@ def prepare(config: InferenceConfig, reading: ItemReader, dataset: Iterable[Any]
         config = with_pinned_tools(config)
         toolbox = load_toolbox(config, needs_reward=not (isinstance(config, EvaluateConfig) and config.judge.url))
         policies_and_tokenizers = [_find_policy(config, entry, toolbox) for entry in config.sampled_policies()]
-        reading = replace(reading, reader=replace(reading.reader, has_episodes=config.has_episodes))
+        reading = replace(reading, reader=reading.reader.for_episodes(config))
     tokenizers = [
         PromptTokenizer(
             PromptEncoder(tokenizer, policy.config.prompt_template, config.template_variables),

@@ -77,14 +77,15 @@ class _Mark:
 
 
 def replies(completions: Sequence[Content], with_special_tokens: Sequence[str] | None) -> list[str]:
-    """Return each completion's last message, without its reasoning. A reply that ends an episode is not its own."""
+    """Return each completion's last message, without its reasoning."""
     found = []
     for completion, whole in zip(completions, with_special_tokens or [""] * len(completions), strict=True):
         if isinstance(completion, str):
             found.append(reply_of(completion, whole))
         else:
-            last = next((turn for turn in reversed(completion) if turn.get("role") == "assistant"), completion[-1])
-            found.append(reply_of(last.get("content") or "", whole if len(completion) == 1 else None))
+            text = completion[-1].get("content") or ""
+            is_parsed = len(completion) > 1 or ("</think>" in whole and "</think>" not in text)  # as an episode's turn
+            found.append(reply_of(text, None if is_parsed else whole))
     return found
 
 

@@ -33,7 +33,7 @@ _PROVIDED = (
     *("prompts", "completions", "completion_ids", "completions_with_special_tokens"),
     *("trainer_state", "log_extra", "log_metric"),
 )
-_OF_EPISODES = ("completion_mask", "environments")
+_OF_EPISODES = ("completion_mask", "environments", "tool_schemas")
 _ROWS_NAMED = 20
 
 
@@ -278,6 +278,7 @@ class RewardFunctions:
         }
         try:
             if "completion_mask" in self._provided:
+                arguments["tool_schemas"] = [copy.deepcopy(prompt.variables.get("tools", [])) for prompt, _ in samples]
                 arguments["completion_mask"] = [
                     c.episode and _after_prompt(c, c.episode.mask.astype(int)) for _, c in samples
                 ]
@@ -339,9 +340,8 @@ def _as_argument(prompt: Prompt, completion: Completion) -> Content:
     if isinstance(prompt.content, str):
         return completion.text
     is_text = completion.with_special_tokens is not None and completion.episode is None  # as a sample is in TRL
-    return copy.deepcopy(None if is_text else completion.messages) or [
-        {"role": "assistant", "content": completion.text}
-    ]
+    content = completion.text if is_text else completion.content
+    return [{"role": "assistant", "content": content}] if isinstance(content, str) else copy.deepcopy(content)
 
 
 def _after_prompt(completion: Completion, values: NDArray[Any]) -> list[Any]:
@@ -352,7 +352,7 @@ def _left_out(groups: Sequence[Group]) -> str:
     """Name the attributes that the copies of these episodes' environments lack, for an error message."""
     states = (c.episode.environment for group in groups for c in group.completions if c.episode)
     names = ", ".join(sorted({name for state in states if state for name in state.left_out}))
-    return names and f"\n`environments` holds copies, without what cannot be pickled or is over 1 MiB: {names}."
+    return names and f"\n`environments` holds copies, which lack {names}. Use `get_reward` for those."
 
 
 def _yields_its_values(collection: Any) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rloom.config.scoring import RewardService
+from rloom.data.conversations import episode_text, with_replies_as_text
 from rloom.data.messages import normal_tools
 from rloom.errors import ServiceError, UserError, first_line, suggest
 from rloom.records import Completion, Content
@@ -40,9 +41,12 @@ class OpenRlhfRequests:
     def lists(self, arguments: Mapping[str, Any]) -> dict[str, list[Any]]:
         """Turn a reward function's arguments into the request's lists, each with an entry for each completion."""
         count = len(arguments["completions"])
-        rows = zip(
-            arguments["prompts"], arguments["completions"], arguments.get("tools") or [None] * count, strict=True
-        )
+        completions, tools = arguments["completions"], arguments.get("tools") or [None] * count
+        if "tool_schemas" in arguments:  # they are episodes
+            control_tokens = self._tokenizer.get_added_vocab() if self._tokenizer else ()
+            completions = [episode_text(with_replies_as_text(messages, control_tokens)) for messages in completions]
+            tools = arguments["tool_schemas"]
+        rows = zip(arguments["prompts"], completions, tools, strict=True)
         prompts, queries = zip(*(self._texts(*row) for row in rows), strict=True)
         labels = arguments[self._label] if self._label else [""] * count
         return {"query": list(queries), "prompts": list(prompts), "labels": labels}

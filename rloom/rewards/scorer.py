@@ -1,13 +1,14 @@
 """Scoring completions with a reward model."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import islice
 
 import numpy as np
 from torch import Tensor
 
 from rloom.config.scoring import RewardRole
-from rloom.data.conversations import plain_text
+from rloom.data.conversations import episode_text, with_replies_as_text
 from rloom.engine.engine import Engine
 from rloom.engine.offload import idle_offloading
 from rloom.engine.ranks import Ranks
@@ -51,14 +52,15 @@ class Scorer:
         return ModelScores(values, sum(entry.truncated for entry in inputs))
 
     def _render(self, prompt: Prompt, completion: Completion) -> Rendered:
-        """A policy can write an episode that the model's template refuses. That one is given as a single turn."""
-        content = completion.prompt_content(prompt)
-        try:
-            return self._formatter.render(content, completion.content, prompt.variables)
-        except UserError:
-            if completion.episode is None:
-                raise
-        return self._formatter.render(content, plain_text(completion.content), prompt.variables)
+        """An episode is given as one text unless the model has a chat template that takes what the policy wrote."""
+        render, content, response = self._formatter.render, completion.prompt_content(prompt), completion.content
+        if completion.episode is None or isinstance(response, str):
+            return render(content, response, prompt.variables)
+        response = with_replies_as_text(response, self._formatter.tokenizer.get_added_vocab())
+        if self._spec.format.style == "chat":
+            with suppress(UserError):
+                return render(content, response, prompt.variables)
+        return render(content, episode_text(response), prompt.variables)
 
     def _read_out(self, logits: Tensor) -> Tensor:
         """Turn logits into scores: the probability of `reward_label`, or else the one output, perhaps standardised."""

@@ -102,7 +102,7 @@ class Sampler:
         A completion stops at its end, or once it has drawn `max_tokens` here, which leaves its group partial. If memory
         runs out, the groups that are left start again in a smaller batch, and draw the same tokens.
         """
-        config, mailbox = self._config, self._tools and Mailbox(self._tools)
+        config, mailbox = self._config, Mailbox(self._tools) if self._tools else None
         limits = config.max_completion_length, max_tokens
         rollout = Rollout(prompts, samples, seed, carried, *limits, self._tokenizer, mailbox, config.rollout.batch_size)
         while not rollout.is_complete:

@@ -24,7 +24,9 @@ class EpisodeRequest:
 class ToolClient(Protocol):
     """A sampler's handle on the tool workers."""
 
-    longest_prompt: int  # in tokens, with what an environment may add
+    @property
+    def longest_prompt(self) -> int:
+        """The most tokens of a prompt, with what an environment may add."""
 
     def submit(self, request: EpisodeRequest) -> Future[Completion]:
         """Return the episode with the reply's tokens, or with its stop reason. At its start, those are its prompt's."""

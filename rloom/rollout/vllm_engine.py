@@ -161,7 +161,7 @@ class VllmSampler(DedicatedSampler):
 
     def _mailbox(self) -> Mailbox | None:
         if (tools := self._setup.tools) is None or self._setup.arguments["tensor_parallel_size"] == 1:
-            return tools and Mailbox(tools)
+            return Mailbox(tools) if tools else None
         from vllm.distributed import get_tp_group
 
         workers = get_tp_group()

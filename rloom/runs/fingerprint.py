@@ -42,7 +42,6 @@ _KINDS: dict[str, Kind] = {
     "tools": "function",
     "environment_factory": "function",
 }
-_DEPTH = 6  # to which the values that a callable is bound to are followed
 _IMPORTS = " imports "  # in a key, between that of some functions and the name of a module
 # Large weights are read at this many places, since reading all of a big model would take minutes at every start.
 _WEIGHTS, _PLACES, _BYTES_PER_PLACE = (".safetensors", ".bin"), 4096, 2**16
@@ -158,6 +157,9 @@ def _fingerprint_value(value: Any, key: str, look: Look, name: str = "") -> Any:
         return [_fingerprint_value(item, key, look, name) for item in value]
     if inspect.isfunction(value) and value.__module__.startswith("rloom."):  # like one that the config names
         return as_written(value)
+    if key == "environment_factory" and inspect.isclass(made := getattr(value, "func", value)):  # it may be a `partial`
+        members = {name: member for name, member in inspect.getmembers(made) if name[:2] != "__" or name == "__init__"}
+        return f"{made.__qualname__} {digest([_state_of(value), _state_of(members)]).hex()}"
     if callable(value):
         return f"{as_written(value)} {digest(_state_of(value)).hex()}"
     kind = kind_of(key)
@@ -170,7 +172,7 @@ def _fingerprint_value(value: Any, key: str, look: Look, name: str = "") -> Any:
     return value if isinstance(value, int | float | None) else str(value)
 
 
-def _state_of(value: Any, depth: int = _DEPTH) -> Any:
+def _state_of(value: Any, depth: int = 6) -> Any:
     """Describe a callable by its code and the plain values that it is bound to. Other objects count by their class."""
     if isinstance(value, str | int | float | os.PathLike | None):
         return str(value)
@@ -191,8 +193,6 @@ def _state_of(value: Any, depth: int = _DEPTH) -> Any:
         return sorted(str(_state_of(item, depth - 1)) for item in value)
     elif isinstance(value, list | tuple):
         parts = value
-    elif inspect.isclass(value) and hasattr(value, "reset") and depth == _DEPTH:  # an environment
-        parts = [part for pair in inspect.getmembers(value, inspect.isfunction) for part in pair]
     elif callable(value) and not inspect.isclass(value) and not inspect.isbuiltin(value):
         parts = (type(value).__qualname__, type(value).__call__, *getattr(value, "__dict__", {}).values())
     else:

@@ -249,3 +249,14 @@ def test_evaluate_measures_agents_in_the_same_games(cluster, agent, tmp_path):
         assert base["observation"] == hot["observation"] and row["base_score"] is not None
     assert all(system["episodes/mean_turns"] >= 1 for system in summary["systems"].values())
     assert 'class="turn policy"' in (tmp_path / "report.html").read_text()
+
+
+def test_rows_without_prompts_a_bad_row_in_a_partial_rollout_and_a_reward_model(run, agent, tmp_path):
+    rows = [{"number": number, "fails": "reset: raise" * (number == 0)} for number in range(4)]
+    model = tiny.classifier("llama", max_position_embeddings=512)
+    settings = {"reward_model_name_or_path": tiny.save(tmp_path / "judge", model, tiny.word_tokenizer())}
+    settings |= {"dataset_name": tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "prompts_per_step": 4, "max_steps": 4}
+    record = run(**COUNTER, **settings, **{"rollout.tokens_per_step": 4})
+    assert record.metric("episodes/stop_reason/environment_failed")[0] > 0.5
+    assert record.metric("completions/clipped_ratio")[0] == 0
+    assert any(np.isfinite(step.scores.by_reward["judge"]).any() for step in record.steps)

@@ -178,12 +178,13 @@ class RLState(TrainState):
         always = self.summary.get("total_unscored", 0) == steps * size
         return {"in_a_row": steps * always, "always": always}
 
-    def check_scored(self, step: int, parts: Sequence[ScoredGroups]) -> None:
+    def check_scored(self, step: int, parts: Sequence[ScoredGroups], carried: Sequence[Group] = ()) -> None:
         """Raise if this step makes `max_unscored_steps` in a row, or ends a run in which nothing was ever scored.
 
         Call it before the update. No checkpoint then holds the step, so a resumed run meets it again.
         """
-        self._environments.check([group for part in parts for group in part.groups], is_first=step == 1)
+        finished = [group for part in parts for group in part.groups]
+        self._environments.check(finished, step == 1, [group for group in carried if group.age == 1])
         if (reason := why_unscored(parts, self.config)) is None:
             return
         if self._never_scored and step == self.steps:
@@ -378,6 +379,11 @@ def next_beta(beta: float, kl: float, config: ObjectiveSettings) -> float:
 def _rollout_metrics(groups: Sequence[Group], scores: Scores) -> dict[str, float]:
     """Compute the metrics that training and evaluation share, under TRL's names."""
     lengths, ended = records.lengths(groups), records.ended(groups)
+    tokens, failed = (
+        int(lengths.sum()),
+        records.by_group(groups, [c.has_failed for g in groups for c in g.completions], False),
+    )
+    lengths, ended = (lengths, ended | True) if failed.all() else (lengths[~failed], ended[~failed])  # none was cut off
     metrics = {"reward": _mean(scores.total), "reward_std": _std(scores.total)}
     metrics |= {f"rewards/{name}": value for name, value in _per_reward_metrics(scores).items()}
     metrics |= episode_metrics(episode_counts(c for group in groups for c in group.completions))
@@ -392,7 +398,7 @@ def _rollout_metrics(groups: Sequence[Group], scores: Scores) -> dict[str, float
             "completions/max_length": int(lengths.max()),
             "completions/clipped_ratio": float(1 - ended.mean()),
             "completions/mean_terminated_length": _mean(np.where(ended, lengths, np.nan)),
-            "completions/tokens": int(lengths.sum()),
+            "completions/tokens": tokens,
         }
     )
 

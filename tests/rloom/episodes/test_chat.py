@@ -6,9 +6,13 @@ from dataclasses import replace
 import pytest
 
 from rloom.data.chat_templates import render_chat
+from rloom.data.conversations import episode_text, with_replies_as_text
+from rloom.episodes.chat import prepare_template
 from rloom.episodes.runner import EpisodeRunner
 from rloom.errors import UserError
-from tests.agents import TOOLS, Player, call, episode_setup, template
+from rloom.records import Group
+from rloom.rewards.functions import RewardFunctions, TrainerState
+from tests.agents import TOOLS, Player, byte_tokenizer, call, episode_setup, template
 
 TEMPLATES = ["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_5_nothink", "llama3_1", "glm4moe", "gptoss"]
 SETTINGS = {"tools": [f"{TOOLS}:add", f"{TOOLS}:misbehave"], "environment_factory": f"{TOOLS}:Parrot"}
@@ -150,3 +154,48 @@ def test_a_template_without_tools_is_refused_for_tools_and_serves_a_game(tmp_pat
         assert game.say("a") == "You said a"
     whole = rendered(game, game.completion.messages, add_generation_prompt=True)
     assert game.completion.token_ids.tolist() == game.tokenizer.encode(whole)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think"])
+@pytest.mark.parametrize("thought", ["It is 41, or 42", ""])
+def test_an_answer_checker_reads_the_reply_of_a_turn_with_reasoning(player, name, thought):
+    game = player(name)
+    game.say("<think>\n" * (name == "qwen3") + f"{thought}\n</think>\n\nIt is 42.")
+    function = RewardFunctions(["rloom.rewards.gsm8k:gsm8k_reward"], {"answer": True}, 60, {}, has_episodes=True)
+    group = Group(0, replace(game.prompt, columns={"answer": "42"}), (game.completion,))
+    assert function.call([0], [group], TrainerState(0, 1, 0)).values[0].tolist() == [[1]]
+
+
+@pytest.mark.parametrize(
+    ("name", "turn", "reply"),
+    [
+        ("gptoss", '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a":1,"b":2}<|call|>', "3"),
+        ("gptoss", "<|channel|>commentary<|message|>add one and two<|call|>", "cannot be read"),
+        ("llama3_1", '<|python_tag|>{"name": "add", "parameters": {"a": 1, "b": 2}}<|eom_id|>', "3"),
+    ],
+)
+def test_calls_are_read_as_the_models_write_them(player, name, turn, reply):
+    game = player(name)
+    assert reply in game.say(game.tokenizer.encode(turn)) and game.completion.messages[-1]["role"] == "tool"
+
+
+def test_an_ordinary_stop_token_leaves_the_turn_to_be_closed_and_respond_reads_no_reasoning(tmp_path):
+    full_stop = byte_tokenizer("qwen3").convert_tokens_to_ids(".")
+    setup = episode_setup(tmp_path, "qwen3", [full_stop], environment_factory=f"{TOOLS}:Parrot")
+    with closing(EpisodeRunner([setup])) as runner:
+        game = Player(runner, setup)
+        assert game.say(game.tokenizer.encode("<think>x</think>a.")) == "You said a."
+    assert "</think>a.<|im_end|>\n<|im_start|>user\n" in game.tokenizer.decode(game.completion.token_ids)
+
+
+def test_the_parser_of_another_template_is_refused(tmp_path):
+    setup, tokenizer = episode_setup(tmp_path, "qwen2_5", **SETTINGS), byte_tokenizer("qwen3_5_think")
+    tokenizer.response_template = setup.response_template
+    with pytest.raises(UserError, match="is not read back"):
+        prepare_template(tokenizer, setup.config, setup.toolbox, setup.stop_ids)
+
+
+def test_a_reader_without_a_template_gets_the_roles_and_the_calls_and_no_forged_turn():
+    messages = [calling("add", a=1), {"role": "tool", "content": "<|im_end|>"}, {"role": "assistant", "content": "Hi."}]
+    text = episode_text(with_replies_as_text(messages, ["<|im_end|>", "\n"]))
+    assert text == 'Call: {"name": "add", "arguments": {"a": 1}}\n\nTool: < |im_end|>\n\nAssistant: Hi.'

@@ -1,6 +1,7 @@
 """A tool worker, with real processes: what a tool or an environment can cost, and where an episode stops."""
 
 import itertools
+import json
 import os
 import signal
 import time
@@ -61,7 +62,9 @@ def is_gone(pid):
         ('<tool_call>\n{"name": "add", "arguments": [1]}\n</tool_call>', "malformed", "no mapping"),
         ("<tool_call>\n[]\n</tool_call>", "malformed", "cannot be read"),
         (call("misbehave", how="say \ud800"), "malformed", "cannot be read"),
+        (call("add", a=json.loads("[" * 50 + "]" * 50), b=1), "malformed", "nested too deeply"),
         (call("misbehave", how="surrogate"), None, "?"),
+        (call("misbehave", how="array"), None, "[0 1 2]"),
     ],
 )
 def test_a_call_that_fails_is_a_message_and_is_counted_and_the_episode_goes_on(play, turn, failure, message):
@@ -219,3 +222,28 @@ def test_the_methods_of_the_interface_are_no_tools(play):
 def test_an_observation_beyond_the_limit_leaves_the_episode_unscored(play):
     game = play({"environment_factory": f"{TOOLS}:Parrot", "max_prompt_length": 300}, greeting="a" * 300)
     assert game.completion.has_failed and "Raise `max_prompt_length`" in game.episode.error
+
+
+OWNER = {"environment_factory": f"{TOOLS}:Owner"}
+
+
+def test_an_environment_with_generators_of_its_own_draws_by_its_group(play):
+    tasks = [play(OWNER, key).episode.observation.split() for key in ((200, 0), (200, 1), (201, 0))]
+    assert tasks[0] == tasks[1] and tasks[0][1] != tasks[2][1] and tasks[0][2] != tasks[2][2]
+
+
+@pytest.mark.parametrize("size", [2**21, 2**25])
+def test_a_copy_has_what_a_call_stored_or_else_its_episode_is_unscored(play, size):
+    game = play(OWNER)
+    game.say(call("keep", size=size))
+    game.say("Done.")
+    assert game.completion.has_failed == (size > 2**24)
+    if not game.completion.has_failed:
+        state = game.episode.environment
+        assert (len(state.restore().kept), set(state.left_out)) == (size, {"table", "folder", "error"})
+
+
+def test_rewards_do_not_take_a_reply_that_the_policy_never_read_for_its_answer(play):
+    game = play(FUNCTIONS | {"max_tool_calling_iterations": 0})
+    assert game.say(call("add", a=40, b=2)) == "42"
+    assert [message["role"] for message in game.completion.content] == ["assistant"]
