@@ -17,7 +17,7 @@ from cluster.worker import DeviceCapabilities, Worker
 from rloom.algorithms.rl.batch import Batch, Share
 from rloom.engine.dispatch import Dispatcher, Microbatch
 from rloom.records import Completion, Group, Prompt, SamplingSeed, TokenLogprobs, TrainStepOutput
-from rloom.rollout.partial import split_finished
+from rloom.rollout.partial import next_part, split_finished
 
 
 @dataclass(frozen=True)
@@ -89,12 +89,16 @@ class Sampler(StandIn):
             before.append((prompt, lengths[gains > 0]))
             drawn.append(gains[gains > 0])
         times = self._costs.sampling(before, drawn, self._size) if groups else []
-        self._stops = sorted(zip(times, advanced, strict=True), key=lambda stop: stop[0])
+        self._times = {group.position: end for group, end in zip(advanced, times, strict=True)}
+        self._stopping, self._started = (
+            iter(sorted(advanced, key=lambda group: self._times[group.position])),
+            len(share),
+        )
 
     def sample(self, part: int, parts: int) -> list[Group]:
-        stops = self._stops[len(self._stops) * part // parts : len(self._stops) * (part + 1) // parts]
-        time.sleep(max(0, self._began + stops[-1][0] - time.monotonic()) if stops else 0)
-        finished, unfinished = split_finished((group for _, group in stops), self._version)
+        groups = next_part(self._stopping, self._started, part, parts)
+        time.sleep(max(0, self._began + self._times[groups[-1].position] - time.monotonic()) if groups else 0)
+        finished, unfinished = split_finished(groups, self._version)
         self._unfinished += unfinished
         return finished
 

@@ -1,6 +1,5 @@
 """The interface of a dedicated sampler, for any engine. It imports little, for the sake of vLLM's own environment."""
 
-import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rloom.records import Group, Prompt, SamplingSeed
-from rloom.rollout.partial import split_finished
+from rloom.rollout.partial import next_part, split_finished
 
 # Fills tensors of the manifest's sizes, in its order, and hands each back as soon as it is whole.
 Receive = Callable[[Iterable[Tensor]], Iterator[Tensor]]
@@ -78,16 +77,14 @@ class DedicatedSampler(ABC):
     ) -> None:
         """Start a rollout. Decoding advances only within `take`."""
         self._stopping = self.generate(share, samples, seed, carried, max_tokens)
-        self._size, self._unfinished = len(share) + len(carried), []
+        self._started, self._unfinished = len(share), []
 
     def take(self, part: int, parts: int) -> list[Group]:
         """Sample until the next of these parts of the groups has stopped, and return those that are finished.
 
         Which they are follows from their lengths, and not from any clock.
         """
-        count = self._size * (part + 1) // parts - self._size * part // parts
-        finished, unfinished = split_finished(itertools.islice(self._stopping, count), self.version)
-        assert len(finished) + len(unfinished) == count
+        finished, unfinished = split_finished(next_part(self._stopping, self._started, part, parts), self.version)
         self._unfinished = [*self._unfinished, *unfinished]
         return finished
 

@@ -1,11 +1,24 @@
 """Partial rollouts: which groups are trained on, and how the others are carried into the next step."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from rloom.records import POSITIONS_PER_STEP, Group
+
+
+def next_part(stopping: Iterator[Group], started: int, part: int, parts: int) -> list[Group]:
+    """Take the next of these parts from a rollout that has `started` so many groups. The last part takes all the rest.
+
+    A part counts only finished groups, of which there are about as many as were started. Paused ones all stop last, so
+    counting them too would put all the work of scoring and training into the first part.
+    """
+    wanted, groups = started * (part + 1) // parts - started * part // parts, []
+    while (wanted > 0 or part == parts - 1) and (group := next(stopping, None)):
+        groups.append(group)
+        wanted -= not group.is_partial
+    return groups
 
 
 def split_finished(groups: Iterable[Group], version: int) -> tuple[list[Group], list[Group]]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from itertools import islice
 from pathlib import Path
 
 from rloom import records
@@ -17,6 +16,7 @@ from rloom.models.export import export
 from rloom.models.loading import load_policy, loading_causal, with_initial_adapter
 from rloom.models.logprobs import LogprobRunner
 from rloom.records import Group, Prompt, SamplingSeed, TokenLogprobs
+from rloom.rollout.partial import next_part
 from rloom.rollout.sampler import Sampler
 from rloom.rollout.weight_sync import WeightSender
 
@@ -58,11 +58,10 @@ class Policy:
 
         All ranks call it together. The model can be used for nothing else until the last part.
         """
-        size = len(share) + len(carried)
         with self.engine.gathered():
             groups = self.sampler.generate(share, samples, seed, carried, max_tokens)
-            for part in range(1, parts):
-                yield records.join_shards([list(islice(groups, size * part // parts - size * (part - 1) // parts))])
+            for part in range(parts - 1):
+                yield records.join_shards([next_part(groups, len(share), part, parts)])
             last = records.join_shards([list(groups)])
         yield last
 

@@ -1,11 +1,13 @@
 """Completions that the native sampler draws in several steps."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from rloom.records import Completion, Group, SamplingSeed
-from rloom.rollout.partial import shard_carried, split_finished, unfinished_tokens
+from rloom.rollout.partial import next_part, shard_carried, split_finished, unfinished_tokens
 from tests import oracles, tiny
 from tests.rloom.rollout.test_sampler import PROMPTS, sampler_of
 from tests.rloom.rollout.test_stopping import WORD_STOPS
@@ -68,3 +70,10 @@ def test_carried_groups_are_shared_out_by_the_tokens_that_go_on():
 
     groups = [group((8, False), (3, True)), group((8, False), (8, False)), *[group((4, False), (4, True))] * 2]
     assert [list(map(unfinished_tokens, share)) for share in shard_carried(groups, 2)] == [[8, 4, 4], [16]]
+
+
+def test_the_parts_of_a_rollout_share_out_its_finished_groups_although_most_are_paused():
+    groups = iter([replace(tiny.group([1], [[2]], n), is_partial=n == 1 or n > 9) for n in range(40)])
+    parts = [next_part(groups, 8, part, 4) for part in range(4)]
+    assert [sum(not group.is_partial for group in part) for part in parts] == [2, 2, 2, 3]
+    assert [group.position for part in parts for group in part] == list(range(40))
