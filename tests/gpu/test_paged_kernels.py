@@ -21,7 +21,8 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 
 # Each prompt's length, and the tokens that each of its sequences has. Some have more parts than one block of the merge.
-ROWS = [(150, [0, 32, 70]), (1, [5]), (2100, [31])]
+ROWS = [(150, [0, 9, 32, 70]), (1, [5]), (40, [3]), (2100, [31])]
+RUNNING, PAUSED = [2, 4, 0, 6, 3], [5, 1]  # in the order of their last replies
 CASES = {
     "grouped heads": (Heads(4, 2, 16, 16), AttentionOptions(), torch.float32),
     "odd widths and a soft cap": (Heads(7, 1, 24, 40), AttentionOptions(softcap=1.5), torch.float32),
@@ -49,14 +50,15 @@ def paged_case(heads, options, dtype, device):
         return key, value
 
     rows = [Row(np.ones(prompt), [np.ones(length) for length in lengths]) for prompt, lengths in ROWS]
-    sequences, batch = Sequences.of(rows, 0), np.array([0, 1, 2, 3, 4, 0])
+    held, batch = Sequences.of(rows, 0).select(RUNNING + PAUSED), np.array([0, 1, 2, 3, 4, 0])
     cache = PagedCache(CacheSize.of(rows, 8, 9, static=True), options.window, StepInputs(device, True), lambda: None)
-    cache.update(sequences, batch)
+    cache.update(held, len(RUNNING), batch)
+    sequences = held.select(np.arange(len(RUNNING)))
     query, prompts, expected = random(5, heads.queries, heads.key_width), {}, []
-    for line, prompt, length, position in zip(*sequences, strict=True):
+    for line, (owner, prompt, length, position) in enumerate(zip(*sequences, strict=True)):
         if prompt not in prompts:
             prompts[prompt] = write(cache.prompts, prompt, length)
-        pairs = zip(prompts[prompt], write(cache.completions, line, position + 1 - length), strict=True)
+        pairs = zip(prompts[prompt], write(cache.completions, owner, position + 1 - length), strict=True)
         key, value = (torch.cat(pair)[-(options.window or 0) :].double() for pair in pairs)
         key, value = (x.repeat_interleave(heads.queries // heads.keys, dim=1) for x in (key, value))
         scores = 0.3 * torch.einsum("hd,thd->th", query[line].double(), key)

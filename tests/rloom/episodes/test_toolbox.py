@@ -39,7 +39,7 @@ def test_a_tools_column_chooses_by_schema_and_cannot_name_a_stranger():
 
 def test_an_environment_column_chooses_among_several():
     toolbox = Toolbox.of(ToolSettings(tools=[add], environment_factory={"count": partial(Counter), "talk": Parrot}))
-    assert [offered(toolbox, environment=name) for name in ("count", "talk")] == [["add", "step"], ["add"]]
+    assert [offered(toolbox, environment=name) for name in ("count", " talk ")] == [["add", "step"], ["add"]]
     assert toolbox.reward_names == ["Counter"]
     with pytest.raises(BadRow, match="`environment` is None, not one of count, talk"):
         offered(toolbox)
