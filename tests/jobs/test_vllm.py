@@ -232,4 +232,4 @@ def test_episodes_go_on_after_each_reply_with_the_logprobs_of_the_trainer(vllm, 
     settings |= {"max_steps": 2, "max_tool_calling_iterations": 2, "output_dir": tmp_path / "run"}
     record = Run(tmp_path / "run")
     grpo.run(settings | vllm | more, train_dataset=agents.rows(4), callbacks=[record])
-    assert max(record.metric(MISMATCH)) < 1e-3 and max(record.metric("episodes/mean_turns")) > 1.5
+    assert max(record.metric(MISMATCH)) < 1e-3 and min(record.metric("episodes/mean_turns")) > 1
