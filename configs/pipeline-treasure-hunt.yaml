@@ -14,7 +14,9 @@ stages:
     pass_threshold: 2  # both rewards are 1 only for a game that is won
     seed: ${seed}
     max_prompt_length: 160
-    max_completion_length: 128
-    learning_rate: 2.0e-5
-    max_steps: 30
+    max_completion_length: 112
+    prompts_per_step: 4
+    num_generations_eval: 1
+    learning_rate: 3.0e-5
+    max_steps: 20
     eval_steps: 10

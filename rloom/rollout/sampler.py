@@ -112,7 +112,10 @@ class Sampler:
             except torch.OutOfMemoryError:
                 rollout.restart()
                 yield from rollout.finished()
-                if not rollout.is_complete and not self.decoders.shrink(self._bounds(rollout)[0]):
+                # The smaller batch also serves later rollouts, so it is sized for whole groups.
+                left = [draft for draft in rollout.drafts if not draft.is_complete]
+                rows = [Row(draft.prompt.token_ids, [c.token_ids for c in draft.completions]) for draft in left]
+                if rows and not self.decoders.shrink(rows):
                     raise
 
     def _bounds(self, rollout: Rollout) -> tuple[list[Row], int]:

@@ -75,7 +75,10 @@ class RolloutReport(Report):
 
     def samples(self, count: int) -> list[dict[str, str]]:
         return [
-            {"prompt": prompt_excerpt(group.prompt.content), "(reward) completion": self.first_completion(number)}
+            {
+                "prompt": prompt_excerpt(group.completions[0].prompt_content(group.prompt)),
+                "(reward) completion": self.first_completion(number),
+            }
             for number, group in enumerate(self.groups[:count])
         ]
 
