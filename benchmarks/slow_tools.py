@@ -2,7 +2,7 @@
 
     python -m benchmarks.slow_tools [--steps 5] [--trl-microbatch 8]
 
-The policy is a small Qwen2 whose weights make each turn a few words and a call, so both systems get the same tokens.
+The policy is a tiny Qwen2, so that waiting is most of a step. Its weights make each turn a few words and a call.
 """
 
 import argparse
@@ -84,12 +84,13 @@ class StepTimes(Callback, TrainerCallback):
 @torch.no_grad()
 def save_policy(folder: Path, tokenizer_name: str) -> None:
     """Save a model in which each token names the next. Its layers do all their arithmetic, and add nothing."""
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+    texts = [_WORDS, qwen2_5_chat_template, _ENVIRONMENTS]
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name).train_new_from_iterator(texts, 1000)
     tokenizer.chat_template = qwen2_5_chat_template
     tokenizer.add_tokens([_CALL])
     chain = [*tokenizer.encode("\n"), *tokenizer.encode(_WORDS + _CALL), tokenizer.eos_token_id]
     chain = list(dict.fromkeys(chain))
-    shape: dict[str, Any] = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4}
+    shape: dict[str, Any] = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
     shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "eos_token_id": tokenizer.eos_token_id}
     torch.manual_seed(0)
     model = Qwen2ForCausalLM(Qwen2Config(vocab_size=len(tokenizer), **shape))
@@ -97,7 +98,7 @@ def save_policy(folder: Path, tokenizer_name: str) -> None:
     for name in (name for name in weights if name.endswith(("o_proj.weight", "down_proj.weight"))):
         weights[name].zero_()
     embeddings = torch.nn.functional.normalize(weights["model.embed_tokens.weight"][chain[:-1]])
-    weights["lm_head.weight"][chain[1:]] = 2 * embeddings
+    weights["lm_head.weight"][chain[1:]] = 4 * embeddings
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 

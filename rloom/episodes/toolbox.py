@@ -71,7 +71,9 @@ class Toolbox:
         return list(dict.fromkeys(each.class_name for each in self.environments.values() if each.has_reward))
 
     def name_of_environment(self, columns: Mapping[str, Any]) -> str | None:
-        return None if None in self.environments or not self.environments else str(_cell(columns, "environment")).strip()
+        return (
+            None if None in self.environments or not self.environments else str(_cell(columns, "environment")).strip()
+        )
 
     def environment_of(self, columns: Mapping[str, Any]) -> Environment | None:
         return self.environments.get(self.name_of_environment(columns))
