@@ -58,10 +58,8 @@ class InferenceRoles(ModelRoles):
         policies = [replace(policy, tools=client) for policy, client in zip_longest(setup.policies, tools)]
         self.setup, self.tools = replace(setup, config=self.config, policies=policies), next(iter(tools), None)
         scorers = groups.get("reward"), groups.get("reward_funcs")
-        self._rewards, self._environments = (
-            Rewards(self.config, setup.columns, *scorers, setup.toolbox),
-            EnvironmentCheck(),
-        )
+        self._rewards = Rewards(self.config, setup.columns, *scorers, setup.toolbox)
+        self._environments = EnvironmentCheck()
         self._loaded = self._has_warned = self._holds_vllm = self._has_scored = False
         self._tokenizers: dict[int, PreTrainedTokenizerBase] = {}
 

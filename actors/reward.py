@@ -118,8 +118,9 @@ class Rewards:
 
     def score(self, groups: Sequence[Group], state: TrainerState) -> Scores:
         """Score the groups and combine the rewards. An episode whose environment has failed is shown to none."""
-        scorable = records.by_group(groups, [not c.has_failed for group in groups for c in group.completions], False)
-        if (real := records.every_sample(groups)).sum() == scorable.sum():
+        real = records.every_sample(groups)
+        scorable = real & ~records.failed(groups)
+        if (scorable == real).all():
             return self._score(groups, state)
         if not scorable.any():
             return Scores(np.full(real.shape, np.nan), {name: np.full(real.shape, np.nan) for name in self.names})

@@ -370,6 +370,11 @@ def ended(groups: Sequence[Group]) -> SampleMask:
     return by_group(groups, [completion.ended for group in groups for completion in group.completions], True)
 
 
+def failed(groups: Sequence[Group]) -> SampleMask:
+    """Whether each completion is an episode whose environment failed. Padding is not."""
+    return by_group(groups, [completion.has_failed for group in groups for completion in group.completions], False)
+
+
 def lengths(groups: Sequence[Group]) -> NDArray[np.int64]:
     """Each completion's number of sampled tokens, and 0 for padding."""
     return by_group(groups, [completion.length for group in groups for completion in group.completions], 0)

@@ -382,10 +382,7 @@ def next_beta(beta: float, kl: float, config: ObjectiveSettings) -> float:
 def _rollout_metrics(groups: Sequence[Group], scores: Scores) -> dict[str, float]:
     """Compute the metrics that training and evaluation share, under TRL's names."""
     lengths, ended = records.lengths(groups), records.ended(groups)
-    tokens, failed = (
-        int(lengths.sum()),
-        records.by_group(groups, [c.has_failed for g in groups for c in g.completions], False),
-    )
+    tokens, failed = int(lengths.sum()), records.failed(groups)
     lengths, ended = (lengths, ended | True) if failed.all() else (lengths[~failed], ended[~failed])  # none was cut off
     metrics = {"reward": _mean(scores.total), "reward_std": _std(scores.total)}
     metrics |= {f"rewards/{name}": value for name, value in _per_reward_metrics(scores).items()}
