@@ -209,7 +209,9 @@ class PagedDecoder:
     def _cache_of(self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> PagedCache:
         """Return a layer's cache, which its first call sets up. The inputs are [tokens, heads, width] each."""
         if window not in self._caches:
-            self._caches[window] = PagedCache(self._size, window, self._inputs, self._drop_graphs)
+            # No method of the decoder's, or the two would stay in memory until the next garbage collection.
+            drop_graphs = self._graphs.clear if self._graphs is not None else lambda: None
+            self._caches[window] = PagedCache(self._size, window, self._inputs, drop_graphs)
             self._caches[window].update(self._held, len(self._live.ids), self._batch)
         if layer == len(self._layers):
             self._caches[window].add_layer(layer, key, value)
@@ -218,10 +220,6 @@ class PagedDecoder:
             uses_kernel = suits and paged_attention.obstacle(self._device, key.dtype, heads) is None
             self._layers.append(_Layer(self._caches[window], heads, uses_kernel))
         return self._layers[layer].cache
-
-    def _drop_graphs(self) -> None:
-        if self._graphs is not None:
-            self._graphs.clear()
 
 
 class _PackedTokens(NamedTuple):

@@ -1,3 +1,4 @@
+import gc
 from collections import Counter
 
 import numpy as np
@@ -39,6 +40,21 @@ def assert_follows(counts, probabilities):
     rare = expected < 10
     observed, expected = (np.append(values[~rare], values[rare].sum()) for values in (counts, expected))
     assert stats.chisquare(observed[expected > 0], expected[expected > 0]).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen3_5_text", "nemotron"])
+def test_a_rollout_frees_its_cache_for_training_without_a_garbage_collection(architecture):
+    sampler = sampler_of(tiny.causal(architecture), (), max_completion_length=max(12, 70 * (architecture == "llama")))
+    sampler.sample([(0, PROMPTS[1])], 2, SamplingSeed(0, 1))
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        sampler.sample(list(enumerate(PROMPTS)), 2, SamplingSeed(0, 1))
+        gc.collect()
+        assert [found for found in gc.garbage if isinstance(found, torch.Tensor)] == []
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 @pytest.mark.slow
