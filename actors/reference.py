@@ -1,4 +1,4 @@
-"""The actor that hosts the reference model, against which the KL is measured."""
+"""The actor that hosts the reference model or a teacher, against which the KL is measured."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from rloom.engine.dispatch import Dispatcher, Microbatch
 from rloom.records import TokenLogprobs
 
 if TYPE_CHECKING:
-    from rloom.algorithms.rl.setup import Setup
+    from rloom.algorithms.reference import ReferenceSetup
 
 
 class ReferenceActor(TorchWorker):
     """One rank of the reference model."""
 
-    def load(self, setup: Setup) -> str | None:
+    def load(self, setup: ReferenceSetup) -> str | None:
         """Load the model. Returns why it is not packed, if it is not."""
-        from rloom.algorithms.rl.replicas import Reference
+        from rloom.algorithms.reference import Reference
 
         with self.using_device():
             self._reference = Reference(setup, self.ranks)

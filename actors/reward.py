@@ -139,7 +139,8 @@ class Rewards:
             values.insert(0, scores.values)
             metrics[TRUNCATED] = scores.truncated
         values += [self._of_environment(name, groups) for name in self._environments]
-        total = mix(values, records.ended(groups), self._config)
+        unscored = records.by_group(groups, np.nan)  # distillation may have no reward
+        total = mix(values, records.ended(groups), self._config) if values else unscored
         return Scores(total, dict(zip(self.names, values, strict=True)), columns, metrics, sizes)
 
     def _of_environment(self, class_name: str, groups: Sequence[Group]) -> PerSample:

@@ -16,7 +16,7 @@ from cluster.failures import OutOfMemory
 from cluster.group import Pending, WorkerGroup, shared
 from cluster.placement import WorkerBounds
 from rloom.algorithms.rl.batch import dispatch
-from rloom.algorithms.rl.grpo import objective_of
+from rloom.algorithms.rl.distill import objective_of
 from rloom.algorithms.rl.setup import Setup, vllm_setup
 from rloom.checkpoints.folder import Checkpoint
 from rloom.config.rloo import RlooConfig
@@ -213,6 +213,8 @@ class RLRoles(TrainingRoles):
     def _load_roles(self, roles: set[str]) -> None:
         config, shares_gpus = self.config, self._shares_gpus("rollout")
         setups: dict[str, object] = {name: self.setup for name in self._models if name in roles}
+        if "reference" in setups:
+            setups["reference"] = self.setup.for_reference()
         if "eval_reward" in setups:
             setups["eval_reward"] = self.setup.for_eval_reward_model()
         sleeps = config.rollout.sleeps(shares_gpus, config.max_staleness)

@@ -21,7 +21,7 @@ from cluster.failures import NodeLoss, OutOfMemory, RecoverableError
 from cluster.group import CallLog, WorkerGroup, gather
 from cluster.placement import WorkerBounds
 from cluster.worker import TorchWorker, Worker, WorkerInfo
-from rloom.config.roles import Hardware, resolve_trained
+from rloom.config.roles import Hardware, resolve_roles
 from rloom.config.schema import JobConfig, SupervisedConfig, TrainingConfig
 from rloom.errors import RunError, UserError
 from rloom.runs.folder import RunFolder
@@ -247,19 +247,19 @@ class TrainingRoles(ModelRoles):
 
 
 class SupervisedRoles(TrainingRoles):
-    """The one role of a job that trains on given rows, in one call a step."""
+    """The trained role of a job that trains on given rows, in one call a step."""
 
     config: SupervisedConfig
 
     def __init__(self, algorithm: SupervisedAlgorithm, groups: Mapping[str, WorkerGroup]) -> None:
-        setup, role = algorithm.setup, algorithm.setup.config.trained_role
+        setup = algorithm.setup
         super().__init__(setup.config, groups, setup.longest_text)
-        self.config = resolve_trained(self.config, role, self.hardware[role])
+        self.config = resolve_roles(self.config, self.hardware)
         self.setup = algorithm.trainer_setup(self.config)
 
     def _load(self, setups: Mapping[str, object]) -> None:
         super()._load(setups)
-        for warning in self.trained.call(TrainerActor.warnings).get()[0] if setups else ():
+        for warning in self.trained.call(TrainerActor.warnings).get()[0] if self.trained.role in setups else ():
             log.warning("%s", warning)
 
     def train_step(self, rows: Sequence[Any]) -> dict[str, float]:

@@ -38,7 +38,7 @@ class RolloutActor(TorchWorker):
             self._sampler = _start_vllm(self, setup)
             self._is_engine_leader = self.ranks.rank % setup.arguments["tensor_parallel_size"] == 0
         else:
-            from rloom.algorithms.rl.replicas import NativeSampler
+            from rloom.algorithms.rl.native_sampler import NativeSampler
 
             self._sampler, self._is_engine_leader = NativeSampler(setup, self.ranks), True
         return self._sampler.fallback_reason

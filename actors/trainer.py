@@ -6,6 +6,7 @@ the coordinator does not load DeepSpeed and PEFT.
 
 from __future__ import annotations
 
+import gc
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from upath import UPath
 
+    from rloom.algorithms.reference import Reference, ReferenceSetup
     from rloom.algorithms.rl.batch import Batch, Share
     from rloom.algorithms.rl.policy import Policy
     from rloom.algorithms.supervised import SupervisedTrainer
@@ -44,12 +46,26 @@ class TrainerSetup(Protocol):
 class TrainerActor(TorchWorker):
     """One rank of the trained model: an RL policy, or the model of a supervised job."""
 
+    _reference: Reference | None = None
+
     def load(self, setup: TrainerSetup) -> str | None:
         """Load the model. Returns why it is not packed, if it is not."""
+        if self._reference is not None:
+            self._reference.engine.close()
+            self._reference = None
+            gc.collect()
         self._trainer = setup.load_trainer(self.ranks)
         return self._trainer.fallback_reason
 
     # Supervised training
+
+    def load_reference(self, setup: ReferenceSetup) -> Dispatcher:
+        """Hold the reference until `load` is called, for its log-probs to be precomputed."""
+        from rloom.algorithms.reference import Reference
+
+        with self.using_device():
+            self._reference = Reference(setup, self.ranks)
+        return self._reference.runner.dispatcher
 
     def warnings(self) -> Sequence[str]:
         return self._supervised.warnings
@@ -96,6 +112,8 @@ class TrainerActor(TorchWorker):
     def reference_logprobs(self, microbatches: list[Microbatch]) -> TokenLogprobs:
         """Return the reference's log-probs, where the policy's workers also serve as the reference."""
         with self.using_device():
+            if self._reference is not None:
+                return self._reference.logprobs(microbatches)
             return self._policy.logprobs(microbatches, as_reference=True)
 
     def forward_backward(self, batch: Batch, share: Share) -> None:

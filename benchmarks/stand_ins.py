@@ -38,6 +38,9 @@ class Setup:
     def with_config(self, config: Any) -> "Setup":
         return replace(self, config=config, policy=SimpleNamespace(base="none"))
 
+    def for_reference(self) -> "Setup":
+        return self
+
 
 class StandIn(Worker):
     """Any role. It waits for as long as its setup's `costs` say."""

@@ -1,24 +1,31 @@
-"""TRL's RewardTrainer on the flags of `rloom reward`: the same model, pairs, precision, cores and allocator."""
+"""TRL's RewardTrainer or DPOTrainer on rloom's flags: the same model, pairs, precision, cores and allocator."""
 
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from datasets import Dataset
 
+from benchmarks.reward_against_trl import ACCURACIES
 from rloom.allocator import keep_freed_memory
+from rloom.config.dpo import DpoConfig
 from rloom.config.flags import parse_flags
 from rloom.config.loading import load_config
 from rloom.config.reward import RewardConfig
+from rloom.config.schema import SupervisedConfig
 from rloom.data.files import json_rows
 from rloom.data.rows import Row
 from rloom.installation import without_trackers
 
 with without_trackers():
-    from trl import RewardConfig as TrlConfig
-    from trl import RewardTrainer
+    import trl
 
+_JOBS: dict[str, tuple[type[SupervisedConfig], Any, Any]] = {
+    "reward": (RewardConfig, trl.RewardConfig, trl.RewardTrainer),
+    "dpo": (DpoConfig, trl.DPOConfig, trl.DPOTrainer),
+}
 _SAME_NAME = {
     "output_dir",
     "learning_rate",
@@ -29,6 +36,8 @@ _SAME_NAME = {
     "num_train_epochs",
     "max_length",
     "center_rewards_coefficient",
+    "beta",
+    "loss_type",
     "optim",
     "seed",
 }
@@ -39,15 +48,16 @@ def pairs(name: object) -> Dataset:
 
 
 def main() -> None:
-    parts, *flags = sys.argv[1:]
-    config = load_config(RewardConfig, *parse_flags(RewardConfig, flags, "trl_reward_peer", ""))
+    job, parts, *flags = sys.argv[1:]
+    schema, trl_config, trl_trainer = _JOBS[job]
+    config = load_config(schema, *parse_flags(schema, flags, "trl_reward_peer", ""))
     if config.use_peft or config.batch_size % int(parts):
         sys.exit("A workload must be full fine-tuning, and its batch must divide into the parts.")
     cuda = torch.cuda.is_available()
     if not cuda:
         keep_freed_memory()
     dtype = torch.bfloat16 if config.dtype == "bfloat16" or (config.dtype == "auto" and cuda) else torch.float32
-    settings = TrlConfig(
+    settings = trl_config(
         **config.model_dump(include=_SAME_NAME),
         max_steps=config.max_steps or -1,
         per_device_train_batch_size=config.batch_size // int(parts),
@@ -60,8 +70,8 @@ def main() -> None:
         report_to="none",
     )
     held_out = pairs(config.eval_dataset_name) if config.eval_dataset_name else None
-    trainer = RewardTrainer(
-        config.model_name_or_path, settings, train_dataset=pairs(config.dataset_name), eval_dataset=held_out
+    trainer = trl_trainer(
+        config.model_name_or_path, args=settings, train_dataset=pairs(config.dataset_name), eval_dataset=held_out
     )
     result = trainer.train()
     summary = {
@@ -71,7 +81,7 @@ def main() -> None:
     }
     if held_out is not None:
         trainer.evaluate()
-        summary["eval_accuracy"] = trainer.state.log_history[-1]["eval_accuracy"]
+        summary |= {key: value for key, value in trainer.state.log_history[-1].items() if key in ACCURACIES}
     (Path(settings.output_dir) / "summary.json").write_text(json.dumps(summary))
 
 

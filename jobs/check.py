@@ -18,9 +18,11 @@ from jobs.sample import RejectionSampling
 from jobs.score import Scoring
 from rloom.check.faults import Faults, held_warnings
 from rloom.check.flags import load_valid_settings, schema_of
+from rloom.config.distill import DistillConfig
 from rloom.config.inference import InferenceConfig, SamplingJobConfig
 from rloom.config.loading import ConfigSource, changed
 from rloom.config.rloo import RlooConfig
+from rloom.config.roles import ComparingConfig
 from rloom.config.schema import JobConfig, TrainingConfig
 from rloom.config.scoring import ScoringConfig, eval_reward_config
 from rloom.data.reader import Reader
@@ -129,7 +131,14 @@ def _with_fewer_causes_to_stop(config: JobConfig) -> JobConfig:
     changes: dict[str, Any] = {"skip_bad_rows": True}
     for each in _scoring_configs(config):
         changes |= {f"{each.role}_model_name_or_path": None, f"{each.role}_funcs": []}
-    return changed(config, changes | ({"reference.model_name_or_path": None} if isinstance(config, RlooConfig) else {}))
+    if isinstance(config, DistillConfig):
+        changes |= {
+            "teacher_model_name_or_path": config.model_name_or_path,
+            "teacher_model_revision": config.model_revision,
+        }
+    elif isinstance(config, ComparingConfig):
+        changes["reference.model_name_or_path"] = None
+    return changed(config, changes)
 
 
 def _find_models(config: JobConfig, faults: Faults) -> None:
@@ -142,7 +151,9 @@ def _find_models(config: JobConfig, faults: Faults) -> None:
     }
     if isinstance(config, SamplingJobConfig) and config.command != "sample":
         named = {f"policies.{p.name}": (p.model_name_or_path, p.model_revision) for p in config.sampled_policies()}
-    if isinstance(config, RlooConfig):
+    if isinstance(config, DistillConfig):
+        named["teacher_model_name_or_path"] = config.teacher_model_name_or_path, config.teacher_model_revision
+    elif isinstance(config, ComparingConfig):
         named["reference.model_name_or_path"] = config.reference.model_name_or_path, None
     policies = []
     for key, (name, revision) in named.items():

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
 
+from rloom.config.distill import DistillConfig
+from rloom.config.dpo import DpoConfig
 from rloom.config.grpo import GrpoConfig
 from rloom.config.inference import EvaluateConfig, PrepareConfig, SampleConfig, ScoreConfig
 from rloom.config.loading import ConfigSource
@@ -31,8 +33,11 @@ class Command:
         return resolve_name(self.job)(*sources, **arguments)
 
 
+@dataclass(frozen=True)
 class SupervisedCommand(Command):
     """A command whose `job` is a `SupervisedAlgorithm`, which `jobs.supervised` trains."""
+
+    on_cluster: str = "jobs.supervised:start_and_run"  # starts the algorithm's roles, and trains it
 
     def run(self, *sources: ConfigSource, **arguments: Any) -> Result:
         return resolve_name("jobs.supervised:run")(self, *sources, **arguments)
@@ -50,6 +55,19 @@ _TABLE = [
         "Train a policy with GRPO, DAPO, Dr. GRPO, GSPO, CISPO or SAPO.",
         "jobs.grpo:run",
         ReportKind("GRPO", "rloom.report.rloo:sections"),
+    ),
+    Command(
+        DistillConfig,
+        "Distil a teacher into a student, on the student's own samples.",
+        "jobs.distill:run",
+        ReportKind("Distillation", "rloom.report.distill:sections"),
+    ),
+    SupervisedCommand(
+        DpoConfig,
+        "Train a policy on preferences with DPO.",
+        "rloom.algorithms.dpo.algorithm:Dpo",
+        ReportKind("DPO", "rloom.report.dpo:sections"),
+        "jobs.dpo:start_and_run",
     ),
     SupervisedCommand(
         RewardConfig,

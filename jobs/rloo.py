@@ -1,4 +1,4 @@
-"""The RL job: sample, score, update. It is `rloom rloo` and `rloom grpo`, whose maths is in `rloom.algorithms.rl`."""
+"""The RL job: sample, score, update. It is `rloo`, `grpo` and `distill`, whose maths is in `rloom.algorithms.rl`."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ class RLJob:
     def complete_final(self, folder: Path) -> None:
         """Save the tokenizer and the model card beside the weights."""
         self._data.tokenizer.save_pretrained(folder)
-        text = GRPO_CARD if isinstance(self.roles.config, GrpoConfig) else CARD
+        text = CARDS[self.roles.config.command]
         card = model_card(text, self.roles.config, self.roles.setup.policy.base, self.state.summary)
         (folder / "README.md").write_text(card, "utf-8")
 
@@ -120,6 +120,14 @@ CARD = CardText(
 )
 _GRPO_KEYS = ("loss_type", "loss_func", "importance_sampling_level", "scale_rewards", "multi_objective_aggregation")
 GRPO_CARD = replace(CARD, title="GRPO policy", settings=(*CARD.settings, *_GRPO_KEYS, "advantage_func"))
+DISTILL_CARD = CardText(
+    "Distilled model",
+    "text-generation",
+    "`kl` is the last step's KL to the teacher, in nats a token.",
+    ("teacher_model_name_or_path", "distill_top_k", "distill_weight", *CARD.settings, "loss_type"),
+    ("kl", "initial_eval_kl", "eval_kl", "reward", "initial_eval_reward", "eval_reward"),
+)
+CARDS = {"rloo": CARD, "grpo": GRPO_CARD, "distill": DISTILL_CARD}
 
 
 def run(

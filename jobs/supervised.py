@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from jobs.commands import SupervisedCommand
 from jobs.training import finished, load_settings, train
@@ -30,15 +30,22 @@ if TYPE_CHECKING:
 class SupervisedJob:
     """A supervised algorithm on its one role. `jobs.training` loops over its steps, and saves and recovers."""
 
+    state_class: ClassVar[type[TrainState]] = TrainState
+
     def __init__(self, roles: SupervisedRoles, algorithm: SupervisedAlgorithm) -> None:
         self.roles, self._algorithm, data = roles, algorithm, algorithm.data
         epoch = Fraction(steps_per_epoch(len(data.train), roles.config))
-        self.state = TrainState(
+        self.state = self.state_class(
             roles.config, epoch, bool(data.held_out), "tokens", algorithm.best_metric, algorithm.evaluates_first
         )
 
     def train_step(self, step: int) -> Report:
-        rows = self._algorithm.rows(rows_for_step(len(self._algorithm.data.train), step, self.roles.config))
+        return self.train_on(self.rows_of(step), step)
+
+    def rows_of(self, step: int) -> Sequence[Any]:
+        return self._algorithm.rows(rows_for_step(len(self._algorithm.data.train), step, self.roles.config))
+
+    def train_on(self, rows: Sequence[Any], step: int) -> Report:
         metrics = self.roles.train_step(rows)
         return Report(step, metrics | {"num_tokens": self.state.tokens_after(metrics["tokens"])})
 
@@ -79,8 +86,13 @@ def run(
     with delivering(setup.config, setup.stop_ids, setup.saved_pad_id):
         if result := finished(setup.config, fingerprint_sources(algorithm)):
             return result
-        with connect(), start_workers(setup.config, setup.longest_text) as workers:
-            return run_on(workers, algorithm, callbacks)
+        with connect():
+            return resolve_name(command.on_cluster)(algorithm, callbacks)
+
+
+def start_and_run(algorithm: SupervisedAlgorithm, callbacks: Sequence[Callback]) -> Result:
+    with start_workers(algorithm.setup.config, algorithm.setup.longest_text) as workers:
+        return run_on(workers, algorithm, callbacks)
 
 
 def start_workers(config: SupervisedConfig, longest: int | None = None) -> Workers:
@@ -103,7 +115,7 @@ def run_on(
 
 
 def fingerprint_sources(algorithm: SupervisedAlgorithm) -> Fingerprint:
-    """Fingerprint the data and the model, which the config only names."""
+    """Fingerprint the data and the models, which the config only names."""
     from rloom.runs.resuming import sources_of
 
-    return sources_of(algorithm.data.checksum, algorithm.setup.model, held_out=algorithm.data.held_out_checksum)
+    return sources_of(algorithm.data.checksum, *algorithm.models, held_out=algorithm.data.held_out_checksum)

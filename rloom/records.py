@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,8 @@ SampleMask = NDArray[np.bool_]
 # A group that is carried into the next step moves back by so many positions. It thus stays unique, comes before all
 # younger groups, and still tells which step started it and at which position.
 POSITIONS_PER_STEP = 2**32
+
+LEAST_LOGPROB = -30.0  # stands for a probability of 0, which would make a KL infinite
 
 UNKNOWN_TOOL = "unknown"  # stands for a name that a policy has made up, or that cannot be read
 
@@ -249,12 +251,13 @@ class RewardInput:
 
 @dataclass(frozen=True, slots=True)
 class Ranking:
-    """A row of a reward model's data: several responses to one prompt, with the scores that rank them."""
+    """A row of preferences: several responses, each after the same prompt, with the scores that rank them."""
 
     texts: Sequence[RewardInput]
     scores: Sequence[float]  # only their order matters
     margin: float = 0.0
     apo: bool = False
+    prompt_length: int = 0  # for DPO: so many tokens of each text are the prompt's
 
 
 @dataclass(frozen=True, slots=True)
@@ -265,12 +268,30 @@ class SftSample:
     loss_mask: NDArray[np.bool_]  # never the first token, which nothing predicts, and always the last
 
 
+class TopK(NamedTuple):
+    """A teacher's likeliest tokens at each sampled token of a completion."""
+
+    ids: TokenIds  # [tokens, k]
+    logprobs: NDArray[np.float32]  # [tokens, k + 1]: theirs, and last that of all other tokens together
+
+
 class TokenLogprobs(dict[tuple[int, int], NDArray[np.float32]]):
     """The log-prob of each sampled token of some completions, by their group's position and their number in it."""
 
+    def __init__(self, entries: Any = ()) -> None:
+        super().__init__(entries)
+        self.top_k: dict[tuple[int, int], TopK] = {}  # only with `distill_top_k`
+
     @classmethod
     def join(cls, shares: Iterable["TokenLogprobs"]) -> "TokenLogprobs":
-        return cls(entry for share in shares for entry in share.items())
+        joined = cls()
+        for share in shares:
+            joined.add(share)
+        return joined
+
+    def add(self, share: "TokenLogprobs") -> None:
+        self.update(share)
+        self.top_k |= share.top_k
 
     def sums(self, groups: Sequence[Group]) -> PerSample:
         """Each completion's log-prob, and 0 for one that is not here."""
@@ -280,7 +301,7 @@ class TokenLogprobs(dict[tuple[int, int], NDArray[np.float32]]):
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the arrays as one, for the same reason as a group does."""
         values = np.concatenate([np.empty(0, np.float32), *self.values()], dtype=np.float32)
-        return _unpacked_logprobs, (list(self), list(map(len, self.values())), values.tobytes())
+        return _unpacked_logprobs, (list(self), list(map(len, self.values())), values.tobytes()), vars(self)
 
 
 def _unpacked_logprobs(keys: list[tuple[int, int]], lengths: list[int], values: bytes) -> TokenLogprobs:

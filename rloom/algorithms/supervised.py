@@ -101,6 +101,11 @@ class SupervisedAlgorithm(ABC):
     @abstractmethod
     def __init__(self, config: Any, train_dataset: Any = None, eval_dataset: Any = None) -> None: ...
 
+    @property
+    def models(self) -> tuple[ModelSpec | None, ...]:
+        """The models that decide the result."""
+        return (self.setup.model,)
+
     @abstractmethod
     def rows(self, numbers: NDArray[np.int64]) -> Sequence[Any]:
         """Return the training rows with these numbers, as the trainer takes them."""

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from rloom.algorithms.dpo.trainer import Preference
 from rloom.algorithms.rl import setup as rl
 from rloom.algorithms.supervised import SupervisedAlgorithm
 from rloom.check.episodes import try_episode
@@ -133,6 +134,10 @@ def _texts(rows: Sequence[Any]) -> Iterator[tuple[str, TokenIds, NDArray[np.bool
     for number, row in enumerate(rows, 1):
         if isinstance(row, SftSample):
             yield f", sample {number}" * (len(rows) > 1), row.token_ids, row.loss_mask
+        elif isinstance(row, Preference):
+            for text, score in zip(row.ranking.texts, row.ranking.scores, strict=True):
+                is_response = np.arange(len(text.token_ids)) >= row.ranking.prompt_length
+                yield f", response with the score {score:g}", text.token_ids, is_response
         elif isinstance(row, Ranking):
             for text, score in zip(row.texts, row.scores, strict=True):
                 yield f", response with the score {score:g}", text.token_ids, None

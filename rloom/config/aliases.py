@@ -9,6 +9,8 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
+from rloom.config.distill import DistillConfig
+from rloom.config.dpo import DpoConfig
 from rloom.config.grpo import GrpoConfig
 from rloom.config.inference import EvaluateConfig, PrepareConfig, SampleConfig, ScoreConfig
 from rloom.config.reward import RewardConfig
@@ -155,6 +157,16 @@ def _grpo_conventions(values: Settings) -> None:
     if values.get("loss_type") == "bnpo":
         values["loss_type"] = "dapo"
         log.info("loss_type bnpo -> dapo, which divides by the update's tokens where bnpo takes a micro-batch's")
+
+
+def _distill_conventions(values: Settings) -> None:
+    if values.get("num_generations") is None:
+        has_rewards = values.get("reward_funcs") or values.get("reward_model_name_or_path")
+        values["num_generations"] = (
+            (GrpoConfig if has_rewards else DistillConfig).model_fields["num_generations"].default
+        )
+    if isinstance(values.get("teacher_model_name_or_path"), Mapping):
+        raise UserError("`teacher_model_name_or_path` takes one teacher. For several, distil from each in turn.")
 
 
 def _generation_batch(values: Settings) -> None:
@@ -343,6 +355,42 @@ ALIASES[GrpoConfig] = Aliases(
                 ("group_port", "51216"),
             )
         },
+    },
+)
+_GRPO = ALIASES[GrpoConfig]
+ALIASES[DistillConfig] = replace(
+    _GRPO,
+    renamed={key: name for key, name in _GRPO.renamed.items() if name != "beta"},
+    rules=(_distill_conventions, *_GRPO.rules),
+    unavailable={
+        **_GRPO.unavailable,
+        "teacher_model_init_kwargs": ("such key; see `teacher_model_revision` and `reference.load_in_4bit`", ("{}",)),
+        "reference.model_name_or_path": ("reference beside the teacher; see `teacher_model_name_or_path`", ()),
+    },
+)
+ALIASES[DpoConfig] = Aliases(
+    renamed={"activation_checkpointing": "gradient_checkpointing"},
+    computed=(*_BATCH_FACTORS, "eval_strategy"),
+    rules=(partial(_batch_size, "policy"), _evaluation),
+    needless=_NEEDLESS_ON_ROWS
+    | dict.fromkeys(("padding_free", "pad_to_multiple_of", "pad_token"), "rows are packed where that is exact")
+    | {
+        "precompute_ref_batch_size": "`max_tokens_per_microbatch` sizes the passes",
+        "disable_dropout": "dropout is always off",
+    },
+    unavailable={
+        **{
+            key: _GRPO.unavailable[key]
+            for key in ("model_init_kwargs", "ref_model_mixup_alpha", "ref_model_sync_steps")
+        },
+        "sync_ref_model": ("moving reference; the nearest is a pipeline of several rounds", ("false",)),
+        "truncation_mode": ("truncation of a row's start; the nearest is `overlong: skip`", ("keep_start",)),
+        "ld_alpha": ("LD-DPO; the nearest is `loss_type: sigmoid_norm`", ("1", "1.0")),
+        "f_divergence_type": ("other f-divergence", ("reverse_kl",)),
+        "f_alpha_divergence_coef": ("other f-divergence", ("0.5",)),
+        "use_weighting": ("WPO weighting", ("false",)),
+        "discopop_tau": ("DiscoPOP loss", ("0.05",)),
+        "activation_offloading": ("offloading of activations; the nearest is `gradient_checkpointing`", ("false",)),
     },
 )
 

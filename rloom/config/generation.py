@@ -164,13 +164,20 @@ class RolloutRole(Section):
         return self
 
 
-class SamplerRoleSettings(Section):
-    """The rollout role, and whether roles share GPUs."""
+class PlacementSettings(Section):
+    """The option that says whether roles share GPUs."""
 
     subject: ClassVar[str] = "Roles"
 
     placement: Annotated[Literal["auto", "separate", "colocated"], INCIDENTAL] = "auto"
     """Whether roles get GPUs of their own or share them. `auto` takes what the planner estimates to be faster."""
+
+
+class SamplerRoleSettings(PlacementSettings):
+    """The rollout role."""
+
+    subject: ClassVar[str] = "Roles"
+
     rollout: RolloutRole = RolloutRole()
 
 

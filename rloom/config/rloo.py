@@ -23,10 +23,12 @@ class ExplorationSettings(Section):
     temperature: Annotated[float, AFFECTS_EVAL] = Field(1.0, gt=0)
     """The temperature, which divides the logits of the sampler, the policy and the reference model alike."""
 
+    needs_a_baseline: ClassVar[bool] = True
+
     @field_validator("num_generations")
     @classmethod
     def _has_a_baseline(cls, count: int) -> int:
-        if count < 2:
+        if count < 2 and cls.needs_a_baseline:
             raise ValueError("Each completion is compared with the others of its prompt, so a group needs at least 2.")
         return count
 
@@ -110,7 +112,7 @@ class SampleLogSettings(Section):
 
 
 class ReferenceRole(IdlingRole):
-    """The `reference.*` options: the model that the KL penalty is measured against, and its workers."""
+    """The `reference.*` options: the model that the policy is measured against, and its workers."""
 
     workers: Annotated[int | None, INCIDENTAL] = Field(None, ge=0)
     """The number of workers in the role. With 0, a LoRA policy's own base weights are the reference. Unset: 0 with
@@ -230,6 +232,15 @@ class RlooConfig(
         if self.rollout.engine == "vllm" and self.quantization:
             raise ValueError("vLLM would not sample from the quantised weights. Use `rollout.engine: native`.")
         return self
+
+    @property
+    def kl_coef(self) -> float:
+        """The weight of the KL to the reference. Distillation has none, and its `beta` means something else."""
+        return self.beta
+
+    @property
+    def has_reference(self) -> bool:
+        return self.beta > 0
 
     @property
     def updates_per_step(self) -> int:

@@ -5,16 +5,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from rloom.config.distill import DistillConfig
+from rloom.config.dpo import DpoConfig
 from rloom.config.generation import GeneratingConfig
 from rloom.config.rloo import RlooConfig
 from rloom.config.schema import JobConfig, Role, TrainingConfig
-from rloom.config.scoring import RewardRole, ScoringConfig
+from rloom.config.scoring import RewardRole
 from rloom.errors import UserError
 
 log = logging.getLogger(__name__)
 
 Trained = TypeVar("Trained", bound=TrainingConfig)
-Scoring = TypeVar("Scoring", bound=ScoringConfig)
+Job = TypeVar("Job", bound=JobConfig)
+ComparingConfig = RlooConfig | DpoConfig  # of the jobs that may have a reference
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ def resolve_trained(config: Trained, name: str, hardware: Hardware) -> Trained:
     return config.model_copy(update={"dtype": dtype, "gradient_checkpointing": checkpointing, name: role})
 
 
-def resolve_frozen(config: Scoring, hardware: Mapping[str, Hardware]) -> Scoring:
+def resolve_frozen(config: Job, hardware: Mapping[str, Hardware]) -> Job:
     """Resolve the precision, and the roles in `hardware`, none of which is trained."""
     if not hardware:
         return config
@@ -83,25 +86,30 @@ def resolve_frozen(config: Scoring, hardware: Mapping[str, Hardware]) -> Scoring
     return config.model_copy(update=resolved)
 
 
-def resolve_roles(config: RlooConfig, hardware: Mapping[str, Hardware]) -> RlooConfig:
-    """Resolve all roles of an RLOO job. `hardware` has an entry for each role that has workers."""
-    frozen = {name: devices for name, devices in hardware.items() if name not in ("policy", "rollout")}
+def resolve_roles(config: Trained, hardware: Mapping[str, Hardware]) -> Trained:
+    """Resolve all roles of a training job. `hardware` has an entry for each role that has workers."""
+    trained = config.trained_role
+    frozen = {name: devices for name, devices in hardware.items() if name not in (trained, "rollout")}
     if "rollout" in hardware:
+        assert isinstance(config, RlooConfig)
         samplers = config.rollout.model_copy(update={"workers": hardware["rollout"].workers})
         config = config.model_copy(update={"rollout": samplers})
-    return resolve_frozen(resolve_trained(config, "policy", hardware["policy"]), frozen)
+    return resolve_frozen(resolve_trained(config, trained, hardware[trained]), frozen)
 
 
-def has_reference_workers(config: RlooConfig, adapter_alters_base: bool) -> bool:
-    """Whether the reference model needs workers. It does not if there is none, or if a LoRA policy stands in for it."""
+def has_reference_workers(config: ComparingConfig, adapter_alters_base: bool) -> bool:
+    """Whether the reference model needs workers. It does not if there is none, or if the policy's serve for it."""
+    if isinstance(config, DistillConfig):
+        return True
     role = config.reference
-    if config.beta == 0:
+    if not config.has_reference or (isinstance(config, DpoConfig) and config.precompute_ref_log_probs):
         return False
     can_share = config.use_peft and role.model_name_or_path is None and not adapter_alters_base
     if role.workers == 0 and not can_share:
+        otherwise = "precompute_ref_log_probs: true" if isinstance(config, DpoConfig) else "beta: 0"
         raise UserError(
             "`reference.workers` is 0, but only a LoRA policy that leaves its base weights alone can be its own "
-            "reference. Give the reference a worker, or set `beta: 0`."
+            f"reference. Give the reference a worker, or set `{otherwise}`."
         )
     wants_workers = role.workers or (role.workers is None and (role.zero_stage == 3 or role.offloads_parameters))
     return bool(wants_workers) or not can_share

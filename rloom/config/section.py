@@ -21,6 +21,8 @@ SUBJECTS = (
         "Selection",
         "RLOO",
         "GRPO",
+        "Distillation",
+        "DPO",
         "Loss",
         "Training",
         "Evaluation and output",

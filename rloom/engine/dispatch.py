@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from rloom.engine import microbatches
 from rloom.engine.microbatches import Footprint
-from rloom.records import Group, SampleMask, TokenIds, TokenLogprobs, lengths
+from rloom.records import Group, SampleMask, TokenIds, TokenLogprobs, TopK, lengths
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,10 @@ class GroupSlice:
     prompt: TokenIds
     completions: list[TokenIds]
     masks: list[NDArray[np.bool_]] = field(default_factory=list)  # of episodes: the tokens that the policy sampled
-    # These two are given only for training.
+    # These three are given only for training.
     sampler_logprobs: list[NDArray[np.float32]] = field(default_factory=list)
     ref_logprobs: list[NDArray[np.float32]] = field(default_factory=list)
+    teacher_top_k: list[TopK] = field(default_factory=list)
 
     def halves(self) -> list["GroupSlice"]:
         """Cut a slice that is not for training in two. A single sample gives none."""
@@ -36,8 +37,12 @@ class GroupSlice:
         """Add the log-probs that a loss needs."""
         completions = (groups[self.group].completions[sample] for sample in self.samples)
         sampler = [completion.sampled(completion.sampler_logprobs) for completion in completions]
-        reference = [] if ref_logprobs is None else [ref_logprobs[self.position, sample] for sample in self.samples]
-        return replace(self, sampler_logprobs=sampler, ref_logprobs=reference)
+        if ref_logprobs is None:
+            return replace(self, sampler_logprobs=sampler)
+        keys = [(self.position, sample) for sample in self.samples]
+        top_k = [ref_logprobs.top_k[key] for key in keys if ref_logprobs.top_k]
+        reference = [ref_logprobs[key] for key in keys]
+        return replace(self, sampler_logprobs=sampler, ref_logprobs=reference, teacher_top_k=top_k)
 
 
 Microbatch = list[GroupSlice]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rloom.algorithms.reward_model.pairs import Pairs, calibration_curve
+from rloom.algorithms.preferences.pairs import Pairs, calibration_curve
 from rloom.config.inference import InferenceConfig
 from rloom.config.reward import LossSettings
 from rloom.data.cells import Cells

@@ -106,9 +106,14 @@ class CausalLM(nn.Module):
         if self.mode is ForwardMode.PLAIN or self.head is None:
             logits = self.pretrained(**batch.inputs, use_cache=False).logits.flatten(0, 1)
             logits = logits.index_select(0, batch.predictors).float() / self.temperature
-            return pick(logits, batch.targets, entropy, self._entropy_gradient)
+            logprobs, entropies = pick(logits, batch.targets, entropy, self._entropy_gradient)
+            if batch.columns is not None:
+                logprobs = torch.column_stack([logprobs, batch.columns.of_logits(logits, batch.targets)])
+            return logprobs, entropies
         hidden = self.backbone(**batch.inputs, use_cache=False)[0].flatten(0, 1)
-        return self.head(hidden.index_select(0, batch.predictors), batch.targets, entropy=entropy)
+        return self.head(
+            hidden.index_select(0, batch.predictors), batch.targets, entropy=entropy, columns=batch.columns
+        )
 
 
 def packing_obstacle(model: PreTrainedModel, longest: int) -> str | None:

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -51,6 +51,19 @@ class LogitRule:
         return 1 - (logits * (self.temperature / self.cap)).square()
 
 
+class HeadColumns(Protocol):
+    """More values for each target. They follow its log-prob, which makes the log-probs [targets, 1 + columns].
+
+    They are no output of their own, since ZeRO-3 hooks each, and ranks with nothing to do ask for none.
+    """
+
+    def of_logits(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Compute the columns alone, from [targets, vocabulary] logits."""
+
+    def chunked(self, head: "ChunkedHead", hidden: Tensor, targets: Tensor, entropy: bool) -> tuple[Tensor, Tensor]:
+        """Return the log-probs with the columns, and the entropies."""
+
+
 class ChunkedHead(nn.Module):
     """An output layer that computes log-probs in chunks. It shares its parameters with the model's own.
 
@@ -62,11 +75,22 @@ class ChunkedHead(nn.Module):
         self.weight, self.bias = output.weight, output.bias
         self.rule = rule
 
-    def forward(self, hidden: Tensor, targets: Tensor, *, entropy: bool) -> tuple[Tensor, Tensor]:
-        plain = kernel_obstacle(hidden.device, self.weight.dtype, self.rule.cap is not None)
-        softmax = (_RunningSoftmax if plain else _FusedSoftmax)(self.rule, targets, entropy)
+    def forward(
+        self, hidden: Tensor, targets: Tensor, *, entropy: bool, columns: HeadColumns | None = None
+    ) -> tuple[Tensor, Tensor]:
         hidden = hidden.to(self.weight.dtype)
-        return _ChunkedLogprobs.apply(hidden, self.weight, self.bias, softmax, torch.is_grad_enabled())
+        if columns is not None:
+            return columns.chunked(self, hidden, targets, entropy)
+        return self.run(hidden, self.softmax(targets, entropy))
+
+    def softmax(self, targets: Tensor, entropy: bool) -> "RunningSoftmax":
+        plain = kernel_obstacle(targets.device, self.weight.dtype, self.rule.cap is not None)
+        return (RunningSoftmax if plain else _FusedSoftmax)(self.rule, targets, entropy)
+
+    def run(self, hidden: Tensor, softmax: "RunningSoftmax", keeps_logits: bool = True) -> tuple[Tensor, Tensor]:
+        """Give the softmax all logits, and return its results. Only within `forward` are the weights gathered."""
+        keeps = keeps_logits and torch.is_grad_enabled()
+        return _ChunkedLogprobs.apply(hidden, self.weight, self.bias, softmax, keeps)
 
 
 def pick(logits: Tensor, targets: Tensor, entropy: bool, entropy_gradient: bool = False) -> tuple[Tensor, Tensor]:
@@ -143,7 +167,7 @@ class _Fp32Linear(torch.autograd.Function):
         return rounded @ weight, rounded.T @ hidden if for_weight else None, upstream.sum(dim=0) if for_bias else None
 
 
-class _RunningSoftmax:
+class RunningSoftmax:
     """A softmax over chunks of the vocabulary, for the log-probs of `targets` and the entropies.
 
     With z = a logit - the `top` one so far: mass = sum(e^z), and moment = sum(z e^z).
@@ -155,6 +179,14 @@ class _RunningSoftmax:
         self._picked, self._mass, self._moment = (torch.zeros_like(targets, dtype=torch.float32) for _ in range(3))
         self._top = torch.full_like(self._mass, torch.finfo(torch.float32).min)
         self._tops: dict[int, Tensor] = {}  # of each kept chunk, by which its logits were shifted
+
+    @property
+    def log_normaliser(self) -> Tensor:
+        return self._top + self._mass.log()
+
+    @property
+    def is_likeliest(self) -> Tensor:
+        return self._picked >= self._top
 
     def add(self, output: Tensor, chunk: slice, kept: bool) -> None:
         """Take in a chunk of the linear layer's output. If it is `kept`, give `gradient` what this has made of it."""
@@ -196,7 +228,7 @@ class _RunningSoftmax:
         return (gradient if flattening is None else gradient.mul_(flattening)).to(dtype)
 
 
-class _FusedSoftmax(_RunningSoftmax):
+class _FusedSoftmax(RunningSoftmax):
     """The same softmax in one Triton kernel for each chunk and direction."""
 
     def add(self, output: Tensor, chunk: slice, kept: bool) -> None:
@@ -249,7 +281,7 @@ def _kernel_fault(device: torch.device, dtype: torch.dtype, capped: bool) -> str
     targets = torch.tensor([0, 2048, 4223, 4224, 6000, 6634]).to(device)
     chunks = slice(0, 4224), slice(4224, 6635)  # one that is aligned and one that is not, as they compile apart
 
-    def results(kind: type[_RunningSoftmax], precision: torch.dtype) -> list[Tensor]:
+    def results(kind: type[RunningSoftmax], precision: torch.dtype) -> list[Tensor]:
         softmax = kind(rule, targets, entropy=True)
         for chunk in chunks:
             softmax.add(output[:, chunk].contiguous(), chunk, kept=False)
@@ -258,7 +290,7 @@ def _kernel_fault(device: torch.device, dtype: torch.dtype, capped: bool) -> str
 
     def agrees(precision: torch.dtype) -> bool:
         limits = _TRIAL_TOLERANCE, _TRIAL_TOLERANCE, max(_TRIAL_TOLERANCE, torch.finfo(precision).eps)
-        cases = zip(results(_FusedSoftmax, precision), results(_RunningSoftmax, torch.float32), limits, strict=True)
+        cases = zip(results(_FusedSoftmax, precision), results(RunningSoftmax, torch.float32), limits, strict=True)
         return all((fused - plain).norm() <= limit * plain.norm() for fused, plain, limit in cases)
 
     try:
@@ -276,7 +308,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, softmax: _RunningSoftmax, keeps: bool
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, softmax: RunningSoftmax, keeps: bool
     ) -> tuple[Tensor, Tensor]:
         ctx.softmax, ctx.kept = softmax, {}
         for chunk in _chunks(hidden, weight):

@@ -1,7 +1,7 @@
 """Per-token log-probs of a step's completions, computed in micro-batches. The policy and the reference share this."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,9 +13,11 @@ from rloom.engine.engine import Engine
 from rloom.engine.microbatches import MicrobatchSplitter
 from rloom.engine.ranks import to_device
 from rloom.models.causal import CausalLM, ForwardMode, choose_forward_mode
+from rloom.models.head import HeadColumns
+from rloom.models.head_columns import TopKColumns
 from rloom.models.packing import Row, TokenBatch, pack, pad
 from rloom.models.router import RouterLoss
-from rloom.records import Group, SampleMask, TokenLogprobs
+from rloom.records import Group, SampleMask, TokenLogprobs, TopK
 
 # What a rank runs, at zero weight, to stay in step with the others.
 _FILLER = Row(np.zeros(1, np.int32), [np.zeros(2, np.int32)])
@@ -34,6 +36,7 @@ class LogprobOutput:
     mask: Tensor  # the loss mask, which is true on the tokens that the policy sampled
     keys: list[tuple[int, int]]  # each sequence's key in `TokenLogprobs`
     lengths: list[int]
+    columns: Tensor  # [tokens under the mask, columns]: the `HeadColumns` that were asked for
     router_losses: Tensor | None = None  # [sequences], if they were asked for
 
     def align(self, values: Sequence[NDArray[np.float32]]) -> Tensor:
@@ -43,10 +46,19 @@ class LogprobOutput:
             row[:length] = sequence
         return to_device(table, self.mask.device)
 
-    def to_host(self) -> TokenLogprobs:
-        """Copy the log-probs to host memory, without their padding."""
+    def spread(self, values: Tensor) -> Tensor:
+        """Lay out one value for each token under the mask in the same way as `logprobs`."""
+        return torch.zeros_like(self.logprobs).masked_scatter(self.mask, values.double())
+
+    def to_host(self, top_k: TopKColumns | None = None) -> TokenLogprobs:
+        """Copy the log-probs to host memory, without their padding. Give `top_k` if the columns are those."""
         rows = self.logprobs.detach().float().cpu().numpy()
-        return TokenLogprobs({key: row[:n].copy() for key, row, n in zip(self.keys, rows, self.lengths, strict=True)})
+        host = TokenLogprobs({key: row[:n].copy() for key, row, n in zip(self.keys, rows, self.lengths, strict=True)})
+        tables = np.split(self.columns.cpu().numpy(), np.cumsum(self.lengths))[:-1] if top_k else []
+        for key, table in zip(self.keys, tables, strict=False):
+            ids, logprobs = np.hsplit(table, [table.shape[1] // 2])
+            host.top_k[key] = TopK(ids.astype(np.int32), logprobs.copy())
+        return host
 
 
 class LogprobRunner:
@@ -62,7 +74,13 @@ class LogprobRunner:
         ranks = self.engine.ranks
         return Dispatcher(ranks.size, self._budget, self.model.mode is ForwardMode.PACKED, ranks.device.type)
 
-    def forward(self, microbatch: Microbatch, entropy: bool = False, router: RouterLoss | None = None) -> LogprobOutput:
+    def forward(
+        self,
+        microbatch: Microbatch,
+        entropy: bool = False,
+        router: RouterLoss | None = None,
+        columns: HeadColumns | None = None,
+    ) -> LogprobOutput:
         """Run one forward pass.
 
         An empty micro-batch gives no sequences, but its backward pass still reaches every parameter.
@@ -75,30 +93,29 @@ class LogprobRunner:
             assert list(map(len, masks)) == lengths
             sampled, lengths = np.flatnonzero(np.concatenate(masks)), [int(mask.sum()) for mask in masks]
         if router is None:
-            batch = self._batch(rows or [_FILLER], self.model.last_layer)
-            outputs, router_losses = self.engine(batch=batch.predicting(sampled), entropy=entropy), None
+            batch = replace(self._batch(rows or [_FILLER], self.model.last_layer).predicting(sampled), columns=columns)
+            outputs, router_losses = self.engine(batch=batch, entropy=entropy), None
         else:
-            *outputs, losses = self._forward_with(router, rows or [_FILLER], sampled, entropy)
+            *outputs, losses = self._forward_with(router, rows or [_FILLER], sampled, entropy, columns)
             router_losses = losses[: len(lengths)].double()
-        if outputs[1].requires_grad:
-            # ZeRO-3 hooks each output. Every rank's backward pass must meet both, whichever its loss has used.
-            outputs = torch.stack(outputs).unbind()
+        # ZeRO-3 hooks each output. Every rank's backward pass must meet both, whichever its loss has used.
+        table = torch.column_stack(outputs)[: sum(lengths)]
 
         mask = np.arange(max(lengths, default=1)) < np.array(lengths, int)[:, None]
         indices = to_device(np.flatnonzero(mask), device)  # indexing by the mask would wait for the GPU
         logprobs, entropies = (
-            flat.new_zeros(mask.size).index_copy(0, indices, flat[: len(indices)]).view(mask.shape).double()
-            for flat in outputs
+            flat.new_zeros(mask.size).index_copy(0, indices, flat).view(mask.shape).double()
+            for flat in (table[:, 0], table[:, -1] if outputs[1].requires_grad else table[:, -1].detach())
         )
-        return LogprobOutput(logprobs, entropies, to_device(mask, device), keys, lengths, router_losses)
+        return LogprobOutput(logprobs, entropies, to_device(mask, device), keys, lengths, table[:, 1:-1], router_losses)
 
     @torch.no_grad()
-    def run(self, microbatches: Sequence[Microbatch]) -> TokenLogprobs:
+    def run(self, microbatches: Sequence[Microbatch], top_k: TopKColumns | None = None) -> TokenLogprobs:
         """Compute the log-probs of this rank's micro-batches. One that runs out of memory is retried in halves."""
         share = TokenLogprobs()
 
         def record(microbatch: Microbatch) -> None:
-            share.update(self.forward(microbatch).to_host())
+            share.add(self.forward(microbatch, columns=top_k).to_host(top_k))
 
         for microbatch in microbatches:
             self._splitter.run(microbatch, record, can_retry=self.engine.stage != 3)
@@ -117,7 +134,12 @@ class LogprobRunner:
         return pack(rows, device, last_layer) if self.model.mode is ForwardMode.PACKED else pad(rows, device)
 
     def _forward_with(
-        self, router: RouterLoss, rows: Sequence[Row], sampled: NDArray[np.int64] | None, entropy: bool
+        self,
+        router: RouterLoss,
+        rows: Sequence[Row],
+        sampled: NDArray[np.int64] | None,
+        entropy: bool,
+        columns: HeadColumns | None,
     ) -> tuple[Tensor, ...]:
         """Run a pass in which every token is routed in every layer, also those that predict nothing."""
         device = self.engine.ranks.device
@@ -131,4 +153,5 @@ class LogprobRunner:
         place = torch.arange(batch.inputs["input_ids"].numel(), device=device)
         in_prompt = (prompt_end - prompts < place) & (place <= prompt_end)
         members = in_prompt | ((start <= place) & (place < start + lengths))
-        return router.forward(self.engine, batch.predicting(real).predicting(sampled), members, entropy)
+        batch = replace(batch.predicting(real).predicting(sampled), columns=columns)
+        return router.forward(self.engine, batch, members, entropy)

@@ -4,7 +4,7 @@ A completion's last token predicts nothing, so it is a target but never an input
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rloom.engine.ranks import to_device
 from rloom.models.attention import PackedAttention
+from rloom.models.head import HeadColumns
 from rloom.models.recurrent import PackedRecurrence
 from rloom.records import SftSample, TokenIds, shared_length
 
@@ -33,13 +34,14 @@ class TokenBatch:
     inputs: dict[str, Any]  # keyword arguments for the model
     predictors: Tensor  # [targets]: the flat input position that predicts each target
     targets: Tensor  # [targets]: the completions' tokens, one completion after another
+    columns: HeadColumns | None = None  # what else to return of each target
 
     def predicting(self, chosen: NDArray[np.int64] | None) -> "TokenBatch":
         """Return the batch with only these of its targets, or with all."""
         if chosen is None:
             return self
         index = to_device(chosen, self.targets.device)
-        return TokenBatch(self.inputs, self.predictors[index], self.targets[index])
+        return replace(self, predictors=self.predictors[index], targets=self.targets[index])
 
 
 @dataclass(frozen=True)

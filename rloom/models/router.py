@@ -6,6 +6,7 @@ micro-batch of one sequence: its prompt and its completion.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ class RouterLoss:
 
     def forward(self, forward: Forward, batch: TokenBatch, members: Tensor, entropy: bool) -> tuple[Tensor, ...]:
         """Run a pass, and return its log-probs, its entropies, and each sequence's loss."""
-        batch = TokenBatch(batch.inputs | {"output_router_logits": True}, batch.predictors, batch.targets)
+        batch = replace(batch, inputs=batch.inputs | {"output_router_logits": True})
         with _output_of(self._model.backbone, "router_logits") as recorded:
             outputs = forward(batch=batch, entropy=entropy)
         if not recorded[0]:

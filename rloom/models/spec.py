@@ -292,6 +292,21 @@ def with_adapter_settings(config: Trained, model: ModelSpec) -> Trained:
     return config.model_copy(update=lora_settings | {"use_peft": True})
 
 
+def with_router_loss(config: Trained, policy: ModelSpec) -> Trained:
+    """Resolve a job's `router_aux_loss_coef`, if it has that key. It is by default the model's own, as in TRL."""
+    if not hasattr(config, "router_aux_loss_coef"):
+        return config
+    model, given = policy.config().get_text_config(), config.router_aux_loss_coef
+    if not hasattr(model, "output_router_logits"):
+        if given:
+            raise UserError(f"`router_aux_loss_coef` is set, but {policy.name} is no mixture of experts. Remove it.")
+        return config
+    coefficient = float(getattr(model, "router_aux_loss_coef", None) or 0) if given is None else given
+    if coefficient and given is None:
+        log.info("The experts' load-balancing loss weighs %g, the model's own `router_aux_loss_coef`.", coefficient)
+    return config.model_copy(update={"router_aux_loss_coef": coefficient})
+
+
 def warn_of_long_rope(model: ModelSpec, longest: int) -> None:
     """Warn if sequences are long enough to switch LongRoPE's frequencies.
 

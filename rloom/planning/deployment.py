@@ -2,12 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rloom.config.rloo import RlooConfig
-from rloom.config.roles import Hardware, resolve_frozen, resolve_roles, resolve_trained, role_of, vllm_role
+from rloom.config.roles import Hardware, resolve_frozen, resolve_roles, role_of, vllm_role
 from rloom.config.schema import JobConfig, TrainingConfig
-from rloom.config.scoring import ScoringConfig
 from rloom.planning.footprint import Layout
 from rloom.planning.memory import Floor, Memory, RolePlan, memory_of, vllm_memory
 from rloom.planning.supply import Cluster
@@ -58,7 +57,7 @@ class Deployment:
         )
         on_gpus = {name: gpus[0] is not None for name, gpus in rank_gpus.items()}
         hardware = {name: Hardware(len(rank_gpus[name]), on, on and cluster.bfloat16) for name, on in on_gpus.items()}
-        self.config = config = _resolved(config, hardware, main=next(iter(workloads), ""))
+        self.config = config = _resolved(config, hardware)
 
         self.layouts = {}
         for name, role_workloads in workloads.items():
@@ -88,7 +87,8 @@ class Deployment:
                     vllm_memory(workload, layout, config, self._sleeps, gpu_memory) for workload in role_workloads
                 ]
             else:
-                memories = [memory_of(workload, layout, config, gpu_memory) for workload in role_workloads]
+                layouts = (layout if each.trained else replace(layout, optim=None) for each in role_workloads)
+                memories = [memory_of(*each, config, gpu_memory) for each in zip(role_workloads, layouts, strict=True)]
             workload, memory = max(zip(role_workloads, memories, strict=True), key=lambda pair: pair[1].peak)
             roles[name] = RolePlan(workload, layout, memory, self._placement[name], self._nodes[name])
         return roles
@@ -131,13 +131,8 @@ class Deployment:
         return StepModel(config, roles, self.cluster, self._sharing, self._sleeps, self._mean_completion).timing()
 
 
-def _resolved(config: JobConfig, hardware: Mapping[str, Hardware], main: str) -> JobConfig:
-    if isinstance(config, RlooConfig):
-        return resolve_roles(config, hardware)
-    if isinstance(config, TrainingConfig):
-        return resolve_trained(config, main, hardware[main])
-    assert isinstance(config, ScoringConfig)
-    return resolve_frozen(config, hardware)
+def _resolved(config: JobConfig, hardware: Mapping[str, Hardware]) -> JobConfig:
+    return resolve_roles(config, hardware) if isinstance(config, TrainingConfig) else resolve_frozen(config, hardware)
 
 
 def _roles_overlap(config: JobConfig) -> bool:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
+from rloom.config.generation import GeneratingConfig
 from rloom.config.loading import as_flags
 from rloom.config.schema import TrainingConfig
 from rloom.planning.deployment import MemoryUse
@@ -94,11 +95,14 @@ def _uses(place: str, uses: Sequence[MemoryUse]) -> Iterator[dict[str, str]]:
 def _notes(estimate: Estimate) -> Iterator[str]:
     config, main = estimate.config, next(iter(estimate.roles.values()))
     load = main.workload.passes or main.workload.sampling[0]
-    texts, key = ("Prompts", "max_prompt_length") if load.completion else ("Texts", "max_length")
+    samples = isinstance(config, GeneratingConfig) and bool(load.completion)
+    texts, key, tokens = (
+        ("Prompts", "max_prompt_length", load.prompt) if samples else ("Texts", "max_length", load.longest)
+    )
     unlimited = not (getattr(config, key, None) or getattr(config, "max_length", None))
     hint = f" Set `{key}` to plan for another length." if unlimited and hasattr(config, key) else ""
-    yield f"{texts} are taken to have {load.prompt} tokens, since no data was read.{hint}"
-    if load.completion and estimate.timing:
+    yield f"{texts} are taken to have {tokens} tokens, since no data was read.{hint}"
+    if samples and estimate.timing:
         yield f"Completions count for memory at {load.completion} tokens, and for time as spread evenly up to that."
     if getattr(config, "reward_funcs", None) or getattr(config, "eval_reward_funcs", None):
         yield "Reward functions run in CPU workers, whose memory and time are not counted."

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rloom.config.dpo import DpoConfig
 from rloom.config.generation import GeneratingConfig
 from rloom.config.inference import InferenceConfig
 from rloom.config.rloo import RlooConfig
@@ -94,6 +95,8 @@ class StepModel:
         config = self._config
         if isinstance(config, RlooConfig):
             return self._rloo(config)
+        if isinstance(config, DpoConfig):
+            return self._dpo(config)
         if isinstance(config, SupervisedConfig):
             return self._supervised(config)
         assert isinstance(config, InferenceConfig)
@@ -109,7 +112,7 @@ class StepModel:
         share = config.prompts_per_step / (part.groups or 1)  # of such parts in the step
 
         sampling = self._sampling(sampler, replace(load, tokens_per_step=config.rollout.tokens_per_step))
-        reference = share * self._forward(roles.get("reference", policy), part) if config.beta else 0
+        reference = share * self._forward(roles.get("reference", policy), part) if config.has_reference else 0
         reward = share * self._scoring(part)
         reference_on_policy = 0 if "reference" in roles else reference
         if config.updates_per_step == 1:  # a group that is split needs its log-probs first
@@ -159,6 +162,18 @@ class StepModel:
         texts = replace(role.workload.passes, groups=config.batch_size * (2 if name == "reward" else 1))
         train = self._backward(role, texts) + self._update(role)
         return self._timing({"train": train}, train, {name: train}, config.batch_size)
+
+    def _dpo(self, config: DpoConfig) -> Timing:
+        """Each row is taken for a pair at full length. A reference on GPUs of its own works one step ahead."""
+        policy, reference = self._roles["policy"], self._roles.get("reference")
+        assert policy.workload.passes is not None
+        load, self._mean = replace(policy.workload.passes, groups=config.batch_size), policy.workload.passes.completion
+        train = self._backward(policy, load) + self._update(policy)
+        scoring = 0 if config.precompute_ref_log_probs else self._forward(reference or policy, load)
+        overlaps = reference is not None and not self._share_gpus("policy", "reference")
+        busy = {"policy": train + scoring * (reference is None), "reference": scoring}
+        step = max(train, scoring) if overlaps else train + scoring
+        return self._timing({"reference": scoring, "train": train}, step, busy, config.batch_size)
 
     def _inference(self, config: InferenceConfig) -> Timing:
         policy, main = self._roles.get("policy"), next(iter(self._roles.values()))

@@ -3,11 +3,13 @@
 from dataclasses import dataclass, replace
 from functools import singledispatch
 
+from rloom.config.distill import DistillConfig
+from rloom.config.dpo import DpoConfig
 from rloom.config.generation import GeneratingConfig
 from rloom.config.inference import InferenceConfig, SamplingJobConfig
 from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
-from rloom.config.roles import has_reference_workers
+from rloom.config.roles import ComparingConfig, has_reference_workers
 from rloom.config.schema import JobConfig, Quantization, SupervisedConfig, TrainingConfig
 from rloom.config.scoring import ScoringConfig, eval_reward_config
 from rloom.errors import UserError
@@ -86,6 +88,25 @@ def _of_supervised(config: SupervisedConfig, catalog: ModelCatalog, longest: int
 
 
 @workloads_of.register
+def _of_dpo(config: DpoConfig, catalog: ModelCatalog, longest: int | None = None) -> Workloads:
+    check_trainable(config, [config.policy, config.reference])
+    policy = trained_model(config, catalog)
+    length = _capped(longest or config.max_length or _ASSUMED_TOKENS, policy.context)
+    # Nearly all of a text may be its prompt, and a scored list has any number of responses.
+    shape, load = catalog.shape(policy, length, config), SequenceLoad(length - length // 4, length // 4, samples=2)
+    reference = _reference(config, policy, catalog)
+    if config.precompute_ref_log_probs:
+        reference = _named_reference(config, policy, catalog)
+    elif reference is None and policy.spec.adapter:  # it keeps the adapter that it started from
+        shape = replace(shape, parameters=shape.parameters + shape.trainable)
+    workloads = {"policy": [RoleWorkload(shape, config.quantization, trained=True, passes=load)]}
+    if reference is not None:
+        frozen = RoleWorkload(catalog.shape(reference, length), config.quantization, passes=load)
+        workloads.setdefault("policy" if config.precompute_ref_log_probs else "reference", []).append(frozen)
+    return workloads
+
+
+@workloads_of.register
 def _of_inference(config: InferenceConfig, catalog: ModelCatalog, longest: int | None = None) -> Workloads:
     workloads = _sampling_workloads(config, catalog, longest) if isinstance(config, SamplingJobConfig) else {}
     return workloads | _reward_workloads(config, workloads, catalog, longest)
@@ -101,7 +122,9 @@ def _reward_workloads(
 
 
 def _rloo_workloads(config: RlooConfig, catalog: ModelCatalog, longest: int | None) -> Workloads:
-    check_trainable(config, [config.policy, config.reference])
+    frozen = config.teacher_weights if isinstance(config, DistillConfig) else config
+    check_trainable(config, [config.policy])
+    check_quantization(frozen.quantization, [config.reference])
     policy = trained_model(config, catalog)
     reference = _reference(config, policy, catalog)
     step = replace(
@@ -113,23 +136,29 @@ def _rloo_workloads(config: RlooConfig, catalog: ModelCatalog, longest: int | No
         sampling.append(replace(step, samples=config.num_generations_eval, groups=config.max_eval_prompts))
 
     shape = catalog.shape(policy, step.longest, config)
-    if policy.spec.adapter and config.beta and reference is None:  # it keeps the adapter that it started from
+    if policy.spec.adapter and config.has_reference and reference is None:  # it keeps the adapter that it started from
         shape = replace(shape, parameters=shape.parameters + shape.trainable)
     colocated = () if config.rollout.dedicated else tuple(sampling)
     workloads = {"policy": [RoleWorkload(shape, config.quantization, trained=True, passes=step, sampling=colocated)]}
     if reference is not None:
         workloads["reference"] = [
-            RoleWorkload(catalog.shape(reference, step.longest), config.quantization, passes=step)
+            RoleWorkload(catalog.shape(reference, step.longest), frozen.quantization, passes=step)
         ]
     if config.rollout.dedicated:  # it lacks the adapter that the policy started from, which is little
         workloads["rollout"] = [RoleWorkload(shape, config.quantization, sampling=tuple(sampling))]
     return workloads
 
 
-def _reference(config: RlooConfig, policy: Model, catalog: ModelCatalog) -> Model | None:
-    """Find the reference model, or return None if it has no workers."""
-    if not has_reference_workers(config, policy.spec.adapter_alters_base):
-        return None
+def _reference(config: ComparingConfig, policy: Model, catalog: ModelCatalog) -> Model | None:
+    """Find the reference model or the teacher, or return None if it has no workers."""
+    if isinstance(config, DistillConfig):
+        name, revision = config.teacher_model_name_or_path, config.teacher_model_revision
+        return catalog.find(name, "teacher_model_name_or_path", revision)
+    has_workers = has_reference_workers(config, policy.spec.adapter_alters_base)
+    return _named_reference(config, policy, catalog) if has_workers else None
+
+
+def _named_reference(config: ComparingConfig, policy: Model, catalog: ModelCatalog) -> Model:
     named = config.reference.model_name_or_path
     return catalog.find(named, "reference.model_name_or_path") if named else policy
 

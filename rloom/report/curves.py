@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from rloom.algorithms.reward_model.pairs import Values
+from rloom.algorithms.preferences.pairs import Values
 from rloom.report.page import Chart, Figure, Mark, Series, shown
 from rloom.report.run import Curve, Run, evenly
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rloom.algorithms.reward_model.pairs import Pairs, calibration_curve, worst_gap
+from rloom.algorithms.preferences.pairs import Pairs, calibration_curve, worst_gap
 from rloom.records import Ranking
 from rloom.report import curves, training
 from rloom.report.cards import text_of
@@ -32,15 +32,23 @@ def sections(run: Run) -> list[Section]:
     rows = _scored(run.log("eval_scores.jsonl").of_step(step))
     findings, tiles = agreement(measured, training.LEARNING, "held-out pairs")
     tiles += figures(curves.trend(run, "accuracy", "Training accuracy", ".1%"), training.duration(run))
-    none = "No held-out rows have been scored. `eval_dataset_size` or `eval_dataset_name` gives the job some."
-    charts = [_accuracy(run), calibration(calibration_curve(_gaps(rows)) if rows else [])]
+    charts = [accuracy_chart(run, "accuracy"), calibration(calibration_curve(_gaps(rows)) if rows else [])]
     return [
-        Section("Overview", charts, findings=findings or [_by_training(run)], figures=tiles),
+        Section("Overview", charts, findings=findings or [by_training(run)], figures=tiles),
         training.warnings(run),
-        Section("Scores", [*_score_charts(rows), _sets(measured)], none),
-        Section("Worst mistakes", [_mistakes(rows, step)], "No held-out pair is in the wrong order." * bool(rows)),
+        *held_out_sections(run, step, _sets(measured)),
         Section("Curves", [curves.over_steps(run, name, name.capitalize(), "") for name in ("loss", "margin")]),
         *training.closing_sections(run, ["accuracy", "accuracy_low", "accuracy_high", "loss", "margin"]),
+    ]
+
+
+def held_out_sections(run: Run, step: int, *tables: Table) -> list[Section]:
+    """Lay out the held-out responses' scores at an evaluation, and its worst mistakes."""
+    rows = _scored(run.log("eval_scores.jsonl").of_step(step))
+    none = "No held-out rows have been scored. `eval_dataset_size` or `eval_dataset_name` gives the job some."
+    return [
+        Section("Scores", [*_score_charts(rows), *tables], none),
+        Section("Worst mistakes", [_mistakes(rows, step)], "No held-out pair is in the wrong order." * bool(rows)),
     ]
 
 
@@ -78,19 +86,21 @@ def calibration(bins: Sequence[Any]) -> Chart:
     return Chart("Calibration", "chance that the scores give", "how often it came true", series, caption, percent="xy")
 
 
-def _by_training(run: Run) -> Finding:
+def by_training(run: Run) -> Finding:
+    """Answer whether a run without held-out scores is learning."""
     moved = curves.change(run.curve("loss").values)
     if math.isnan(moved.margin):
         return training.too_early(run)
     return training.verdict(-moved.side, f"Nothing held out has been scored. The training loss went {moved}.")
 
 
-def _accuracy(run: Run) -> Chart:
-    (steps, values), low, high = (run.curve(f"eval_accuracy{ending}") for ending in ("", "_low", "_high"))
+def accuracy_chart(run: Run, metric: str) -> Chart:
+    """Chart the share of pairs in the right order, with the held-out intervals."""
+    (steps, values), low, high = (run.curve(f"eval_{metric}{ending}") for ending in ("", "_low", "_high"))
     kept = curves.thinned(values)
     interval = (low.values[kept], high.values[kept]) if len(low.values) == len(high.values) == len(values) else None
     series = [
-        *curves.lines(run.curve("accuracy"), "training"),
+        *curves.lines(run.curve(metric), "training"),
         Series("held-out", steps[kept], values[kept], "points", 1, interval),
         Series("chance", [0, run.last_step], [0.5, 0.5], "guide"),
     ]

@@ -31,7 +31,7 @@ _FEWEST_PROMPTS = 8
 _GIVEN_BACK = 0.5  # the share of a rise that must be lost again to count as a fall
 
 
-def sections(run: Run) -> list[Section]:
+def sections(run: Run, reference: str = "reference") -> list[Section]:
     """Lay out the page: the findings, the curves, early and late answers, and the logged groups."""
     log, step = run.log("eval_completions.jsonl"), run.last_evaluation()
     groups, held_out = _groups(run), _matched(log.of_step(0), log.of_step(step)) if step else []
@@ -47,7 +47,7 @@ def sections(run: Run) -> list[Section]:
         curves.trend(run, LENGTH, "Length in tokens"),
         training.duration(run),
     )
-    penalised = run.command != "grpo"  # whose KL is in the loss
+    penalised = run.command == "rloo"  # the others have their KL in the loss
     unit = "reward" + ", before the KL penalty" * penalised
     reward = curves.over_steps(run, "reward", "Reward", unit, marks=training.marks(run))
     learning = is_learning(run, held_out)
@@ -58,7 +58,7 @@ def sections(run: Run) -> list[Section]:
         Section("Overview", charts, findings=findings, figures=tiles),
         training.warnings(run),
         scores.section(),
-        Section("Curves", _curves(run)),
+        Section("Curves", _curves(run, reference)),
         _start_and_end(run, held_out, groups),
         Section(
             "Groups", [_gallery_of_groups(run, groups, penalised)], "None are logged yet, or `num_logged_groups` is 0."
@@ -184,10 +184,10 @@ def _reward_against_kl(run: Run) -> Chart:
     return Chart("Reward against KL", "KL per completion", "reward", series, caption)
 
 
-def _curves(run: Run) -> list[Chart]:
+def _curves(run: Run, reference: str) -> list[Chart]:
     beta = run.curve("beta")
     return [
-        curves.over_steps(run, KL, "KL from the reference", "nats per completion"),
+        curves.over_steps(run, KL, f"KL from the {reference}", "nats per completion"),
         curves.over_steps(run, "entropy", "Entropy", "nats per token"),
         curves.over_steps(run, LENGTH, "Length", "tokens"),
         curves.over_steps(run, "completions/clipped_ratio", "Completions that did not end", "share"),

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from rloom import storage
-from rloom.algorithms.reward_model.pairs import Values
+from rloom.algorithms.preferences.pairs import Values
 from rloom.config.files import parse_yaml
 from rloom.errors import UserError, suggest
 from rloom.rewards.functions import Scores
@@ -37,6 +37,8 @@ _FIRST_BLOCK, _LARGEST_BLOCK = 2**16, 2**23
 # metric or a key of the summary.
 _COMMAND_KEYS = {
     "pipeline": {"stages"},
+    "distill": {"teacher_model_name_or_path"},
+    "dpo": {"precompute_ref_log_probs", "rewards/margins"},
     "grpo": {"scale_rewards"},
     "rloo": {"prompts_per_step", "completions/mean_length"},
     "reward": {"center_rewards_coefficient", "mean_reward"},

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import numpy as np
 
-from rloom.algorithms.reward_model.pairs import Values
+from rloom.algorithms.preferences.pairs import Values
 from rloom.report import curves
 from rloom.report.page import Cell, Chart, Figure, Finding, Mark, Section, Series, Table, shown
 from rloom.report.run import Run, evenly, mapping, number

@@ -1,5 +1,6 @@
 """Callbacks, and the reports that the coordinator gives them. Each job's reports add its completions or scores."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -58,4 +59,5 @@ def prompt_excerpt(prompt: Content) -> str:
 
 
 def response_excerpt(text: str, score: float) -> str:
-    return f"({score:.2f}) " + (text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "...")
+    excerpt = text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."
+    return excerpt if math.isnan(score) else f"({score:.2f}) {excerpt}"

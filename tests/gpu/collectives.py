@@ -17,9 +17,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from rloom.algorithms.reference import Reference
 from rloom.algorithms.rl.learner import Learner
 from rloom.algorithms.rl.policy import Policy
-from rloom.algorithms.rl.replicas import Reference
 from rloom.algorithms.rl.setup import prepare
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
@@ -73,7 +73,7 @@ def collectives_of(base, changes, ranks):
         assert policy.fallback_reason is None, policy.fallback_reason
         deque(policy.sample(PROMPTS, 2, SamplingSeed(0, 1), parts=2))
         reference = (
-            logprobs_of(Reference(setup, ranks), GROUPS)
+            logprobs_of(Reference(setup.for_reference(), ranks), GROUPS)
             if setup.reference
             else logprobs_of(policy, GROUPS, as_reference=True)
         )

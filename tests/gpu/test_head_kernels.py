@@ -81,7 +81,7 @@ def test_the_kernels_compile_for_an_h100(name, capped, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["wrong", "missing"])
 def test_kernels_that_are_wrong_or_missing_fail_their_trial(fault, monkeypatch, caplog):
-    class Wrong(head._RunningSoftmax):
+    class Wrong(head.RunningSoftmax):
         def gradient(self, *arguments):
             return 1.001 * super().gradient(*arguments)
 

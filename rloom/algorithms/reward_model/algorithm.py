@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +21,7 @@ from rloom.checkpoints.folder import CheckpointFolder
 from rloom.config.reward import RewardConfig
 from rloom.data.reader import Reader
 from rloom.data.rows import RowCounts
-from rloom.data.splits import choose_held_out, find_splits, steps_of_run
+from rloom.data.splits import find_splits, steps_of_run
 from rloom.errors import UserError
 from rloom.models.spec import (
     ModelSpec,
@@ -117,23 +116,16 @@ def prepare(
         config, input_format = _with_original_reading(config, input_format, model, tokenizer, vocabulary)
     with_variables = input_format.model_copy(update={"row_variables": True})
     formatter = RewardFormatter(tokenizer, with_variables, config.chat_template_date)
-    builder = SetBuilder(formatter, config.overlong == "skip", vocabulary)
-    train, held_out = builder.build(itertools.chain(first, examples), row_counts, splits.name), {}
-    for name, parts in splits.held_out.items():
-        row_counts = RowCounts(config.skip_bad_rows)
-        held_out[name] = builder.build(reader.read(parts, row_counts), row_counts, f"The held-out data `{name}`")
-    if splits.needs_split:
-        chosen = choose_held_out(train.index["prompt"], config)
-        train, held_out["held_out"] = train.split(chosen)
+    builder = SetBuilder(config.overlong == "skip", vocabulary, formatter)
+    train, held_out = builder.build_all(itertools.chain(first, examples), row_counts, splits, config)
 
     if input_format.style == "chat" and train.index["variables"].any():  # else later jobs give it none either
         input_format = with_variables
     steps = steps_of_run(len(train), config)
     resolved = {"max_steps": steps, "max_length": input_format.max_length, "reward_input": input_format.style}
     config = config.model_copy(update=resolved)
-    longest = max(int(rows.index["longest"].max()) for rows in (train, *held_out.values()))
-    warn_of_long_rope(model, longest)
     data = Data(train, held_out, tokenizer, compute_metrics)
+    warn_of_long_rope(model, data.longest_text)
     _log_setup(config, data)
     if (pad_id := input_format.skipped_token_id) is None:
         pad_id = choose_pad_token(tokenizer, input_format, vocabulary)
@@ -143,7 +135,7 @@ def prepare(
     setup = Setup(
         config=config,
         model=model,
-        longest_text=longest,
+        longest_text=data.longest_text,
         saved_pad_id=pad_id,
         skipped_id=input_format.skipped_token_id,
         format=input_format,
@@ -193,18 +185,8 @@ def _began_without_the_key(config: RewardConfig) -> bool:
 
 
 def _log_setup(config: RewardConfig, data: Data) -> None:
-    row_summary = data.row_summary()
-    held_out = row_summary.get("eval_rows_used", 0)
-    log.info("%d rows to train on, %d held out; %s steps.", row_summary["rows_used"], held_out, config.max_steps)
+    data.log_rows(config.max_steps, f"lose their start to the limit of {config.max_length} tokens")
     log.info("The model reads its input as `%s`.", config.reward_input)
-    for prefix, name in (("", "training"), ("eval_", "held-out")):
-        skipped = Counter(row_summary.get(f"{prefix}rows_skipped", {}))
-        if reasons := [f"{count} {reason}" for reason, count in skipped.items() if reason != "held_out"]:
-            log.warning("Skipped %s rows: %s.", name, ", ".join(reasons))
-        if truncated := row_summary.get(f"{prefix}rows_truncated"):
-            log.warning("%d %s rows lose their start to the limit of %s tokens.", truncated, name, config.max_length)
-    if blank := int(data.train.index["blank"].sum()):
-        log.warning("%d training rows have an empty response, and are used. Remove those where it is missing.", blank)
     if config.reward_input != "chat" and (turns := int(data.train.index["turns"].sum())):
         log.warning("%d training rows are conversations, but get no chat template: see `reward_input`.", turns)
     if config.compute_metrics is not None and not data.held_out:

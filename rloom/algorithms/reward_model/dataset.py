@@ -1,36 +1,27 @@
-"""The preference data set: its input format, and its tokens, which are kept on disk with a small index in memory."""
+"""A reward model's data: its input format, and the tokens of its preferences."""
 
 import itertools
 import logging
-from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from rloom.algorithms.preferences.dataset import PreferenceData, PreferenceSetBuilder
 from rloom.config.reward import RewardConfig
 from rloom.data.chat_templates import PLAIN_CHAT_TEMPLATE
-from rloom.data.conversations import is_blank, is_transcript
-from rloom.data.disk_list import DiskList
+from rloom.data.conversations import is_transcript
 from rloom.data.layouts import SEPARATOR
-from rloom.data.rows import FOR_NO_ROWS, MOST_RESPONSES, BadRow, RowCounts, tokenizer_batches
+from rloom.data.rows import BadRow, RowCounts, tokenizer_batches
 from rloom.errors import UserError
 from rloom.models.spec import ModelSpec
-from rloom.records import Example, Ranking, RewardInput, checksum_of, digest, shared_length
+from rloom.records import Example, Ranking
 from rloom.rewards.dropped import RewardDropFinder
 from rloom.rewards.formatting import InputFormat, Rendered, RewardFormatter, Style, read_record
 from rloom.rewards.spec import default_style, longest_input
 
 log = logging.getLogger(__name__)
-
-# `prompt` is a hash. `rows` counts those of the file, which are several where responses were grouped by their prompt.
-# The flags say whether a text was cut, a response is empty, the prompt is a conversation, and the row has variables.
-_FLAGS = ("truncated", "blank", "turns", "variables")
-_INDEX = np.dtype([(name, np.int64) for name in ("place", "prompt", "rows", "longest", *_FLAGS)])
 
 
 def choose_format(
@@ -104,116 +95,38 @@ def choose_pad_token(tokenizer: PreTrainedTokenizerBase, input_format: InputForm
 
 
 @dataclass(frozen=True)
-class PreferenceDataset:
-    """Tokenised preference rows on disk. Memory holds only an index of a few numbers for each row."""
-
-    _disk_list: DiskList[tuple[Example, Ranking]]
-    index: NDArray[Any]
-    row_counts: RowCounts
-
-    def __len__(self) -> int:
-        return len(self.index)
-
-    def entries(self, numbers: Any = slice(None)) -> Iterator[tuple[Example, Ranking]]:
-        return (self._disk_list[place] for place in self.index["place"][numbers])
-
-    def rankings(self, numbers: Any) -> list[Ranking]:
-        return [ranking for _, ranking in self.entries(numbers)]
-
-    @property
-    def rows(self) -> int:
-        """The number of rows of the source, where several may have been grouped into one entry."""
-        return int(self.index["rows"].sum())
-
-    def split(self, chosen: NDArray[np.bool_]) -> tuple["PreferenceDataset", "PreferenceDataset"]:
-        """Split the data set into the rest and the chosen rows."""
-        moved = int(self.index["rows"][chosen].sum())
-        rest = PreferenceDataset(self._disk_list, self.index[~chosen], self.row_counts.also_skipping("held_out", moved))
-        return rest, PreferenceDataset(self._disk_list, self.index[chosen], RowCounts(read=moved))
-
-
-@dataclass(frozen=True)
-class SetBuilder:
-    """The builder of a `PreferenceDataset`: it formats and tokenises examples, and counts those that it skips."""
+class SetBuilder(PreferenceSetBuilder):
+    """The builder of a reward model's data set, which formats each text as that model reads it."""
 
     formatter: RewardFormatter
-    skips_overlong: bool
-    vocabulary: int
 
-    def build(self, examples: Iterable[Example], row_counts: RowCounts, name: str) -> PreferenceDataset:
-        disk_list: DiskList[tuple[Example, Ranking]] = DiskList()
-        index = array("q")
-        for example, texts in self._tokenised(self._rendered(examples, row_counts)):
-            assert example.scores is not None
-            if reason := self._reason_to_skip(texts):
-                row_counts.skipped[reason] += example.rows
-                continue
-            place = disk_list.add((example, Ranking(texts, example.scores, example.margin, example.apo)))
-            longest, truncated = max(len(text.token_ids) for text in texts), any(text.truncated for text in texts)
-            blank, turns = any(map(is_blank, example.responses)), not isinstance(example.prompt, str)
-            flags = truncated, blank, turns, bool(example.variables)
-            index.extend((place, _prompt_hash(example), example.rows, longest, *flags))
-        row_counts.warn_of_dropped_parts()
-        if not index:
-            too_long = row_counts.skipped["too_long"] or row_counts.skipped["identical_after_truncation"]
-            raise UserError(
-                f"{name} has no rows to learn from: {row_counts.read} read, {row_counts.reasons() or 'none'} skipped."
-                + (" Raise `max_length`." if too_long else f" {FOR_NO_ROWS}")
-            )
-        return PreferenceDataset(disk_list, np.frombuffer(index, dtype=_INDEX), row_counts)
+    def tokenised(self, examples: Iterable[Example], row_counts: RowCounts) -> Iterator[tuple[Example, Ranking]]:
+        for batch in tokenizer_batches(self._rendered(examples, row_counts), _characters):
+            inputs = iter(self.formatter.tokenize([text for _, texts in batch for text in texts]))
+            for example, rendered in batch:
+                assert example.scores is not None
+                given = [self.formatter.cut(tokens.tolist()) for tokens in example.token_ids or ()]
+                texts = given or list(itertools.islice(inputs, len(rendered)))
+                yield example, Ranking(texts, example.scores, example.margin, example.apo)
 
     def _rendered(self, examples: Iterable[Example], row_counts: RowCounts) -> Iterator[tuple[Example, list[Rendered]]]:
         finder = RewardDropFinder(self.formatter)
         for example in examples:
-            if example.scores is None:
-                raise UserError(
-                    f"{example.origin}: these candidates have no order to learn. Give them a gold `answer` to rank "
-                    "above them, or write them as `responses` with `scores`."
-                )
-            if len(set(example.scores)) < 2:
-                row_counts.skipped["all_tied" if len(example.scores) > 1 else "too_few_responses"] += example.rows
-                continue
             try:
-                texts = self._render(example)
-            except BadRow as error:
-                row_counts.reject(error, example.rows)
+                texts = [self.formatter.render(example.prompt, each, example.variables) for each in example.responses]
+            except UserError as error:
+                row_counts.reject(BadRow(example.origin, str(error)), example.rows)
                 continue
             dropped = finder.dropped(example.prompt, example.responses, example.variables)
             row_counts.parts_dropped.update(dict.fromkeys(dropped, example.rows))
             yield example, texts
 
-    def _render(self, example: Example) -> list[Rendered]:
-        if len(example.responses) > MOST_RESPONSES:
-            problem = f"the prompt has {len(example.responses)} responses, over the limit of {MOST_RESPONSES}."
-            raise BadRow(example.origin, f"{problem} Split them into several rows of `responses` and `scores`.")
-        largest = max((int(tokens.max()) for tokens in example.token_ids or ()), default=0)
-        if largest >= self.vocabulary:  # never skipped: the other rows are then from that other tokenizer too
-            raise UserError(
-                f"{example.origin}: the token id {largest} is beyond the model's {self.vocabulary} embeddings. "
-                "Tokenise the data with this model's tokenizer."
-            )
-        try:
-            return [self.formatter.render(example.prompt, each, example.variables) for each in example.responses]
-        except UserError as error:
-            raise BadRow(example.origin, str(error)) from None
 
-    def _tokenised(self, rows: Iterator[tuple[Example, list[Rendered]]]) -> Iterator[tuple[Example, list[RewardInput]]]:
-        for batch in tokenizer_batches(rows, _characters):
-            inputs = iter(self.formatter.tokenize([text for _, texts in batch for text in texts]))
-            for example, texts in batch:
-                given = [self.formatter.cut(tokens.tolist()) for tokens in example.token_ids or ()]
-                yield example, given or list(itertools.islice(inputs, len(texts)))
+@dataclass(frozen=True)
+class Data(PreferenceData):
+    """A reward model's preferences, with the user's own function of their scores."""
 
-    def _reason_to_skip(self, texts: Sequence[RewardInput]) -> str | None:
-        truncated = any(text.truncated for text in texts)
-        if truncated and self.skips_overlong:
-            return "too_long"
-        if not all(len(text.token_ids) for text in texts):
-            return "empty_text"
-        # With two scores and two texts, some pair differs in both.
-        if len({text.identity() for text in texts}) < 2:
-            return "identical_after_truncation" if truncated else "identical_responses"
-        return None
+    compute_metrics: Callable[..., Any] | None
 
 
 def _characters(row: tuple[Example, list[Rendered]]) -> int:
@@ -221,51 +134,3 @@ def _characters(row: tuple[Example, list[Rendered]]) -> int:
     return sum(len("".join(text) if isinstance(text, tuple) else text) for text in texts) + sum(
         map(len, example.token_ids or ())
     )
-
-
-def _prompt_hash(example: Example) -> int:
-    """Hash a row's prompt. A row without a prompt stands for itself."""
-    key: Any = example.responses if is_blank(example.prompt) else example.prompt
-    if example.token_ids is not None:
-        shared = shared_length(example.token_ids)
-        key = example.token_ids[0][: shared if shared > 1 else None].tolist()  # more than a BOS
-    return int.from_bytes(digest(key)[:8], signed=True)
-
-
-@dataclass(frozen=True)
-class Data:
-    """The training and held-out preferences of a run, and their tokenizer. They stay with the coordinator."""
-
-    train: PreferenceDataset
-    held_out: dict[str, PreferenceDataset]
-    tokenizer: PreTrainedTokenizerBase
-    compute_metrics: Callable[..., Any] | None
-
-    @cached_property
-    def checksum(self) -> str:
-        return _checksum([self.train])
-
-    @cached_property
-    def held_out_checksum(self) -> str:
-        return _checksum(self.held_out.values())
-
-    def row_counts(self) -> dict[str, RowCounts]:
-        held_out = {f"held-out `{name}`": dataset.row_counts for name, dataset in self.held_out.items()}
-        return {"training": self.train.row_counts} | held_out
-
-    def row_summary(self) -> dict[str, Any]:
-        row_summary = _row_summary([self.train], "")
-        return row_summary | _row_summary(list(self.held_out.values()), "eval_") if self.held_out else row_summary
-
-
-def _checksum(sets: Iterable[PreferenceDataset]) -> str:
-    rows = (row for dataset in sets for _, row in dataset.entries())
-    return checksum_of([*(text.token_ids for text in row.texts), [*row.scores, row.margin, row.apo]] for row in rows)
-
-
-def _row_summary(sets: list[PreferenceDataset], prefix: str) -> dict[str, Any]:
-    row_counts = RowCounts.total(dataset.row_counts for dataset in sets)
-    truncated = sum(int((dataset.index["rows"] * dataset.index["truncated"]).sum()) for dataset in sets)
-    return row_counts.row_summary(sum(dataset.rows for dataset in sets), prefix) | {
-        f"{prefix}rows_truncated": truncated
-    }

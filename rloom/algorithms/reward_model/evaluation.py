@@ -1,17 +1,17 @@
 """Evaluating a reward model on held-out rows, in the coordinator."""
 
-import heapq
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from transformers import EvalPrediction
 
-from rloom.algorithms.reward_model.dataset import Data, PreferenceDataset
+from rloom.algorithms.preferences.dataset import PreferenceDataset
+from rloom.algorithms.preferences.evaluation import PreferenceReport, sets_by_prefix
+from rloom.algorithms.preferences.pairs import Pairs, Values
+from rloom.algorithms.reward_model.dataset import Data
 from rloom.algorithms.reward_model.objective import evaluation_metrics
-from rloom.algorithms.reward_model.pairs import Pairs, Values, worst_gap
 from rloom.algorithms.supervised import EvalStep
 from rloom.config.reward import RewardConfig
 from rloom.data.conversations import plain_text
@@ -19,74 +19,9 @@ from rloom.errors import RunError
 from rloom.records import Example
 from rloom.rewards.formatting import ScoreSpread
 from rloom.rewards.lookup import users_traceback
-from rloom.runs.reports import Report, prompt_excerpt, response_excerpt
 
 _ROWS_PER_CALL = 1024
 _TRAINING_ROWS_FOR_SPREAD = 256
-_MISTAKES_WITH_TEXT = 50
-
-
-@dataclass(frozen=True)
-class RankingReport(Report):
-    """The report of a reward model's evaluation: its metrics, and the score of each held-out response."""
-
-    sets: Mapping[str, PreferenceDataset]
-    scores: Mapping[str, Values]  # for each set, one score per response, through all its rows
-    lengths: Mapping[str, Values]  # likewise, in tokens
-    decode: Callable[[Any], str]
-
-    def rows(self) -> Iterator[tuple[str, Example, Values, Values]]:
-        """Yield each row with the name of its set, and the scores and lengths of its responses."""
-        for name, rows in self.sets.items():
-            responses = slice(0, 0)
-            for example, ranking in rows.entries():
-                responses = slice(responses.stop, responses.stop + len(ranking.texts))
-                yield name, example, self.scores[name][responses], self.lengths[name][responses]
-
-    def headline(self, prefix: str = "eval_") -> str:
-        def line(prefix: str) -> str:
-            metrics = {
-                name.removeprefix(prefix): value for name, value in self.metrics.items() if name.startswith(prefix)
-            }
-            text = (
-                "accuracy {accuracy:.3f} ({accuracy_low:.3f} to {accuracy_high:.3f}) on {pairs} pairs, {ties} ties; "
-                "longer wins {longer_wins_accuracy:.3f}; margin {margin:.3f}  ece {ece:.3f}"
-            ).format(**metrics)
-            correlation = metrics["length_correlation"]
-            return text if np.isnan(correlation) else f"{text}  length correlation {correlation:.2f}"
-
-        each = [f"\n  {name}: {line(f'{prefix}{name}_')}" for name in self.sets if len(self.sets) > 1]
-        return line(prefix) + "".join(each)
-
-    def samples(self, count: int) -> list[dict[str, str]]:
-        samples = []
-        for _, (_, example, scores, _) in zip(range(count), self.rows(), strict=False):
-            texts = self._texts(example)
-            best, worst = (int(pick(np.array(example.scores))) for pick in (np.argmax, np.argmin))
-            chosen, rejected = (response_excerpt(texts[index], scores[index]) for index in (best, worst))
-            samples.append(
-                {"prompt": prompt_excerpt(example.prompt), "(score) chosen": chosen, "(score) rejected": rejected}
-            )
-        return samples
-
-    def logged_rows(self) -> dict[str, Iterator[dict[str, Any]]]:
-        return {"scores.jsonl": self._lines()}
-
-    def _lines(self) -> Iterator[dict[str, Any]]:
-        """Yield a log line for each row.
-
-        Only the worst mistakes have their texts, or each evaluation would copy the held-out data.
-        """
-        gaps = [worst_gap(example.scores or (), scores.tolist()) for _, example, scores, _ in self.rows()]
-        worst = set(heapq.nsmallest(_MISTAKES_WITH_TEXT, range(len(gaps)), key=gaps.__getitem__))
-        for number, (name, example, scores, lengths) in enumerate(self.rows()):
-            line = {"step": self.step, "set": name, "origin": example.origin, "labels": example.scores}
-            line |= {"scores": scores, "lengths": lengths.astype(int)}
-            shown = number in worst and gaps[number] < 0
-            yield line | ({"prompt": example.prompt, "responses": self._texts(example)} if shown else {})
-
-    def _texts(self, example: Example) -> list[str]:
-        return [*map(plain_text, example.responses), *map(self.decode, example.token_ids or ())]
 
 
 class Evaluator:
@@ -96,21 +31,19 @@ class Evaluator:
         self._data, self._config = data, config
         self._latest: dict[int, Values] = {}  # by step
 
-    def evaluate(self, step: int, score: EvalStep) -> RankingReport:
+    def evaluate(self, step: int, score: EvalStep) -> PreferenceReport:
         sets = self._data.held_out
         scores = {name: _scores(score, rows, np.arange(len(rows))) for name, rows in sets.items()}
         self._latest = {step: np.concatenate(list(scores.values()))}
-        # The metrics without a set's name are those of all sets together.
-        groups = {"eval_": list(sets)} | {f"eval_{name}_": [name] for name in sets if len(sets) > 1}
         metrics: dict[str, float] = {}
-        for prefix, names in groups.items():
+        for prefix, names in sets_by_prefix(sets).items():
             pairs = Pairs.of(ranking for name in names for _, ranking in sets[name].entries())
             values, lengths = (np.concatenate([part[name] for name in names]) for part in (scores, self._lengths))
             set_metrics = evaluation_metrics(values, lengths, pairs, self._config)
             custom = self._custom_metrics(values, pairs)
             set_metrics |= {f"custom_{name}" if name in set_metrics else name: value for name, value in custom.items()}
             metrics |= {prefix + name: value for name, value in set_metrics.items()}
-        return RankingReport(step, metrics, sets, scores, self._lengths, self._data.tokenizer.decode)
+        return PreferenceReport(step, metrics, sets, scores, self._lengths, self._data.tokenizer.decode, _summary_line)
 
     def spread(self, step: int, score: EvalStep) -> ScoreSpread:
         """Measure the mean and deviation of the scores of the held-out responses, or else of some training rows."""
@@ -153,6 +86,15 @@ class Evaluator:
             return {str(name): float(value) for name, value in metrics.items()}
         except (AttributeError, TypeError, ValueError):
             raise RunError(f"`compute_metrics` must map names to numbers, and returned {metrics!r:.200}.") from None
+
+
+def _summary_line(metrics: Mapping[str, float]) -> str:
+    text = (
+        "accuracy {accuracy:.3f} ({accuracy_low:.3f} to {accuracy_high:.3f}) on {pairs} pairs, {ties} ties; "
+        "longer wins {longer_wins_accuracy:.3f}; margin {margin:.3f}  ece {ece:.3f}"
+    ).format(**metrics)
+    correlation = metrics["length_correlation"]
+    return text if np.isnan(correlation) else f"{text}  length correlation {correlation:.2f}"
 
 
 def _scores(score: EvalStep, rows: PreferenceDataset, numbers: Any) -> Values:

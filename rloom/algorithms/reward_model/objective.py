@@ -1,18 +1,14 @@
 """The reward model's loss and metrics, as functions of scores. Texts are numbered through all rows."""
 
 import math
-from statistics import NormalDist
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from rloom.algorithms.reward_model.pairs import Pairs, Values, calibration_error
+from rloom.algorithms.preferences.pairs import Pairs, Values, accuracy_interval, calibration_error, credit
 from rloom.config.reward import LossSettings
-
-_Z = NormalDist().inv_cdf(0.975)
 
 
 def ranking_loss(scores: Tensor, pairs: Pairs, settings: LossSettings) -> Tensor:
@@ -52,24 +48,6 @@ def evaluation_metrics(scores: Values, lengths: Values, pairs: Pairs, settings: 
         "length_correlation": correlation(scores, lengths),
         "longer_wins_accuracy": float(credit(lengths[pairs.better] - lengths[pairs.worse]).mean()),
     }
-
-
-def credit(gaps: Values) -> Values:
-    """Return 1 for a pair in the right order and 0 for one in the wrong order. A tie is a coin toss, and gets half."""
-    return (np.sign(gaps) + 1) / 2
-
-
-def accuracy_interval(credits: Values, rows: NDArray[np.int64]) -> tuple[float, float]:
-    """Compute Wilson's 95% interval of the accuracy.
-
-    The pairs of a list are not independent, so they count for as many as their variance says. That number lies between
-    the count of rows and the count of pairs.
-    """
-    share, count = float(credits.mean()), len(credits)
-    variance = float(np.square(np.bincount(rows, credits - share)).sum()) / count**2
-    n = min(count, max(len(np.unique(rows)), share * (1 - share) / variance if variance else 0))
-    centre, reach = share + _Z**2 / (2 * n), _Z * math.sqrt(share * (1 - share) / n + _Z**2 / (4 * n**2))
-    return max(0.0, (centre - reach) / (1 + _Z**2 / n)), min(1.0, (centre + reach) / (1 + _Z**2 / n))
 
 
 def correlation(first: Values, second: Values) -> float:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from rloom.algorithms.preferences.pairs import Pairs
 from rloom.algorithms.reward_model.objective import ranking_loss, step_metrics
-from rloom.algorithms.reward_model.pairs import Pairs
 from rloom.algorithms.supervised import SupervisedSetup
 from rloom.config.reward import RewardConfig
 from rloom.engine.engine import TrainingEngine

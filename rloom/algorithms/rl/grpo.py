@@ -26,7 +26,6 @@ from rloom.algorithms.rl.objective import (
     register_loss,
 )
 from rloom.config.grpo import GrpoConfig
-from rloom.config.rloo import RlooConfig
 from rloom.errors import RunError
 from rloom.records import PerSample, SampleMask
 from rloom.rewards.lookup import load_function, name_of, users_traceback
@@ -124,8 +123,8 @@ class GrpoObjective(Objective):
         return max(1, {"tokens": tokens, "own_length": sequences, "max_length": sequences * length}[self._divisor])
 
     def token_losses(self, inputs: LossInputs, beta: float, size: UpdateSize) -> Tensor:
-        losses = checked_losses(self._policy_losses(inputs), inputs)
-        if inputs.ref_logprobs is not None:
+        losses = self.policy_losses(inputs)
+        if beta and inputs.ref_logprobs is not None:
             losses = losses + beta * kl_estimate(inputs)
         if self._divisor == "own_length":
             losses = losses / _lengths(inputs)[:, None]
@@ -172,7 +171,11 @@ class GrpoObjective(Objective):
     def masked_loss(self, batch: Batch, part: SampleMask, advantages: PerSample) -> float:
         return 0.0
 
-    def _policy_losses(self, inputs: LossInputs) -> Tensor:
+    def policy_losses(self, inputs: LossInputs) -> Tensor:
+        """Return W * l for each token."""
+        return checked_losses(self._unchecked_losses(inputs), inputs)
+
+    def _unchecked_losses(self, inputs: LossInputs) -> Tensor:
         if not self._users_loss:
             return LOSSES[self.config.loss_type](inputs)
         if not len(inputs.mask):  # a rank with nothing to do keeps in step with the others
@@ -185,10 +188,6 @@ class GrpoObjective(Objective):
             raise RunError(
                 f"The loss function `{name_of(self._users_loss)}` raised:\n{users_traceback(error)}"
             ) from None
-
-
-def objective_of(config: RlooConfig, loss_sources: Mapping[str, bytes] | None = None) -> Objective:
-    return GrpoObjective(config, loss_sources) if isinstance(config, GrpoConfig) else Objective(config)
 
 
 def _router_losses(inputs: LossInputs) -> Tensor:

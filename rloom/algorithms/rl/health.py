@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from rloom.config.distill import DistillConfig
 from rloom.config.grpo import GrpoConfig
 from rloom.config.rloo import RlooConfig
 from rloom.records import PerSample, ended
@@ -128,7 +129,8 @@ class HealthMonitor:
             self._last[name] = [*self._last[name][1 - LAST_STEPS :], value]
         beta = metrics.get("beta", self._config.beta)
         history = History(self._config, self._conversational, self._steps, self._first, self._last, beta)
-        return [warning for check in CHECKS for warning in self._warn_once(step, check.__name__, check(history))]
+        checks = DISTILLATION_CHECKS if isinstance(self._config, DistillConfig) else CHECKS
+        return [warning for check in checks for warning in self._warn_once(step, check.__name__, check(history))]
 
     def after_evaluation(
         self, step: int, scores: PerSample, eval_rewards: Mapping[str, PerSample]
@@ -161,6 +163,8 @@ def why_unscored(parts: Sequence[ScoredGroups], config: RlooConfig) -> str | Non
             "`rollout.tokens_per_step`."
         )
     groups = [group for part in parts for group in part.groups]
+    if isinstance(config, DistillConfig):  # the teacher scores every token
+        return _all_cut_off(config) if config.mask_truncated_completions and not ended(groups).any() else None
     names, weights = list(parts[0].scores.by_reward), config.weights_of(len(parts[0].scores.by_reward))
     scored = ~np.isnan(np.concatenate([part.scores.total for part in parts]))
     if not all(weights):  # a reward without weight is only logged
@@ -182,11 +186,15 @@ def why_unscored(parts: Sequence[ScoredGroups], config: RlooConfig) -> str | Non
             "bad completion, or raise `num_generations`."
         )
     if config.mask_truncated_completions and not (compared & ended(groups)).any():
-        return (
-            f"every scored completion is cut off at {config.max_completion_length} tokens, and "
-            "`mask_truncated_completions` leaves those out. Raise `max_completion_length`, or check `stop_token`."
-        )
+        return _all_cut_off(config)
     return None
+
+
+def _all_cut_off(config: RlooConfig) -> str:
+    return (
+        f"every scored completion is cut off at {config.max_completion_length} tokens, and "
+        "`mask_truncated_completions` leaves those out. Raise `max_completion_length`, or check `stop_token`."
+    )
 
 
 def kl_runaway(history: History) -> str | None:
@@ -296,7 +304,9 @@ def never_ending(history: History) -> str | None:
     if not (relies_on_it or has_custom_stop or used_to_end or history.conversational or limit > _SHORT_COMPLETION):
         return None
     effect = "give no gradient" if config.mask_truncated_completions else "are scored unfinished"
-    remedy = "check `stop_token`" if config.missing_eos_penalty else "`missing_eos_penalty: 1`"
+    remedy = (
+        "check `stop_token`" if config.missing_eos_penalty or not config.has_rewards else "`missing_eos_penalty: 1`"
+    )
     if isinstance(config, GrpoConfig) and config.multi_objective_aggregation == "normalize_then_sum":
         remedy = "a reward function that favours completions that end"  # it takes no penalty on the sum
     return (
@@ -383,6 +393,8 @@ CHECKS: tuple[Callable[[History], str | None], ...] = (
     mostly_clipped,
     sampler_drift,
 )
+# A student is meant to take on its teacher's length and entropy, and it learns from flat groups too.
+DISTILLATION_CHECKS = (kl_negative, never_ending, mostly_clipped, sampler_drift)
 
 
 @dataclass(frozen=True)
@@ -433,6 +445,8 @@ def _clipped_share(metrics: Mapping[str, float], config: RlooConfig) -> float:
     clipped = metrics.get("cispo_clip_ratio", metrics.get("clip_ratio/region_mean", math.nan))
     possible = 1 - 1 / config.updates_per_step
     # Dynamic sampling has dropped the flat groups, and KL in RLOO's reward gives them advantages.
+    if isinstance(config, DistillConfig):  # every token has an advantage
+        return min(clipped / possible, 1.0) if possible else math.nan
     if not config.dynamic_sampling and (isinstance(config, GrpoConfig) or not config.beta):
         possible *= 1 - metrics.get("frac_reward_zero_std", 0.0)
     elif metrics.get("dynamic_sampling/kept_groups") == 0:
@@ -450,6 +464,8 @@ def _all_below(values: Sequence[float], *levels: float) -> bool:
 
 def _stronger_kl_penalty(config: RlooConfig) -> str:
     """Suggest the setting that holds the policy nearer to its reference."""
+    if isinstance(config, DistillConfig):
+        return f"distill_weight: {2 * config.distill_weight:.2g}"
     if config.target_kl is not None:
         return f"target_kl: {config.target_kl / 2:.2g}"
     start = 0.01 if isinstance(config, GrpoConfig) else RlooConfig.model_fields["beta"].default

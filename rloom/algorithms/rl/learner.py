@@ -123,7 +123,8 @@ class Learner:
     ) -> tuple[LossInputs, LogprobOutput]:
         """Run one pass, and gather the loss's inputs. Advantages that depend on the pass are still 0."""
         has_entropy = old_logprobs is None or self._objective.needs_entropy
-        output = self._runner.forward(microbatch, has_entropy, self._router)
+        columns = self._objective.columns(microbatch, self._engine.ranks.device)
+        output = self._runner.forward(microbatch, has_entropy, self._router, columns)
         new, mask = output.logprobs, output.mask
         old = new.detach() if old_logprobs is None else output.align([old_logprobs[key] for key in output.keys])
         sampler = output.align([values for part in microbatch for values in part.sampler_logprobs])
@@ -138,7 +139,7 @@ class Learner:
         inputs = LossInputs(
             new, old, reference, sampler, weights, advantages, entropy, mask, self._config, router_losses
         )
-        return inputs, output
+        return self._objective.with_teacher(inputs, output, microbatch), output
 
     @torch.no_grad()
     def _run_old_policy(self, batch: Batch, microbatches: Sequence[Microbatch]) -> tuple[Sums, TokenLogprobs]:
@@ -184,7 +185,8 @@ class Learner:
             metrics["sampling/importance_sampling_ratio/mean"] = total["weight"] / tokens
         if batch.has_reference:
             kl, sequences = total["log_ratio_to_ref"], max(1, batch.trained.sum())
-            metrics |= {"kl": kl / tokens, "kl_per_sequence": kl / sequences, "beta": batch.beta}
+            metrics |= {"kl": kl / tokens, "kl_per_sequence": kl / sequences}
+            metrics |= {"beta": batch.beta} if batch.beta else {}
         return metrics
 
     def _zeros(self, batch: Batch) -> Sums:

@@ -14,7 +14,10 @@ from torch import Tensor
 
 from rloom.algorithms.rl.batch import Batch
 from rloom.config.rloo import RlooConfig
+from rloom.engine.dispatch import Microbatch
 from rloom.errors import RunError
+from rloom.models.head import HeadColumns
+from rloom.models.logprobs import LogprobOutput
 from rloom.records import PerSample, SampleMask
 
 
@@ -49,6 +52,7 @@ class LossInputs:
     mask: Tensor  # the loss mask
     config: Any  # the run's
     router_losses: Tensor | None = None  # [sequences]: the load-balancing losses of a mixture of experts
+    divergence: Tensor | None = None  # from the teacher's distribution, with `distill_top_k`
 
 
 # A loss function returns each token's loss. `Learner` masks them, adds them up and divides by the loss's divisor:
@@ -154,6 +158,14 @@ class Objective:
     def divisor(self, size: UpdateSize) -> int:
         """Return what the summed loss of an update is divided by."""
         return max(1, size.sequences)
+
+    def columns(self, microbatch: Microbatch, device: torch.device) -> HeadColumns | None:
+        """Say what a training pass is to return beside the log-probs."""
+        return None
+
+    def with_teacher(self, inputs: LossInputs, output: LogprobOutput, microbatch: Microbatch) -> LossInputs:
+        """Add what the loss takes from a teacher."""
+        return inputs
 
     def token_losses(self, inputs: LossInputs, beta: float, size: UpdateSize) -> Tensor:
         return checked_losses(LOSSES[self.config.loss_type](inputs), inputs)

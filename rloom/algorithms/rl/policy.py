@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from rloom import records
-from rloom.algorithms.rl.grpo import objective_of
+from rloom.algorithms.rl.distill import objective_of
 from rloom.algorithms.rl.learner import Learner
 from rloom.algorithms.rl.setup import Setup
 from rloom.engine.dispatch import Microbatch

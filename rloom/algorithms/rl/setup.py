@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedTokenizerBase
 
+from rloom.algorithms.reference import ReferenceSetup, find_reference
 from rloom.algorithms.rl.advantages import AdvantageFunction
+from rloom.algorithms.rl.distill import check_distillation, find_teacher, teacher_top_k
 from rloom.algorithms.rl.grpo import DIVISORS  # with the losses that it registers
+from rloom.config.distill import DistillConfig
 from rloom.config.grpo import GrpoConfig
 from rloom.config.rloo import RlooConfig
-from rloom.config.roles import has_reference_workers
 from rloom.config.scoring import ScoringConfig, eval_reward_config
 from rloom.data import tokenization
 from rloom.data.prompts import PromptSet, PromptTokenizer, load_prompts
@@ -32,9 +34,9 @@ from rloom.models.spec import (
     find_tokenizer,
     prompt_limit,
     stop_ids_of,
-    vocabulary_size,
     warn_of_long_rope,
     with_adapter_settings,
+    with_router_loss,
 )
 from rloom.records import checksum_of
 from rloom.rewards.dropped import RewardDropFinder
@@ -67,7 +69,7 @@ class Setup:
 
     config: RlooConfig
     policy: ModelSpec
-    reference: ModelSpec | None  # None if there is none, or if the policy stands in
+    reference: ModelSpec | None  # or the teacher; None if there is none, or if the policy stands in
     reward_model: RewardModelSpec | None
     tokenizer_places: list[tuple[str, str | None]]
     stop_ids: tuple[int, ...]
@@ -82,7 +84,17 @@ class Setup:
     @property
     def shares_reference(self) -> bool:
         """Whether the policy also serves as the reference, so that no reference workers are needed."""
-        return self.config.beta > 0 and self.reference is None
+        return self.config.has_reference and self.reference is None
+
+    def for_reference(self) -> ReferenceSetup:
+        config, model = self.config, self.reference
+        assert model is not None
+        setup = ReferenceSetup(
+            model, config, config.reference, config.token_budget, self.longest_sequence, config.temperature
+        )
+        if isinstance(config, DistillConfig):
+            return replace(setup, weights=config.teacher_weights, top_k=teacher_top_k(config, self.policy, model))
+        return setup
 
     def for_eval_reward_model(self) -> EvalRewardSetup:
         return EvalRewardSetup(eval_reward_config(self.config), self.eval_reward_model)
@@ -130,15 +142,21 @@ def prepare(
     policy = find_causal(
         config.model_name_or_path, "model_name_or_path", config.model_revision, config.trust_remote_code
     )
-    config = _with_router_loss(with_adapter_settings(config, policy), policy)
-    check_trainable(config, [config.policy, config.reference])
+    config = with_router_loss(with_adapter_settings(config, policy), policy)
+    check_trainable(config, [config.policy, *[config.reference] * (not isinstance(config, DistillConfig))])
     tokenizer, places = find_tokenizer(config, policy)
-    reference = _find_reference(config, policy, tokenizer)
+    toolbox = load_toolbox(config, needs_reward=not isinstance(config, DistillConfig))
+    reference: ModelSpec | None
+    if isinstance(config, DistillConfig):
+        reference = find_teacher(config, policy, tokenizer)
+        check_distillation(config, policy, reference, bool(toolbox and toolbox.reward_names))
+    else:
+        reference = find_reference(config, policy, tokenizer)
 
     encoder = PromptEncoder(tokenizer, config.prompt_template, config.template_variables)
     limit = prompt_limit(config, [policy, reference or policy])
     episodes = None
-    if toolbox := load_toolbox(config):
+    if toolbox:
         ensure_chat_template(tokenizer)
         stop_ids = stop_ids_of(policy, tokenizer, True, config.stop_token, config.stop_token_id)
         episodes = EpisodeSetup.of(config, toolbox, tokenizer, places, stop_ids)
@@ -211,36 +229,6 @@ def _with_checked_objective(config: RlooConfig) -> RlooConfig:
     if config.loss_func:
         load_function(config.loss_func, key="loss_func")
     return config
-
-
-def _with_router_loss(config: RlooConfig, policy: ModelSpec) -> RlooConfig:
-    """Resolve `router_aux_loss_coef`, which is by default the model's own, as in TRL."""
-    if not isinstance(config, GrpoConfig):
-        return config
-    model, given = policy.config().get_text_config(), config.router_aux_loss_coef
-    if not hasattr(model, "output_router_logits"):
-        if given:
-            raise UserError(f"`router_aux_loss_coef` is set, but {policy.name} is no mixture of experts. Remove it.")
-        return config
-    coefficient = float(getattr(model, "router_aux_loss_coef", None) or 0) if given is None else given
-    if coefficient and given is None:
-        log.info("The experts' load-balancing loss weighs %g, the model's own `router_aux_loss_coef`.", coefficient)
-    return config.model_copy(update={"router_aux_loss_coef": coefficient})
-
-
-def _find_reference(config: RlooConfig, policy: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> ModelSpec | None:
-    role = config.reference
-    if not has_reference_workers(config, policy.adapter_alters_base):
-        return None
-    if role.model_name_or_path is None:
-        return policy
-
-    reference = find_causal(role.model_name_or_path, "reference.model_name_or_path", None, config.trust_remote_code)
-    places = reference.tokenizer_places + policy.tokenizer_places
-    same_tokens = tokenization.load_tokenizer(places, config.trust_remote_code).get_vocab() == tokenizer.get_vocab()
-    if not same_tokens or vocabulary_size(reference) < vocabulary_size(policy):
-        raise UserError(f"The reference {reference.name} lacks the policy's vocabulary, so no KL can be computed.")
-    return reference
 
 
 def _check_sources(weights: list[float], train: PromptSet) -> None:

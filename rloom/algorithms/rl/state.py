@@ -13,6 +13,7 @@ import numpy as np
 from rloom import records
 from rloom.algorithms.rl.health import HealthMonitor, HealthWarning, why_unscored
 from rloom.algorithms.rl.prompt_selection import PromptSampler
+from rloom.config.distill import DistillConfig
 from rloom.config.rloo import ObjectiveSettings, RlooConfig
 from rloom.data.folders import source_label
 from rloom.data.prompts import PromptSet
@@ -60,13 +61,14 @@ class RolloutReport(Report):
         kl = self.metrics.get(f"{prefix}kl")
         names = pass_rates.named_rewards(self.scores)
         line = "".join(f"{name} {_mean(self.scores.by_reward[name]):z.3f}  " for name in names) + "total " * bool(names)
-        line += f"reward {self.metrics[f'{prefix}reward']:.3f}" + ("" if kl is None else f"  kl {kl:z.4f}")
+        line += f"reward {self.metrics[f'{prefix}reward']:.3f}" if self.scores.by_reward else ""
+        line = f"{line}  kl {kl:z.4f}".lstrip() if kl is not None else line
         eval_rewards = self.judged.by_reward if self.judged else {}
         return line + "".join(f"  held-out {name} {_mean(values):.3f}" for name, values in eval_rewards.items())
 
     def table(self) -> list[dict[str, str]]:
         verifiable = pass_rates.verifiable(self.scores, self.pass_threshold)
-        if not (verifiable or self.sets):
+        if not (self.scores.by_reward and (verifiable or self.sets)):
             return []
         return score_table(by_set(self.metrics), pass_rates.named_rewards(self.scores), verifiable)
 
@@ -133,6 +135,8 @@ class RLState(TrainState):
         # A recovery leaves this alone, so steps that are done again repeat no warning.
         self._logged_warning_kinds: set[str] = set()
         best_metric = BestMetric(f"eval_judges/{eval_reward}/mean" if eval_reward else "eval_reward")
+        if isinstance(config, DistillConfig) and not (eval_reward or config.reward_count):
+            best_metric = BestMetric("eval_kl", -1)
         super().__init__(
             config,
             Fraction(len(prompts.prompts), config.prompts_per_step),
@@ -154,7 +158,7 @@ class RLState(TrainState):
             super().state_dict()
             | ({"prompts": drawn} if drawn else {})
             | {
-                "beta": {"start": self.config.beta, "next": self.beta},
+                "beta": {"start": self.config.kl_coef, "next": self.beta},
                 "watch": self._health.state(),
                 "unscored": {"in_a_row": self._unscored_in_a_row, "always": self._never_scored},
             }
@@ -164,7 +168,7 @@ class RLState(TrainState):
         super().restore(state, same_folder)
         config, stored = self.config, state.get("beta", {})
         # A run that resumes with another `beta`, or without `target_kl`, uses the configured `beta`.
-        self.beta = stored["next"] if config.target_kl and stored.get("start") == config.beta else config.beta
+        self.beta = stored["next"] if config.target_kl and stored.get("start") == config.beta else config.kl_coef
         self.prompt_sampler.restore(state.get("prompts"), self.summary.get("steps", 0))
         self._health = HealthMonitor(config, self._conversational, state.get("watch"))
         unscored = state.get("unscored") or self._unscored_by_summary()
@@ -269,7 +273,7 @@ class RLState(TrainState):
         eval_metrics = {f"eval_{name}": value for name, value in metrics.items()}
         sets = [held_out.source_of(group.prompt) for group in groups] if len(held_out.first_rows) > 1 else []
         threshold = self.config.pass_threshold
-        for name, value in pass_rates.evaluation_metrics(scores, threshold, sets).items():
+        for name, value in pass_rates.evaluation_metrics(scores, threshold, sets).items() if scores.by_reward else ():
             eval_metrics.setdefault(name, value)  # a reward function may have logged the name
         return RolloutReport(
             step, eval_metrics, groups, scores, judged=eval_scores, kl=kl, sets=sets, pass_threshold=threshold
@@ -278,7 +282,7 @@ class RLState(TrainState):
     def empty_step_report(self, step: int, carried: Sequence[Group]) -> RolloutReport:
         """Build the report of a step of partial rollouts in which no group has ended."""
         self._unscored_reason = why_unscored([], self.config)
-        metrics = dict.fromkeys(_UNMEASURED + _UNMEASURED_KL * bool(self.config.beta), math.nan)
+        metrics = dict.fromkeys(_UNMEASURED + _UNMEASURED_KL * self.config.has_reference, math.nan)
         metrics |= {"grad_norm": 0.0, "completions/tokens": 0, "num_tokens": self.tokens_after(0)}
         scores = Scores(np.empty((0, self.config.num_generations)), {})
         return RolloutReport(step, metrics | _carry_over_metrics([], carried), [], scores, scores.total)
@@ -298,8 +302,9 @@ class RLState(TrainState):
         self._unscored_in_a_row = self._unscored_in_a_row + 1 if self._unscored_reason else 0
         self._never_scored &= self._unscored_reason is not None
         metrics["staleness"] = step - 1 - float(np.mean([group.version for group in groups]))
+        effect = "learn from the teacher alone" if isinstance(self.config, DistillConfig) else "no gradient"
         self._count(
-            "completions/unscored", "total_unscored", metrics, "completions got no reward at all, and so no gradient"
+            "completions/unscored", "total_unscored", metrics, f"completions got no reward at all, and so {effect}"
         )
         self._count(
             TRUNCATED,
@@ -384,15 +389,17 @@ def _rollout_metrics(groups: Sequence[Group], scores: Scores) -> dict[str, float
     lengths, ended = records.lengths(groups), records.ended(groups)
     tokens, failed = int(lengths.sum()), records.failed(groups)
     lengths, ended = (lengths, ended | True) if failed.all() else (lengths[~failed], ended[~failed])  # none was cut off
-    metrics = {"reward": _mean(scores.total), "reward_std": _std(scores.total)}
-    metrics |= {f"rewards/{name}": value for name, value in _per_reward_metrics(scores).items()}
+    metrics = {}
+    if scores.by_reward:  # distillation may have none
+        metrics = {"reward": _mean(scores.total), "reward_std": _std(scores.total)}
+        metrics |= {f"rewards/{name}": value for name, value in _per_reward_metrics(scores).items()}
+        metrics["frac_reward_zero_std"] = float(np.mean([not _std(group) > 1e-8 for group in scores.total]))
+        metrics["completions/unscored"] = int(np.isnan(scores.total).sum())
     metrics |= episode_metrics(episode_counts(c for group in groups for c in group.completions))
     return (
         scores.metrics
         | metrics
         | {
-            "frac_reward_zero_std": float(np.mean([not _std(group) > 1e-8 for group in scores.total])),
-            "completions/unscored": int(np.isnan(scores.total).sum()),
             "completions/mean_length": float(lengths.mean()),
             "completions/min_length": int(lengths.min()),
             "completions/max_length": int(lengths.max()),

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,76 +12,21 @@ from trl.chat_template_utils import has_generation_markers
 
 from rloom.data import conversations
 from rloom.data.cells import Cells
-from rloom.data.chat_templates import PLAIN_CHAT_TEMPLATE, ChatTemplate, DropFinder, render_chat, template_of
+from rloom.data.chat_templates import ChatTemplate, DropFinder, render_chat, template_of
 from rloom.data.conversations import as_conversation, is_blank
 from rloom.data.disk_list import DiskList
-from rloom.data.messages import REASONING_KEYS
 from rloom.data.reader import Reader
 from rloom.data.rows import FOR_NO_ROWS, BadRow, RowCounts
 from rloom.data.sources import Part
 from rloom.data.tokenization import PromptEncoder, special_tokens_around, starting_with
+from rloom.data.turns import Demonstration, Turn, is_learned, learned_turns, render_turns
 from rloom.errors import UserError, first_line
-from rloom.records import Content, Example, Message, SftSample, TokenIds, digest, shared_length
-
-_PLACEHOLDER = "RLOOMANSWER"
-_THINK = "<think>"
+from rloom.records import Content, Example, SftSample, TokenIds, digest, shared_length
 
 # `prompt` is a hash. The last three say whether the row was cut, has a token across its join, and is a conversation.
 _INDEX = np.dtype(
     [(name, np.int64) for name in ("place", "prompt", "longest", "largest_id", "truncated", "fused", "chat")]
 )
-
-
-@dataclass(frozen=True)
-class Demonstration:
-    """A row to imitate: a prompt and its response."""
-
-    origin: str
-    prompt: Content
-    response: Content
-    whole_conversation: bool = False  # the assistant's turns within the prompt are trained on too
-    ended: bool = True  # if not, the response was cut off, and the model must not learn to stop there
-    variables: Mapping[str, Any] = field(default_factory=dict)  # this row's variables for the chat template
-
-
-@dataclass(frozen=True)
-class Turn:
-    """One answer as text, after the text that the policy is given when it is sampled."""
-
-    before: str
-    whole: str  # with the answer
-    needs_eos: bool = False
-
-
-def is_learned(message: Message) -> bool:
-    """Whether a message is trained on. One with `weight: 0` is only context."""
-    return message["role"] == "assistant" and not is_blank([message]) and message.get("weight") != 0
-
-
-def _learned_turns(row: Demonstration) -> list[Message]:
-    earlier = as_conversation(row.prompt) if row.whole_conversation else []
-    return [] if isinstance(row.response, str) else list(filter(is_learned, earlier + row.response))
-
-
-def render_turns(row: Demonstration, encoder: PromptEncoder, template: ChatTemplate) -> list[Turn]:
-    """Render each answer of a row that is trained on, with the chat template or as plain text."""
-    if isinstance(row.prompt, str) and isinstance(row.response, str):
-        before = encoder.render(row.prompt)
-        return [Turn(before, before + row.response, row.ended)]
-    messages, given = conversations.with_response(row.prompt, row.response), conversations.as_conversation(row.prompt)
-    answers = []
-    if isinstance(row.response, str):  # as a sampler wrote it, perhaps within a turn that the prompt began
-        answers.append(_Answer(encoder, row.origin, given, messages, row.response, is_text=True))
-    else:
-        # A greeting that opens the conversation follows no prompt, and is only context.
-        for index in range(1 if row.whole_conversation else max(1, len(given)), len(messages)):
-            if is_learned(answer := messages[index]):
-                text = template.with_reasoning(answer)["content"]
-                answers.append(_Answer(encoder, row.origin, messages[:index], messages[: index + 1], text, False))
-    ends = [row.ended or answer is not answers[-1] for answer in answers]
-    if template.source == PLAIN_CHAT_TEMPLATE:
-        return [answer.plain(ended) for answer, ended in zip(answers, ends, strict=True)]
-    return [answer.templated(template, ended) for answer, ended in zip(answers, ends, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -101,7 +46,7 @@ class DemonstrationEncoder:
         self._wraps_prompts, self._drop_finder = template is not None, DropFinder()
 
     def encode(self, row: Demonstration) -> Encoded:
-        if any(turn.get("tool_calls") for turn in _learned_turns(row)) and "tool_call" in self.dropped_parts(row):
+        if any(turn.get("tool_calls") for turn in learned_turns(row)) and "tool_call" in self.dropped_parts(row):
             problem = "the chat template does not write `tool_calls`, or not all of a turn's."
             raise BadRow(row.origin, f"{problem} Set another `chat_template_path`.")
         if self._uses_markers(row):
@@ -111,9 +56,7 @@ class DemonstrationEncoder:
         samples: list[SftSample] = []
         fused = False
         for turn in turns:
-            before, whole = next(tokens), next(tokens)
-            if turn.needs_eos and (eos := self._tokenizer.eos_token_id) is not None and list(whole[-1:]) != [eos]:
-                whole = np.append(whole, np.int32(eos))
+            before, whole = next(tokens), turn.closed(next(tokens), self._tokenizer.eos_token_id)
             start = shared_length([before, whole])
             fused |= start < len(before)
             loss_mask = np.arange(len(whole)) >= start
@@ -253,94 +196,6 @@ class SetBuilder:
                 + (" Raise `max_length`." if row_counts.skipped["too_long"] else f" {FOR_NO_ROWS}")
             )
         return SftDataset(disk_list, np.frombuffer(index, dtype=_INDEX), row_counts)
-
-
-@dataclass(frozen=True)
-class _Answer:
-    """One assistant message with its context, which can be rendered as a `Turn`."""
-
-    encoder: PromptEncoder
-    origin: str
-    prompt: list[Message]
-    messages: list[Message]  # up to and with the answer
-    text: str
-    is_text: bool  # the data gave it as text, and not as a message
-
-    def plain(self, ended: bool) -> Turn:
-        before = self._before()
-        spaced = self.is_text or before[-1:].isspace() or self.text[:1].isspace()
-        return Turn(before, before + ("" if spaced else " ") + self.text, ended)
-
-    def templated(self, template: ChatTemplate, ended: bool) -> Turn:
-        """Render the turn as the chat template writes it.
-
-        If that rewrites the prompt or loses part of the answer, such as reasoning, append the answer to the prompt
-        instead.
-        """
-        before, whole = self._before(), self.encoder.render_whole(self.messages, self.origin)
-        kept = whole.startswith(before if self.is_text else self._up_to_the_question(before))
-        last = template.with_reasoning(self.messages[-1])
-        if not kept and (turn := self._turn_alone()):
-            whole, kept = before + turn, True
-        if last.get("tool_calls") or any(last.get(key) for key in REASONING_KEYS):
-            if not kept:
-                raise BadRow(self.origin, "the chat template rewrites the prompt. Set another `chat_template_path`.")
-            text = last["content"].strip()
-            is_cut_off = not (ended or last.get("tool_calls")) and text and text in whole
-            return Turn(before, whole[: whole.rindex(text) + len(text)] if is_cut_off else whole)
-        is_open = self.text.lstrip().startswith(_THINK) and "</think>" not in self.text  # a template would close it
-        if (
-            kept
-            and ended
-            and not is_open
-            and self.text.strip() in whole[len(conversations.shared_start([before, whole])) :]
-        ):
-            return Turn(before, whole)
-
-        opening, placeholder, closing = self._render_with_answer(_PLACEHOLDER).rpartition(_PLACEHOLDER)
-        if not placeholder:
-            raise BadRow(self.origin, "the chat template leaves the answer out. Set another `chat_template_path`.")
-        text = self.text
-        if before.rstrip().endswith(_THINK) and text.lstrip().startswith(_THINK):
-            text = text.lstrip().removeprefix(_THINK).removeprefix(before.rpartition(_THINK)[2])
-        new_turn = len(self.messages) > len(self.prompt)
-        spaced = new_turn and opening.endswith(" ") and not (before[-1:].isspace() or text[:1].isspace())
-        return Turn(before, before + " " * spaced + text + closing * ended)
-
-    def _turn_alone(self) -> str:
-        """Return what the template adds for this turn, given a prompt with nothing in it to rewrite.
-
-        gpt-oss's drops the reasoning before tool calls once the answer is there, though the policy samples with it.
-        """
-        if len(self.messages) == len(self.prompt):
-            return ""
-        prompt = [
-            {key: value for key, value in message.items() if key != "reasoning_content"} | {"content": ""}
-            if message.get("tool_calls")
-            else message
-            for message in self.prompt
-        ]
-        before = self.encoder.render_new_turn(prompt, self.origin)
-        whole = self.encoder.render_whole([*prompt, self.messages[-1]], self.origin)
-        return whole[len(before) :] if whole.startswith(before) else ""
-
-    def _before(self) -> str:
-        if not self.prompt:
-            raise BadRow(self.origin, "the prompt is a conversation without messages.")
-        if self.is_text:
-            return self.encoder.render(self.prompt, self.origin)
-        return self.encoder.render_new_turn(self.prompt, self.origin)
-
-    def _up_to_the_question(self, before: str) -> str:
-        """Cut the text after the last question.
-
-        What follows it may differ: some templates open the reasoning only when they sample.
-        """
-        question = self.prompt[-1]["content"].strip()
-        return before[: before.rfind(question) + len(question)] if question and question in before else before
-
-    def _render_with_answer(self, content: str) -> str:
-        return self.encoder.render_whole([*self.messages[:-1], {"role": "assistant", "content": content}], self.origin)
 
 
 def _reason_to_skip(example: Example) -> str | None:

@@ -1,9 +1,10 @@
 import pytest
 
-from rloom.algorithms.sft.dataset import Demonstration, DemonstrationEncoder
+from rloom.algorithms.sft.dataset import DemonstrationEncoder
 from rloom.data.chat_templates import render_chat
 from rloom.data.rows import BadRow
 from rloom.data.tokenization import PromptEncoder
+from rloom.data.turns import Demonstration
 from tests import dialects
 from tests.dialects import byte_tokenizer
 

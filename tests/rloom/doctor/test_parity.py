@@ -81,7 +81,7 @@ def test_an_efficient_kernel_that_drops_a_windows_mask_fails_its_own_line(monkey
 
 
 def test_head_kernels_that_are_wrong_under_a_cap_fail_their_own_line(monkeypatch):
-    class Wrong(head._RunningSoftmax):
+    class Wrong(head.RunningSoftmax):
         def gradient(self, *arguments):
             return (1.01 if self.rule.cap else 1) * super().gradient(*arguments)
 

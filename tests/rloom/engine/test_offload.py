@@ -7,7 +7,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from actors.reference import ReferenceActor
 from actors.reward import RewardActor
-from rloom.algorithms.rl.replicas import Reference
+from rloom.algorithms.reference import Reference
 from rloom.algorithms.rl.setup import prepare
 from rloom.engine.offload import IdleWeights, _host_copies, _packed
 from rloom.engine.ranks import Ranks
@@ -41,9 +41,9 @@ def groups(policy_of, setup_of):
 @pytest.mark.parametrize("quantization", [{}, {"load_in_4bit": True}, {"load_in_8bit": True}], ids=str)
 def test_an_idle_reference_gives_the_same_and_leaves_no_weight_on_the_device(setup_of, groups, on_device, quantization):
     settings = quantization | {"use_peft": True, "reference.workers": 1}
-    expected = logprobs_of(Reference(setup_of(**settings), Ranks.alone()), groups).sums(groups)
+    expected = logprobs_of(Reference(setup_of(**settings).for_reference(), Ranks.alone()), groups).sums(groups)
     assert not on_device
-    reference = Reference(setup_of(**settings, **{"reference.offload": "idle"}), Ranks.alone())
+    reference = Reference(setup_of(**settings, **{"reference.offload": "idle"}).for_reference(), Ranks.alone())
     weights = list(reference.engine.module.parameters())
     at_rest = [weight.data_ptr() for weight in weights]
     for turn in (1, 2):

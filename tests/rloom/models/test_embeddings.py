@@ -3,8 +3,8 @@ import torch
 from peft import AutoPeftModelForCausalLM, PeftModel
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from rloom.algorithms.reference import Reference
 from rloom.algorithms.reward_model.trainer import RewardTrainer
-from rloom.algorithms.rl.replicas import Reference
 from rloom.config.loading import load_config
 from rloom.config.sft import SftConfig
 from rloom.errors import UserError
@@ -46,7 +46,9 @@ def test_an_adapter_with_added_tokens_trains_on_and_is_saved_and_merged(sft_of, 
 def test_it_is_a_reference_too(setup_of, alone, tmp_path, spare_rows):
     adapter, plain = with_added_tokens(tmp_path, "resized only", spare_rows=spare_rows)
     [group] = groups = [tiny.group([1, tiny.VOCABULARY], [[tiny.VOCABULARY + 1, 5]])]
-    actual = logprobs_of(Reference(setup_of(model_name_or_path=adapter), alone), groups)[group.position, 0].sum()
+    actual = logprobs_of(Reference(setup_of(model_name_or_path=adapter).for_reference(), alone), groups)[
+        group.position, 0
+    ].sum()
     assert actual == pytest.approx(oracles.sequence_logprobs(plain, groups).item(), abs=1e-5)
 
 

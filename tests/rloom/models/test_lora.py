@@ -6,7 +6,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from rloom.algorithms.rl.replicas import NativeSampler
+from rloom.algorithms.rl.native_sampler import NativeSampler
 from rloom.config.loading import load_config
 from rloom.config.sft import SftConfig
 from rloom.errors import UserError

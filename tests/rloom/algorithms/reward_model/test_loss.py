@@ -6,9 +6,9 @@ import torch
 from scipy import stats
 from transformers import AutoModelForSequenceClassification
 
+from rloom.algorithms.preferences.pairs import Pairs, accuracy_interval
 from rloom.algorithms.reward_model import objective
 from rloom.algorithms.reward_model.objective import ranking_loss
-from rloom.algorithms.reward_model.pairs import Pairs
 from rloom.algorithms.reward_model.trainer import RewardTrainer
 from rloom.config.reward import LossSettings
 from rloom.records import Ranking
@@ -77,13 +77,13 @@ def test_lists_and_apo_rows_give_the_loss_and_gradient_of_their_pairs(
 def test_the_interval_of_independent_pairs_is_wilsons(right, count):
     credits = (np.arange(count) < right).astype(float)
     expected = stats.binomtest(right, count).proportion_ci(method="wilson")
-    assert objective.accuracy_interval(credits, np.arange(count)) == pytest.approx(expected, abs=1e-9)
+    assert accuracy_interval(credits, np.arange(count)) == pytest.approx(expected, abs=1e-9)
 
 
 def test_pairs_of_one_list_that_stand_or_fall_together_count_as_one():
     credits, rows = np.repeat([1.0, 1.0, 0.0], 6), np.repeat(np.arange(3), 6)
     expected = stats.binomtest(2, 3).proportion_ci(method="wilson")
-    assert objective.accuracy_interval(credits, rows) == pytest.approx(expected)
+    assert accuracy_interval(credits, rows) == pytest.approx(expected)
 
 
 def test_the_figures_of_a_worked_evaluation():

@@ -6,9 +6,9 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from rloom.algorithms.reference import Reference
 from rloom.algorithms.rl import objective
 from rloom.algorithms.rl.policy import Policy
-from rloom.algorithms.rl.replicas import Reference
 from rloom.errors import RunError, UserError
 from rloom.records import Prompt, SamplingSeed
 from tests import oracles, tiny
@@ -111,7 +111,7 @@ def test_before_any_update_the_kl_is_zero_at_any_temperature(setup_of, alone, dt
     setup = setup_of(temperature=0.6, dtype=dtype)
     policy = Policy(setup, alone)
     [groups] = policy.sample(PROMPTS, 4, SamplingSeed(0, 1), parts=1)
-    metrics = train_step(policy, groups, SCORES, logprobs_of(Reference(setup, alone), groups)).metrics
+    metrics = train_step(policy, groups, SCORES, logprobs_of(Reference(setup.for_reference(), alone), groups)).metrics
     assert metrics["kl"] == 0
     assert metrics["clip_ratio/region_mean"] == 0
     assert metrics["sampling/sampling_logp_difference/mean"] < (1e-5 if dtype == "float32" else 0.05)
@@ -185,7 +185,9 @@ def test_an_adapter_that_alters_its_base_gets_a_true_reference_and_is_exported_w
 
     setup = setup_of(model_name_or_path=tmp_path / "start", **{"policy.zero_stage": stage})
     policy = Policy(setup, alone)
-    np.testing.assert_allclose(logprobs_of(Reference(setup, alone), GROUPS).sums(GROUPS), plain("start"), atol=5e-5)
+    np.testing.assert_allclose(
+        logprobs_of(Reference(setup.for_reference(), alone), GROUPS).sums(GROUPS), plain("start"), atol=5e-5
+    )
     np.testing.assert_allclose(logprobs_of(policy, GROUPS).sums(GROUPS), plain("start"), atol=5e-5)
     train_step(policy, GROUPS, SCORES, REFERENCE)
     policy.export(tmp_path / "end")
@@ -206,7 +208,7 @@ def test_damaged_weights_are_named(policy_of, tmp_path):
 
 
 def test_a_separate_reference_includes_the_starting_adapter(setup_of, files, adapter, alone):
-    reference = Reference(setup_of(model_name_or_path=adapter, **{"reference.workers": 1}), alone)
+    reference = Reference(setup_of(model_name_or_path=adapter, **{"reference.workers": 1}).for_reference(), alone)
     expected = oracles.sequence_logprobs(PeftModel.from_pretrained(load(files.policy), adapter).eval(), GROUPS)
     np.testing.assert_allclose(logprobs_of(reference, GROUPS).sums(GROUPS), expected.detach(), atol=5e-5)
 
@@ -228,7 +230,8 @@ def test_lora_and_qlora_gradients_equal_those_of_plain_peft(setup_of, alone, fil
     setup = setup_of(model_name_or_path=adapter, **quantised, **roles)
     policy = Policy(setup, alone)
     np.testing.assert_array_equal(
-        logprobs_of(Reference(setup, alone), GROUPS).sums(GROUPS), logprobs_of(policy, GROUPS).sums(GROUPS)
+        logprobs_of(Reference(setup.for_reference(), alone), GROUPS).sums(GROUPS),
+        logprobs_of(policy, GROUPS).sums(GROUPS),
     )
     assert list(map(len, policy.sample(PROMPTS, 2, SamplingSeed(0, 1), parts=1))) == [2]
     train_step(policy, GROUPS, SCORES, REFERENCE)

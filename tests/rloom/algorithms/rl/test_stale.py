@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rloom.algorithms.rl.batch import dispatch
-from rloom.algorithms.rl.replicas import NativeSampler
+from rloom.algorithms.rl.native_sampler import NativeSampler
 from rloom.errors import RunError
 from rloom.rewards.functions import ScoredGroups, Scores
 from rloom.rollout.dedicated import Entry, WeightManifest

@@ -4,12 +4,13 @@ from dataclasses import replace
 import pytest
 
 from rloom.algorithms.sft.algorithm import prepare
-from rloom.algorithms.sft.dataset import Demonstration, DemonstrationEncoder
+from rloom.algorithms.sft.dataset import DemonstrationEncoder
 from rloom.algorithms.sft.trainer import SftTrainer
 from rloom.config.loading import load_config
 from rloom.config.roles import Hardware, resolve_trained
 from rloom.config.sft import SftConfig
 from rloom.data.tokenization import PromptEncoder
+from rloom.data.turns import Demonstration
 from rloom.errors import UserError
 from tests import demonstrations, oracles, tiny
 from tests.demonstrations import MARKED_TEMPLATE, ROWS, TEXTS, chat

@@ -1,7 +1,9 @@
-"""Preference pairs, and the calibration of their scores. It needs no torch, so reports can use it."""
+"""Preference pairs, and the accuracy and calibration of their scores. It needs no torch, so reports can use it."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +13,7 @@ from rloom.records import Ranking
 Values = NDArray[np.float64]
 
 _CALIBRATION_BINS = 10
+_Z = NormalDist().inv_cdf(0.975)
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,24 @@ def worst_gap(labels: Iterable[float], scores: Iterable[float]) -> float:
     """Return the least r_better - r_worse among a row's pairs. It is negative if one is in the wrong order."""
     entries = list(zip(labels, scores, strict=True))
     return min((high - low for better, high in entries for worse, low in entries if better > worse), default=0.0)
+
+
+def credit(gaps: Values) -> Values:
+    """Return 1 for a pair in the right order and 0 for one in the wrong order. A tie is a coin toss, and gets half."""
+    return (np.sign(gaps) + 1) / 2
+
+
+def accuracy_interval(credits: Values, rows: NDArray[np.int64]) -> tuple[float, float]:
+    """Compute Wilson's 95% interval of the accuracy.
+
+    The pairs of a list are not independent, so they count for as many as their variance says. That number lies between
+    the count of rows and the count of pairs.
+    """
+    share, count = float(credits.mean()), len(credits)
+    variance = float(np.square(np.bincount(rows, credits - share)).sum()) / count**2
+    n = min(count, max(len(np.unique(rows)), share * (1 - share) / variance if variance else 0))
+    centre, reach = share + _Z**2 / (2 * n), _Z * math.sqrt(share * (1 - share) / n + _Z**2 / (4 * n**2))
+    return max(0.0, (centre - reach) / (1 + _Z**2 / n)), min(1.0, (centre + reach) / (1 + _Z**2 / n))
 
 
 def calibration_error(gaps: Values) -> float:

@@ -1,18 +1,15 @@
-"""The copies of the policy that are not trained, without Ray: the reference, and a dedicated native sampler."""
+"""A dedicated native sampler on one rank, without Ray."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
 
 from rloom.algorithms.rl.setup import Setup
-from rloom.engine.dispatch import Microbatch
-from rloom.engine.engine import Engine, trained_parameters
-from rloom.engine.offload import idle_offloading
+from rloom.engine.engine import trained_parameters
 from rloom.engine.ranks import Ranks
 from rloom.errors import RunError
 from rloom.models.causal import CausalLM, choose_forward_mode
-from rloom.models.loading import load_causal, load_policy, loading_causal
-from rloom.models.logprobs import LogprobRunner
-from rloom.records import Group, Prompt, SamplingSeed, TokenLogprobs
+from rloom.models.loading import load_policy
+from rloom.records import Group, Prompt, SamplingSeed
 from rloom.rollout.dedicated import DedicatedSampler, Receive, WeightManifest
 from rloom.rollout.sampler import Sampler
 
@@ -56,21 +53,3 @@ class NativeSampler(DedicatedSampler):
         max_tokens: int | None = None,
     ) -> Iterator[Group]:
         return self._sampler.generate(share, samples, seed, carried, max_tokens)
-
-
-class Reference:
-    """One rank of the frozen model that the KL penalty is measured against."""
-
-    def __init__(self, setup: Setup, ranks: Ranks) -> None:
-        config = setup.config
-        assert setup.reference is not None
-        with loading_causal(setup.reference, config, config.reference, ranks):
-            module = CausalLM(load_causal(setup.reference, config, ranks.device), config.temperature)
-        self.engine = Engine(module, config.reference, config.dtype, ranks)
-        self.runner = LogprobRunner(module, self.engine, config.token_budget, setup.longest_sequence)
-        self._turn = idle_offloading(module, config.reference, ranks.device)
-
-    def logprobs(self, microbatches: Sequence[Microbatch]) -> TokenLogprobs:
-        """Compute this rank's share of the completions' log-probs."""
-        with self._turn():
-            return self.runner.run(microbatches)

@@ -1,0 +1,1 @@
+"""Direct preference optimisation (Rafailov et al. 2023)."""
