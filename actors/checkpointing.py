@@ -104,11 +104,14 @@ class Checkpointer:
         if self._state.save_due(step) or minutes >= (self._config.save_minutes or math.inf):
             self._start()
 
-    def save_now(self) -> None:
-        """Save the last logged step and wait for it, unless the weights have moved past that step."""
+    def save_now(self, is_asked_for: bool = False) -> None:
+        """Save the last logged step and wait for it, unless the weights have moved past that step.
+
+        What a callback has asked for is saved whatever `save_strategy` says.
+        """
         self._finish()
         if self._roles.steps_trained == self._step:
-            self._start()
+            self._start(is_asked_for)
             self._finish()
 
     def load_best(self) -> None:
@@ -169,8 +172,8 @@ class Checkpointer:
         self.changes = [*state.get("changes", []), *([change] if change else [])]
         note_changes(self._folder, self.changes)
 
-    def _start(self) -> None:
-        if self._is_saved or self._config.save_strategy == "no":
+    def _start(self, is_asked_for: bool = False) -> None:
+        if self._is_saved or (self._config.save_strategy == "no" and not is_asked_for):
             return
         self._finish()
         extras, step, trained = self._roles.in_flight(), self._step, self._roles.trained

@@ -122,6 +122,7 @@ class TrainingRoles(ModelRoles):
         self._unloaded, self._failed = set(self._models), set[str]()
         self._has_lost_a_node = False
         self._may_checkpoint = config.gradient_checkpointing is None and self.hardware[config.trained_role].cuda
+        self._listed_workers: list[dict[str, Any]] | None = None
         self.steps_trained = 0
 
     @contextmanager
@@ -156,7 +157,9 @@ class TrainingRoles(ModelRoles):
         self._unloaded = set()
 
     def write_worker_list(self) -> None:
-        self._folder.write_json("workers.json", self.worker_list())
+        if (workers := self.worker_list()) != self._listed_workers:
+            self._folder.write_json("workers.json", workers)
+            self._listed_workers = workers
 
     def with_recovery(self, attempt: Callable[[], Value]) -> Value:
         """Return `attempt()`. Whenever a role that is not trained fails, replace it and try again."""

@@ -84,7 +84,9 @@ def simulate(
     """
     rows = range(settings["prompts_per_step"])
     prompts = [Prompt(row, "word " * prompt_length, np.ones(prompt_length, np.int32)) for row in rows]
-    tokenizer: Any = SimpleNamespace(save_pretrained=lambda folder: None)
+    tokenizer: Any = SimpleNamespace(
+        save_pretrained=lambda folder: None, chat_template=None, eos_token=None, pad_token=None
+    )
     data, clock = Data(PromptSet(prompts, RowCounts(read=len(prompts))), PromptSet(), tokenizer), Clock()
     config = load_config(RlooConfig, {"rollout.workers": len(workers["rollout"])}, settings)
     filling = config.steps_per_completion + config.max_staleness

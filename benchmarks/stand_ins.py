@@ -27,6 +27,7 @@ class Setup:
     config: Any
     costs: Costs
     columns: Any = ()
+    stop_ids: tuple[int, ...] = ()
     shares_reference: bool = False
     policy: Any = None
     loss_sources: None = None

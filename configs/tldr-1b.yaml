@@ -3,7 +3,7 @@ model_name_or_path: cleanrl/EleutherAI_pythia-1b-deduped__sft__tldr
 tokenizer_name_or_path: EleutherAI/pythia-1b-deduped
 reward_model_name_or_path: cleanrl/EleutherAI_pythia-1b-deduped__reward__tldr
 reward_append_eos: true
-dataset_name: trl-internal-testing/tldr-preference-sft-trl-style
+dataset_name: trl-lib/tldr
 dataset_test_split: validation
 max_prompt_length: 512
 max_completion_length: 53

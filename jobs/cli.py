@@ -6,6 +6,7 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import Any, NamedTuple, NoReturn
 
+from jobs import export
 from jobs.commands import COMMANDS, JOB_SCHEMAS, SCHEMAS
 from rloom import __version__
 from rloom.check import flags as check
@@ -47,6 +48,7 @@ _ENTRIES = {
     ),
     "check": _Entry(check.PURPOSE, partial(check.parse_check_flags, JOB_SCHEMAS), _run_of("jobs.check")),
     "doctor": _Entry(doctor.PURPOSE, doctor.parse_doctor_flags, _run_of("jobs.doctor")),
+    "export": _Entry(export.PURPOSE, export.parse_flags, export.run),
     "report": _Entry(report.PURPOSE, report.parse_report_flags, _run_of("jobs.report")),
 }
 _USAGE = "\n".join(

@@ -18,11 +18,12 @@ _INTRODUCTION = """\
 | A mapping | `columns: {prompt: question}` | `--columns '{prompt: question}'` |
 | A key back to unset | `max_steps: null` | `--max_steps null` |
 
-Relative paths start at the working directory. An unknown key is refused with the nearest known one.
-[Coming from TRL](trl.md) lists the aliases. A config may have 262,144 characters, 32 levels of nesting and, with its
-YAML aliases written out, 100,000 values.
+Relative paths start at the working directory. All unknown keys are refused at once, each with a known one if that is
+close. [Coming from TRL](trl.md) says how TRL's other keys are read. A config may have 262,144 characters, 32 levels of
+nesting and, with its YAML aliases written out, 100,000 values.
 
-"All" jobs are rloo, grpo, reward, sft, score, sample and evaluate. `prepare` is a stage of [pipelines](pipelines.md).
+"All" jobs are rloo, grpo, distill, dpo, reward, sft, score, sample and evaluate. `prepare` is a stage of
+[pipelines](pipelines.md).
 """
 
 

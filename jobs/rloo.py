@@ -19,6 +19,7 @@ from rloom.config.rloo import RlooConfig
 from rloom.integrations.delivery import delivering
 from rloom.records import Group, SamplingPurpose, SamplingSeed
 from rloom.rewards.functions import ScoredGroups
+from rloom.runs.export_record import ExportRecord
 from rloom.runs.model_card import CardText, model_card
 from rloom.runs.reports import Callback, Result
 
@@ -87,6 +88,9 @@ class RLJob:
         text = CARDS[self.roles.config.command]
         card = model_card(text, self.roles.config, self.roles.setup.policy.base, self.state.summary)
         (folder / "README.md").write_text(card, "utf-8")
+
+    def export_record(self) -> ExportRecord:
+        return ExportRecord.of(self._data.tokenizer, stop_ids=self.roles.setup.stop_ids)
 
     def row_summary(self) -> dict[str, Any]:
         held_out = self._data.held_out

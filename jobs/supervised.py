@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from actors.roles import SupervisedRoles
     from actors.starting import Workers
     from cluster.group import WorkerGroup
+    from rloom.runs.export_record import ExportRecord
     from rloom.runs.fingerprint import Fingerprint
     from rloom.runs.folder import RunFolder
 
@@ -59,6 +60,9 @@ class SupervisedJob:
         self.state.summary |= algorithm.save_extras(folder, roles.steps_trained, roles.eval_step)
         card = model_card(algorithm.card, roles.config, algorithm.setup.model.base, self.state.summary)
         (folder / "README.md").write_text(card, "utf-8")
+
+    def export_record(self) -> ExportRecord:
+        return self._algorithm.export_record()
 
     def row_summary(self) -> dict[str, Any]:
         return self._algorithm.data.row_summary()

@@ -20,8 +20,9 @@ from rloom.errors import RunError, Stopped, UserError, first_line
 from rloom.integrations.requirements import check_requirements
 from rloom.integrations.trackers import Trackers, tracking
 from rloom.report.writing import reporting
+from rloom.runs.export_record import ExportRecord
 from rloom.runs.folder import TRAINING_RECORD, RunFolder, check_free, choose_folder, claim_folder, in_folder
-from rloom.runs.reports import Callback, Report, Result
+from rloom.runs.reports import Callback, Control, Report, Result
 from rloom.runs.state import TrainState
 from rloom.runs.terminal import ProgressDisplay, say, show_messages
 from rloom.storage import staged
@@ -51,6 +52,9 @@ class Job(Protocol):
 
     def complete_final(self, folder: Path) -> None:
         """Add to the weights whatever else belongs to the trained model."""
+
+    def export_record(self) -> ExportRecord:
+        """Say what `rloom export` needs beside a checkpoint's weights."""
 
     def row_summary(self) -> dict[str, Any]:
         """Count the data's rows that were used and skipped, for the summary."""
@@ -91,9 +95,12 @@ def train(job: Job, sources: Fingerprint, callbacks: Sequence[Callback]) -> Resu
     with claim_folder(roles.config) as folder:
         if result := finished(roles.config, sources):
             return result
+        if roles.config.eval_only and not job.state.evaluates:
+            raise UserError("`eval_only` needs held-out data. Set `eval_dataset_name`.")
         say(f"Run folder: {folder.path}")
         run_fingerprint, eval_fingerprint = training_fingerprints(roles.config, sources)
         claim_run(folder, roles.config, run_fingerprint, eval_fingerprint)
+        job.export_record().save(folder)
         checkpointer = Checkpointer(roles, job.state, folder, run_fingerprint, eval_fingerprint)
         with (
             reporting(folder, REPORTS),
@@ -102,10 +109,13 @@ def train(job: Job, sources: Fingerprint, callbacks: Sequence[Callback]) -> Resu
         ):
             result = _Loop(job, folder, checkpointer, trackers, callbacks).run()
             try:
-                job.add_to_report(folder)
+                if not roles.config.eval_only:
+                    job.add_to_report(folder)
             except (RunError, UserError) as error:
                 log.warning("The run has finished, but its report will lack a part. %s", first_line(error))
-            return result
+    for callback in (callback for callback in callbacks if isinstance(callback, Callback)):
+        callback.on_train_end(result)
+    return result
 
 
 class _Loop:
@@ -122,7 +132,13 @@ class _Loop:
         self._job, self._folder, self._checkpointer, self._trackers = job, folder, checkpointer, trackers
         self._callbacks = [trackers, *callbacks]
         self._stop = StopRequest()
-        self._reported = -1  # the user's callbacks hear of each step once
+        self._control = Control()
+        self._heard: dict[str, int] = {}  # by event, the last step that the callbacks were told of
+        # What callbacks have asked for. A recovery does that again, without asking them.
+        self._evaluated_steps, self._saved_steps, self._last_step = set[int](), set[int](), job.state.steps
+        self._step = 0
+        for callback in callbacks:
+            callback.control = self._control
 
     def run(self) -> Result:
         from cluster.failures import NodeLoss, OutOfMemory, RecoverableError
@@ -146,13 +162,19 @@ class _Loop:
         roles.load_models()
         done = self._checkpointer.restore()
         roles.recoveries.recovered(done)
+        config = roles.config
+        shown = config.num_print_samples, config.logging_steps, getattr(config, "log_completions", False)
+        if config.eval_only:
+            report = self._evaluate(done, [self._folder, ProgressDisplay(state.steps, *shown)])
+            return self._write_summary(report.metrics)
+        self._step = done
+        self._tell("on_train_begin", 0, config, done)
+        self._heard.setdefault("on_save", done)
         try:
-            with (
-                ProgressDisplay(state.steps, roles.config.num_print_samples) as display,
-                self._stop.deferred(roles.config.save_strategy != "no"),
-            ):
+            with ProgressDisplay(state.steps, *shown) as display, self._stop.deferred(config.save_strategy != "no"):
                 self._train_steps(done, [self._folder, display])
                 self._try_to_save()  # a disk without room for this may still have some for the model
+                self._tell_of_saves()
         except RecoverableError:
             raise
         except Exception as error:
@@ -160,46 +182,82 @@ class _Loop:
                 self._salvage()
             raise
         self._write_final()
-        summary = self._job.row_summary() | state.summary
+        return self._write_summary(state.summary)
+
+    def _write_summary(self, metrics: dict[str, Any]) -> Result:
+        summary = self._job.row_summary() | metrics
         summary |= {"changes": self._checkpointer.changes} if self._checkpointer.changes else {}
         self._folder.write_json("summary.json", summary)
         return Result(str(self._folder.path), summary)
 
     def _train_steps(self, done: int, outputs: list[Callback]) -> None:
         job, state, timer = self._job, self._job.state, self._job.roles.timer
-        if done == 0 and state.evaluation_due(0):
-            with timer.phase("evaluate"):
-                self._evaluate(0, outputs)
-            self._reported = max(self._reported, 0)
+        if done == 0 and (0 in self._evaluated_steps or state.evaluation_due(0)):
+            self._evaluate(0, outputs)
         timer.take_metrics()  # what came before belongs to no step
         state.start_clock()
         for step in range(done + 1, state.steps + 1):
             if state.is_out_of_patience:
                 say(f"Stopping early after step {step - 1}, since {state.best_metric.metric} no longer improves.")
                 break
+            if step > self._last_step:
+                say(f"Stopping early after step {step - 1}, as a callback has asked.")
+                break
+            self._step = step
+            self._tell("on_step_begin", step, step)
             report = job.train_step(step)
-            if state.evaluation_due(step):
-                with timer.phase("evaluate"):
-                    self._evaluate(step, outputs)
+            self._tell("on_step_end", step, replace(report, metrics=report.metrics | {"epoch": state.epoch(step)}))
+            if step in self._evaluated_steps or state.evaluation_due(step):
+                self._evaluate(step, outputs)
             report = state.record_step(replace(report, metrics=report.metrics | timer.take_metrics()))
             report = job.roles.profiler.with_workload(report, timer.take_spans())
             for output in outputs:
                 output.on_step(report)
             with timer.phase("save"):
                 self._checkpointer.after_step(step)
-            for callback in self._callbacks if step > self._reported else ():
-                callback.on_step(report)
-            self._reported = max(self._reported, step)
+            self._tell("on_step", step, report)
+            if step in self._saved_steps:
+                self._checkpointer.save_now(is_asked_for=True)
+            self._tell_of_saves()
             state.check_skipped_steps()
             if self._stop.number and step < state.steps:
                 self._checkpointer.save_now()
                 raise self._stopped(self._stop.number)
 
-    def _evaluate(self, step: int, outputs: list[Callback]) -> None:
-        report = self._job.evaluate(step)
-        self._job.state.record_evaluation(report)
-        for callback in [*outputs, *(self._callbacks if step > self._reported else ())]:
-            callback.on_evaluation(report)
+    def _evaluate(self, step: int, outputs: list[Callback]) -> Report:
+        with self._job.roles.timer.phase("evaluate"):
+            report = self._job.evaluate(step)
+            self._job.state.record_evaluation(report)
+            for output in outputs:
+                output.on_evaluation(report)
+            self._tell("on_evaluation", step, report)
+        return report
+
+    def _tell(self, event: str, step: int, *arguments: Any) -> None:
+        """Call the trackers and the user's callbacks, unless they have had this event for this step already."""
+        if step > self._heard.get(event, -1):
+            self._heard[event] = step
+            for callback in (callback for callback in self._callbacks if hasattr(callback, event)):
+                getattr(callback, event)(*arguments)
+            self._note_requests(is_past_evaluation=event in ("on_evaluation", "on_step", "on_save"))
+
+    def _tell_of_saves(self) -> None:
+        self._tell("on_save", self._checkpointer.safe_step, self._checkpointer.safe_step)
+
+    def _note_requests(self, is_past_evaluation: bool) -> None:
+        """Tie what the callbacks have just asked for to its step."""
+        control = self._control
+        if control.should_evaluate:
+            if not self._job.state.evaluates:
+                raise UserError(
+                    "A callback asks for an evaluation, but the run has no held-out data, or `eval_steps` is 0."
+                )
+            self._evaluated_steps.add(self._step + is_past_evaluation)
+        if control.should_save:
+            self._saved_steps.add(self._step)
+        if control.should_training_stop:
+            self._last_step = min(self._last_step, max(1, self._step))
+        control.should_evaluate = control.should_save = control.should_training_stop = False
 
     def _stopped(self, signal: int) -> Stopped:
         return Stopped(f"Stopped. {self._resume_hint()}", signal)

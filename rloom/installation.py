@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from rloom.errors import UserError
 
-TRACKER_MODULES = ("comet_ml", "mlflow", "wandb")
+TRACKER_MODULES = ("comet_ml", "mlflow", "trackio", "wandb")
 
 PACKAGES = ("jobs", "actors", "cluster", "rloom")
 
@@ -32,6 +32,7 @@ EXTRAS = {
     "wandb": Extra("wandb", "wandb>=0.32,<1"),
     "mlflow": Extra("mlflow", "mlflow-skinny>=3.18,<4"),
     "comet": Extra("comet_ml", "comet-ml>=3.59,<4"),
+    "trackio": Extra("trackio", "trackio>=0.47,<1"),
 }
 
 

@@ -152,6 +152,10 @@ class Completion:
         messages = None if isinstance(content, str) else content
         return cls(np.empty(0, np.int32), text, True, np.empty(0, np.float32), messages)
 
+    @classmethod
+    def unstarted(cls, episode: Episode | None = None) -> "Completion":
+        return cls(np.empty(0, np.int32), "", False, np.empty(0, np.float32), episode=episode)
+
     @property
     def content(self) -> Content:
         """The response. That of an episode ends with the policy's last turn, not with a reply that it never read."""

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rloom.config.schema import SupervisedConfig
+from rloom.runs.export_record import ExportRecord
 from rloom.runs.model_card import CardText
 from rloom.runs.reports import Report
 from rloom.runs.state import BestMetric
@@ -116,6 +117,9 @@ class SupervisedAlgorithm(ABC):
     def save_extras(self, folder: Path, step: int, eval_step: EvalStep) -> dict[str, float]:
         """Write what the final model needs besides weights and a tokenizer. Returns metrics for the summary."""
         return {}
+
+    def export_record(self) -> ExportRecord:
+        return ExportRecord.of(self.data.tokenizer, stop_ids=self.setup.stop_ids, pad_id=self.setup.saved_pad_id)
 
     def trainer_setup(self, config: SupervisedConfig) -> _TrainerSetup:
         """Bundle what a worker needs to build its trainer."""

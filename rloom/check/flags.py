@@ -39,7 +39,7 @@ def parse_check_flags(jobs: Jobs, arguments: Sequence[str]) -> list[Any]:
     for word in rest:
         if flag := re.match(r"--([\w.-]+)", word):
             key = flag[1].replace("-", "_")
-            is_known = key == "config" or takes(schema, key)
+            is_known = key == "config" or takes(schema, key) or takes(schema, key.removeprefix("no_"))
             unknown |= {} if is_known else {key: None}
         flags += [word] * is_known
     return [job, *parse_flags(schema, flags, f"rloom check {job}", ""), unknown]

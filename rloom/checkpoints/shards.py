@@ -175,6 +175,11 @@ class Index:
                 if [0, *(piece.stop for piece in pieces)] != [*(piece.start for piece in pieces), math.prod(shape)]:
                     raise CorruptCheckpoint(f"{self._folder} does not hold each element of `{kind}/{name}` once.")
 
+    def read(self, name: str, shape: tuple[int, ...], readers: Executor) -> NDArray[np.float32]:
+        """Read one whole parameter."""
+        parts = readers.map(Stored.read, self.locate(WEIGHT, name, 0, math.prod(shape)))
+        return np.concatenate([np.empty(0, np.float32), *parts]).reshape(shape)
+
     def locate(self, kind: str, name: str, start: int, stop: int) -> Iterator[Stored]:
         """Yield the locations of these elements and no others, in parts of bounded size."""
         max_elements = storage.CHUNK_BYTES // FLOAT.itemsize

@@ -1,7 +1,8 @@
-"""Keys that are not in the schema but that users bring along: older TRL flags, and features rloom lacks."""
+"""Keys that are not in the schema but that users bring from TRL, and their translation into rloom's own."""
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,8 +10,10 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
+from rloom.config import trl_keys
 from rloom.config.distill import DistillConfig
 from rloom.config.dpo import DpoConfig
+from rloom.config.files import parse_yaml
 from rloom.config.grpo import GrpoConfig
 from rloom.config.inference import EvaluateConfig, PrepareConfig, SampleConfig, ScoreConfig
 from rloom.config.reward import RewardConfig
@@ -22,16 +25,19 @@ from rloom.errors import UserError
 log = logging.getLogger(__name__)
 
 Settings = dict[str, Any]
+Rule = Callable[[Settings], None]
 
 _BATCH_FACTORS = ("per_device_train_batch_size", "gradient_accumulation_steps")
-_UNSET_IN_TRL = ("vllm_importance_sampling_cap", "num_completions_to_print")
+# TRL leaves these None, where rloom has a default.
+_UNSET_IN_TRL = (
+    *("vllm_importance_sampling_cap", "num_completions_to_print", "torch_dtype", "warmup_ratio"),
+    *("activation_checkpointing", "chat_template_kwargs", "lr_scheduler_kwargs", "completion_only_loss", "top_k"),
+)
+_LOADING_KEYS = {"dtype": "dtype", "torch_dtype": "dtype", "revision": "model_revision"}
+_LOADING_KEYS |= {key: key for key in ("attn_implementation", "trust_remote_code")}
+_PLACING_KEYS = ("device_map", "use_cache", "low_cpu_mem_usage", "num_labels")  # rloom decides these
 _GENERATION_KEYS = ("generation_batch_size", "steps_per_generation")
 _SPLITS = ("dataset_train_split", "dataset_test_split")
-_NEEDLESS = {"dataset_num_proc": "the tokenizer already uses all cores"}
-_NEEDLESS_ON_ROWS = _NEEDLESS | {
-    "per_device_eval_batch_size": "`max_tokens_per_microbatch` sizes the passes",
-    "logging_steps": "every step is logged",
-}
 _VLLM_KEYS = {
     "vllm_tensor_parallel_size": "rollout.tensor_parallel_size",
     "vllm_gpu_memory_utilization": "rollout.gpu_memory_utilization",
@@ -44,46 +50,108 @@ class Aliases:
 
     renamed: Mapping[str, str]
     computed: tuple[str, ...]  # their meaning depends on other settings, and `rules` replace them
-    rules: tuple[Callable[[Settings], None], ...]
-    needless: Mapping[str, str]  # key -> why it is not needed
-    # Key -> the feature that it asks for, and the values that ask for nothing. Any other value is refused.
-    unavailable: Mapping[str, tuple[str, tuple[str, ...]]]
+    rules: tuple[Rule, ...]
+    needless: trl_keys.Needless
+    unavailable: trl_keys.Refused
     unshared: tuple[str, ...] = ()  # in a pipeline's defaults, they are meant for other jobs
 
     @property
     def keys(self) -> tuple[str, ...]:
         return (*self.renamed, *self.computed, *self.needless, *self.unavailable)
 
+    def plus(self, renamed: Mapping[str, str], computed: tuple[str, ...], *rules: Rule) -> "Aliases":
+        """Add keys, and rules that run before the present ones."""
+        return replace(
+            self, renamed={**self.renamed, **renamed}, computed=(*self.computed, *computed), rules=(*rules, *self.rules)
+        )
+
     def rename(self, source: Settings) -> Settings:
         """Apply the plain renames to one source of settings, so that a flag overrides the file under either name."""
-        values = dict(source)
+        values = {key: value for key, value in source.items() if value is not None or key not in _UNSET_IN_TRL}
+        if "activation_checkpointing" in values and values.get("gradient_checkpointing", False) is None:
+            del values["gradient_checkpointing"]
         _old_script_conventions(values)
         if "eval_dataset_name" in self.renamed and values.get("eval_dataset_name") is not None:
             values.pop("dataset_name", None)  # beside it, that is the training data
         for old, new in self.renamed.items():
-            if old in values and values[old] is None and old in _UNSET_IN_TRL:
-                del values[old]
-            elif old in values:
+            if old in values:
                 _translate(values, old, new, values.pop(old))
         return values
 
     def compute(self, merged: Settings) -> Settings:
         """Translate the keys that depend on other settings, once all sources are merged. Drop or refuse the rest."""
-        values = dict(merged)
-        for key, (feature, printable) in self.unavailable.items():
+        values, refusals = dict(merged), []
+        for key, (feature, neutral) in self.unavailable.items():
             value = values.pop(key, None)
-            if value is not None and str(value).lower() not in printable:
-                raise UserError(f"`{key}` is {value!r}, but this version of rloom has no {feature}. Remove the key.")
+            if value is not None and str(value).lower() not in neutral:
+                refusals.append(f"`{key}` is {value!r}, but this version of rloom has no {feature}. Remove the key.")
+        if refusals:
+            raise UserError("\n".join(refusals))
         for rule in self.rules:
             rule(values)
-        for key, reason in self.needless.items():
-            if values.pop(key, None) is not None:
-                log.info("%s -> not needed: %s", key, reason)
+        by_reason = defaultdict(list)
+        for key in (key for key in self.needless if values.pop(key, None) is not None):
+            by_reason[self.needless[key]].append(key)
+        if notes := [f"{', '.join(keys)} ({reason})" for reason, keys in by_reason.items()]:
+            log.info("These keys have no effect here: %s.", "; ".join(notes))
         return values
 
 
+def _is_true(value: Any) -> bool:
+    return str(value).lower() == "true"
+
+
+def _mapping(values: Settings, key: str) -> Mapping[str, Any]:
+    """Take a key whose value is a mapping, which a flag gives as text."""
+    value = values.pop(key, None) or {}
+    value = parse_yaml(value, f"`{key}`") if isinstance(value, str) else value
+    if not isinstance(value, Mapping):
+        raise UserError(f"`{key}` takes a mapping, such as `{{revision: main}}`.")
+    return value
+
+
+def _loading(values: Settings) -> None:
+    """Translate the arguments of `from_pretrained`, and TRL's ways to name a precision."""
+    for key, value in _mapping(values, "model_init_kwargs").items():
+        if key not in (*_LOADING_KEYS, *_PLACING_KEYS) and value is not None:
+            raise UserError(f"`model_init_kwargs` has `{key}`, and rloom takes only {', '.join(_LOADING_KEYS)}.")
+        if key in _LOADING_KEYS and value is not None:
+            _translate(values, f"model_init_kwargs.{key}", _LOADING_KEYS[key], str(value).removeprefix("torch."))
+    if "dtype" in values:
+        values["dtype"] = str(values["dtype"] or "auto").removeprefix("torch.")
+    # TRL's mixed precision keeps float32 master weights, as rloom's bfloat16 does.
+    if (mixed := values.pop("bf16", None)) is not None and (_is_true(mixed) or values.get("dtype", "auto") == "auto"):
+        values.pop("dtype", None)
+        _translate(values, f"bf16 {str(mixed).lower()}", "dtype", "bfloat16" if _is_true(mixed) else "float32")
+
+
+def _training_conventions(roles: tuple[str, ...], values: Settings) -> None:
+    if str(values.get("max_steps")) == "-1":
+        values["max_steps"] = None
+    for role in roles if _is_true(values.pop("use_cpu", None)) else ():
+        _translate(values, "use_cpu", f"{role}.gpus_per_worker", 0)
+    if (order := values.pop("train_sampling_strategy", None)) == "sequential":
+        values.pop("shuffle_dataset", None)
+        _translate(values, "train_sampling_strategy sequential", "shuffle_dataset", False)
+    elif order not in (None, "random"):
+        log.info("train_sampling_strategy %s -> random, since rows are not padded to each other's length", order)
+
+
+def _dropout(values: Settings) -> None:
+    if (disables := values.pop("disable_dropout", None)) is not None and not _is_true(disables):
+        log.info("disable_dropout false -> only `lora_dropout` acts, and the model's own dropout stays off")
+    elif disables is not None and float(values.pop("lora_dropout", None) or 0):
+        _translate(values, "disable_dropout", "lora_dropout", 0.0)
+
+
+def _text_column(values: Settings) -> None:
+    if (column := values.pop("dataset_text_field", None)) not in (None, "text"):
+        columns = {**(values.pop("columns", None) or {}), "text": column}
+        _translate(values, "dataset_text_field", "columns", columns)
+
+
 def _engine(values: Settings) -> None:
-    if str(values.pop("use_vllm", None)).lower() == "true":
+    if _is_true(values.pop("use_vllm", None)):
         _translate(values, "use_vllm", "rollout.engine", "vllm")
 
 
@@ -144,16 +212,19 @@ def _prompts_per_step(values: Settings) -> None:
     _translate(values, f"{product} / num_generations {generations}", "prompts_per_step", completions // generations)
 
 
-def _grpo_conventions(values: Settings) -> None:
-    values.setdefault("num_generations", GrpoConfig.model_fields["num_generations"].default)
-    if values.get("num_generations_eval") is None:
+def _rl_conventions(values: Settings) -> None:
+    if values.get("num_generations_eval", 1) is None:
         values["num_generations_eval"] = _count(values, "num_generations")
-    if values.get("importance_cap", 1) is None:
-        raise UserError("Importance weights need a limit. Set a large `vllm_importance_sampling_clip_max`.")
-    values["chat_template_kwargs"] = values.get("chat_template_kwargs") or {}
-    if str(values.get("use_vllm")).lower() != "true" and values.get("rollout.engine") != "vllm":
+    if not _is_true(values.get("use_vllm")) and values.get("rollout.engine") != "vllm":
         for key in ("rollout.sleep", "rollout.gpu_memory_utilization") if "use_vllm" in values else ():
             values.pop(key, None)  # TRL's configs state them also where `use_vllm` is false
+
+
+def _grpo_conventions(values: Settings) -> None:
+    values.setdefault("num_generations", GrpoConfig.model_fields["num_generations"].default)
+    values.setdefault("num_generations_eval", None)
+    if values.get("importance_cap", 1) is None:
+        raise UserError("Importance weights need a limit. Set a large `vllm_importance_sampling_clip_max`.")
     if values.get("loss_type") == "bnpo":
         values["loss_type"] = "dapo"
         log.info("loss_type bnpo -> dapo, which divides by the update's tokens where bnpo takes a micro-batch's")
@@ -167,6 +238,13 @@ def _distill_conventions(values: Settings) -> None:
         )
     if isinstance(values.get("teacher_model_name_or_path"), Mapping):
         raise UserError("`teacher_model_name_or_path` takes one teacher. For several, distil from each in turn.")
+    for key, value in _mapping(values, "teacher_model_init_kwargs").items():
+        if key == "revision":
+            _translate(values, "teacher_model_init_kwargs.revision", "teacher_model_revision", value)
+        elif key in _LOADING_KEYS and value is not None:
+            log.info("teacher_model_init_kwargs.%s -> the teacher has the student's", key)
+        elif key not in _PLACING_KEYS and value is not None:
+            raise UserError(f"`teacher_model_init_kwargs` has `{key}`. To quantise it, set `reference.load_in_4bit`.")
 
 
 def _generation_batch(values: Settings) -> None:
@@ -239,50 +317,61 @@ def _one_split(preferred: str, values: Settings) -> None:
         _translate(values, key, "dataset_split", given[key])
 
 
-def _of_one_split(preferred: str, renamed: Mapping[str, str], unavailable: Mapping[str, Any]) -> Aliases:
+def _of_one_split(preferred: str, renamed: Mapping[str, str], unavailable: trl_keys.Refused) -> Aliases:
     unshared = (*(key for key in _SPLITS if key != preferred), "max_eval_prompts", "rollout.workers")
     return Aliases(renamed, _SPLITS, (partial(_one_split, preferred),), {}, unavailable, unshared)
 
 
 def _of_a_sampling_job(preferred: str, renamed: Mapping[str, str]) -> Aliases:
-    no_samplers = {"rollout.workers": ("dedicated samplers in this job", ("0",))}
+    no_samplers = {"rollout.workers": trl_keys.Unavailable("dedicated samplers in this job", ("0",))}
     aliases = _of_one_split(preferred, {**renamed, **_VLLM_KEYS}, no_samplers)
-    return replace(aliases, computed=(*aliases.computed, "use_vllm"), rules=(*aliases.rules, _engine))
+    return aliases.plus({}, ("use_vllm",), _engine)
 
 
+def _of_training(roles: tuple[str, ...], needless: trl_keys.Needless, unavailable: trl_keys.Refused) -> Aliases:
+    renamed = {"activation_checkpointing": "gradient_checkpointing", "torch_dtype": "dtype"}
+    renamed |= {"warmup_ratio": "warmup_steps", "bnb_4bit_use_double_quant": "use_bnb_nested_quant"}
+    computed = (*_BATCH_FACTORS, "eval_strategy", "model_init_kwargs", "bf16", "use_cpu", "train_sampling_strategy")
+    return Aliases(
+        renamed, computed, (_loading, partial(_training_conventions, roles), _evaluation), needless, unavailable
+    )
+
+
+def _of_supervised(roles: tuple[str, ...], needless: trl_keys.Needless, unavailable: trl_keys.Refused) -> Aliases:
+    aliases = _of_training(roles, needless, unavailable)
+    return aliases.plus({}, ("disable_dropout",), partial(_batch_size, roles[0]), _dropout)
+
+
+_RLOO = _of_training(
+    ("policy", "reference", "reward", "eval_reward", "rollout"), trl_keys.RL_NEEDLESS, trl_keys.RLOO_REFUSED
+).plus(
+    {
+        **_VLLM_KEYS,
+        "vllm_enable_sleep_mode": "rollout.sleep",
+        "num_completions_to_print": "num_print_samples",
+        # The flags of TRL's earlier `rloo_tldr.py`.
+        "sft_model_path": "model_name_or_path",
+        "reward_model_path": "reward_model_name_or_path",
+        "rloo_k": "num_generations",
+        "kl_coef": "beta",
+        "cliprange": "epsilon",
+        "num_ppo_epochs": "num_iterations",
+        "response_length": "max_completion_length",
+        "local_rollout_forward_batch_size": "rollout.max_batch_size",
+    },
+    (*_GENERATION_KEYS, "use_vllm", "total_episodes", "num_sample_generations"),
+    *(_rl_conventions, _generation_batch, _prompts_per_step, _episodes, _engine),
+)
+_GRPO = replace(_RLOO, unavailable=trl_keys.GRPO_REFUSED).plus(
+    dict.fromkeys(("vllm_importance_sampling_clip_max", "vllm_importance_sampling_cap"), "importance_cap"),
+    (),
+    _grpo_conventions,
+)
 ALIASES: dict[type[CommandConfig], Aliases] = {
-    RlooConfig: Aliases(
-        renamed={
-            "sft_model_path": "model_name_or_path",
-            "reward_model_path": "reward_model_name_or_path",
-            **_VLLM_KEYS,
-            "vllm_enable_sleep_mode": "rollout.sleep",
-            "rloo_k": "num_generations",
-            "kl_coef": "beta",
-            "cliprange": "epsilon",
-            "num_ppo_epochs": "num_iterations",
-            "response_length": "max_completion_length",
-            "local_rollout_forward_batch_size": "rollout.max_batch_size",
-            "activation_checkpointing": "gradient_checkpointing",
-        },
-        computed=(*_BATCH_FACTORS, "use_vllm", "total_episodes", "eval_strategy", "num_sample_generations"),
-        rules=(_prompts_per_step, _episodes, _evaluation, _engine),
-        needless=_NEEDLESS,
-        unavailable={},
-    ),
-    RewardConfig: Aliases(
-        renamed={"activation_checkpointing": "gradient_checkpointing"},
-        computed=(*_BATCH_FACTORS, "eval_strategy"),
-        rules=(partial(_batch_size, "reward"), _evaluation),
-        needless=_NEEDLESS_ON_ROWS | {"lora_task_type": "the scoring head is always trained and saved"},
-        unavailable={},
-    ),
-    SftConfig: Aliases(
-        renamed={"activation_checkpointing": "gradient_checkpointing", "max_seq_length": "max_length"},
-        computed=(*_BATCH_FACTORS, "eval_strategy"),
-        rules=(partial(_batch_size, "policy"), _evaluation),
-        needless=_NEEDLESS_ON_ROWS | dict.fromkeys(("packing", "padding_free"), "rows are packed where that is exact"),
-        unavailable=dict.fromkeys(("assistant_only_loss", "completion_only_loss"), ("loss on prompts", ("true",))),
+    RlooConfig: _RLOO,
+    RewardConfig: _of_supervised(("reward",), trl_keys.TRAINING_NEEDLESS, trl_keys.REWARD_REFUSED),
+    SftConfig: _of_supervised(("policy",), trl_keys.SFT_NEEDLESS, trl_keys.SFT_REFUSED).plus(
+        {"max_seq_length": "max_length"}, ("dataset_text_field",), _text_column
     ),
     ScoreConfig: _of_one_split("dataset_test_split", {}, {}),
     SampleConfig: _of_a_sampling_job("dataset_train_split", {}),
@@ -290,109 +379,14 @@ ALIASES: dict[type[CommandConfig], Aliases] = {
         "dataset_test_split", {"eval_dataset_name": "dataset_name", "max_eval_prompts": "max_rows"}
     ),
     PrepareConfig: _of_one_split("dataset_train_split", {}, {}),
+    GrpoConfig: _GRPO,
+    DistillConfig: replace(
+        _GRPO,
+        renamed={key: name for key, name in _GRPO.renamed.items() if name != "beta"},
+        unavailable=trl_keys.DISTILL_REFUSED,
+    ).plus({}, ("teacher_model_init_kwargs",), _distill_conventions),
+    DpoConfig: _of_supervised(("policy", "reference"), trl_keys.DPO_NEEDLESS, trl_keys.DPO_REFUSED),
 }
-
-_RLOO = ALIASES[RlooConfig]
-_ADAPTIVE_ENTROPY = "adaptive entropy bonus; the nearest is a constant `entropy_coef`"
-_OWN_LOSS = "; it can be written as a `loss_func`"
-ALIASES[GrpoConfig] = Aliases(
-    renamed={
-        **_RLOO.renamed,
-        "vllm_importance_sampling_clip_max": "importance_cap",
-        "vllm_importance_sampling_cap": "importance_cap",
-        "num_completions_to_print": "num_print_samples",
-    },
-    computed=(*_RLOO.computed, *_GENERATION_KEYS),
-    rules=(_grpo_conventions, _generation_batch, *_RLOO.rules),
-    needless=_NEEDLESS_ON_ROWS
-    | dict.fromkeys(("log_completions", "log_unique_prompts", "log_multimodal"), "they are in `completions.jsonl`")
-    | dict.fromkeys(
-        ("cache_implementation", "use_transformers_continuous_batching", "transformers_continuous_batching_config"),
-        "the sampler has its own cache and batching",
-    )
-    | {
-        "use_transformers_paged": "the sampler has its own cache and batching",
-        "disable_dropout": "dropout is always off",
-        "cast_lm_head_to_fp32": "logits are always float32",
-        "remove_unused_columns": "reward functions get every column",
-        "ds3_gather_for_generation": "the weights are gathered once for each rollout",
-        "pad_to_multiple_of": "passes are packed",
-        "vllm_mode": "rloom starts vLLM itself, and `placement` says where",
-        "vllm_max_model_length": "it follows from the longest prompt",
-    },
-    unavailable={
-        "model_init_kwargs": ("such key; see `dtype`, `attn_implementation` and `model_revision`", ("{}",)),
-        "generation_kwargs": ("such key; see `temperature`, `top_p`, `top_k` and `stop_token`", ("{}",)),
-        "min_p": ("min-p sampling; the nearest is `top_p`", ("0", "0.0")),
-        "repetition_penalty": (
-            "penalty in the sampler; the nearest is the reward `trl.rewards:get_repetition_penalty_reward`",
-            ("1", "1.0"),
-        ),
-        "sync_ref_model": ("moving reference; the nearest is `target_kl`, or `beta: 0`", ("false",)),
-        "ref_model_mixup_alpha": ("moving reference", ("0.6",)),
-        "ref_model_sync_steps": ("moving reference", ("512",)),
-        "top_entropy_quantile": ("mask by an entropy quantile, which would depend on the micro-batch", ("1", "1.0")),
-        "off_policy_mask_threshold": (f"off-policy sequence mask{_OWN_LOSS}", ()),
-        "use_adaptive_entropy": (_ADAPTIVE_ENTROPY, ("false",)),
-        "entropy_coef_min": (_ADAPTIVE_ENTROPY, ("0", "0.0")),
-        "entropy_coef_max": (_ADAPTIVE_ENTROPY, ("1", "1.0")),
-        "entropy_coef_delta": (_ADAPTIVE_ENTROPY, ("0.005",)),
-        "entropy_target": (_ADAPTIVE_ENTROPY, ("0.2",)),
-        "vespo_k_pos": (f"VESPO loss{_OWN_LOSS}", ("2", "2.0")),
-        "vespo_lambda_pos": (f"VESPO loss{_OWN_LOSS}", ("3", "3.0")),
-        "vespo_k_neg": (f"VESPO loss{_OWN_LOSS}", ("3", "3.0")),
-        "vespo_lambda_neg": (f"VESPO loss{_OWN_LOSS}", ("2", "2.0")),
-        "log_completions_hub_repo": ("upload of completions; they are in `completions.jsonl`", ()),
-        "vllm_model_impl": ("such key; see `rollout.engine_kwargs`", ("vllm",)),
-        "vllm_structured_outputs_regex": ("constrained decoding; the nearest is a reward for the format", ()),
-        **{
-            f"vllm_{key}": ("client for a vLLM server; `rollout.workers` gives vLLM GPUs of its own", (default,))
-            for key, default in (
-                ("server_base_url", "none"),
-                ("server_host", "0.0.0.0"),
-                ("server_port", "8000"),
-                ("server_timeout", "240.0"),
-                ("group_port", "51216"),
-            )
-        },
-    },
-)
-_GRPO = ALIASES[GrpoConfig]
-ALIASES[DistillConfig] = replace(
-    _GRPO,
-    renamed={key: name for key, name in _GRPO.renamed.items() if name != "beta"},
-    rules=(_distill_conventions, *_GRPO.rules),
-    unavailable={
-        **_GRPO.unavailable,
-        "teacher_model_init_kwargs": ("such key; see `teacher_model_revision` and `reference.load_in_4bit`", ("{}",)),
-        "reference.model_name_or_path": ("reference beside the teacher; see `teacher_model_name_or_path`", ()),
-    },
-)
-ALIASES[DpoConfig] = Aliases(
-    renamed={"activation_checkpointing": "gradient_checkpointing"},
-    computed=(*_BATCH_FACTORS, "eval_strategy"),
-    rules=(partial(_batch_size, "policy"), _evaluation),
-    needless=_NEEDLESS_ON_ROWS
-    | dict.fromkeys(("padding_free", "pad_to_multiple_of", "pad_token"), "rows are packed where that is exact")
-    | {
-        "precompute_ref_batch_size": "`max_tokens_per_microbatch` sizes the passes",
-        "disable_dropout": "dropout is always off",
-    },
-    unavailable={
-        **{
-            key: _GRPO.unavailable[key]
-            for key in ("model_init_kwargs", "ref_model_mixup_alpha", "ref_model_sync_steps")
-        },
-        "sync_ref_model": ("moving reference; the nearest is a pipeline of several rounds", ("false",)),
-        "truncation_mode": ("truncation of a row's start; the nearest is `overlong: skip`", ("keep_start",)),
-        "ld_alpha": ("LD-DPO; the nearest is `loss_type: sigmoid_norm`", ("1", "1.0")),
-        "f_divergence_type": ("other f-divergence", ("reverse_kl",)),
-        "f_alpha_divergence_coef": ("other f-divergence", ("0.5",)),
-        "use_weighting": ("WPO weighting", ("false",)),
-        "discopop_tau": ("DiscoPOP loss", ("0.05",)),
-        "activation_offloading": ("offloading of activations; the nearest is `gradient_checkpointing`", ("false",)),
-    },
-)
 
 
 def aliases_of(schema: type[CommandConfig]) -> Aliases:

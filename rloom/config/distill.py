@@ -70,6 +70,14 @@ class DistillConfig(TeacherRoleSettings, DistillSettings, DistillSamplingSetting
     """The settings of `rloom distill`."""
 
     command: ClassVar[str] = "distill"
+    example: ClassVar[str] = (
+        "--model_name_or_path Qwen/Qwen2.5-0.5B-Instruct --dataset_name prompts.jsonl "
+        "--teacher_model_name_or_path Qwen/Qwen2.5-7B-Instruct"
+    )
+    common_keys: ClassVar[tuple[str, ...]] = (
+        *("model_name_or_path", "teacher_model_name_or_path", "dataset_name", "output_dir", "distill_top_k"),
+        *("learning_rate", "prompts_per_step", "max_completion_length", "max_steps", "eval_steps", "use_peft"),
+    )
     needs_a_baseline: ClassVar[bool] = False
 
     @property

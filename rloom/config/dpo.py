@@ -73,4 +73,8 @@ class DpoConfig(LayoutSettings, DpoSettings, LengthSettings, TemplateSettings, S
     """The settings of `rloom dpo`."""
 
     command: ClassVar[str] = "dpo"
+    example: ClassVar[str] = (
+        "--model_name_or_path Qwen/Qwen2.5-0.5B-Instruct --dataset_name pairs.jsonl --eval_dataset_size 0.05"
+    )
+    common_keys: ClassVar[tuple[str, ...]] = (*SupervisedConfig.common_keys, "beta", "loss_type")
     has_reference: ClassVar[bool] = True

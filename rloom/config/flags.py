@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from rloom.config.aliases import aliases_of
 from rloom.config.files import RECIPES, parse_yaml
-from rloom.config.loading import ConfigSource, check_key
+from rloom.config.loading import ConfigSource, check_keys, takes
 from rloom.config.schema import CommandConfig
 from rloom.config.secrets import redacted
 from rloom.config.section import Option, options
@@ -23,6 +23,7 @@ class _Parser(argparse.ArgumentParser):
             prog,
             usage=f"{prog} [--config FILE] [--key value ...]",
             description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
         )
@@ -36,20 +37,32 @@ def parse_flags(
     schema: type[CommandConfig], arguments: Sequence[str], prog: str, description: str
 ) -> list[ConfigSource]:
     """The sources of settings that a command line names: its config file, if any, then its flags."""
-    parser, known = _Parser(prog, description), options(schema)
+    known = options(schema)
+    parser = _Parser(prog, description + _example_of(schema) * (prog == f"rloom {schema.command}"))
     purpose = f"A YAML file of these keys, or the name of a recipe in {RECIPES}. Flags override it."
     parser.add_argument("--config", metavar="FILE", help=purpose.replace("%", "%%"))
-    subjects = dict.fromkeys(option.subject for option in known.values())
-    groups = {subject: parser.add_argument_group(subject) for subject in subjects}
-    for key, option in known.items():
+    subjects = dict.fromkeys(schema.common_keys, "Common keys")
+    subjects |= {key: option.subject for key, option in known.items() if key not in subjects}
+    groups = {subject: parser.add_argument_group(subject) for subject in dict.fromkeys(subjects.values())}
+    for key, subject in subjects.items():
+        option = known[key]
         text = option.help + (f" [{option.default}]" if option.default else "")
-        groups[option.subject].add_argument(f"--{key}", dest=key, metavar="V", help=text, **_arity(option))
+        groups[subject].add_argument(f"--{key}", dest=key, metavar="V", help=text.replace("%", "%%"), **_arity(option))
     for key in aliases_of(schema).keys:
         parser.add_argument(f"--{key}", dest=key, nargs="?", const=True, help=argparse.SUPPRESS)
 
-    flags = vars(parser.parse_args([_with_underscores(schema, argument) for argument in arguments]))
+    words = [_with_underscores(schema, argument) for argument in arguments]
+    keys = (flag[1] for word in words if (flag := re.match(r"--([\w.]+)(=|$)", word)))
+    check_keys(schema, (key for key in keys if key not in ("config", "help")))
+    flags = vars(parser.parse_args(words))
     files = [flags.pop("config")] if "config" in flags else []
     return [*files, {key: _value(known[key], text) if key in known else text for key, text in flags.items()}]
+
+
+def _example_of(schema: type[CommandConfig]) -> str:
+    words = f"rloom {schema.command} {schema.example}".replace(" --", "\0--").split("\0")
+    lines = [" ".join(words[start : start + 2]) for start in range(0, len(words), 2)]
+    return "\n\nExample:\n  " + " \\\n    ".join(lines)
 
 
 def _arity(option: Option) -> dict[str, Any]:
@@ -63,8 +76,8 @@ def _with_underscores(schema: type[CommandConfig], argument: str) -> str:
     if flag is None:
         return argument
     key = flag[1].replace("-", "_")
-    if key not in ("config", "help"):
-        check_key(schema, key)
+    if not flag[2] and not takes(schema, key) and takes(schema, key.removeprefix("no_")):  # as TRL's parser has it
+        return f"--{key.removeprefix('no_')}=false"
     return f"--{key}{flag[2] or ''}"
 
 

@@ -109,6 +109,10 @@ class GrpoConfig(GrpoSettings, GrpoSamplingSettings, RlooConfig):
     """The settings of `rloom grpo`."""
 
     command: ClassVar[str] = "grpo"
+    example: ClassVar[str] = (
+        "--model_name_or_path Qwen/Qwen2.5-0.5B-Instruct --dataset_name problems.jsonl "
+        "--reward_funcs rewards.py:correct --max_completion_length 1024"
+    )
 
     @model_validator(mode="after")
     def _one_way_makes_the_advantages(self) -> Self:

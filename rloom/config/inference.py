@@ -42,6 +42,8 @@ class ScoreConfig(InferenceConfig):
     """The settings of `rloom score`."""
 
     command: ClassVar[str] = "score"
+    example: ClassVar[str] = "--dataset_name pairs.jsonl --reward_model_name_or_path runs/reward/final"
+    common_keys: ClassVar[tuple[str, ...]] = ("dataset_name", "reward_funcs", "reward_model_name_or_path", "output_dir")
 
 
 class Policy(Section):
@@ -135,6 +137,14 @@ class SampleConfig(SelectionSettings, SampledModelSettings, SamplingJobConfig):
     """The settings of `rloom sample`."""
 
     command: ClassVar[str] = "sample"
+    example: ClassVar[str] = (
+        "--model_name_or_path Qwen/Qwen2.5-0.5B-Instruct --dataset_name problems.jsonl "
+        "--reward_funcs rewards.py:correct --num_generations 16"
+    )
+    common_keys: ClassVar[tuple[str, ...]] = (
+        *("model_name_or_path", "dataset_name", "reward_funcs", "reward_model_name_or_path", "output_dir"),
+        *("num_generations", "max_completion_length", "keep_top", "write_pairs"),
+    )
 
     def sampled_policies(self) -> list[Policy]:
         name = self.model_name_or_path
@@ -246,6 +256,14 @@ class EvaluateConfig(
     """The settings of `rloom evaluate`."""
 
     command: ClassVar[str] = "evaluate"
+    example: ClassVar[str] = (
+        "--policies '{before: Qwen/Qwen2.5-0.5B-Instruct, after: runs/grpo/final}' "
+        "--dataset_name problems.jsonl --reward_funcs rewards.py:correct"
+    )
+    common_keys: ClassVar[tuple[str, ...]] = (
+        *("policies", "dataset_name", "reward_funcs", "reward_model_name_or_path", "output_dir"),
+        *("num_generations", "max_completion_length", "max_rows"),
+    )
 
     def sampled_policies(self) -> list[Policy]:
         return self.policies

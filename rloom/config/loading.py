@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,6 +25,7 @@ Config = TypeVar("Config", bound=CommandConfig)
 Changes = dict[str, Any]
 
 _SHOWN_CHARACTERS = 200
+_CLOSE = 0.8  # the likeness from which a key is suggested: a slip of one letter in five
 
 
 def load_config(schema: type[Config], *sources: ConfigSource) -> Config:
@@ -46,8 +47,10 @@ def load_config(schema: type[Config], *sources: ConfigSource) -> Config:
 def merged_settings(schema: type[CommandConfig], *sources: ConfigSource) -> dict[str, Any]:
     """Merge the sources into one mapping by dotted key. Only the keys are checked."""
     merged: dict[str, Any] = {}
-    for source in sources:
-        merged |= aliases_of(schema).rename(_dotted(schema, _as_mapping(source)))
+    dotted = [_dotted(schema, _as_mapping(source)) for source in sources]
+    check_keys(schema, (key for settings in dotted for key in settings))
+    for settings in dotted:
+        merged |= aliases_of(schema).rename(settings)
     return merged
 
 
@@ -56,21 +59,24 @@ def takes(schema: type[CommandConfig], key: str) -> bool:
     return key in options(schema) or key in aliases_of(schema).keys
 
 
-def check_key(schema: type[CommandConfig], key: str) -> None:
-    """Raise a `UserError`, with the nearest valid key, if the schema does not accept this one."""
-    if takes(schema, key):
-        return
+def check_keys(schema: type[CommandConfig], keys: Iterable[str]) -> None:
+    """Raise a `UserError` that names each of these keys that the schema does not accept."""
+    if unknown := [_describe_unknown(schema, key) for key in dict.fromkeys(keys) if not takes(schema, key)]:
+        raise UserError("\n".join(unknown))
+
+
+def _describe_unknown(schema: type[CommandConfig], key: str) -> str:
     if key == "hub_token":
-        raise UserError("`hub_token` would be saved with the run. Put the token in HF_TOKEN, or run `hf auth login`.")
+        return "`hub_token` would be saved with the run. Put the token in HF_TOKEN, or run `hf auth login`."
     if key in ("vars", "defaults", "stages"):
-        raise UserError(f"`{key}` is a key of `rloom pipeline`, not of `rloom {schema.command}`.")
-    known = [*options(schema), *aliases_of(schema).keys]
+        return f"`{key}` is a key of `rloom pipeline`, not of `rloom {schema.command}`."
     role_keys = sorted(name for name in options(schema) if name.endswith(f".{key.rpartition('.')[2]}"))
     role_keys.sort(key=lambda name: name.startswith("eval_"))  # a held-out reward is the least likely to be meant
-    hint = suggest(key, role_keys[:1] or known, cutoff=0)
+    known = [*options(schema), *aliases_of(schema).keys]
+    hint = suggest(key, role_keys[:1], cutoff=0) or suggest(key, known, cutoff=_CLOSE)
     if owners := [other.command for other in ALIASES if key in options(other) or key in roles_of(other)]:
-        raise UserError(f"`{key}` is a key of `rloom {owners[0]}`, not of `rloom {schema.command}`.{hint}")
-    raise UserError(f"Unknown key `{key}`.{hint}")
+        return f"`{key}` is a key of `rloom {owners[0]}`, not of `rloom {schema.command}`.{hint}"
+    return f"Unknown key `{key}`.{hint}"
 
 
 def dump_config(config: CommandConfig) -> str:
@@ -151,8 +157,6 @@ def _dotted(schema: type[CommandConfig], values: Mapping[str, Any]) -> dict[str,
         else:
             example = "url" if key == "judge" else "workers"
             raise UserError(f"`{key}` takes settings of its own, such as `{key}: {{{example}: ...}}`.")
-    for key in flat:
-        check_key(schema, key)
     return flat
 
 

@@ -24,6 +24,7 @@ TRACKERS = {
     "wandb": Tracker("Weights & Biases", "wandb", "rloom.integrations.wandb:Wandb"),
     "mlflow": Tracker("MLflow", "mlflow", "rloom.integrations.mlflow:Mlflow"),
     "comet_ml": Tracker("Comet", "comet", "rloom.integrations.comet:Comet"),
+    "trackio": Tracker("Trackio", "trackio", "rloom.integrations.trackio:Trackio"),
 }
 
 
@@ -107,8 +108,12 @@ class IntegrationSettings(Section):
     subject: ClassVar[str] = "Evaluation and output"
 
     report_to: Annotated[list[str], INCIDENTAL] = []
-    """The experiment trackers to log to: any of `tensorboard`, `wandb`, `mlflow` and `comet_ml`, or `none`. Each needs
-    its extra installed."""
+    """The experiment trackers to log to: any of `tensorboard`, `wandb`, `mlflow`, `comet_ml` and `trackio`, or `none`.
+    Each needs its extra installed."""
+    project: Annotated[str | None, INCIDENTAL] = None
+    """Trackio's project. Unset: `rloom`. The other trackers read theirs from their own variables."""
+    trackio_space_id: Annotated[str | None, INCIDENTAL] = None
+    """A Space on the Hub for Trackio to log to. Unset: it logs to the coordinator's machine."""
     tracker_timeout: Annotated[float, INCIDENTAL] = Field(120, gt=0, le=10**6)
     """Seconds that a tracker may take to start, to log a step, or to finish, before the job continues without it."""
     merge_lora: Annotated[bool, INCIDENTAL] = False

@@ -74,4 +74,7 @@ class RewardConfig(TrainedRoleSettings, MetricSettings, RateSettings, LossSettin
     """The settings of `rloom reward`."""
 
     command: ClassVar[str] = "reward"
+    example: ClassVar[str] = (
+        "--model_name_or_path Qwen/Qwen2.5-0.5B-Instruct --dataset_name pairs.jsonl --eval_dataset_size 0.05"
+    )
     trained_role: ClassVar[str] = "reward"

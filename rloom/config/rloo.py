@@ -109,6 +109,8 @@ class SampleLogSettings(Section):
     """Completions per held-out prompt."""
     num_logged_groups: Annotated[int, NO_GRADIENT] = Field(32, ge=0)
     """The number of each step's groups to write to `completions.jsonl`."""
+    log_completions: Annotated[bool, INCIDENTAL] = False
+    """Also print `num_print_samples` completions every `logging_steps`."""
 
 
 class ReferenceRole(IdlingRole):
@@ -193,6 +195,15 @@ class RlooConfig(
     """The settings of `rloom rloo`."""
 
     command: ClassVar[str] = "rloo"
+    example: ClassVar[str] = (
+        "--model_name_or_path Qwen/Qwen2.5-0.5B-Instruct --dataset_name prompts.jsonl "
+        "--reward_model_name_or_path runs/reward/final --num_generations 4"
+    )
+    common_keys: ClassVar[tuple[str, ...]] = (
+        *("model_name_or_path", "dataset_name", "reward_funcs", "reward_model_name_or_path", "output_dir"),
+        *("learning_rate", "prompts_per_step", "num_generations", "max_completion_length", "beta", "max_steps"),
+        *("eval_steps", "use_peft"),
+    )
 
     @model_validator(mode="after")
     def _mini_batches_fit(self) -> Self:

@@ -1,17 +1,27 @@
 """The options that all jobs share. The CLI, the validation and docs/configuration.md come from these classes."""
 
 from datetime import date
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from rloom.config.outputs import IntegrationSettings, SavingSettings
 from rloom.config.section import AFFECTS_EVAL, INCIDENTAL, NO_GRADIENT, Section, StepsOrShare
 from rloom.fast_paths import FastPath
 
 Dtype = Literal["auto", "float32", "bfloat16"]
-Quantization = Literal["8bit", "4bit"]
+Quantization = Literal["8bit", "4bit", "4bit-nested", "4bit-fp4", "4bit-fp4-nested"]
 InputStyle = Literal["auto", "chat", "concat", "pair"]
+
+_SCHEDULE_ARGUMENTS = {
+    "cosine": ("num_cycles",),
+    "cosine_with_min_lr": ("min_lr", "min_lr_rate", "num_cycles"),
+    "polynomial": ("lr_end", "power"),
+}
+
+
+def _whole_if_it_can(steps: float) -> float:
+    return steps if steps % 1 else int(steps)  # as fingerprints have stored it
 
 
 def _listed(value: Any) -> Any:
@@ -64,11 +74,19 @@ class WeightSettings(LoadingSettings):
     load_in_8bit: bool = False
     """Quantise the base weights to int8. To train, it needs LoRA."""
     load_in_4bit: bool = False
-    """Quantise the base weights to NF4. To train, it needs LoRA."""
+    """Quantise the base weights to 4 bits. To train, it needs LoRA."""
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] = "nf4"
+    """The 4-bit format."""
+    use_bnb_nested_quant: bool = False
+    """Quantise the scales of 4-bit weights too, which saves 0.4 bits a weight."""
 
     @property
     def quantization(self) -> Quantization | None:
-        return "8bit" if self.load_in_8bit else "4bit" if self.load_in_4bit else None
+        if not self.load_in_4bit:
+            return "8bit" if self.load_in_8bit else None
+        return cast(
+            Quantization, "4bit" + "-fp4" * (self.bnb_4bit_quant_type == "fp4") + "-nested" * self.use_bnb_nested_quant
+        )
 
     @model_validator(mode="after")
     def _one_quantisation(self) -> Self:
@@ -97,6 +115,10 @@ class ModelSettings(WeightSettings):
     projections."""
     lora_modules_to_save: Annotated[list[str] | None, OneOrMany] = None
     """Modules to train whole and save in the adapter, such as `lm_head` and `embed_tokens`."""
+    use_rslora: bool = False
+    """Rank-stabilised LoRA: scale the adapter by `lora_alpha` over the square root of `lora_r`."""
+    use_dora: bool = False
+    """DoRA: train each weight's magnitude apart from its direction. It works with neither ZeRO-3 nor vLLM."""
 
 
 class SourceSettings(Section):
@@ -150,10 +172,15 @@ class TrainingSettings(Section):
     """The optimizer."""
     learning_rate: float = Field(1e-6, ge=0)
     """Peak learning rate."""
-    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = "linear"
+    lr_scheduler_type: Literal[
+        "linear", "cosine", "cosine_with_min_lr", "polynomial", "constant", "constant_with_warmup"
+    ] = "linear"
     """The learning rate schedule after the warm-up."""
-    warmup_steps: int = Field(0, ge=0)
-    """Steps over which the learning rate rises from 0."""
+    lr_scheduler_kwargs: dict[str, float] = {}
+    """The schedule's arguments: `min_lr` or `min_lr_rate` for `cosine_with_min_lr`, `lr_end` and `power` for
+    `polynomial`, and `num_cycles` for both cosines."""
+    warmup_steps: Annotated[Annotated[float, Field(ge=0)], StepsOrShare, AfterValidator(_whole_if_it_can)] = 0
+    """Steps over which the learning rate rises from 0. A value below 1 is a share of the run."""
     adam_beta1: float = Field(0.9, ge=0, lt=1)
     """AdamW's decay rate for the first moment of the gradient."""
     adam_beta2: float = Field(0.999, ge=0, lt=1)
@@ -168,6 +195,20 @@ class TrainingSettings(Section):
     """Steps to train. Overrides `num_train_epochs`."""
     num_train_epochs: Annotated[float, NO_GRADIENT] = Field(1.0, gt=0)
     """Passes over the training data."""
+
+    @model_validator(mode="after")
+    def _the_schedule_has_its_arguments(self) -> Self:
+        name, given = self.lr_scheduler_type, self.lr_scheduler_kwargs
+        if unread := [key for key in given if key not in _SCHEDULE_ARGUMENTS.get(name, ())]:
+            owners = [other for other, keys in _SCHEDULE_ARGUMENTS.items() if unread[0] in keys]
+            advice = f"Set `lr_scheduler_type: {owners[0]}`." if owners else "Remove it."
+            raise ValueError(f"The schedule `{name}` does not read `{unread[0]}` in `lr_scheduler_kwargs`. {advice}")
+        if name == "cosine_with_min_lr" and ("min_lr" in given) == ("min_lr_rate" in given):
+            raise ValueError("`cosine_with_min_lr` needs `min_lr` or `min_lr_rate` in `lr_scheduler_kwargs`.")
+        end = given.get("lr_end", 1e-7 * (name == "polynomial")) or given.get("min_lr", 0)
+        if name in ("polynomial", "cosine_with_min_lr") and not 0 <= end < self.learning_rate:
+            raise ValueError(f"The schedule `{name}` ends at {end:g}, which must be below `learning_rate`.")
+        return self
 
 
 class BatchSettings(Section):
@@ -189,6 +230,10 @@ class EvaluationSettings(Section):
     evaluation off. Held-out data is always evaluated at the end, unless this is 0."""
     num_print_samples: Annotated[int, INCIDENTAL] = Field(3, ge=0)
     """Samples to show after each evaluation."""
+    logging_steps: Annotated[Annotated[float, Field(gt=0)], StepsOrShare, INCIDENTAL] = 1
+    """Print a line every this many steps. A value below 1 is a share of the run. `metrics.jsonl` has every step."""
+    eval_only: Annotated[bool, INCIDENTAL] = False
+    """Evaluate the model on the held-out data, write the summary, and train nothing."""
 
 
 class Role(Section):
@@ -310,6 +355,9 @@ class CommandConfig(Section):
 
     subject: ClassVar[str] = "Run"
     command: ClassVar[str]
+    # `--help` opens with these flags, and then with the help of these keys.
+    example: ClassVar[str] = ""
+    common_keys: ClassVar[tuple[str, ...]] = ()
 
     output_dir: Annotated[str | None, INCIDENTAL] = None
     """The run's folder. Unset: a new one under `runs/`."""
@@ -354,6 +402,28 @@ class TrainingConfig(
 
     trained_role: ClassVar[str] = "policy"
 
+    @model_validator(mode="after")
+    def _there_is_a_model_to_deliver(self) -> Self:
+        if self.eval_only and (self.merge_lora or self.push_to_hub):
+            raise ValueError("With `eval_only` there is no new model to merge or to upload. Remove one of the keys.")
+        return self
 
-class SupervisedConfig(BatchSettings, TrainingConfig):
+
+class SupervisedModelSettings(Section):
+    """The options of the model that only the supervised jobs have."""
+
+    subject: ClassVar[str] = "Model"
+
+    eos_token: str | None = None
+    """The token that ends a text, in place of the tokenizer's own. It is saved with the model."""
+    lora_dropout: float = Field(0.0, ge=0, lt=1)
+    """The share of an adapter's inputs that training drops. Its masks are the same in every layout."""
+
+
+class SupervisedConfig(BatchSettings, SupervisedModelSettings, TrainingConfig):
     """The settings of the jobs that train on given rows."""
+
+    common_keys: ClassVar[tuple[str, ...]] = (
+        *("model_name_or_path", "dataset_name", "eval_dataset_size", "output_dir", "learning_rate", "batch_size"),
+        *("num_train_epochs", "max_length", "use_peft"),
+    )

@@ -67,6 +67,26 @@ class RewardService(ServiceSettings):
 RewardFunc = str | RewardFactory | RewardService | Callable[..., Any]
 
 
+# The rewards that TRL's commands take by their bare names. They make the last with these arguments.
+_TRL_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
+_TRL_FACTORY = "get_soft_overlong_punishment", {"max_completion_len": 1280, "soft_punish_cache": 256}
+
+
+def with_full_names(entries: list[RewardFunc]) -> list[RewardFunc]:
+    """Spell out the entries that name one of TRL's rewards or factories as its own commands do."""
+
+    def full(entry: RewardFunc) -> RewardFunc:
+        if entry == _TRL_FACTORY[0]:
+            return RewardFactory(name=f"trl.rewards:{entry}", kwargs=_TRL_FACTORY[1])
+        if isinstance(entry, RewardFactory) and re.fullmatch(r"get_\w+", entry.name):
+            return entry.model_copy(update={"name": f"trl.rewards:{entry.name}"})
+        if isinstance(entry, str) and re.fullmatch(r"(\w+\.)+(?!py$)\w+", entry):  # TRL's `package.module.function`
+            return ":".join(entry.rsplit(".", 1))
+        return f"trl.rewards:{entry}" if entry in _TRL_REWARDS else entry
+
+    return list(map(full, entries))
+
+
 def service_of(entry: RewardFunc) -> RewardService | None:
     """The reward server that an entry of `reward_funcs` names, or None if it names a function."""
     if isinstance(entry, str) and "://" in entry:
@@ -110,7 +130,8 @@ class RewardSettings(Section):
     reward_standardize: Annotated[bool, AFFECTS_EVAL] = False
     """Subtract the mean score that `rloom reward` recorded with the model, and divide by the recorded spread."""
     reward_funcs: Annotated[list[RewardFunc], OneOrMany, AFFECTS_EVAL] = []
-    """Functions with TRL's signature: `file.py:name`, `module:name`, `{name, kwargs}` for a factory, or a URL."""
+    """Functions with TRL's signature: `file.py:name`, `module:name`, `{name, kwargs}` for a factory, a URL, or the name
+    of one of TRL's own, such as `accuracy_reward`."""
     reward_weights: Annotated[list[float] | None, OneOrMany, AFFECTS_EVAL] = None
     """One weight per reward, the reward model's first. Unset: all 1."""
     reward_func_workers: Annotated[int | None, INCIDENTAL] = Field(None, ge=1)
@@ -119,6 +140,11 @@ class RewardSettings(Section):
     """Seconds that one call of a reward function may take."""
     reward_clip_range: Annotated[tuple[float, float] | None, AFFECTS_EVAL] = None
     """Clamp the weighted sum of the rewards to this minimum and maximum."""
+
+    @field_validator("reward_funcs")
+    @classmethod
+    def _with_full_names(cls, entries: list[RewardFunc]) -> list[RewardFunc]:
+        return with_full_names(entries)
 
     @field_validator("reward_clip_range")
     @classmethod
@@ -197,6 +223,11 @@ class EvalRewardSettings(Section):
     eval_reward_funcs: Annotated[list[RewardFunc], OneOrMany, NO_GRADIENT, AFFECTS_EVAL] = []
     """Held-out reward functions or URLs, given as in `reward_funcs`. They score only evaluations and are never trained
     on."""
+
+    @field_validator("eval_reward_funcs")
+    @classmethod
+    def _eval_rewards_with_full_names(cls, entries: list[RewardFunc]) -> list[RewardFunc]:
+        return with_full_names(entries)
 
     @property
     def has_eval_rewards(self) -> bool:

@@ -20,6 +20,17 @@ class LengthSettings(Section):
     """What to do with a row over `max_length`. Truncation keeps its start."""
 
 
+class LossMaskSettings(Section):
+    """The options for which tokens are learned."""
+
+    subject: ClassVar[str] = "Loss"
+
+    assistant_only_loss: bool = True
+    """Learn only the assistant's turns of a conversation. With false, the other turns are learned too."""
+    completion_only_loss: bool = True
+    """Learn only the completion of a row that has a prompt. With false, the prompt is learned too."""
+
+
 class RateSettings(Section):
     """The learning rate, with SFT's default."""
 
@@ -37,7 +48,12 @@ class TrainedRoleSettings(Section):
     policy: Role = Role()
 
 
-class SftConfig(TrainedRoleSettings, RateSettings, LengthSettings, TemplateSettings, SupervisedConfig):
+class SftConfig(
+    TrainedRoleSettings, RateSettings, LossMaskSettings, LengthSettings, TemplateSettings, SupervisedConfig
+):
     """The settings of `rloom sft`."""
 
     command: ClassVar[str] = "sft"
+    example: ClassVar[str] = (
+        "--model_name_or_path Qwen/Qwen2.5-0.5B-Instruct --dataset_name chats.jsonl --eval_dataset_size 0.05"
+    )

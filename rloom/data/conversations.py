@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import TypeVar
 
 from rloom.records import Content, Message, to_json
@@ -48,12 +49,17 @@ def episode_text(messages: Sequence[Message]) -> str:
 
 def with_replies_as_text(messages: Sequence[Message], control_tokens: Iterable[str]) -> list[Message]:
     """Break up the control tokens that an episode's replies spell, so that a page cannot forge a turn."""
-    pattern = re.compile("|".join(re.escape(token) for token in control_tokens if len(token.strip()) > 1) or "(?!)")
+    pattern = _any_of(frozenset(control_tokens))
 
     def broken(message: Message) -> Message:
         return message | {"content": pattern.sub(lambda token: f"{token[0][0]} {token[0][1:]}", message["content"])}
 
     return [message if message["role"] == "assistant" else broken(message) for message in messages]
+
+
+@lru_cache(maxsize=8)
+def _any_of(tokens: frozenset[str]) -> re.Pattern[str]:
+    return re.compile("|".join(re.escape(token) for token in sorted(tokens) if len(token.strip()) > 1) or "(?!)")
 
 
 def is_within(part: Content, whole: Content) -> bool:

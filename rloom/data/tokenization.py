@@ -2,12 +2,14 @@
 
 import copy
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers.utils import chat_template_utils
 
 from rloom.data.chat_templates import PLAIN_CHAT_TEMPLATE, DropFinder, render_chat
 from rloom.data.rows import BadRow, RowCounts, plain_name
@@ -117,6 +119,7 @@ class PromptEncoder:
         self._drop_finder = DropFinder()
         # An EOS that the tokenizer would append has no place in a prompt.
         self._bos, _ = special_tokens_around(tokenizer)
+        self._control_tokens = _control_tokens_of(tokenizer)
 
     def render(self, content: Content, origin: str = "A prompt") -> str:
         """Return the text that the policy continues. If the last turn is the assistant's, that turn is left open."""
@@ -145,8 +148,20 @@ class PromptEncoder:
         """Render a conversation with its last turn closed."""
         return self._chat(messages, origin)
 
+    def spells_control_tokens(self, message: Message) -> bool:
+        """Whether it is a tool's result that would forge a turn. Its text is marked, and `encode` keeps it text."""
+        return message["role"] == "tool" and bool(self._control_tokens.search(message["content"]))
+
+    def _marked(self, text: str) -> str:
+        return chat_template_utils.mark_control_tokens(text, self._control_tokens)
+
+    def _has_marks(self, text: str) -> bool:
+        return any(self._marked(token) in text for token in set(self._control_tokens.findall(text)))
+
     def _chat(self, content: list[Message], origin: str, **options: bool) -> str:
-        messages = list(content)
+        messages = [
+            m | {"content": self._marked(m["content"])} if self.spells_control_tokens(m) else m for m in content
+        ]
         if user_turns := [index for index, message in enumerate(messages) if message["role"] == "user"]:
             last = messages[user_turns[-1]]
             messages[user_turns[-1]] = last | {"content": self.render(last["content"])}
@@ -157,4 +172,16 @@ class PromptEncoder:
 
     def encode(self, texts: Sequence[str]) -> list[TokenIds]:
         encoded = self._tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+        for number in (number for number, text in enumerate(texts) if self._has_marks(text)):
+            encoded[number] = chat_template_utils.encode_marked_chat(self._tokenizer, texts[number])
         return [np.array(starting_with(self._bos, token_ids), dtype=np.int32) for token_ids in encoded]
+
+
+def _control_tokens_of(tokenizer: PreTrainedTokenizerBase) -> re.Pattern[str]:
+    """Match the special tokens and the template's own. It matches none where transformers cannot keep them text."""
+    added = tokenizer.added_tokens_decoder.values() if hasattr(chat_template_utils, "encode_marked_chat") else ()
+    template = str(tokenizer.chat_template)
+    tokens = [
+        token.content for token in added if token.special or (token.content.strip() and token.content in template)
+    ]
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")

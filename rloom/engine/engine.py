@@ -187,8 +187,9 @@ def build_schedule(
     assert settings.max_steps is not None
     # The `constant` of transformers ignores a warm-up.
     name = "constant_with_warmup" if settings.lr_scheduler_type == "constant" else settings.lr_scheduler_type
-    warmup, total = settings.warmup_steps * updates_per_step, settings.max_steps * updates_per_step
-    share = get_scheduler(name, optimizer, warmup, total).lr_lambdas[0]
+    total = settings.max_steps * updates_per_step
+    warmup = math.ceil(settings.warmup_steps * (total if settings.warmup_steps < 1 else updates_per_step))
+    share = get_scheduler(name, optimizer, warmup, total, settings.lr_scheduler_kwargs).lr_lambdas[0]
     return lambda updates: settings.learning_rate * share(updates)
 
 

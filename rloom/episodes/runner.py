@@ -114,9 +114,7 @@ class _Exchange:
         self._request, self._setup, self._chat, self._slot, self._server = request, setup, chat, slot, server
         self._prompt, self._config = request.prompt, setup.config
         self._environment = setup.toolbox.environment_of(request.prompt.columns)
-        self._completion = request.completion or Completion(
-            np.empty(0, np.int32), "", False, np.empty(0, np.float32), episode=Episode(request.key, np.empty(0, bool))
-        )
+        self._completion = request.completion or Completion.unstarted(Episode(request.key, np.empty(0, bool)))
         self._calls, self._messages = list(self._episode.calls), list(self._completion.messages or ())
 
     def answer(self) -> Completion:

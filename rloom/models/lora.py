@@ -51,7 +51,9 @@ def with_new_adapter(
     if len(targets := settings.lora_target_modules or []) > 1:
         _named_modules(model, targets, "lora_target_modules")
     _check_modules_to_save(model, settings)
-    keys = settings.model_dump(include={"use_peft", "lora_r", "lora_alpha", "lora_target_modules"})
+    keys = settings.model_dump(
+        include={"use_peft", "lora_r", "lora_alpha", "lora_target_modules", "use_rslora", "use_dora"}
+    )
     whole = list(dict.fromkeys([*head, *(settings.lora_modules_to_save or ())]))
     lora = get_peft_config(
         ModelConfig(**keys, lora_dropout=0.0, lora_task_type=task, lora_modules_to_save=whole or None)

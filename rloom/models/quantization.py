@@ -39,7 +39,12 @@ def quantization_arguments(
         from trl import ModelConfig, get_quantization_config
 
     # ZeRO-3 can shard 4-bit weights only if they are stored in the type of the other weights.
-    settings = ModelConfig(dtype=dtype, bnb_4bit_quant_storage=dtype, **{f"load_in_{kind}": True})
+    bits, *variants = kind.split("-")
+    options = {
+        "bnb_4bit_quant_type": "fp4" if "fp4" in variants else "nf4",
+        "use_bnb_nested_quant": "nested" in variants,
+    }
+    settings = ModelConfig(dtype=dtype, bnb_4bit_quant_storage=dtype, **options, **{f"load_in_{bits}": True})
     config = get_quantization_config(settings)
     config.llm_int8_skip_modules = spared
     return {"quantization_config": config, "device_map": device}

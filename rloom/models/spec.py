@@ -184,6 +184,10 @@ def find_tokenizer(
     elif not tokenizer.chat_template and is_wrapper(model.config()):
         file = model.file("chat_template.json", of_base=True)  # the processor's, which no tokenizer reads
         tokenizer.chat_template = read_json(file).get("chat_template") if file else None
+    if eos := getattr(config, "eos_token", None):
+        if eos not in tokenizer.get_vocab():
+            raise UserError(f"`eos_token` is {eos!r}, which is not one token of the tokenizer of {places[0][0]}.")
+        tokenizer.eos_token = eos
     return tokenizer, places
 
 
@@ -271,7 +275,9 @@ def with_adapter_settings(config: Trained, model: ModelSpec) -> Trained:
         lora = [
             key
             for key, field in type(config).model_fields.items()
-            if key.startswith("lora_") and getattr(config, key) != field.default
+            if key.startswith(("lora_", "use_rslora", "use_dora"))
+            and key != "lora_dropout"
+            and getattr(config, key) != field.default
         ]
         if lora and not config.use_peft:
             log.warning("`%s` has no effect without `use_peft: true`: all weights will be trained.", lora[0])
@@ -288,6 +294,9 @@ def with_adapter_settings(config: Trained, model: ModelSpec) -> Trained:
             "Remove the key, or merge the adapter (`merge_lora`) and train a new one over the result."
         )
     lora_settings = {"lora_r": adapter["r"], "lora_alpha": adapter["lora_alpha"]}
+    lora_settings |= {
+        key: bool(adapter.get(key)) for key in ("use_rslora", "use_dora") if getattr(config, key) or key == "use_dora"
+    }
     lora_settings["lora_target_modules"] = [targets] if isinstance(targets, str) else targets
     return config.model_copy(update=lora_settings | {"use_peft": True})
 
@@ -332,6 +341,12 @@ def check_trainable(config: TrainingConfig, roles: list[Role]) -> None:
             "vLLM takes only LoRA matrices, so its samples would not follow `lora_modules_to_save`. "
             "Remove that key, or use `rollout.engine: native`."
         )
+    if (
+        config.use_peft
+        and config.use_dora
+        and (uses_vllm or any(r.zero_stage == 3 or r.offloads_parameters for r in roles))
+    ):
+        raise UserError("DoRA works with neither ZeRO-3 nor vLLM. Use a `zero_stage` below 3 and the native sampler.")
     if config.quantization and not config.use_peft:
         raise UserError("Quantised weights cannot be trained. Set `use_peft: true` to train an adapter over them.")
     check_quantization(config.quantization, roles)

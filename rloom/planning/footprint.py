@@ -52,7 +52,7 @@ class Layout:
 def weight_bytes(shape: ModelShape, width: int, quantization: Quantization | None, shards: int = 1) -> int:
     """Return the bytes of one shard of a model's weights, at `width` bytes per unquantised parameter."""
     quantized = shape.quantizable if quantization else 0
-    stored = (shape.parameters - quantized) * width + quantized * (0.5 if quantization == "4bit" else 1)
+    stored = (shape.parameters - quantized) * width + quantized * (1 if quantization == "8bit" else 0.5)
     return math.ceil(stored / shards) + scale_bytes(shape, quantization)
 
 
@@ -61,7 +61,7 @@ def scale_bytes(shape: ModelShape, quantization: Quantization | None) -> int:
 
     They are not parameters, so are neither sharded nor offloaded while idle.
     """
-    return math.ceil(shape.quantizable * _NF4_SCALES) if quantization == "4bit" else 0
+    return math.ceil(shape.quantizable * _NF4_SCALES) if quantization not in (None, "8bit") else 0
 
 
 def model_state(shape: ModelShape, layout: Layout, quantization: Quantization | None = None) -> tuple[State, State]:

@@ -22,8 +22,6 @@ from rloom.rollout.tool_client import EpisodeRequest, Mailbox
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_UNSTARTED = Completion(np.empty(0, np.int32), "", False, np.empty(0, np.float32))
-
 
 class GroupDraft:
     """A group that a sampler is working on."""
@@ -96,7 +94,10 @@ class Rollout:
         batch_size: int = 0,
     ) -> None:
         """With a `mailbox` the completions are episodes, of which about twice the `batch_size` are open at a time."""
-        groups = [*carried, *(Group(position, prompt, (_UNSTARTED,) * samples) for position, prompt in prompts)]
+        groups = [
+            *carried,
+            *(Group(position, prompt, (Completion.unstarted(),) * samples) for position, prompt in prompts),
+        ]
         groups.sort(key=lambda group: -len(group.prompt.token_ids) - max(len(c.token_ids) for c in group.completions))
         self.drafts = [GroupDraft(group, n * samples, max_length, max_tokens) for n, group in enumerate(groups)]
         self.seed, self.size, self.most_tokens = seed, len(groups) * samples, min(max_tokens or max_length, max_length)

@@ -50,5 +50,5 @@ def _learning_rate(config: TrainingConfig, step: int) -> float:
     from rloom.engine.engine import build_schedule
 
     updates = getattr(config, "updates_per_step", 1)
-    schedule = build_schedule(torch.optim.SGD([torch.zeros(1)]), config, updates)
+    schedule = build_schedule(torch.optim.SGD([torch.zeros(1)], lr=config.learning_rate), config, updates)
     return sum(map(schedule, range((step - 1) * updates, step * updates))) / updates

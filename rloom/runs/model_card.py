@@ -17,7 +17,10 @@ from rloom.config.outputs import TRACKERS, is_hub_id
 from rloom.config.schema import Quantization, TrainingConfig
 
 _SETTINGS = ("reward_funcs", "reward_weights", "dtype", "seed", "model_revision", "dataset_config")
-_LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_target_modules", "load_in_4bit", "load_in_8bit")
+_LORA_SETTINGS = (
+    *("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "use_rslora", "use_dora"),
+    *("load_in_4bit", "load_in_8bit"),
+)
 _RESULTS = ("steps", "num_tokens", "train_time")
 
 

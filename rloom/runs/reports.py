@@ -42,15 +42,44 @@ class Result:
     summary: dict[str, Any]
 
 
-class Callback:
-    """The base class of training callbacks. Override either method.
+@dataclass
+class Control:
+    """What callbacks ask of the training loop, under the names of transformers' TrainerControl.
 
-    They run in the coordinator. A step's evaluation is reported before the step.
+    The loop saves and stops once the present step is done. It evaluates after `on_step_end`: that of the next step,
+    if it is asked later than that.
     """
 
-    def on_step(self, report: Report) -> None: ...
+    should_evaluate: bool = False
+    should_save: bool = False
+    should_training_stop: bool = False
+
+
+class Callback:
+    """The base class of training callbacks. Override any method, and set the flags of `self.control` to steer the run.
+
+    They run in the coordinator, in the order below. They hear of each step once, even if a recovery does it again.
+    """
+
+    control: Control  # the loop sets it
+
+    def on_train_begin(self, config: Any, step: int) -> None:
+        """`config` is resolved, and `step` is that of the checkpoint which the run resumes from, or 0."""
+
+    def on_step_begin(self, step: int) -> None: ...
+
+    def on_step_end(self, report: Report) -> None:
+        """The weights are updated. The report still lacks the step's times and its evaluation."""
 
     def on_evaluation(self, report: Report) -> None: ...
+
+    def on_step(self, report: Report) -> None:
+        """The step is in the logs, with all of its metrics."""
+
+    def on_save(self, step: int) -> None:
+        """The checkpoint of this step is complete. It was written in the background, perhaps over several steps."""
+
+    def on_train_end(self, result: Result) -> None: ...
 
 
 def prompt_excerpt(prompt: Content) -> str:

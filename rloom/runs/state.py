@@ -90,7 +90,7 @@ class TrainState:
         assert config.max_steps is not None
         self.config, self.steps = config, config.max_steps
         self._steps_per_epoch, self._tokens = steps_per_epoch, tokens
-        self._evaluates, self._evaluates_first = evaluates, evaluates_first or bool(config.metric_for_best_model)
+        self.evaluates, self._evaluates_first = evaluates, evaluates_first or bool(config.metric_for_best_model)
         self.best_metric = best_metric.with_overrides(config)
         self.restore({})
 
@@ -131,7 +131,7 @@ class TrainState:
         return self.summary.get("num_tokens", 0) + int(step_tokens)
 
     def evaluation_due(self, step: int) -> bool:
-        if not self._evaluates:
+        if not self.evaluates:
             return False
         if step == 0:
             return self._evaluates_first

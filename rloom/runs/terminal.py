@@ -109,9 +109,10 @@ class ProgressBar:
 class ProgressDisplay(ProgressBar, Callback):
     """The callback that shows a training run's progress and its evaluations."""
 
-    def __init__(self, steps: int, samples: int) -> None:
+    def __init__(self, steps: int, samples: int, logging_steps: float = 1, shows_completions: bool = False) -> None:
         super().__init__(steps, f"step 0/{steps}")
-        self._steps, self._samples = steps, samples
+        self._steps, self._samples, self._shows_completions = steps, samples, shows_completions
+        self._every = math.ceil(logging_steps * steps if logging_steps < 1 else logging_steps)
         self._recent_times: deque[float] = deque(maxlen=20)
 
     def on_step(self, report: Report) -> None:
@@ -119,7 +120,11 @@ class ProgressDisplay(ProgressBar, Callback):
         self._recent_times.append(metrics["step_time"])
         left = (self._steps - report.step) * sum(self._recent_times) / len(self._recent_times)
         line = f"step {report.step}/{self._steps}  {report.headline()}  {metrics['tokens_per_second']:.0f} tokens/s"
-        self.show(report.step, line, left)
+        is_due = report.step % self._every == 0 or report.step == self._steps
+        if is_due or console.is_terminal:
+            self.show(report.step, line, left)
+        if is_due and self._shows_completions:
+            show_samples(report.samples(self._samples))
 
     def on_evaluation(self, report: Report) -> None:
         say(f"evaluation at step {report.step}: {report.headline('eval_')}", "bold")

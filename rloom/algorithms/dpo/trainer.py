@@ -21,6 +21,7 @@ from rloom.engine.dispatch import Microbatch, sample_index
 from rloom.engine.engine import TrainingEngine
 from rloom.engine.ranks import Ranks, to_device
 from rloom.models.causal import CausalLM
+from rloom.models.dropout import LoraDropout
 from rloom.models.export import export
 from rloom.models.head_columns import LogitStatistics
 from rloom.models.loading import load_policy, loading_causal, with_initial_adapter
@@ -64,6 +65,7 @@ class DpoTrainer:
         self._setup, self._config, self._ranks = setup, (config := setup.config), ranks
         with loading_causal(setup.model, config, config.policy, ranks):
             self._weights = load_policy(setup.model, config, ranks.device, config.seed, setup.reference is None)
+        self._dropout = LoraDropout(self._weights, config.lora_dropout, config.seed, setup.longest_text)
         module = CausalLM(self._weights, temperature=1.0, checkpointing=bool(config.gradient_checkpointing))
         self.engine = TrainingEngine(module, config.policy, config.dtype, ranks, config)
         self.runner = LogprobRunner(module, self.engine, config.token_budget, setup.longest_text)
@@ -85,16 +87,18 @@ class DpoTrainer:
             self._ranks.sum(self._share_of_reference(rows, groups)),
             _flat(groups, records.lengths(groups)),
         )
-        known, reference, sizes = (to_device(x, device) for x in (self._of_split_rows(groups), ref_logps, lengths))
+        reference, sizes = to_device(ref_logps, device), to_device(lengths, device)
         aux_losses = [torch.zeros((), dtype=torch.float64, device=device)]
-        for microbatch in self.runner.microbatches(groups):
-            output, numbers = self._forward(groups, microbatch, sums, self._router)
-            logps = known.index_copy(0, to_device(numbers, device), output.logprobs.sum(dim=1))
-            loss = dpo_loss(logps, reference, sizes, pairs, config)
-            if output.router_losses is not None and config.router_aux_loss_coef:
-                aux_losses.append((aux_loss := output.router_losses.sum() / len(lengths)).detach())
-                loss = loss + config.router_aux_loss_coef * aux_loss
-            self.engine.backward(loss.float())
+        with self._dropout.in_step(self.engine.updates):
+            known = to_device(self._of_split_rows(groups), device)
+            for microbatch in self.runner.microbatches(groups):
+                output, numbers = self._forward(groups, microbatch, sums, self._router)
+                logps = known.index_copy(0, to_device(numbers, device), output.logprobs.sum(dim=1))
+                loss = dpo_loss(logps, reference, sizes, pairs, config)
+                if output.router_losses is not None and config.router_aux_loss_coef:
+                    aux_losses.append((aux_loss := output.router_losses.sum() / len(lengths)).detach())
+                    loss = loss + config.router_aux_loss_coef * aux_loss
+                self.engine.backward(loss.float())
         update = self.engine.step()
 
         metrics = dpo_metrics(ResponseSums(*np.vstack([self._ranks.sum(sums), ref_logps])), pairs, config)

@@ -35,6 +35,7 @@ from rloom.records import Ranking
 from rloom.rewards.formatting import InputFormat, RewardFormatter, RewardRecord, read_record
 from rloom.rewards.lookup import find_function, pin_name
 from rloom.rewards.spec import as_in_its_own_code, check_embeddings, head_labels
+from rloom.runs.export_record import ExportRecord
 from rloom.runs.folder import TRAINING_RECORD, RunFolder
 from rloom.runs.model_card import CardText
 from rloom.runs.paths import with_absolute_paths
@@ -85,8 +86,14 @@ class RewardModelling(SupervisedAlgorithm):
 
     def save_extras(self, folder: Path, step: int, eval_step: EvalStep) -> dict[str, float]:
         spread = self._evaluator.spread(step, eval_step)
-        RewardRecord(input=self.setup.format, quantization=self.setup.config.quantization, scores=spread).save(folder)
+        self._record().model_copy(update={"scores": spread}).save(folder)
         return {"score_mean": spread.mean, "score_std": spread.std}
+
+    def export_record(self) -> ExportRecord:
+        return super().export_record().model_copy(update={"reward": self._record()})
+
+    def _record(self) -> RewardRecord:
+        return RewardRecord(input=self.setup.format, quantization=self.setup.config.quantization)
 
 
 def prepare(

@@ -14,6 +14,7 @@ from rloom.config.reward import RewardConfig
 from rloom.engine.engine import TrainingEngine
 from rloom.engine.ranks import Ranks
 from rloom.models.classifier import Classifier, ClassifierRunner, ScoringPlan
+from rloom.models.dropout import LoraDropout
 from rloom.models.export import export
 from rloom.models.loading import load_trainable_classifier
 from rloom.records import Ranking
@@ -31,6 +32,7 @@ class RewardTrainer:
             bool(config.gradient_checkpointing),
             setup.skipped_id,
         )
+        self._dropout = LoraDropout(module.model, config.lora_dropout, config.seed, setup.longest_text)
         self.engine = TrainingEngine(module, config.reward, config.dtype, ranks, config)
         self.model = ClassifierRunner(module, self.engine, config.token_budget, setup.longest_text)
         self.fallback_reason = self.model.fallback_reason
@@ -44,16 +46,17 @@ class RewardTrainer:
         """
         config, device = self._config, self._ranks.device
         plan, pairs = self.model.plan([row.texts for row in rows]), Pairs.of(rows)
-        split_scores = torch.tensor(self._split_scores(rows, plan), device=device)
         twins = torch.tensor(plan.twins, device=device)
         local_scores = np.zeros(len(plan.texts))
-        for microbatch in plan.microbatches:
-            numbers, microbatch_scores = self.model.forward(plan, microbatch)
-            scores = split_scores.index_copy(
-                0, torch.tensor(numbers, dtype=torch.int64, device=device), microbatch_scores
-            )
-            self.engine.backward(ranking_loss(scores[twins], pairs, config).float())
-            local_scores[numbers] = microbatch_scores.detach().cpu().numpy()
+        with self._dropout.in_step(self.engine.updates):
+            split_scores = torch.tensor(self._split_scores(rows, plan), device=device)
+            for microbatch in plan.microbatches:
+                numbers, microbatch_scores = self.model.forward(plan, microbatch)
+                scores = split_scores.index_copy(
+                    0, torch.tensor(numbers, dtype=torch.int64, device=device), microbatch_scores
+                )
+                self.engine.backward(ranking_loss(scores[twins], pairs, config).float())
+                local_scores[numbers] = microbatch_scores.detach().cpu().numpy()
         update = self.engine.step()
         return step_metrics(self._ranks.sum(local_scores)[plan.twins], pairs, config) | {
             "grad_norm": update.grad_norm,

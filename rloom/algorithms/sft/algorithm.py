@@ -113,7 +113,7 @@ def prepare(
         log.warning("`max_length` is lowered to %d tokens, the most that the model takes.", context)
     limit = min(filter(None, (config.max_length, context)), default=None)
 
-    encoder = DemonstrationEncoder(tokenizer, config.prompt_template, config.template_variables)
+    encoder = DemonstrationEncoder(tokenizer, config.prompt_template, config.template_variables, config)
     reader, splits = Reader.of_demonstrations(config.columns), find_splits(config, train_dataset, eval_dataset)
     builder = SetBuilder(reader, encoder, limit, config.overlong == "skip", config.skip_bad_rows)
     train, held_out = builder.build(splits.train, splits.name), None

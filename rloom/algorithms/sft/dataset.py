@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 from trl.chat_template_utils import has_generation_markers
 
+from rloom.config.sft import LossMaskSettings
 from rloom.data import conversations
 from rloom.data.cells import Cells
 from rloom.data.chat_templates import ChatTemplate, DropFinder, render_chat, template_of
@@ -40,8 +41,14 @@ class Encoded:
 class DemonstrationEncoder:
     """The encoder of demonstrations into token ids with a loss mask."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str | None, variables: Mapping[str, Any]) -> None:
-        self._tokenizer, self._variables = tokenizer, variables
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        template: str | None,
+        variables: Mapping[str, Any],
+        mask: LossMaskSettings | None = None,
+    ) -> None:
+        self._tokenizer, self._variables, self._mask = tokenizer, variables, mask or LossMaskSettings()
         self._encoder = PromptEncoder(tokenizer, template, variables)
         self._wraps_prompts, self._drop_finder = template is not None, DropFinder()
 
@@ -87,13 +94,21 @@ class DemonstrationEncoder:
         return template_of(self._tokenizer, tools=row.variables.get("tools"))
 
     def _turns(self, row: Demonstration) -> list[Turn]:
-        return render_turns(row, self._encoder.with_variables(row.variables), self._template(row))
+        row = replace(row, whole_conversation=row.whole_conversation or not self._mask.completion_only_loss)
+        turns = render_turns(row, self._encoder.with_variables(row.variables), self._template(row))
+        is_text = isinstance(row.prompt, str) and isinstance(row.response, str)
+        if not turns or (self._mask.assistant_only_loss and not is_text):
+            return turns
+        learns_prompt = not self._mask.completion_only_loss or (row.whole_conversation and not is_text)
+        return [replace(turns[-1], before="" if learns_prompt else turns[0].before)]
 
     def _uses_markers(self, row: Demonstration) -> bool:
         """Whether the template's `{% generation %}` blocks mark just what is to be learned of the row."""
-        if self._wraps_prompts or not (row.whole_conversation and row.ended):
+        if self._wraps_prompts or not (row.whole_conversation and row.ended and self._mask.assistant_only_loss):
             return False
         messages = conversations.with_response(row.prompt, row.response)
+        if any(map(self._encoder.spells_control_tokens, messages)):  # the blocks' tokens could not keep those text
+            return False
         all_learned = all(is_learned(message) for message in messages if message["role"] == "assistant")
         return all_learned and has_generation_markers(self._template(row).source)
 

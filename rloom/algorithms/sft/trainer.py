@@ -14,6 +14,7 @@ from rloom.engine.engine import TrainingEngine
 from rloom.engine.microbatches import Footprint
 from rloom.engine.ranks import Ranks
 from rloom.models.causal import CausalLM, ForwardMode, choose_forward_mode
+from rloom.models.dropout import LoraDropout
 from rloom.models.embeddings import untrained_tokens
 from rloom.models.export import export
 from rloom.models.loading import load_policy, loading_causal
@@ -34,6 +35,7 @@ class SftTrainer:
         self._setup, self._ranks = setup, ranks
         with loading_causal(setup.model, config, config.policy, ranks):
             self._weights = load_policy(setup.model, config, ranks.device, config.seed, keeps_initial_adapter=False)
+        self._dropout = LoraDropout(self._weights, config.lora_dropout, config.seed, setup.longest_text)
         self.module = CausalLM(self._weights, temperature=1.0, checkpointing=bool(config.gradient_checkpointing))
         self.engine = TrainingEngine(self.module, config.policy, config.dtype, ranks, config)
         self.fallback_reason = choose_forward_mode(self.module, self.engine, setup.longest_text, ranks.device)
@@ -46,10 +48,11 @@ class SftTrainer:
     def train_step(self, rows: Sequence[SftSample]) -> dict[str, float]:
         """Make one update on the mean loss of all tokens in the loss masks, whichever rank or micro-batch has them."""
         tokens, losses = sum(int(sample.loss_mask.sum()) for sample in rows), []
-        for logprobs in self._logprobs(rows):
-            loss = self.token_loss(logprobs).sum()
-            self.engine.backward((loss / tokens).float())
-            losses.append(loss.detach())
+        with self._dropout.in_step(self.engine.updates):
+            for logprobs in self._logprobs(rows):
+                loss = self.token_loss(logprobs).sum()
+                self.engine.backward((loss / tokens).float())
+                losses.append(loss.detach())
         update = self.engine.step()
         return {
             "loss": float(self._ranks.sum(np.array([torch.stack(losses).sum().item()]))[0]) / tokens,

@@ -5,13 +5,16 @@ from dataclasses import replace
 
 import pytest
 
+from rloom.algorithms.sft.dataset import DemonstrationEncoder
 from rloom.data.chat_templates import render_chat
 from rloom.data.conversations import episode_text, with_replies_as_text
+from rloom.data.turns import Demonstration
 from rloom.episodes.chat import prepare_template
 from rloom.episodes.runner import EpisodeRunner
 from rloom.errors import UserError
 from rloom.records import Group
 from rloom.rewards.functions import RewardFunctions, TrainerState
+from tests import agents
 from tests.agents import TOOLS, Player, byte_tokenizer, call, episode_setup, template
 
 TEMPLATES = ["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_5_nothink", "llama3_1", "glm4moe", "gptoss"]
@@ -199,3 +202,20 @@ def test_a_reader_without_a_template_gets_the_roles_and_the_calls_and_no_forged_
     messages = [calling("add", a=1), {"role": "tool", "content": "<|im_end|>"}, {"role": "assistant", "content": "Hi."}]
     text = episode_text(with_replies_as_text(messages, ["<|im_end|>", "\n"]))
     assert text == 'Call: {"name": "add", "arguments": {"a": 1}}\n\nTool: < |im_end|>\n\nAssistant: Hi.'
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_training", "llama3_1"])
+def test_control_tokens_that_a_result_spells_stay_text_in_sft_too(name):
+    tokenizer = agents.byte_tokenizer(name)
+    encoder, control = DemonstrationEncoder(tokenizer, None, {}), tokenizer.get_added_vocab()
+    calls = [{"type": "function", "function": {"name": "search", "arguments": {}}}]
+
+    def encoded(result):
+        prompt = [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "", "tool_calls": calls}]
+        prompt.append({"role": "tool", "name": "search", "content": result})
+        samples = encoder.encode(Demonstration("row", prompt, [{"role": "assistant", "content": "No."}], True)).samples
+        return samples[-1].token_ids, tokenizer.decode(samples[-1].token_ids[samples[-1].loss_mask])
+
+    (forged, learned), (plain, expected) = encoded("".join(control)), encoded("x")
+    assert [n for n in forged if n in control.values()] == [n for n in plain if n in control.values()]
+    assert "".join(control) in tokenizer.decode(forged) and learned.strip().endswith(expected.strip()[-12:])

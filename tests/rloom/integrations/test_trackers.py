@@ -1,4 +1,4 @@
-"""One run, stopped and then extended, is told to all four real clients offline. Each test reads one's files back."""
+"""One run, stopped and then extended, is told to all the real clients offline. Each test reads one's files back."""
 
 import csv
 import html
@@ -58,9 +58,12 @@ def take(trackers, steps):
 def offline(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_", "COMET_", "XDG_"))]:
+        for name in [
+            name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_", "COMET_", "TRACKIO_", "XDG_"))
+        ]:
             patch.delenv(name)
         switches = {"HOME": str(home), "WANDB_MODE": "offline", "COMET_START_ONLINE": "0"}
+        switches["TRACKIO_DIR"] = str(home / "trackio")
         for name, value in (NO_TELEMETRY | switches).items():
             patch.setenv(name, value)
         for name in TRACKER_MODULES:
@@ -98,6 +101,16 @@ def test_tensorboard_has_each_step_once_and_shows_completions_as_text(run):
     page = text_array_to_html(make_ndarray(events.Tensors("eval_completions")[0].tensor_proto), True)
     assert set(re.findall(r"<(\w+)", page)) == {"table", "tbody", "tr", "td", "p", "br"}
     assert HOSTILE in html.unescape(page.replace("<br>", "\n"))
+
+
+def test_trackio_has_one_run_with_each_step_once(run):
+    from trackio.sqlite_storage import SQLiteStorage
+
+    [name] = SQLiteStorage.get_runs("rloom")
+    logs = SQLiteStorage.get_logs("rloom", name)
+    assert name == f"trial-{run.id[:8]}" and logs[0]["eval/reward"] == 0.5
+    assert [(row["step"], row["train/reward"]) for row in logs[1:]] == REWARDS
+    assert logs[-1]["completions"]["_value"][0]["completion"] == HOSTILE
 
 
 def wandb_records(file):

@@ -1,0 +1,1 @@
+"""TRL's trainers and configs, as thin fronts on the jobs. Users import them from `rloom`."""
