@@ -82,7 +82,8 @@ def test_an_actor_idles_only_once_auto_has_been_resolved_to_idle(setup_of, group
     for offload, idles in (("auto", False), ("idle", True)):
         actor = kind.__new__(kind)  # without Ray
         actor.ranks, actor._cuda = Ranks.alone(), False
-        actor.load(setup_of(**{"reference.offload": offload, "reward.offload": offload}))
+        setup = setup_of(**{"reference.offload": offload, "reward.offload": offload})
+        actor.load(setup if kind is RewardActor else setup.for_reference())
         getattr(actor, method)(groups if kind is RewardActor else actor.dispatcher().microbatches(groups)[0])
         assert bool(on_device) == idles
 

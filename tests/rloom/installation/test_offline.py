@@ -51,7 +51,7 @@ def test_the_commands_the_benchmarks_and_collecting_the_tests_import_nothing_els
                     lacking[file.relative_to(ROOT).as_posix()] = module
     # These are imported only by those who ask for a tracker, a browser or vLLM, or within a kernel's trial.
     optional = (
-        *(f"rloom/integrations/{name}.py" for name in ("comet", "mlflow", "tensorboard", "wandb")),
+        *(f"rloom/integrations/{name}.py" for name in ("comet", "mlflow", "tensorboard", "trackio", "wandb")),
         "rloom/models/head_kernels.py",
         "rloom/rollout/paged_kernels.py",
         "benchmarks/long_report.py",

@@ -20,8 +20,9 @@ PROMPTS = [group.prompt for group in tiny.random_groups([(1, [1])] * 20)]
 LEAST = {"model_name_or_path": "m", "reward_funcs": "a:b"}
 HOSTILE = "[bold]x[/oops] \x1b[2J \x9b \u2028 <b>é"
 METRICS = {"reward": 0.5, "kl": 0.25, "eval_reward": np.nan, "step_time": 30.0, "tokens_per_second": 12.0}
+TOTAL = np.array([[np.nan, 1]])
 REPORT = RolloutReport(
-    1, METRICS, [tiny.text_group(HOSTILE, [HOSTILE, ""])], Scores(np.array([[np.nan, 1]]), {}), np.zeros((1, 2))
+    1, METRICS, [tiny.text_group(HOSTILE, [HOSTILE, ""])], Scores(TOTAL, {"b": TOTAL}), np.zeros((1, 2))
 )
 
 

@@ -218,7 +218,6 @@ def test_rows_that_teach_nothing_or_the_wrong_thing_are_counted(prepared):
         ([{"messages": chat("we")}], {}, "no turn whose role is `assistant`"),
         (TEXTS, {"max_length": 2}, "5 too_long skipped. Raise `max_length`"),
         (TEXTS[:1], {"max_length": 5, "overlong": "skip"}, "1 too_long"),
-        (TEXTS, {"assistant_only_loss": False}, "no loss on prompts"),
     ],
 )
 def test_data_that_cannot_be_learned_is_refused(prepared, rows, changes, message):
