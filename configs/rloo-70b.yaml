@@ -1,6 +1,6 @@
 # All weights of a 70B chat model, for six nodes of 8 GPUs of 80 GiB. Four nodes train. One holds two vLLM engines that
 # run a step ahead, and one the reference and the reward model. This recipe has not been run.
-# Start Ray on every node from vLLM's environment (docs/vllm.md). With `rollout.runtime_env` in its place, the two sides
+# Start Ray on every node from vLLM's environment (docs/clusters.md). With `rollout.runtime_env` instead, the two sides
 # may differ in NCCL, and then 141 GB of weights pass through host memory at every step.
 model_name_or_path: meta-llama/Llama-3.1-70B-Instruct
 reward_model_name_or_path: Skywork/Skywork-Reward-V2-Llama-3.1-8B

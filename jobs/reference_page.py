@@ -19,11 +19,12 @@ _INTRODUCTION = """\
 | A key back to unset | `max_steps: null` | `--max_steps null` |
 
 Relative paths start at the working directory. All unknown keys are refused at once, each with a known one if that is
-close. [Coming from TRL](trl.md) says how TRL's other keys are read. A config may have 262,144 characters, 32 levels of
+close. [Python and TRL](python.md#differences-from-trl) says how TRL's other keys are read.
+A config may have 262,144 characters, 32 levels of
 nesting and, with its YAML aliases written out, 100,000 values.
 
 "All" jobs are rloo, grpo, distill, dpo, reward, sft, score, sample and evaluate. `prepare` is a stage of
-[pipelines](pipelines.md).
+[pipelines](running.md#pipelines).
 """
 
 

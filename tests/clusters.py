@@ -59,11 +59,11 @@ class Cluster:
     def add_loopback_node(self, gpus):
         self._run_node([sys.executable, "-P", ROOT / "tests/loopback_node.py", f"127.0.0.1:{self.port}", str(gpus)], {})
 
-    def submit(self, *command):
+    def submit(self, *command, folder=ROOT):
         prefix = [RAY, "job", "submit", "--address", f"http://127.0.0.1:{self.dashboard}", "--working-dir", ".", "--"]
         return subprocess.run(
             [*self.within, *prefix, *command],
-            cwd=ROOT,
+            cwd=folder,
             env=self.environment,
             capture_output=True,
             text=True,

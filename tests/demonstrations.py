@@ -40,7 +40,7 @@ def trl_loss(model_path, rows, folder, **settings):
 
     tokenizer = tiny.word_tokenizer()
     tokenizer.pad_token, tokenizer.chat_template = "<unk>", MARKED_TEMPLATE
-    settings |= {"assistant_only_loss": "messages" in rows[0]}
+    settings.setdefault("assistant_only_loss", "messages" in rows[0])
     config = SFTConfig(str(folder), use_cpu=True, bf16=False, gradient_checkpointing=False, **settings)
     trainer = SFTTrainer(model_path, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
     return trainer.model, trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))

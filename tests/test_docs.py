@@ -18,7 +18,7 @@ from rloom.planning.flags import cluster_settings, parse_plan_flags, schema_of
 from rloom.report.flags import parse_report_flags
 
 ROOT = Path(__file__).parents[1]
-FILES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+FILES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "benchmarks/gpu/README.md"])
 PAGES = "\n".join(page.read_text(encoding="utf-8") for page in FILES)
 
 
@@ -39,8 +39,12 @@ def test_every_recipe_is_a_valid_config(recipe):
         assert load_config(SCHEMAS.get(recipe.name.partition("-")[0], RlooConfig), recipe).dataset_name
 
 
-def test_every_command_and_config_in_the_docs_is_valid(monkeypatch):
-    monkeypatch.chdir(ROOT)
+def test_every_command_and_config_in_the_docs_is_valid(monkeypatch, tmp_path):
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    (tmp_path / "job.yaml").write_text(re.search(r"(?s)# job.yaml\n(.*?)```", PAGES)[1], encoding="utf-8")
+    for name in ("prompts.jsonl", "test.jsonl"):
+        (tmp_path / name).touch()
+    monkeypatch.chdir(tmp_path)
     names = "|".join([*JOB_SCHEMAS, "pipeline", "plan", "check", "report"])
     pattern = rf"(?:rloom |jobs\.)({names}) ((?:--|(?<=plan )|(?<=check )|(?<=report ))[^`\n]*)$"
     commands = re.findall(pattern, PAGES.replace("\\\n", ""), re.MULTILINE)

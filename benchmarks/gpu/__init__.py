@@ -1,1 +1,1 @@
-"""The GPU benchmark: rloom and TRL on random weights, within a deadline. See docs/gpu-benchmark.md."""
+"""The GPU benchmark: rloom and TRL on random weights, within a deadline. See benchmarks/gpu/README.md."""

@@ -26,7 +26,7 @@ def check_requirements(config: CommandConfig) -> None:
         require("quantization", "Quantisation")
     rollout = getattr(config, "rollout", None)
     if getattr(rollout, "engine", None) == "vllm" and not getattr(rollout, "runtime_env", None):
-        remark = "That replaces torch. To keep it, name another environment in `rollout.runtime_env` (docs/vllm.md)."
+        remark = "That replaces torch. To keep it, set `rollout.runtime_env` to another environment (docs/clusters.md)."
         require("vllm", "`rollout.engine: vllm`", remark)
     for entry in (entry for key, entries in config if key.endswith("reward_funcs") for entry in entries):
         name = entry.name if isinstance(entry, RewardFactory) else as_written(entry)

@@ -1,6 +1,6 @@
 """A reward function that asks a server, and the HTTP client behind it. No message ever holds the token.
 
-docs/reward-servers.md has the protocols.
+docs/rewards.md has the protocols.
 """
 
 import asyncio

@@ -365,7 +365,7 @@ def test_help_and_config_errors_wait_for_neither_torch_nor_ray():
 
 def test_the_commands_in_the_manual_are_valid(monkeypatch):
     monkeypatch.chdir(ROOT)
-    page = Path("docs/planning.md").read_text(encoding="utf-8").replace("\\\n", "")
+    page = Path("docs/clusters.md").read_text(encoding="utf-8").replace("\\\n", "")
     lines = re.findall(r"^rloom plan (.*)", page, re.MULTILINE)
     assert lines
     for job, cluster, *sources in (parse_plan_flags(JOB_SCHEMAS, shlex.split(line)) for line in lines):

@@ -14,6 +14,9 @@ from rloom.config.rloo import RlooConfig
 from rloom.errors import UserError
 from rloom.installation import PACKAGES
 from rloom.integrations.requirements import check_requirements
+from tests import tiny
+from tests.clusters import started_cluster
+from tests.forking.server import VARIABLE
 
 ROOT = Path(__file__).parents[3]
 
@@ -59,6 +62,26 @@ def test_it_finds_its_recipes_beside_the_users_plain_folders(site, own):
     assert job.returncode == 2
     assert "Did you mean `rloo-1b-lora`?" in job.stderr
     assert f"in {site / 'rloom/recipes'}, are {', '.join(recipe_names())}." in job.stderr
+
+
+@pytest.mark.ray
+def test_a_script_of_trls_is_submitted_from_the_users_folder_and_runs_on_the_wheel(site, own, monkeypatch):
+    model = tiny.save(own / "model", tiny.causal(), tiny.word_tokenizer())
+    tiny.write_jsonl(own / "prompts.jsonl", tiny.prompt_rows(8))
+    script = (ROOT / "examples/grpo.py").read_text(encoding="utf-8")
+    # The reward function runs in a worker.
+    script = script.replace(
+        "    return [", f"    assert __import__('actors').__file__.startswith({str(site)!r})\n    return ["
+    )
+    (own / "grpo.py").write_text(script + "print(sys.modules['jobs'].__file__)\n", encoding="utf-8")
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    monkeypatch.delenv(VARIABLE, raising=False)  # a forked worker would have the checkout's modules
+    with started_cluster(gpus=0) as cluster:
+        job = cluster.submit("python", "grpo.py", model, "prompts.jsonl", str(own / "run"), folder=own)
+    assert job.returncode == 0, job.stdout
+    assert str(site / "jobs/__init__.py") in job.stdout
+    assert len(tiny.read_jsonl(own / "run/metrics.jsonl")) == 4
+    assert (own / "run/model/adapter_model.safetensors").exists()
 
 
 def test_the_command_says_so_when_its_own_cli_is_shadowed(site, own):

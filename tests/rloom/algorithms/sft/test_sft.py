@@ -69,6 +69,16 @@ def test_loss_and_gradient_are_trls(prepared, files, alone, tmp_path, layout, te
     assert trainer.fallback_reason is None
 
 
+@pytest.mark.parametrize(
+    ("layout", "assistant_only"),
+    [("texts", False), ("chat completions", False), ("chat completions", True), ("messages", False)],
+)
+def test_a_wider_loss_mask_is_trls(prepared, files, alone, tmp_path, layout, assistant_only):
+    mask = {"completion_only_loss": False, "assistant_only_loss": assistant_only}
+    setup, data = prepared(ROWS[layout], MARKED_TEMPLATE, **mask)
+    assert_takes_trls_step(setup, data, alone, *demonstrations.trl_loss(files.policy, ROWS[layout], tmp_path, **mask))
+
+
 def test_truncation_is_trls(prepared, files, alone, tmp_path):
     setup, data = prepared(TEXTS, max_length=5)
     assert data.row_summary() == {"rows_read": 5, "rows_used": 4, "rows_skipped": {"too_long": 1}, "rows_truncated": 3}
