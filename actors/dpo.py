@@ -78,12 +78,14 @@ class DpoRoles(SupervisedRoles):
     def _start(self, workers: WorkerGroup, rankings: Sequence[Ranking]) -> Pending[TokenLogprobs]:
         return workers.scatter(ReferenceActor.reference_logprobs, self._dispatcher.microbatches(as_groups(rankings)))
 
+    def _before_loading(self, roles: set[str]) -> None:
+        if self.config.precompute_ref_log_probs and "policy" in roles:
+            self._precompute()
+
     def _load_roles(self, roles: set[str]) -> None:
         setups: dict[str, object] = {"policy": self.setup} if "policy" in roles else {}
         if "reference" in roles:
             setups["reference"], self._ahead = self._algorithm.setup.for_reference(self.config), {}
-        if self.config.precompute_ref_log_probs and "policy" in roles:
-            self._precompute()
         self._load(setups)
         if self._reference is not None and "reference" in roles:
             [self._dispatcher] = self._reference[0].call(ReferenceActor.dispatcher).get()

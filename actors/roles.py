@@ -148,6 +148,7 @@ class TrainingRoles(ModelRoles):
             self._restart()
         self.write_worker_list()
         self._check_folder()
+        self._before_loading(self._unloaded)
         try:
             self._load_roles(self._unloaded)
         except OutOfMemory as error:
@@ -207,6 +208,9 @@ class TrainingRoles(ModelRoles):
             check_shared_folder(self._groups.values(), Path(file))
         else:  # samplers write nothing, and in an environment of their own they may lack the store's client
             check_shared_folder((group for name, group in self._groups.items() if name != "rollout"), file)
+
+    def _before_loading(self, roles: set[str]) -> None:
+        """Do any work that needs these roles' devices while they are empty. Smaller passes may be tried for it."""
 
     def _load_roles(self, roles: set[str]) -> None:
         self._load({name: self.setup for name in self._models if name in roles})

@@ -26,6 +26,8 @@ nesting and, with its YAML aliases written out, 100,000 values.
 "All" jobs are rloo, grpo, distill, dpo, reward, sft, score, sample and evaluate. `prepare` is a stage of
 [pipelines](running.md#pipelines).
 """
+# Inherited keys that these jobs have only to refuse them with a reason.
+_REFUSED = {"grpo": ("normalize_advantages",), "distill": ("normalize_advantages", "target_kl")}
 
 
 def reference_page() -> str:
@@ -33,7 +35,8 @@ def reference_page() -> str:
     rows: dict[tuple[str, str, str, str], list[str]] = {}
     for schema in SCHEMAS.values():
         for option in options(schema).values():
-            rows.setdefault((option.subject, option.key, option.default, option.help), []).append(schema.command)
+            if option.key not in _REFUSED.get(schema.command, ()):
+                rows.setdefault((option.subject, option.key, option.default, option.help), []).append(schema.command)
     page = [_INTRODUCTION]
     for subject in SUBJECTS:
         keys = [key for row_subject, key, *_ in rows if row_subject == subject]

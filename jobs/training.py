@@ -20,10 +20,9 @@ from rloom.errors import RunError, Stopped, UserError, first_line
 from rloom.integrations.requirements import check_requirements
 from rloom.integrations.trackers import Trackers, tracking
 from rloom.report.writing import reporting
-from rloom.runs.export_record import ExportRecord
 from rloom.runs.folder import TRAINING_RECORD, RunFolder, check_free, choose_folder, claim_folder, in_folder
 from rloom.runs.reports import Callback, Control, Report, Result
-from rloom.runs.state import TrainState
+from rloom.runs.state import TrainState, is_out_of_patience
 from rloom.runs.terminal import ProgressDisplay, say, show_messages
 from rloom.storage import staged
 
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
 
     from actors.checkpointing import Checkpointer
     from actors.roles import TrainingRoles
+    from rloom.runs.export_record import ExportRecord
     from rloom.runs.fingerprint import Fingerprint
 
 log = logging.getLogger("rloom.training")
@@ -72,6 +72,11 @@ def load_settings(schema: type[Trained], *sources: ConfigSource) -> Trained:
     folder = choose_folder(settings.output_dir, settings.run_name or settings.command, TRAINING_RECORD, remote=True)
     if (folder / TRAINING_RECORD).exists():  # or a second job would first wait for the first one's GPUs
         check_free(folder)
+        if settings.eval_only:
+            raise UserError(
+                f"{folder} holds a run already. With `eval_only`, set another `output_dir`, and name the run's "
+                "`final/` as the model or a checkpoint in `resume_from_checkpoint`."
+            )
     return in_folder(settings, folder)
 
 
@@ -81,7 +86,7 @@ def finished(config: TrainingConfig, sources: Fingerprint) -> Result | None:
 
     if (summary := finished_summary(config, *training_fingerprints(config, sources))) is None:
         return None
-    key = "early_stopping_patience" if summary.get("stopped_early") else "max_steps"
+    key = "early_stopping_patience" if is_out_of_patience(summary, config) else "max_steps"
     say(f"The run in {config.output_dir} has finished already, and stays as it is. A larger `{key}` extends it.")
     return Result(str(config.output_dir), summary)
 
@@ -135,10 +140,13 @@ class _Loop:
         self._control = Control()
         self._heard: dict[str, int] = {}  # by event, the last step that the callbacks were told of
         # What callbacks have asked for. A recovery does that again, without asking them.
-        self._evaluated_steps, self._saved_steps, self._last_step = set[int](), set[int](), job.state.steps
+        self._evaluated_steps, self._saved_steps = set[int](), set[int]()
+        self._last_step = (folder.read_json(TRAINING_RECORD) or {}).get("stop_step", job.state.steps)
         self._step = 0
         for callback in callbacks:
-            callback.control = self._control
+            if isinstance(getattr(callback, "control", self._control), Control):
+                with suppress(AttributeError):  # one that is frozen can still listen
+                    callback.control = self._control
 
     def run(self) -> Result:
         from cluster.failures import NodeLoss, OutOfMemory, RecoverableError
@@ -246,6 +254,8 @@ class _Loop:
 
     def _note_requests(self, is_past_evaluation: bool) -> None:
         """Tie what the callbacks have just asked for to its step."""
+        from rloom.runs.resuming import note_stop_step
+
         control = self._control
         if control.should_evaluate:
             if not self._job.state.evaluates:
@@ -255,8 +265,9 @@ class _Loop:
             self._evaluated_steps.add(self._step + is_past_evaluation)
         if control.should_save:
             self._saved_steps.add(self._step)
-        if control.should_training_stop:
-            self._last_step = min(self._last_step, max(1, self._step))
+        if control.should_training_stop and max(1, self._step) < self._last_step:
+            self._last_step = max(1, self._step)
+            note_stop_step(self._folder, self._last_step)
         control.should_evaluate = control.should_save = control.should_training_stop = False
 
     def _stopped(self, signal: int) -> Stopped:

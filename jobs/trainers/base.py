@@ -82,6 +82,8 @@ class Trainer:
         )
         self._inputs = inputs.SavedInputs(self.args.output_dir)
         self._settings = self._inputs.model_settings(model)
+        if peft_config is None and not self._settings.keys() & {"load_in_4bit", "load_in_8bit"}:
+            inputs.check_trained_weights(model)
         self._settings |= {} if processing_class is None else self._inputs.tokenizer_settings(processing_class)
         self._settings |= {} if quantization_config is None else inputs.quantization_settings(quantization_config)
         self._settings |= {} if peft_config is None else inputs.lora_settings(peft_config)
@@ -181,7 +183,7 @@ class Trainer:
         """Return the job's settings, with TRL's counts of updates as counts of steps."""
         settings = self.args.to_settings() | self._settings
         if settings.get("eval_strategy") == "steps":
-            settings.setdefault("eval_steps", self.args.logging_steps)
+            settings["eval_steps"] = settings.get("eval_steps") or self.args.logging_steps
         elif settings.get("eval_strategy") == "no" and self.eval_dataset is not None and self._callbacks:
             del settings["eval_strategy"]  # so that a callback can ask for an evaluation
             settings.pop("eval_steps", None)
@@ -224,7 +226,9 @@ class Trainer:
                 )
             changes |= {"model_name_or_path": str(self._final("evaluate")), "model_revision": None}
             if getattr(config, "has_reference", False) and getattr(config.reference, "model_name_or_path", "") is None:
-                changes["reference.model_name_or_path"] = config.model_name_or_path
+                changes["reference.model_name_or_path"] = inputs.name_at(
+                    config.model_name_or_path, config.model_revision
+                )
         # A job reads training data too, if only to learn its layout.
         like_training = next(iter(dataset.values())) if isinstance(dataset, Mapping) else dataset
         return self._run(settings | changes, like_training, dataset, []).summary

@@ -23,6 +23,7 @@ _KEPT_DEFAULTS = (
     "assistant_only_loss",
     "eval_strategy",
     "logging_steps",
+    "num_generations_eval",
 )
 _KEPT_IN_SUPERVISED_JOBS = ("disable_dropout",)
 # A key of rloom's own, and TRL's defaults that it replaces.
@@ -42,20 +43,27 @@ class TrainerConfig:
         self.rloom_settings = {key: value for key, value in kwargs.items() if key not in fields}
         merged_settings(SCHEMAS[self.command], self.rloom_settings)  # it names all unknown keys
         super().__init__(*args, **{key: value for key, value in kwargs.items() if key in fields})
+        self._stated = {*list(fields)[: len(args)], *kwargs}
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        vars(self).get("_stated", set()).add(key)
+        super().__setattr__(key, value)
 
     def __post_init__(self) -> None:
         pass
 
     def to_settings(self) -> dict[str, Any]:
-        """Return the settings for the job: those that differ from TRL's defaults, and some of those defaults."""
+        """Return the settings for the job: those that the script states, and some of TRL's defaults."""
         own, is_supervised = dict(self.rloom_settings), not hasattr(self, "temperature")
-        kept = {*_KEPT_DEFAULTS, *_KEPT_IN_SUPERVISED_JOBS * is_supervised}
+        kept = {*self._stated, *_KEPT_DEFAULTS, *_KEPT_IN_SUPERVISED_JOBS * is_supervised}
         kept -= {key for replacing, keys in _REPLACING.items() if replacing in own for key in keys}
         settings = {}
         for key, default in _defaults(type(self)).items():
             value = value.value if isinstance(value := getattr(self, key), Enum) else value
             if key in kept or value != default:
                 settings[key] = value
+        if is_supervised and settings.get("load_best_model_at_end") and not settings.get("metric_for_best_model"):
+            settings["metric_for_best_model"] = "loss"
         return settings | own
 
 

@@ -1,6 +1,8 @@
 """Turning the objects that a script gives a trainer into settings. Workers load all that they need by name."""
 
+import copy
 import dataclasses
+import re
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -8,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
 from transformers import PreTrainedModel
 
 from rloom.errors import UserError
+from rloom.models.multimodal import causal_class, towers
+from rloom.models.spec import find_model
 from rloom.runs.fingerprint import content_of
 
 Settings = dict[str, Any]
@@ -59,6 +64,34 @@ def quantization_settings(quantization_config: Any) -> Settings:
     return {key: given[key] for key in (_QUANTIZATION_KEYS if given["load_in_4bit"] else ["load_in_8bit"])}
 
 
+def name_at(name: str, revision: str | None) -> str:
+    """Return what loads this revision without a key for it: the name, or else a folder in this machine's cache."""
+    if revision is None or find_model(name, "model").tokenizer_places[0][1] in (None, revision):
+        return name
+    return snapshot_download(name, revision=revision)
+
+
+def check_trained_weights(model: Any) -> None:
+    """Refuse a loaded model whose script has chosen the weights to train. Workers train all, or all of an adapter."""
+    if hasattr(model, "get_base_model"):
+        own = re.compile(r"\.(lora_|modules_to_save|trainable_tokens_)")
+        odd = [name for name, weight in model.named_parameters() if weight.requires_grad and not own.search(name)]
+    elif isinstance(model, PreTrainedModel):
+        idle = {id(weight) for tower in towers(model).values() for weight in tower.parameters()}
+        with torch.device("meta"):
+            usual = {name for name, x in type(model)(copy.deepcopy(model.config)).named_parameters() if x.requires_grad}
+        odd = [
+            name for name, x in model.named_parameters() if name in usual and not x.requires_grad and id(x) not in idle
+        ]
+    else:
+        return
+    if odd:
+        raise UserError(
+            f"The script has changed `requires_grad` of {odd[0]}, and rloom trains either all weights or an adapter. "
+            "To train some modules alone, give a `peft_config` with `modules_to_save`."
+        )
+
+
 class SavedInputs:
     """The run's `inputs/` folder, which holds the loaded models and tokenizers that have no name."""
 
@@ -74,22 +107,25 @@ class SavedInputs:
                 f"A model must be a name, a transformers model or a PEFT model, and not a {type(model).__name__}."
             )
         is_adapter = hasattr(model, "get_base_model")
+        if not is_adapter and any(".lora_" in name for name, _ in model.named_parameters()):
+            raise UserError(
+                "This transformers model has an adapter in it, which the workers would not get. Give the adapter's "
+                "folder instead, or a `PeftModel` such as `trainer.model`."
+            )
         base = model.get_base_model() if is_adapter else model
         quantization = getattr(base.config, "quantization_config", None)
         settings = quantization_settings(quantization) if quantization else {}
-        is_as_named = bool(quantization) or _is_as_named(base)
-        if is_adapter and not is_as_named:
+        is_as_named = _is_as_named(base)
+        if (is_adapter or quantization) and not is_as_named:
             raise UserError(
-                "The base of this PEFT model differs from the model that it names, so its adapter would be trained "
-                "over another. Save that base and load it again, or give the trainer the base and a `peft_config`."
+                f"The base of this {'PEFT' if is_adapter else 'quantised'} model differs from {base.name_or_path}, "
+                "which the workers would load. Save that base without quantisation, and give its folder, with a "
+                "`peft_config` or a `quantization_config` as needed."
             )
         if is_as_named and not is_adapter:
             revision = getattr(base.config, "_commit_hash", None)
-            return (
-                settings
-                | {"model_name_or_path": base.name_or_path}
-                | ({"model_revision": revision} if revision else {})
-            )
+            settings |= {"model_revision": revision} if revision else {}
+            return settings | {"model_name_or_path": base.name_or_path}
         return settings | {"model_name_or_path": self._save("model", model, tokenizer or _tokenizer_of(base))}
 
     def name_of(self, model: Any, tokenizer: Any = None) -> str:
@@ -99,7 +135,7 @@ class SavedInputs:
             raise UserError("A frozen model that is loaded quantised cannot be passed on. Give its name instead.")
         if tokenizer is not None and not isinstance(model, str | Path):
             return self._save("model", model, tokenizer)
-        return settings["model_name_or_path"]
+        return name_at(settings["model_name_or_path"], settings.get("model_revision"))
 
     def tokenizer_settings(self, processing_class: Any) -> Settings:
         tokenizer = getattr(processing_class, "tokenizer", processing_class)
@@ -129,8 +165,6 @@ def load_trained(given: Any, final: Path, is_classifier: bool, trust_remote_code
     from transformers import AutoModelForSequenceClassification
 
     from rloom.models.loading import load_incomplete, with_adapter
-    from rloom.models.multimodal import causal_class
-    from rloom.models.spec import find_model
 
     spec = find_model(str(final), "output_dir", trust_remote_code=trust_remote_code)
     if isinstance(given, PeftModel):
@@ -153,9 +187,11 @@ def load_trained(given: Any, final: Path, is_classifier: bool, trust_remote_code
 def _is_as_named(model: PreTrainedModel) -> bool:
     """Whether loading the model's name gives its config and its weights again."""
     revision = getattr(model.config, "_commit_hash", None)
+    quantization = getattr(model.config, "quantization_config", None)
+    alike = {"quantization_config": quantization, "device_map": model.device} if quantization else {}
     try:
         named, report = type(model).from_pretrained(
-            model.name_or_path, revision=revision, dtype=model.dtype, output_loading_info=True
+            model.name_or_path, revision=revision, dtype=model.dtype, output_loading_info=True, **alike
         )
     except (OSError, ValueError, RuntimeError):
         return False

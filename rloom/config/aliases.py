@@ -259,7 +259,12 @@ def _generation_batch(values: Settings) -> None:
     stated = _global_batch(values, "policy")
     update = stated[0] if stated else 8 * _count(values, "policy.workers", 1)
     # Rollouts within one update are all sampled by the same weights, and so amount to one.
-    completions = max(update, size or update // accumulation * (steps or 1))
+    completions = max(update, rollout := size or update // accumulation * (steps or 1))
+    if rollout < update and _count(values, "num_iterations") > 1:
+        raise UserError(
+            f"With {given[0]} and `num_iterations`, TRL repeats a rollout of {rollout} completions within one update "
+            f"of {update}, which rloom does not do. Set `prompts_per_step` and `num_mini_batches` instead."
+        )
     if completions % generations or completions % update:
         raise UserError(
             f"{given[0]} makes {completions} completions a rollout, which must be a multiple of num_generations "

@@ -53,7 +53,7 @@ class GrpoSettings(Section):
     router_aux_loss_coef: float | None = Field(None, ge=0)
     """Weight of the load-balancing loss of a mixture of experts. Unset: the one in the model's config."""
     vllm_importance_sampling_correction: bool = True
-    """With stale samples or vLLM, weight the loss by the ratio of the policy's probability to the sampler's."""
+    """With stale samples, partial rollouts or vLLM, weight the loss by the policy's probability over the sampler's."""
     vllm_importance_sampling_mode: Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] = (
         "token_truncate"
     )

@@ -44,7 +44,7 @@ class SavingSettings(Section):
     """Keep this many of the newest checkpoints, and the best by evaluation. Null keeps all."""
     metric_for_best_model: Annotated[str | None, NO_GRADIENT, AFFECTS_EVAL] = None
     """The metric that decides which evaluation is the best, with or without the prefix `eval_`. Unset: the mean of the
-    first held-out reward, or else `eval_reward`, `eval_accuracy` or `eval_loss`."""
+    first held-out reward, or else `eval_reward`, `eval_kl`, `eval_accuracy` or `eval_loss`."""
     greater_is_better: Annotated[bool | None, NO_GRADIENT, AFFECTS_EVAL] = None
     """Whether a higher `metric_for_best_model` is better. Unset: true, except for a loss, perplexity, ECE or KL."""
     early_stopping_patience: Annotated[int | None, NO_GRADIENT] = Field(None, ge=1)

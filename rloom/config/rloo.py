@@ -36,7 +36,7 @@ class ExplorationSettings(Section):
 class ObjectiveSettings(Section):
     """The options of the RLOO objective, and of the updates made from each rollout."""
 
-    subject: ClassVar[str] = "RLOO"
+    subject: ClassVar[str] = "RL"
 
     prompts_per_step: int = Field(8, ge=1)
     """Prompts in one rollout, over all workers."""
@@ -89,13 +89,13 @@ class PromptSelectionSettings(Section):
 class OverlapSettings(Section):
     """The options for sampling ahead of training, and for the importance weights that correct for it."""
 
-    subject: ClassVar[str] = "RLOO"
+    subject: ClassVar[str] = "RL"
 
     max_staleness: int = Field(0, ge=0)
     """The number of steps that sampling runs ahead of training. Above 0 it needs `rollout.workers`."""
     importance_cap: float = Field(2.0, ge=1)
-    """The upper limit on importance weights. With stale samples or vLLM, each token's gradient is weighted by the ratio
-    of its probability under the policy to that under the sampler."""
+    """The upper limit on importance weights. With stale samples, partial rollouts or vLLM, each token's gradient is
+    weighted by the ratio of its probability under the policy to that under the sampler."""
 
 
 class SampleLogSettings(Section):
@@ -104,7 +104,7 @@ class SampleLogSettings(Section):
     subject: ClassVar[str] = "Evaluation and output"
 
     max_eval_prompts: Annotated[int, NO_GRADIENT] = Field(256, ge=1)
-    """Evaluate on at most this many of the held-out prompts. `grpo` shares them out among the held-out sets."""
+    """Evaluate on at most this many of the held-out prompts. All jobs but `rloo` share them out among the sets."""
     num_generations_eval: Annotated[int, NO_GRADIENT, AFFECTS_EVAL] = Field(1, ge=1)
     """Completions per held-out prompt."""
     num_logged_groups: Annotated[int, NO_GRADIENT] = Field(32, ge=0)

@@ -19,7 +19,7 @@ SUBJECTS = (
     *("Model", "Data", "Prompts", "Input", "Rewards", "Held-out rewards", "LLM judge", "Sampling", "Tools"),
     *(
         "Selection",
-        "RLOO",
+        "RL",
         "GRPO",
         "Distillation",
         "DPO",

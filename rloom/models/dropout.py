@@ -24,21 +24,28 @@ class LoraDropout:
         """`longest` is the run's longest text, in tokens."""
         self._share, self._seed, self._longest = share, seed, longest
         self._step: int | None = None
+        self._adapted: list[nn.Module] = []
         if not share:
             return
         without_peft_wrapper(model).base_model.register_forward_pre_hook(self._note_positions, with_kwargs=True)
         for name, layer in list(model.named_modules()):
             if TRAINED_ADAPTER in getattr(layer, "lora_dropout", ()):
                 layer.get_submodule("lora_dropout").add_module(TRAINED_ADAPTER, _Layer(self, name))
+                self._adapted.append(layer)
 
     @contextmanager
     def in_step(self, step: int) -> Iterator[None]:
         """Turn dropout on, for the forward and backward passes of a training step."""
-        self._step = step
+        self._switch(step)
         try:
             yield
         finally:
-            self._step = None
+            self._switch(None)
+
+    def _switch(self, step: int | None) -> None:
+        self._step = step
+        for layer in self._adapted:
+            layer.training = step is not None  # or DoRA would pass its dropout by
 
     def apply(self, inputs: Tensor, layer: str) -> Tensor:
         if self._step is None:

@@ -6,7 +6,7 @@ from typing import Any
 from rloom.config.schema import TrainingConfig
 from rloom.runs.fingerprint import Fingerprint, changed_keys, differences
 
-Change = dict[str, Any]  # as JSON, and as docs/running.md describes it
+Change = dict[str, Any]  # as JSON, and as docs/outputs.md describes it
 
 
 def change_since(state: Mapping[str, Any], step: int, config: TrainingConfig, new: Fingerprint) -> Change | None:

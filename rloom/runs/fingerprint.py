@@ -90,10 +90,10 @@ def stored_fingerprint(record: Mapping[str, Any], key: str, imports: Fingerprint
     """Return the fingerprint under `key` in a run's record or a checkpoint's state, as this version would make it.
 
     The first release stored secrets, and knew nothing of imports. Its runs are taken to have had those of `imports`.
+    Nor did it note that an adapter which it went on training was DoRA's.
     """
-    return dict(comparable(_without_own_code(record[key]))) | (
-        imports_in(imports) if is_from_first_release(record) else {}
-    )
+    unknown = imports_in(imports) | {name: value for name, value in imports.items() if name == "use_dora"}
+    return dict(comparable(_without_own_code(record[key]))) | (unknown if is_from_first_release(record) else {})
 
 
 def _without_own_code(value: Any) -> Any:

@@ -127,6 +127,7 @@ def claim_run(
     if earlier := folder.read_json(TRAINING_RECORD):
         folder.retire_final(earlier.get("final_step", earlier.get("max_steps", 0)))
         record |= {key: earlier[key] for key in (_UPGRADE, "changes") if key in earlier}
+        record |= {"stop_step": step} if (step := _stop_step(earlier, config)) else {}
         if is_from_first_release(earlier):
             imports = {"identity": imports_in(run_fingerprint), "yardstick": imports_in(eval_fingerprint)}
             record[_UPGRADE] = imports | {"max_steps": earlier.get("max_steps")}
@@ -140,6 +141,16 @@ def claim_run(
 def note_final_step(folder: RunFolder[UPath], step: int) -> None:
     """Record whose weights `final/` is about to hold, which gives it its name if the run is continued."""
     folder.write_json(TRAINING_RECORD, (folder.read_json(TRAINING_RECORD) or {}) | {"final_step": step})
+
+
+def note_stop_step(folder: RunFolder[UPath], step: int) -> None:
+    """Record that a callback ends the run after this step, so that a job which resumes it ends there too."""
+    folder.write_json(TRAINING_RECORD, (folder.read_json(TRAINING_RECORD) or {}) | {"stop_step": step})
+
+
+def _stop_step(record: Mapping[str, Any], config: TrainingConfig) -> int | None:
+    """Return the step at which a callback has ended the run. Another `max_steps` lifts that."""
+    return record.get("stop_step") if record.get("max_steps") == config.max_steps else None
 
 
 def note_changes(folder: RunFolder[UPath], changes: Sequence[Mapping[str, Any]]) -> None:
@@ -226,6 +237,8 @@ def _ends_as_asked(
         return False
     if not summary.get("stopped_early") or summary["steps"] >= config.max_steps:
         return summary.get("steps") == config.max_steps
+    if summary["steps"] == _stop_step(record, config):
+        return True
     same = "yardstick" in record and stored_fingerprint(record, "yardstick", eval_fingerprint) == eval_fingerprint
     return same and is_out_of_patience(summary, config)
 

@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
+from jobs.training import load_settings
 from rloom.algorithms.sft.algorithm import Sft
 from rloom.config.loading import load_config
 from rloom.config.sft import SftConfig
@@ -34,6 +35,15 @@ def test_lora_dropout_changes_the_gradient_and_the_layout_does_not(tune, train_r
     one, plain, start = run(1, lora_dropout=0.3), run(1), oracles.saved(run(1, learning_rate=0) / "final")
     assert_unharmed(run(2, lora_dropout=0.3, **SMALL_PASSES), one, start)
     assert oracles.relative_error(oracles.saved(one / "final") - start, oracles.saved(plain / "final") - start) > 0.05
+
+
+def test_dropout_acts_on_dora_too_and_only_within_a_step():
+    model = get_peft_model(tiny.causal(), LoraConfig(use_dora=True, init_lora_weights=False)).eval()
+    ids = torch.tensor([[1, 3, 5, 7]])
+    plain, dropout = model(input_ids=ids).logits, LoraDropout(model, 0.5, 0, 4)
+    with dropout.in_step(0):
+        assert (model(input_ids=ids).logits - plain).abs().max() > 0.01
+    assert torch.equal(model(input_ids=ids).logits, plain)
 
 
 def test_dropout_drops_its_share_anew_for_each_position_layer_and_step():
@@ -89,3 +99,20 @@ def test_what_a_callback_has_asked_for_holds_after_a_recovery(tune, files, tmp_p
     assert column(tmp_path, "steps_lost", "recoveries.jsonl") == [2]  # the fourth was not logged yet
     assert [loss is not None for loss in column(tmp_path, "eval_loss")] == [False, True, False, True]
     assert_unharmed(tmp_path, unbroken.parent, oracles.saved(Path(files.policy)))
+
+
+def test_a_callbacks_stop_holds_when_the_job_is_run_again_until_the_run_is_extended(tune, tmp_path):
+    class StopOnce(Callback):
+        def on_step(self, report):
+            self.control.should_training_stop = report.step == 2
+
+    def steps(*callbacks, max_steps=4):
+        return tune(1, TEXTS, None, callbacks, output_dir=tmp_path, max_steps=max_steps, save_steps=1)[1]["steps"]
+
+    assert steps(StopOnce()) == steps() == 2
+    assert not list(tmp_path.glob("final-*"))
+    (tmp_path / "summary.json").unlink()  # as after a kill before the end
+    assert steps() == 2
+    assert steps(max_steps=5) == 5
+    with pytest.raises(UserError, match="holds a run already"):
+        load_settings(SftConfig, {"model_name_or_path": "name", "output_dir": tmp_path, "eval_only": True})

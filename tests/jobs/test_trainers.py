@@ -20,6 +20,7 @@ from tests import oracles, preferences, tiny
 from tests.demonstrations import chat
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+REPEATED_WITHIN_AN_UPDATE = {"gradient_accumulation_steps": 4, "steps_per_generation": 2, "num_iterations": 2}
 TEXTS = [{"text": prompt} for prompt in tiny.PROMPTS[:4]]
 
 
@@ -160,6 +161,55 @@ def test_trls_parser_fills_the_configs(tmp_path):
     assert (config.learning_rate, config.dtype, config.num_train_epochs, config.batch_size) == (0.5, "bfloat16", 3, 8)
 
 
+@pytest.mark.parametrize("name", ["GRPO", "RLOO", "Distillation", "SFT", "Reward", "DPO"])
+def test_a_default_of_trls_holds_where_the_script_states_it(name, tmp_path):
+    [args] = rloom.TrlParser(getattr(rloom, f"{name}Config")).parse_args_and_config(["--output_dir", str(tmp_path)])
+    second = {"GRPO": [len], "RLOO": [len], "Distillation": ["teacher"]}.get(name, [])
+    config = getattr(rloom, f"{name}Trainer")("name", *second, args=args)._config()
+    assert (config.save_steps, config.save_total_limit) == (500, None)
+    if name == "GRPO":
+        assert (config.vllm_importance_sampling_mode, config.importance_cap) == ("sequence_mask", 3)
+        args = GRPOConfig(tmp_path)
+        args.save_steps = 500
+        config = GRPOTrainer("name", len, args)._config()
+        assert (config.save_steps, config.save_total_limit) == (500, 2)
+
+
+@pytest.mark.parametrize("change", ["adapter", "frozen", "unfrozen", "merged into 4 bits"])
+def test_a_loaded_model_that_workers_would_get_otherwise_is_refused(inputs, tmp_path, change):
+    four_bits = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True)} if "4" in change else {}
+    model, lora = (
+        AutoModelForCausalLM.from_pretrained(inputs["model"], **four_bits),
+        LoraConfig(init_lora_weights=False),
+    )
+    given = SFTTrainer(model, SFTConfig(tmp_path), peft_config=LoraConfig() if four_bits else None)
+    assert given._config().model_name_or_path == inputs["model"]
+    if change == "adapter":
+        model.add_adapter(lora)
+    elif change == "frozen":
+        model.get_input_embeddings().requires_grad_(False)
+    elif change == "unfrozen":
+        (model := get_peft_model(model, lora)).get_input_embeddings().requires_grad_(True)
+    else:
+        model = get_peft_model(model, lora).merge_and_unload()
+    with pytest.raises(UserError, match=r"has an adapter in it|`requires_grad` of .*embed|quantised model differs"):
+        SFTTrainer(model, SFTConfig(tmp_path))
+
+
+def test_a_frozen_model_keeps_its_revision(tmp_path, monkeypatch):
+    repository = tmp_path / "models--someone--model"
+    commits = {"main": "a" * 40, "old": "b" * 40}
+    for seed, (branch, commit) in enumerate(commits.items()):
+        tiny.save(repository / "snapshots" / commit, tiny.causal(seed=seed), tiny.word_tokenizer())
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs" / branch).write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    for branch, name in {"main": "someone/model", "old": str(repository / "snapshots" / commits["old"])}.items():
+        reference = AutoModelForCausalLM.from_pretrained("someone/model", revision=branch)
+        trainer = rloom.DPOTrainer("name", reference, rloom.DPOConfig(tmp_path / "run"))
+        assert trainer._config().reference.model_name_or_path == name
+
+
 class OwnLoss(GRPOTrainer):
     def compute_loss(self, model, inputs, **_):
         return 0
@@ -184,6 +234,7 @@ class NeedsTheModel(TrainerCallback):
         (lambda: SFTTrainer("name", SFTConfig(fp16=True, neftune_noise_alpha=5)), "`fp16`.*\n.*NEFTune"),
         (lambda: SFTTrainer("name").save_model(), "call `train` first"),
         (lambda: GRPOTrainer("name", ["one/model", "another/model"]), "one reward model"),
+        (lambda: GRPOTrainer("name", len, GRPOConfig(**REPEATED_WITHIN_AN_UPDATE)), "within one update"),
         (lambda: GRPOConfig(lerning_rate=1, betta=2), "`lerning_rate`.*\n.*`betta`"),
     ],
 )
