@@ -19,7 +19,6 @@ from rloom.config.rloo import RlooConfig
 from rloom.integrations.delivery import delivering
 from rloom.records import Group, SamplingPurpose, SamplingSeed
 from rloom.rewards.functions import ScoredGroups
-from rloom.runs.export_record import ExportRecord
 from rloom.runs.model_card import CardText, model_card
 from rloom.runs.reports import Callback, Result
 
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
     from actors.rl import RLRoles
     from cluster.group import WorkerGroup
     from rloom.algorithms.rl.setup import Data, Setup
+    from rloom.runs.export_record import ExportRecord
     from rloom.runs.fingerprint import Fingerprint
     from rloom.runs.folder import RunFolder
 
@@ -90,6 +90,8 @@ class RLJob:
         (folder / "README.md").write_text(card, "utf-8")
 
     def export_record(self) -> ExportRecord:
+        from rloom.runs.export_record import ExportRecord
+
         return ExportRecord.of(self._data.tokenizer, stop_ids=self.roles.setup.stop_ids)
 
     def row_summary(self) -> dict[str, Any]:

@@ -15,7 +15,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rloom.config.schema import SupervisedConfig
-from rloom.runs.export_record import ExportRecord
 from rloom.runs.model_card import CardText
 from rloom.runs.reports import Report
 from rloom.runs.state import BestMetric
@@ -28,6 +27,7 @@ if TYPE_CHECKING:
     from rloom.engine.engine import TrainingEngine
     from rloom.engine.ranks import Ranks
     from rloom.models.spec import ModelSpec
+    from rloom.runs.export_record import ExportRecord
 
 # Runs `SupervisedTrainer.eval_step` on some rows, and returns the sum of all ranks' results.
 EvalStep = Callable[[Sequence[Any]], NDArray[np.float64]]
@@ -119,6 +119,8 @@ class SupervisedAlgorithm(ABC):
         return {}
 
     def export_record(self) -> ExportRecord:
+        from rloom.runs.export_record import ExportRecord
+
         return ExportRecord.of(self.data.tokenizer, stop_ids=self.setup.stop_ids, pad_id=self.setup.saved_pad_id)
 
     def trainer_setup(self, config: SupervisedConfig) -> _TrainerSetup:

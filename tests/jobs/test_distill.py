@@ -167,8 +167,9 @@ def test_a_lora_student_nears_a_quantised_teacher_and_reports_the_held_out_kl(ru
         "learning_rate": 0.01,
     }
     settings |= {
-        "dataset_name": tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.prompt_rows(60)),
-        "eval_dataset_size": 10,
+        "dataset_name": tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.prompt_rows(220)),
+        "eval_dataset_size": 20,
+        "num_generations_eval": 16,  # the KL is estimated from the sampled tokens
     }
     ours = run(**settings, max_steps=25, prompts_per_step=16, distill_top_k=8, **{"reference.load_in_4bit": True})
     assert ours.summary["best_eval_kl"] == ours.summary["eval_kl"] < ours.summary["initial_eval_kl"] / 2
