@@ -331,6 +331,6 @@ class StopRequest:
     def _note(self, number: int, frame: FrameType | None) -> None:
         if self.number is None:
             self.number = number
-            say("Stopping once this step is saved. Ctrl-C stops at once.", "yellow")
+            say("Stopping once this step is saved. Press Ctrl-C now to stop without saving.", "yellow")
         elif number == signal.SIGINT:  # launchers may well send SIGTERM twice
             raise Stopped("Stopped without saving.", number)

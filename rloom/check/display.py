@@ -52,7 +52,8 @@ def _show_data(name: str, counts: RowCounts, hands_on_columns: bool, is_prepared
     for heading, entries in {
         "Files not read": counts.files_not_read[:_FILES_SHOWN] + ["..."] * (len(counts.files_not_read) > _FILES_SHOWN),
         "Keys of messages that only a chat template may read": [k for k in counts.columns_not_read if k not in columns],
-        "Rows skipped": [f"{count} {reason}" for reason, count in (+counts.skipped).items()],
+        "Rows skipped": [f"{count} {reason}" for reason, count in (+counts.skipped).items() if reason != "held_out"],
+        "Rows held out for evaluation": [str(held_out)] if (held_out := counts.skipped["held_out"]) else [],
         "Rows that lose a part": [f"{count} {kind}" for kind, count in counts.parts_dropped.items()],
     }.items():
         if entries:

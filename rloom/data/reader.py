@@ -260,7 +260,7 @@ class Reader:
         unused = [name for name in survey.filled if name not in used and plain_name(name) not in roots]
         row_counts.files.append(FileReading(part.name, survey.rows, kind, used, list(map(str, unused))))
         rest = f"; not read: {', '.join(map(str, unused))}" if unused and not self.keeps_rows else ""
-        log.info("%s: %s (%s)%s.", part.name, kind, ", ".join(used), rest)
+        log.info("Reading %s as %s (columns: %s)%s.", part.name, kind, ", ".join(used), rest)
         filled = [name for name in unused if survey.filled[name]]
         context = [name for name in filled if self._may_be_context(name) and not repeats.get(name)]
         # A job that hands its columns to reward functions misses only those that the model should have read.

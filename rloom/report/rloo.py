@@ -152,9 +152,9 @@ def _without_eval_rewards(run: Run) -> Finding:
     signs += [f"The entropy went {entropy}"] * bool(entropy.side and entropy.after < entropy.before / 4)
     if signs:
         return Finding(
-            _GAMING, "No held-out reward to tell", "caution", f"{detail} {'. '.join(signs)}: read the answers."
+            _GAMING, "Cannot tell without a second reward", "caution", f"{detail} {'. '.join(signs)}: read the answers."
         )
-    return Finding(_GAMING, "No held-out reward to tell", "plain", detail)
+    return Finding(_GAMING, "Cannot tell without a second reward", "plain", detail)
 
 
 def _eval_rewards_chart(run: Run) -> Chart:

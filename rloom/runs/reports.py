@@ -87,6 +87,6 @@ def prompt_excerpt(prompt: Content) -> str:
     return text if len(text) <= _SHOWN_CHARACTERS else "..." + text[-_SHOWN_CHARACTERS:]
 
 
-def response_excerpt(text: str, score: float) -> str:
+def response_excerpt(text: str, score: float = math.nan) -> str:
     excerpt = text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."
     return excerpt if math.isnan(score) else f"({score:.2f}) {excerpt}"

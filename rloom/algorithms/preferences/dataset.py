@@ -180,7 +180,7 @@ class PreferenceData:
         """Say how many rows there are, and warn of the skipped, the empty, and those that suffer the `truncation`."""
         row_summary = self.row_summary()
         held_out = row_summary.get("eval_rows_used", 0)
-        log.info("%d rows to train on, %d held out; %s steps.", row_summary["rows_used"], held_out, steps)
+        log.info("%d rows to train on, %d held out; steps: %s.", row_summary["rows_used"], held_out, steps)
         for prefix, name in (("", "training"), ("eval_", "held-out")):
             skipped = row_summary.get(f"{prefix}rows_skipped", {})
             if reasons := [f"{count} {reason}" for reason, count in skipped.items() if reason != "held_out"]:

@@ -281,7 +281,7 @@ def _log_setup(
     eval_reward: RewardModelSpec | None,
 ) -> None:
     log.info(
-        "%d prompts to train on, %d held out; %s steps.", len(train.prompts), len(held_out.prompts), config.max_steps
+        "%d prompts to train on, %d held out; steps: %s.", len(train.prompts), len(held_out.prompts), config.max_steps
     )
     skipped = train.row_counts.skipped + held_out.row_counts.skipped
     if skipped["prompt_too_long"]:

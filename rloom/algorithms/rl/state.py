@@ -79,7 +79,8 @@ class RolloutReport(Report):
         return [
             {
                 "prompt": prompt_excerpt(group.completions[0].prompt_content(group.prompt)),
-                "(reward) completion": self.first_completion(number),
+                "completion": response_excerpt(group.completions[0].text),
+                "reward": f"{self.scores.total[number, 0]:.2f}",
             }
             for number, group in enumerate(self.groups[:count])
         ]

@@ -145,7 +145,7 @@ def _checksum(samples: SftDataset) -> str:
 
 def _log_setup(config: SftConfig, stop_ids: tuple[int, ...], data: Data) -> None:
     train = data.train
-    log.info("%d rows to train on, %d held out; %s steps.", len(train), len(data.held_out or ()), config.max_steps)
+    log.info("%d rows to train on, %d held out; steps: %s.", len(train), len(data.held_out or ()), config.max_steps)
     for name, rows in (("training", train), ("held-out", data.held_out)):
         if rows and (reasons := rows.row_counts.reasons(but="held_out")):
             log.warning("Skipped %s rows: %s.", name, reasons)

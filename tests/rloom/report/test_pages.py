@@ -43,7 +43,7 @@ def answers(path):
     ],
 )
 def test_a_run_is_learning_if_its_reward_rises_beyond_noise(tmp_path, rewards, answer):
-    assert answers(run_folders.rloo(tmp_path, rewards)) == [answer, "No held-out reward to tell"]
+    assert answers(run_folders.rloo(tmp_path, rewards)) == [answer, "Cannot tell without a second reward"]
 
 
 def test_a_gain_that_held_out_prompts_do_not_share_is_said_to_be_so(tmp_path):
