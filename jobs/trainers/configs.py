@@ -12,7 +12,8 @@ from typing import Any, ClassVar
 import trl
 
 from jobs.commands import SCHEMAS
-from rloom.config.loading import merged_settings
+from rloom.config.aliases import aliases_of
+from rloom.config.loading import merged_settings, takes
 
 _BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 # TRL's defaults that hold where rloom's commands have others, since they decide what is trained.
@@ -55,7 +56,12 @@ class TrainerConfig:
     def to_settings(self) -> dict[str, Any]:
         """Return the settings for the job: those that the script states, and some of TRL's defaults."""
         own, is_supervised = dict(self.rloom_settings), not hasattr(self, "temperature")
-        kept = {*self._stated, *_KEPT_DEFAULTS, *_KEPT_IN_SUPERVISED_JOBS * is_supervised}
+        schema = SCHEMAS[self.command]
+        # TRL's parser states every field. A default is nothing to remark on or to refuse.
+        idle = {*aliases_of(schema).needless, *aliases_of(schema).unavailable}
+        idle |= {"shuffle_dataset"} if is_supervised else set()  # when it is false, TRL's sampler still shuffles
+        kept = {key for key in self._stated - idle if takes(schema, key)}
+        kept |= {*_KEPT_DEFAULTS, *_KEPT_IN_SUPERVISED_JOBS * is_supervised}
         kept -= {key for replacing, keys in _REPLACING.items() if replacing in own for key in keys}
         settings = {}
         for key, default in _defaults(type(self)).items():

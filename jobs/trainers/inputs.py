@@ -66,7 +66,7 @@ def quantization_settings(quantization_config: Any) -> Settings:
 
 def name_at(name: str, revision: str | None) -> str:
     """Return what loads this revision without a key for it: the name, or else a folder in this machine's cache."""
-    if revision is None or find_model(name, "model").tokenizer_places[0][1] in (None, revision):
+    if revision in (None, "main") or find_model(name, "model").tokenizer_places[0][1] in (None, revision):
         return name
     return snapshot_download(name, revision=revision)
 
@@ -123,8 +123,6 @@ class SavedInputs:
                 "`peft_config` or a `quantization_config` as needed."
             )
         if is_as_named and not is_adapter:
-            revision = getattr(base.config, "_commit_hash", None)
-            settings |= {"model_revision": revision} if revision else {}
             return settings | {"model_name_or_path": base.name_or_path}
         return settings | {"model_name_or_path": self._save("model", model, tokenizer or _tokenizer_of(base))}
 
@@ -135,7 +133,7 @@ class SavedInputs:
             raise UserError("A frozen model that is loaded quantised cannot be passed on. Give its name instead.")
         if tokenizer is not None and not isinstance(model, str | Path):
             return self._save("model", model, tokenizer)
-        return name_at(settings["model_name_or_path"], settings.get("model_revision"))
+        return settings["model_name_or_path"]
 
     def tokenizer_settings(self, processing_class: Any) -> Settings:
         tokenizer = getattr(processing_class, "tokenizer", processing_class)
@@ -186,12 +184,11 @@ def load_trained(given: Any, final: Path, is_classifier: bool, trust_remote_code
 
 def _is_as_named(model: PreTrainedModel) -> bool:
     """Whether loading the model's name gives its config and its weights again."""
-    revision = getattr(model.config, "_commit_hash", None)
     quantization = getattr(model.config, "quantization_config", None)
     alike = {"quantization_config": quantization, "device_map": model.device} if quantization else {}
     try:
         named, report = type(model).from_pretrained(
-            model.name_or_path, revision=revision, dtype=model.dtype, output_loading_info=True, **alike
+            model.name_or_path, dtype=model.dtype, output_loading_info=True, **alike
         )
     except (OSError, ValueError, RuntimeError):
         return False

@@ -14,6 +14,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, EarlyStoppingCallback, TrainerCallback
 
 import rloom
+from jobs.trainers.inputs import name_at
 from rloom import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from rloom.errors import UserError
 from tests import oracles, preferences, tiny
@@ -167,6 +168,11 @@ def test_a_default_of_trls_holds_where_the_script_states_it(name, tmp_path):
     second = {"GRPO": [len], "RLOO": [len], "Distillation": ["teacher"]}.get(name, [])
     config = getattr(rloom, f"{name}Trainer")("name", *second, args=args)._config()
     assert (config.save_steps, config.save_total_limit) == (500, None)
+    unstated = getattr(rloom, f"{name}Trainer")("name", *second, args=type(args)(str(tmp_path)))._config()
+    assert {key for key, value in config if value != getattr(unstated, key)} <= {
+        *("project", "save_steps", "save_total_limit", "load_best_model_at_end"),
+        *("importance_cap", "vllm_importance_sampling_mode"),
+    }
     if name == "GRPO":
         assert (config.vllm_importance_sampling_mode, config.importance_cap) == ("sequence_mask", 3)
         args = GRPOConfig(tmp_path)
@@ -204,10 +210,14 @@ def test_a_frozen_model_keeps_its_revision(tmp_path, monkeypatch):
         (repository / "refs").mkdir(exist_ok=True)
         (repository / "refs" / branch).write_text(commit)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    for branch, name in {"main": "someone/model", "old": str(repository / "snapshots" / commits["old"])}.items():
+    for branch in commits:
         reference = AutoModelForCausalLM.from_pretrained("someone/model", revision=branch)
         trainer = rloom.DPOTrainer("name", reference, rloom.DPOConfig(tmp_path / "run"))
-        assert trainer._config().reference.model_name_or_path == name
+        name = trainer._config().reference.model_name_or_path
+        assert (name == "someone/model") == (branch == "main")
+        assert torch.equal(AutoModelForCausalLM.from_pretrained(name).lm_head.weight, reference.lm_head.weight)
+    assert name_at("someone/model", "main") == "someone/model"
+    assert name_at("someone/model", "old") == str(repository / "snapshots" / commits["old"])
 
 
 class OwnLoss(GRPOTrainer):
