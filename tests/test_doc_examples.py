@@ -26,7 +26,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *(page for page in sorted(ROOT.glob("docs/*.md")) if page.stem != "performance")]
 # These install, or need other machines. The launch files, `ray job submit`, stores and the doctor have their own tests.
 NOT_RUN = re.compile(
-    r"make |source |.*pip install|python3? -m |ray |ssh |docker |export |.*kubectl |sbatch |tail |rloom doctor|.*s3://"
+    r"make |source |.*pip install|python3? -m |ray |ssh |docker |export |.*kubectl|sbatch |tail |rloom doctor|.*s3://"
     r"|.*--rollout.engine vllm"
 )
 POLICIES = [
@@ -106,6 +106,8 @@ def shortened(command, *flags):
     schema = SCHEMAS.get(command)
     trains = command == "pipeline" or (schema and issubclass(schema, TrainingConfig))
     samples = command == "pipeline" or (schema and "max_completion_length" in schema.model_fields)
+    if "pipeline-treasure-hunt" in flags:  # the stand-in takes a token for each byte
+        flags = (*flags, "--max_prompt_length=256")
     return [command, *flags, *["--max_steps=1"] * bool(trains), *["--max_completion_length=8"] * bool(samples)]
 
 
