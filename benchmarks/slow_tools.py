@@ -55,7 +55,7 @@ class Async(Plain):
 """
 
 
-class StepTimes(Callback, TrainerCallback):
+class StepTimes(Callback):
     """The end of each step, and the tokens that it sampled."""
 
     def __init__(self) -> None:
@@ -63,13 +63,9 @@ class StepTimes(Callback, TrainerCallback):
         self.length = 0.0
 
     def on_step(self, report: Report) -> None:
-        self._record(report.metrics)
+        self.record(report.metrics)
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
-        if "reward" in logs:
-            self._record(logs)
-
-    def _record(self, metrics: dict[str, float]) -> None:
+    def record(self, metrics: dict[str, float]) -> None:
         assert metrics["tools/call_frequency"] >= _CALLS and not metrics["tools/failure_frequency"]
         self.ends.append(time.perf_counter())
         self.length = metrics["completions/mean_length"]
@@ -79,6 +75,17 @@ class StepTimes(Callback, TrainerCallback):
         mean = statistics.mean(seconds)
         print(f"{name}: {mean:.1f} s a step ({min(seconds):.1f} to {max(seconds):.1f}), {self.length:.0f} tokens each")
         return mean
+
+
+class TrlStepTimes(TrainerCallback):
+    """Notes TRL's steps in a `StepTimes`."""
+
+    def __init__(self, times: StepTimes) -> None:
+        self._times = times
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if "reward" in logs:
+            self._times.record(logs)
 
 
 @torch.no_grad()
@@ -113,6 +120,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="that are timed, after a first one")
     parser.add_argument("--kinds", nargs="+", choices=["Async", "Plain"], default=["Async", "Plain"])
     parser.add_argument("--trl-microbatch", type=int, default=8)
+    parser.add_argument("--samplers", type=int, default=0, help="rloom's `rollout.workers`")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
     rows = [{"prompt": [{"role": "user", "content": f"What does record {n} say?"}]} for n in range(1000)]
@@ -127,9 +135,8 @@ def main() -> None:
         for kind in arguments.kinds:
             ours, theirs, factory = StepTimes(), StepTimes(), f"{folder}/archive.py:{kind}"
             own = {"model_name_or_path": policy, "prompts_per_step": _PROMPTS, "environment_factory": factory}
-            grpo.run(
-                settings, own, {"output_dir": folder / kind}, train_dataset=rows, reward_funcs=[noise], callbacks=[ours]
-            )
+            own |= {"output_dir": folder / kind, "rollout.workers": arguments.samplers}
+            grpo.run(settings, own, train_dataset=rows, reward_funcs=[noise], callbacks=[ours])
             keep_freed_memory()
             config = GRPOConfig(
                 **settings,
@@ -143,7 +150,8 @@ def main() -> None:
                 disable_tqdm=True,
             )
             data, environment = Dataset.from_list(rows), find_function(factory)
-            GRPOTrainer(policy, noise, config, data, callbacks=[theirs], environment_factory=environment).train()
+            callbacks = [TrlStepTimes(theirs)]
+            GRPOTrainer(policy, noise, config, data, callbacks=callbacks, environment_factory=environment).train()
             print(f"{kind} tools. Ratio: {theirs.show('TRL') / ours.show('rloom'):.2f}")
 
 
