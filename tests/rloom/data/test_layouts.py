@@ -53,7 +53,7 @@ def gist(example):
             ([user("h"), assistant("i")], list(WHOLE.values()), PAIR),
         ),
         ({"prompt": "Tea?", "chosen": HH + " a", "rejected": HH + " b"}, "transcripts", (HH, [" a", " b"], PAIR)),
-        ({"query": "Q", "text": ["a", "b"], "scores": PAIR}, "scored lists (query", ("Q", ["a", "b"], PAIR)),
+        ({"query": "Q", "text": ["a", "b"], "scores": PAIR}, "scored lists (columns: query", ("Q", ["a", "b"], PAIR)),
         ({"query": "Q", "text": ["Qa", "Qb"], "scores": PAIR}, "scored lists", ("Q", ["a", "b"], PAIR)),
         ({"chosen": "Yes ", "rejected": "No"}, "whole texts", ("", ["Yes ", "No"], PAIR)),
         ({"chosen": "It is", "rejected": "It is red"}, "whole texts", ("It is", ["", " red"], PAIR)),
