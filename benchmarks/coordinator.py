@@ -39,7 +39,7 @@ class RankHandle:
 def measure(ranks: int, tokens: int) -> str:
     pool, hosts = WorkerPool(ACTORS, {}, 0), {}
     for (role, kind), share in zip(ACTORS.items(), USUAL_SHARES, strict=True):
-        size = round(ranks * share)
+        size = max(1, round(ranks * share))
         hosts[role] = ray.remote(Ranks).options(num_cpus=0).remote(kind, role, size)
         handles: list[Any] = [RankHandle(hosts[role], rank) for rank in range(size)]
         pool.groups[role].attach(handles, ray.get([handle.describe.remote() for handle in handles]))

@@ -19,6 +19,7 @@ from rloom.algorithms.rl.setup import prepare
 from rloom.allocator import keep_freed_memory
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
+from rloom.config.roles import Hardware, resolve_trained
 from rloom.data.splits import prompts_for_step
 from rloom.models.causal import CausalLM, ForwardMode, choose_forward_mode
 from rloom.models.loading import load_policy
@@ -71,7 +72,8 @@ def main() -> None:
     keep_freed_memory()  # as a worker does
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     setup, data = prepare(load_config(RlooConfig, flags.workload))
-    config = setup.config
+    on_gpu = device.type == "cuda"
+    config = resolve_trained(setup.config, "policy", Hardware(1, on_gpu, on_gpu))
     weights = load_policy(setup.policy, config, device, config.seed, keeps_initial_adapter=False)
     model = CausalLM(weights, config.temperature).to(device)
     longest = max(setup.longest_sequence, flags.survivor_at + _TIMED_TOKENS)

@@ -47,7 +47,9 @@ def opening(file: Path) -> list[tuple[float, float]]:
         for _ in range(_REPEATS):
             page = browser.new_page(offline=True)
             page.goto(file.as_uri())
-            page.locator("section").first.locator(".plot").last.locator(".trace").first.wait_for(state="attached")
+            plot = page.locator("section").first.locator(".plot").last
+            plot.scroll_into_view_if_needed()  # it is drawn only then, and warnings may have pushed it down
+            plot.locator(".trace").first.wait_for(state="attached")
             drawn = page.evaluate("performance.now()")
             search = """input => {
                 const start = performance.now();

@@ -22,7 +22,7 @@ from tests.demonstrations import chat
 pytestmark = pytest.mark.ray
 
 ROOT = Path(__file__).parents[1]
-# The commands of performance.md are benchmarks and long runs. tests/benchmarks runs some of them.
+# The commands of performance.md are benchmarks and long runs. tests/benchmarks runs the benchmarks.
 PAGES = [ROOT / "README.md", *(page for page in sorted(ROOT.glob("docs/*.md")) if page.stem != "performance")]
 # These install, or need other machines. The launch files, `ray job submit`, stores and the doctor have their own tests.
 NOT_RUN = re.compile(
