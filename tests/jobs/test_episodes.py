@@ -207,6 +207,16 @@ def test_a_run_that_loses_a_tool_worker_and_a_sampler_and_is_stopped_ends_as_an_
     assert not list(notes.iterdir())
 
 
+def test_a_frozen_tool_worker_is_restarted_and_changes_no_episode(run, start, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("actors.tools._ANSWER_SECONDS", 15)
+    settings, folder, pids = COUNTER | {"max_steps": 3}, tmp_path / "run", []
+    freeze = After({1: lambda: pids.append(signal_worker(folder, "tools", number=signal.SIGSTOP))})
+    run(**settings, output_dir=folder, callbacks=[freeze])
+    assert pids[0] not in [worker["pid"] for worker in json.loads((folder / "workers.json").read_text())]
+    assert "tool workers do not answer" in caplog.text
+    assert_same_episodes(folder, run(**settings).folder, start)
+
+
 def test_a_run_whose_environments_cannot_start_stops_and_says_why(run, agent, tmp_path):
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [row | {"fails": "reset: raise"} for row in agents.rows(4)])
     with pytest.raises(RunError, match=r"(?s)6 of 6 episodes could not start.*No such city"):
