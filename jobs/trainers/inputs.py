@@ -129,7 +129,7 @@ class SavedInputs:
     def name_of(self, model: Any, tokenizer: Any = None) -> str:
         """Return a name for a frozen model that has no keys beside it."""
         settings = self.model_settings(model, tokenizer)
-        if len(settings) > 1 + ("model_revision" in settings):
+        if len(settings) > 1:
             raise UserError("A frozen model that is loaded quantised cannot be passed on. Give its name instead.")
         if tokenizer is not None and not isinstance(model, str | Path):
             return self._save("model", model, tokenizer)

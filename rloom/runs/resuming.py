@@ -140,12 +140,16 @@ def claim_run(
 
 def note_final_step(folder: RunFolder[UPath], step: int) -> None:
     """Record whose weights `final/` is about to hold, which gives it its name if the run is continued."""
-    folder.write_json(TRAINING_RECORD, (folder.read_json(TRAINING_RECORD) or {}) | {"final_step": step})
+    _update_record(folder, final_step=step)
 
 
 def note_stop_step(folder: RunFolder[UPath], step: int) -> None:
     """Record that a callback ends the run after this step, so that a job which resumes it ends there too."""
-    folder.write_json(TRAINING_RECORD, (folder.read_json(TRAINING_RECORD) or {}) | {"stop_step": step})
+    _update_record(folder, stop_step=step)
+
+
+def _update_record(folder: RunFolder[UPath], **entries: int) -> None:
+    folder.write_json(TRAINING_RECORD, (folder.read_json(TRAINING_RECORD) or {}) | entries)
 
 
 def _stop_step(record: Mapping[str, Any], config: TrainingConfig) -> int | None:
