@@ -6,6 +6,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import ray
@@ -143,12 +144,14 @@ class WorkerPool:
     def _actor(self, role: str, placement: WorkerPlacement, rank: int, size: int) -> ray.actor.ActorHandle:
         assert self._reservation is not None
         strategy = PlacementGroupSchedulingStrategy(self._reservation, placement_group_bundle_index=placement.bundle)
-        environment = self._environments.get(role, {})
-        actor_class: Any = ray.remote(
-            num_cpus=placement.cpus, num_gpus=placement.gpus, scheduling_strategy=strategy, runtime_env=environment
-        )(self._classes[role])
-        name = f"{role}-{rank}-{os.urandom(4).hex()}"  # for Ray's dashboard; no two actors may have the same
-        return actor_class.options(name=name).remote(role, rank, size, forwarded_environment())
+        actor_class = _actor_class(self._classes[role]).options(
+            name=f"{role}-{rank}-{os.urandom(4).hex()}",  # for Ray's dashboard; no two actors may have the same
+            num_cpus=placement.cpus,
+            num_gpus=placement.gpus,
+            scheduling_strategy=strategy,
+            runtime_env=self._environments.get(role, {}),
+        )
+        return actor_class.remote(role, rank, size, forwarded_environment())
 
     def _wait_until_started(self, group: WorkerGroup) -> None:
         """Wait until every actor has described itself, and check the nodes meanwhile.
@@ -170,6 +173,12 @@ class WorkerPool:
             worker.call(TorchWorker.join, rendezvous, ranks_on_node[info.node], shares_gpu=placement.gpus < 1)
             for worker, info, placement in zip(group, group.infos, self._placements[group.role], strict=True)
         )
+
+
+@cache
+def _actor_class(worker: type[Worker]) -> Any:
+    """The Ray actor class of a worker class. Ray pickles and disassembles each new one, so all ranks share it."""
+    return ray.remote(worker)
 
 
 def _need(plan: Plan) -> str:

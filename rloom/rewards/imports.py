@@ -21,6 +21,7 @@ from typing import Any
 # These count as installed even in a checkout: rloom itself, and the large libraries that it runs on.
 _LIBRARIES = {"rloom", "jobs", "actors", "cluster"}
 _LIBRARIES |= {"torch", "transformers", "trl", "peft", "datasets", "deepspeed", "ray", "vllm", "numpy"}
+_PYTHONS_FOLDERS = [sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib")]
 _NEVER_RUN = ("__name__ == '__main__'", "TYPE_CHECKING", "typing.TYPE_CHECKING")
 
 
@@ -162,7 +163,7 @@ def _find(name: str, folders: list[str]) -> ModuleSpec | None:
 
 def _is_local(place: str) -> bool:
     path = Path(place)
-    is_standard = any(path.is_relative_to(sysconfig.get_path(key)) for key in ("stdlib", "purelib", "platlib"))
+    is_standard = any(map(path.is_relative_to, _PYTHONS_FOLDERS))
     return not is_standard and {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
