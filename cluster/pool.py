@@ -176,7 +176,7 @@ class WorkerPool:
 
 
 @cache
-def _actor_class(worker: type[Worker]) -> Any:
+def _actor_class(worker: type) -> Any:
     """The Ray actor class of a worker class. Ray pickles and disassembles each new one, so all ranks share it."""
     return ray.remote(worker)
 
