@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 TOOLS := .tools
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
+# A process for each core, of about 4 GB. A file's tests share their workers, and tests/conftest.py orders the files.
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install demo gpu-bench test test-quick lint docs constraints
 
@@ -31,10 +33,10 @@ $(TOOLS)/bin/minio:
 		micromamba create --quiet --yes --prefix "$$PWD/$(TOOLS)" --override-channels --channel conda-forge minio-server shellcheck; fi
 
 test: $(INSTALLED) $(TOOLS)/bin/minio
-	PATH="$$PATH:$$PWD/$(TOOLS)/bin" $(BIN)/pytest
+	PATH="$$PATH:$$PWD/$(TOOLS)/bin" $(PYTEST)
 
 test-quick: $(INSTALLED)
-	$(BIN)/pytest -m 'not ray and not slow'
+	$(PYTEST) -m 'not ray and not slow'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -19,6 +19,13 @@ from tests.forking.server import VARIABLE
 ROOT = Path(__file__).parents[1]
 RAY = str(Path(sys.executable).with_name("ray"))
 SEVERAL_NODES = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}  # or Ray would take 127.0.0.1 whatever it is told
+SMALL_NODE = "--object-store-memory 200000000 --dashboard-agent-listen-port 0"
+
+# Each idle Ray worker takes 1% of a core, and Ray's metrics and events take more. Its workers would be nice, and so
+# stand still whenever another test computes.
+QUIET_RAY = {"RAY_worker_niceness": "0", "RAY_num_workers_soft_limit": "1", "REPORTER_UPDATE_INTERVAL_MS": "600000"}
+QUIET_RAY |= dict.fromkeys(("RAY_enable_worker_prestart", "RAY_prestart_worker_first_driver"), "0")
+QUIET_RAY |= dict.fromkeys(("RAY_enable_metrics_collection", "RAY_task_events_report_interval_ms"), "0")
 
 logical_gpus = pytest.mark.skipif(torch.cuda.is_available(), reason="logical GPUs need a machine without real ones")
 
@@ -41,9 +48,11 @@ class Cluster:
         # A head with a dashboard skips its cloud metadata look-up only if this file is in its home.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         own = {key: value for key, value in os.environ.items() if not key.startswith(("RAY_", "GLOO_", "NCCL_"))}
-        self.environment = own | LOOPBACK_ENVIRONMENT | {"HOME": home, "RAY_TMPDIR": home, "PYTHONUNBUFFERED": "1"}
+        self.environment = own | LOOPBACK_ENVIRONMENT | QUIET_RAY
+        self.environment |= {"HOME": home, "RAY_TMPDIR": home, "PYTHONUNBUFFERED": "1"}
+        self.environment["SSL_CERT_FILE"] = os.devnull  # each of Ray's processes would load all certificates
         self.environment["PATH"] = f"{Path(RAY).parent}{os.pathsep}{os.environ['PATH']}"
-        subprocess.run([RAY, "get-auth-token", "--generate"], env=self.environment, check=True, capture_output=True)
+        self.environment["RAY_AUTH_TOKEN"] = os.urandom(16).hex()
 
     def start_head(self, gpus, address=None, within=()):
         """`within` goes before each command on that node."""
@@ -71,8 +80,7 @@ class Cluster:
         )
 
     def _start(self, flags, gpus, address, within, cpus=4):
-        flags += f" --block --num-cpus {cpus} --num-gpus {gpus}"
-        flags += " --object-store-memory 200000000 --dashboard-agent-listen-port 0"
+        flags += f" --block --num-cpus {cpus} --num-gpus {gpus} {SMALL_NODE}"
         flags += f" --node-ip-address {address}" if address else ""
         self._run_node([*within, RAY, "start", *flags.split()], SEVERAL_NODES if address else {})
 

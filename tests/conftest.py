@@ -5,14 +5,20 @@ import sys
 from types import SimpleNamespace
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DS_ACCELERATOR": "cpu"}
+os.environ |= {
+    "OMP_NUM_THREADS": "1",
+    "GOMP_SPINCOUNT": "0",
+}  # tiny tensors gain nothing, and other tests need the core
 os.environ.pop("RAY_ADDRESS", None)
 
 from contextlib import ExitStack
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import settings
+from ray._private.node import Node
 
 from cluster.connection import private_ray
 from rloom.algorithms.reward_model import algorithm as ranking
@@ -25,25 +31,30 @@ from rloom.config.roles import Hardware, resolve_roles, resolve_trained
 from rloom.installation import TRACKER_MODULES
 from rloom.integrations.tracker_protocol import NO_TELEMETRY
 from tests import preferences, tiny
+from tests.clusters import QUIET_RAY
 from tests.forking import server
-from tests.in_process import process_group
+from tests.in_process import forget_engines, process_group
 from tests.object_store import s3_server, store  # noqa: F401
 from tests.servers import hub  # noqa: F401
 
 # TRL's trainers would import every tracker's client that is installed.
-os.environ |= NO_TELEMETRY
+os.environ |= NO_TELEMETRY | QUIET_RAY
 sys.modules |= dict.fromkeys(TRACKER_MODULES)
-torch.set_num_threads(1)  # for tiny tensors, waking another thread takes longer than the work
+gc.set_threshold(server.GC_THRESHOLD)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The files that need Ray are the long ones. They go first, so that pytest's processes end at about one time."""
+    with_ray = {item.path for item in items if item.get_closest_marker("ray")}
+    items.sort(key=lambda item: item.path not in with_ray)
+
+
 @pytest.fixture(autouse=True)
-def _keep_collections_short():
-    """DeepSpeed asks for full ones, each of which would go through all that earlier tests have imported or left."""
-    gc.collect()
-    gc.freeze()
+def _after_earlier_engines():
+    forget_engines()
 
 
 @pytest.fixture(autouse=True)
@@ -99,7 +110,9 @@ def forking():
 
 @pytest.fixture(scope="session")
 def cluster(forking):
-    with private_ray(num_cpus=28, num_gpus=0):
+    with ExitStack() as stack:
+        with mock.patch.object(Node, "start_log_monitor"):  # it would poll the log of every worker that there ever was
+            stack.enter_context(private_ray(num_cpus=28, num_gpus=0))
         yield
 
 

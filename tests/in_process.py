@@ -4,6 +4,7 @@ The actors' code, the coordinator's and Ray's object store are the real ones, so
 pickled as usual. A call runs at once, and leaves its result or its error where Ray would.
 """
 
+import gc
 import pickle
 import sys
 import traceback
@@ -13,6 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 import ray
+import torch
 import torch.distributed as dist
 from ray import cloudpickle
 from ray.exceptions import RayTaskError
@@ -47,6 +49,13 @@ class LocalActor:
         except Exception as error:
             results = [RayTaskError(method, traceback.format_exc(), error)] * num_returns
         return ray.put(results[0]) if num_returns == 1 else list(map(ray.put, results))
+
+
+def forget_engines():
+    """Undo what DeepSpeed's earlier engines have left in this process, and which would slow the next."""
+    torch.nn.functional.linear = torch._C._nn.linear  # stage 3 puts a Python function there for good
+    gc.collect()
+    gc.freeze()  # it never lets go of an engine, and its full collections would go through them all
 
 
 @contextmanager

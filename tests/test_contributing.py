@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,7 @@ from rloom.data.rows import RowCounts
 from rloom.data.sources import dataset_part
 from rloom.installation import PACKAGES
 from tests import oracles, tiny
-from tests.forking.server import python_path
+from tests.forking.server import PYTHON, python_path
 from tests.training import train_step
 
 ROOT = Path(__file__).parents[1]
@@ -74,12 +73,12 @@ def test_a_new_command_is_one_folder_and_one_entry(forking, files, tmp_path):
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "the film was", "completion": " very good"}])
     flags = f"--model_name_or_path {files.policy} --dataset_name {rows} --max_steps 1 --output_dir run --optim sgd"
     flags += " --learning_rate 1 --lr_scheduler_type constant --max_grad_norm 0"
-    script = "import sys; from jobs.cli import main; "
-    script += "sys.exit(any(main([*before, *sys.argv[1:]]) for before in (['check'], ['plan'], [])))"
-    command, environment = (
-        [sys.executable, "-c", script, "dft", *flags.split()],
-        os.environ | {"PYTHONPATH": python_path()},
+    (tmp_path / "thrice.py").write_text(
+        "import sys; from jobs.cli import main; "
+        "sys.exit(any(main([*before, *sys.argv[1:]]) for before in (['check'], ['plan'], [])))"
     )
+    command = [*PYTHON, "-m", "thrice", "dft", *flags.split()]
+    environment = os.environ | {"PYTHONPATH": python_path(tmp_path)}
     job = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
     assert job.returncode == 0, job.stdout + job.stderr
     assert "was⟦ very good</s>⟧" in job.stdout and "The job fits." in job.stdout

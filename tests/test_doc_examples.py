@@ -1,129 +1,148 @@
-"""The manual's commands and Python examples run as they are written, page by page, but for one short step each.
+"""The manual's commands, configs and Python examples run as they are written, but for one short step each.
 
-A tiny model stands in for each model, in a folder that has its name. A block that opens with a file's name is
-saved under it.
+A block that opens with a file's name is saved under it. Each server that an example names is one on loopback.
 """
 
 import re
 import runpy
 import shlex
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from jobs.cli import main
 from jobs.commands import SCHEMAS
 from rloom.config.schema import TrainingConfig
-from tests import agents, tiny
-from tests.demonstrations import chat
+from rloom.installation import is_installed
+from rloom.storage import location
+from tests import manual, servers, tiny
 
 pytestmark = pytest.mark.ray
 
-ROOT = Path(__file__).parents[1]
-# The commands of performance.md are benchmarks and long runs. tests/benchmarks runs the benchmarks.
-PAGES = [ROOT / "README.md", *(page for page in sorted(ROOT.glob("docs/*.md")) if page.stem != "performance")]
-# These install, or need other machines. The launch files, `ray job submit`, stores and the doctor have their own tests.
-NOT_RUN = re.compile(
-    r"make |source |.*pip install|python3? -m |ray |ssh |docker |export |.*kubectl|sbatch |tail |rloom doctor|.*s3://"
-    r"|.*--rollout.engine vllm"
-)
-POLICIES = [
-    "distilbert/distilgpt2",
-    "EleutherAI/pythia-14m",
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "Qwen/Qwen3-1.7B",
-    "Qwen/Qwen2.5-0.5B",
-    "Qwen/Qwen2.5-0.5B-Instruct",
-    "Qwen/Qwen2.5-1.5B-Instruct",
-    "Qwen/Qwen2.5-7B",
-    "Qwen/Qwen2.5-7B-Instruct",
-    "EleutherAI/pythia-1b-deduped",
-    "cleanrl/EleutherAI_pythia-1b-deduped__sft__tldr",
-]
-REWARD_MODELS = [
-    "OpenAssistant/reward-model-deberta-v3-large-v2",
-    "cleanrl/EleutherAI_pythia-1b-deduped__reward__tldr",
-    "Skywork/Skywork-Reward-V2-Qwen3-4B",
-    "Skywork/Skywork-Reward-V2-Llama-3.1-8B",
-]
-SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-
-TEXTS = [f"{prompt} {number}" for number in range(4) for prompt in tiny.PROMPTS]
-PROMPTS = [{"prompt": text} for text in TEXTS]
-PROBLEMS = [{"prompt": chat(text), "answer": "1", "highest": 9} for text in TEXTS]
-CHATS = [{"messages": chat(text, "good")} for text in TEXTS]
-DATA = {
-    **dict.fromkeys(("problems", "questions", "games", "algebra", "geometry"), PROBLEMS),
-    **dict.fromkeys(("prompts", "test"), PROMPTS),
-    **dict.fromkeys(("chats", "chats/train"), CHATS),
-    **dict.fromkeys(("trl-lib/ultrafeedback-prompt/train", "trl-lib/ultrafeedback-prompt/test"), PROBLEMS),
-    "pairs": [{"prompt": text, "chosen": " good", "rejected": " bad"} for text in TEXTS],
+# What a config's excerpt leaves to the rest of the file.
+MODEL = {"model_name_or_path": "distilbert/distilgpt2"}
+PROBLEMS = {"dataset_name": "problems.jsonl"}
+SMALL = {"prompts_per_step": 2, "num_generations": 2}
+REWARD = {"reward_funcs": "rewards.py:correct"}
+RESTS = {
+    "rloo": MODEL | PROBLEMS | SMALL | REWARD,
+    "grpo": PROBLEMS | SMALL,
+    "distill": PROBLEMS | SMALL,
+    "evaluate": PROBLEMS | {"policies": {"a": "runs/sft/final", "b": "runs/rloo/final"}},
+    "pipeline": {},
+}
+# A command that ends in one of these words needs these flags too.
+FLAGS = {
+    "doctor": "--checks nodes",
+    "pipeline-treasure-hunt": "--max_prompt_length 256",  # the stand-in takes a token for each byte
 }
 
 
 def examples_of(page):
-    """Yield ("file", name, text), ("python", text) and ("command", line), with the pipelines that the prose runs."""
-    text = page.read_text(encoding="utf-8")
-    for language, block in re.findall(r"(?s)```(\w*)\n(.*?)```", text):
-        if name := re.match(r"# (\w+\.(?:py|yaml))\n", block):
-            yield "file", name[1], block
-        elif language == "python":
-            yield "python", block
-        elif language in ("sh", "bash"):
-            lines = (shlex.join(shlex.split(line, comments=True)) for line in block.replace("\\\n", "").splitlines())
-            yield from (("command", line) for line in lines if line and not NOT_RUN.match(line))
-    yield from (("command", line) for line in re.findall(r"`(rloom pipeline --config [\w-]+)`", text))
+    """Yield ("file", name, text) or (language, text), with a text for each command, and the prose's pipelines too."""
+    for language, name, block in manual.blocks(page):
+        if name:
+            yield "file", name, block
+        elif language == "sh":
+            yield from (("sh", line) for line in manual.lines_of(block) if manual.kind_of(line) == "local")
+        elif language in ("python", "yaml"):
+            yield language, block
+    recipes = re.findall(r"`(rloom pipeline --config [\w-]+)`", page.read_text(encoding="utf-8"))
+    yield from (("sh", line) for line in recipes)
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    folder, labels = tmp_path_factory.mktemp("stand-ins"), {0: "NEGATIVE", 1: "POSITIVE"}
-    sentiment = tiny.classifier(num_labels=2, id2label=labels, label2id={name: n for n, name in labels.items()})
-    policy = agents.save_policy(folder / "policy", [" good", " bad", " very"])
-    reward = tiny.save(folder / "reward", tiny.classifier(), tiny.encoder_tokenizer())
-    named = {SENTIMENT: tiny.save(folder / "sentiment", sentiment, tiny.encoder_tokenizer())}
-    named |= dict.fromkeys([*POLICIES, "runs/sft/final", "runs/rloo/final", "runs/grpo/final"], policy)
-    return named | dict.fromkeys([*REWARD_MODELS, "runs/reward/final"], reward)
+    return manual.save_models(tmp_path_factory.mktemp("stand-ins"))
 
 
-def lay_out(folder, models, page):
-    writes = re.findall(r'(?:--output_dir |Config\(")(runs/\w+)', page.read_text(encoding="utf-8"))
-    links = {name: model for name, model in models.items() if name.removesuffix("/final") not in writes}
-    for name, target in (links | {"configs": ROOT / "configs"}).items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).symlink_to(target)
-    for name, rows in DATA.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        tiny.write_jsonl(folder / f"{name}.jsonl", rows)
-    for name in ("runs/a", "runs/b"):
-        shutil.copytree(ROOT / "tests/fixtures/checkpoint-v1/unbroken", folder / name)
-    (folder / "rewards.py").write_text("def correct(completion_ids, **_):\n    return [sum(x) for x in completion_ids]")
+@pytest.fixture
+def server():
+    """A judge and a reward server of either protocol."""
+
+    def answer(body):
+        return servers.longer_wins(body) if "messages" in body else {"rewards": list(map(len, body["prompts"]))}
+
+    with servers.serving(answer) as server:
+        yield server
 
 
-def shortened(command, *flags):
-    schema = SCHEMAS.get(command)
-    trains = command == "pipeline" or (schema and issubclass(schema, TrainingConfig))
-    samples = command == "pipeline" or (schema and "max_completion_length" in schema.model_fields)
-    if "pipeline-treasure-hunt" in flags:  # the stand-in takes a token for each byte
-        flags = (*flags, "--max_prompt_length=256")
-    return [command, *flags, *["--max_steps=1"] * bool(trains), *["--max_completion_length=8"] * bool(samples)]
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if any(examples_of(page))], ids=lambda page: page.name)
-def test_the_examples_of_a_page_run(cluster, models, hub, tmp_path, monkeypatch, capsys, page):
-    lay_out(tmp_path, models, page)
+@pytest.fixture
+def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(sys, "argv", ["script"])
+    for name, value in {"SAFETY_TOKEN": "token", "GRADER_KEY": "key", "REDIS_PASSWORD": "password"}.items():
+        monkeypatch.setenv(name, value)
+    return tmp_path
+
+
+@pytest.fixture
+def rloom(capsys):
+    def run(command, *flags):
+        schema = SCHEMAS.get(command)
+        trains = command == "pipeline" or (schema and issubclass(schema, TrainingConfig))
+        samples = command == "pipeline" or (schema and "max_completion_length" in schema.model_fields)
+        more = FLAGS.get((command, *flags)[-1], "").split()
+        more += ["--max_steps=1"] * bool(trains) + ["--max_completion_length=8"] * bool(samples)
+        return main([command, *flags, *more]), capsys.readouterr()
+
+    return run
+
+
+def command_of(excerpt, server):
+    """Write a config that holds this excerpt, and return the command that runs it."""
+    command = (re.match(r"# rloom (\w+)", excerpt) or [None, "rloo"])[1]
+    config = RESTS[command] | yaml.safe_load(re.sub(r"https?://[\w.:]+", server.url, excerpt))
+    if "columns" in config:
+        rows = [{"extra_info": {"question": text}, "answers": {"text": ["1"]}, "label": 0} for text in manual.TEXTS]
+        config["dataset_name"] = tiny.write_jsonl(Path("nested.jsonl"), rows)
+    if config.get("eval_dataset_size", 0) > len(manual.TEXTS):
+        config["eval_dataset_size"] = 2
+    Path("excerpt.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    if "vllm" in excerpt:  # tests/jobs/test_vllm.py runs such jobs where vLLM is installed
+        tiny.save("four-heads", tiny.causal("gpt_neox"))
+        flags = "--model_name_or_path four-heads --max_prompt_length 8 --max_completion_length 8"
+        return f"rloom plan {command} --config excerpt.yaml {flags} --gpus_per_node 8 --nodes 2 --gpu H100"
+    return f"rloom {command} --config excerpt.yaml"
+
+
+@pytest.mark.parametrize("page", [page for page in manual.PAGES if any(examples_of(page))], ids=lambda page: page.name)
+def test_the_examples_of_a_page_run(cluster, models, hub, server, project, rloom, page):
+    manual.lay_out(project, models, page)
     for kind, *parts in examples_of(page):
+        line = command_of(parts[0], server) if kind == "yaml" else parts[0].removeprefix("python -m ")
         if kind == "file":
             Path(parts[0]).write_text(parts[1], encoding="utf-8")
         elif kind == "python":
             exec(parts[0], {"__name__": "__main__"})
-        elif (words := shlex.split(parts[0]))[0] == "python":
-            runpy.run_path(words[1], run_name="__main__")
-        else:
-            assert words[0] == "rloom", parts[0]
-            assert main(shortened(*words[1:])) == 0, f"{parts[0]}\n{capsys.readouterr().err[-2000:]}"
+        elif line.startswith("python "):
+            runpy.run_path(line.split()[1], run_name="__main__")
+        elif not re.search("s3://| vllm", line):  # these have the tests below
+            code, output = rloom(*shlex.split(line)[1:])
+            assert code == 0, f"{parts[0]}\n{output.err[-2000:]}"
+
+
+def test_a_run_in_an_object_store_is_reported(store, project, rloom):
+    [line] = [line for line in manual.commands("local") if "s3://" in line]
+    for file in (manual.ROOT / "tests/fixtures/checkpoint-v1/unbroken").glob("*.*"):
+        (location(store.url) / file.name).write_bytes(file.read_bytes())
+    assert rloom(*shlex.split(re.sub(r"s3://\S+", store.url, line))[1:])[0] == 0
+    assert Path("now.html").exists()
+
+
+@pytest.mark.skipif(is_installed("vllm"), reason="tests/jobs/test_vllm.py runs such jobs")
+@pytest.mark.parametrize("line", [line for line in manual.commands("local") if " vllm" in line], ids=lambda x: x[:12])
+def test_a_command_for_vllm_gets_as_far_as_missing_it(cluster, models, project, rloom, line):
+    manual.lay_out(project, models, manual.ROOT / "docs/clusters.md")
+    code, output = rloom(*shlex.split(line.replace("/opt/vllm/bin/python", sys.executable))[1:])
+    assert code != 0 and re.search("needs (vLLM|the extra `vllm`)", output.out + output.err), output
+
+
+@pytest.mark.parametrize(("name", "command"), [("sft.md", "sft"), ("data.md", "sft"), ("dpo.md", "dpo")])
+def test_the_rows_of_data_are_read(models, project, rloom, name, command):
+    data = tiny.write_jsonl(project / "rows.jsonl", manual.json_blocks(name))
+    code, output = rloom("check", command, "--model_name_or_path", models["Qwen/Qwen3-1.7B"], "--dataset_name", data)
+    assert (code, "1 used" in output.out) == (0, True), output

@@ -23,6 +23,7 @@ from rloom.algorithms.rl.setup import prepare
 from rloom.config.loading import load_config
 from rloom.config.rloo import RlooConfig
 from rloom.fast_paths import FastPath, is_enabled
+from tests.forking.server import PYTHON
 
 ROOT = Path(__file__).parents[2]
 CPU = torch.device("cpu")
@@ -192,9 +193,9 @@ def test_without_a_gpu_it_points_to_the_small_size(monkeypatch, capsys):
 
 
 @pytest.mark.ray
-def test_the_small_size_measures_both_systems(tmp_path):
+def test_the_small_size_measures_both_systems(forking, tmp_path):
     flags = ["--small", "--workloads", "long", "--seconds", "1800", "--output_dir", str(tmp_path)]
-    job = subprocess.run([sys.executable, "-m", "benchmarks.gpu", *flags], cwd=ROOT, capture_output=True, text=True)
+    job = subprocess.run([*PYTHON, "-m", "benchmarks.gpu", *flags], cwd=ROOT, capture_output=True, text=True)
     assert job.returncode == 0, job.stdout + job.stderr
     results = json.loads((tmp_path / "results.json").read_text())["workloads"]["long"]
     ours, theirs = (results[system]["figures"] for system in SYSTEMS)

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +16,7 @@ from cluster import autoscaling
 from cluster.autoscaling import AutoscalerResponse, WaitLimits
 from rloom.errors import UserError
 from tests.clusters import ROOT, Cluster, end, free_port, logical_gpus
+from tests.forking.server import PYTHON, python_path
 
 
 class Growing(Cluster):
@@ -46,7 +46,11 @@ class Growing(Cluster):
         Path(self.home, "nvidia-smi").write_text("#!/bin/sh\necho 24576, 8.6\necho 24576, 8.6\n")
         Path(self.home, "nvidia-smi").chmod(0o755)
         self.environment["PATH"] = f"{self.home}{os.pathsep}{self.environment['PATH']}"
-        self.environment |= {"PYTHONPATH": str(ROOT), "RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+        self.environment |= {
+            "PYTHONPATH": python_path(ROOT),
+            "RAY_FAKE_CLUSTER": "1",
+            "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+        }
         self.environment |= {
             "RAY_enable_autoscaler_v2": "1",
             "RAY_NODE_TYPE_NAME": "ray.head.default",
@@ -59,13 +63,13 @@ class Growing(Cluster):
 
 
 @pytest.fixture(scope="module")
-def grown():
+def grown(forking):
     with tempfile.TemporaryDirectory(prefix="ray") as home:
         cluster = Growing(home)
         try:
             cluster.start()
             job = subprocess.run(
-                [sys.executable, "-m", "tests.cluster.growing"],
+                [*PYTHON, "-m", "tests.cluster.growing"],
                 env=cluster.environment | {"RAY_ADDRESS": f"127.0.0.1:{cluster.port}"},
                 cwd=ROOT,
                 capture_output=True,

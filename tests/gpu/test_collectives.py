@@ -2,19 +2,19 @@
 
 import json
 import subprocess
-import sys
 
 import pytest
 
+from tests.forking.server import PYTHON
 from tests.gpu.collectives import CASES, PLANTED
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def by_rank(base, tmp_path_factory):
+def by_rank(forking, base, tmp_path_factory):
     file = tmp_path_factory.mktemp("collectives") / "by_rank.json"
-    subprocess.run([sys.executable, "-m", "tests.gpu.collectives", json.dumps(base), file], check=True, timeout=600)
+    subprocess.run([*PYTHON, "-m", "tests.gpu.collectives", json.dumps(base), file], check=True, timeout=600)
     return json.loads(file.read_text())
 
 

@@ -1,17 +1,18 @@
 """Fixtures that run jobs. One worker for each role lives in this process, unless a test asks for `actors=True`.
 
-More workers, and dedicated samplers, are Ray actors, which the tests share.
+More workers, and dedicated samplers, are Ray actors, which the tests of a file share. An idle one costs CPU too.
 """
 
-import gc
 import itertools
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from actors.rl import ACTORS, roles_needed, start_workers
 from actors.trainer import TrainerActor
+from cluster.pool import WorkerPool
 from jobs import supervised
 from jobs.rloo import run_on
 from rloom.algorithms.reward_model.algorithm import RewardModelling
@@ -22,7 +23,7 @@ from rloom.config.reward import RewardConfig
 from rloom.config.rloo import RlooConfig
 from rloom.config.sft import SftConfig
 from rloom.runs.reports import Callback
-from tests.in_process import local_groups
+from tests.in_process import forget_engines, local_groups
 
 
 class Run(Callback):
@@ -44,18 +45,17 @@ class Run(Callback):
 
 
 def swept(groups):
-    """DeepSpeed never lets go of an engine, and its full collections would go through those of all earlier runs."""
     for member in (member for group in groups.values() for member in group.members):
-        member.actor.__ray_call__.remote(lambda _: (gc.collect(), gc.freeze()))
+        member.actor.__ray_call__.remote(lambda _: forget_engines())
     return groups
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def train(cluster, base, tmp_path_factory):
     """Runs the RL job on `workers` for each role, and returns what happened."""
     pools, numbers, runs = {}, itertools.count(), tmp_path_factory.mktemp("runs")
 
-    def pool_of(workers):
+    def pool_of(workers, roles):
         if workers not in pools:
             sizes = {f"{role}.workers": workers for role in ("policy", "reference", "reward", "rollout")}
             others = {"reward_funcs": "a:b", "reward_func_workers": workers}
@@ -63,15 +63,19 @@ def train(cluster, base, tmp_path_factory):
                 others |= {"eval_reward_model_name_or_path": base["reward_model_name_or_path"]}
                 others |= {"eval_reward_funcs": "a:c", "eval_dataset_size": 1}
             everything = load_config(RlooConfig, base, sizes, others)
-            pools[workers] = stack.enter_context(start_workers(prepare(everything)[0]))
-        return pools[workers]
+            with mock.patch.object(WorkerPool, "start"):  # each role starts when a test first needs it
+                pools[workers] = stack.enter_context(start_workers(prepare(everything)[0]))
+        groups = {role: pools[workers][role] for role in roles}
+        if new := [role for role, group in groups.items() if not group.members]:
+            groups["policy"].pool.start(new)
+        return groups
 
     def run(workers=1, config=base, callbacks=(), actors=False, schema=RlooConfig, **changes):
         record = Run(changes.get("output_dir", runs / str(next(numbers))))
         setup, data = prepare(load_config(schema, config, changes, {"output_dir": record.folder}))
         roles = roles_needed(setup)
         if actors or workers > 1 or "rollout" in roles:
-            started = nullcontext(swept({role: pool_of(workers)[role] for role in roles}))
+            started = nullcontext(swept(pool_of(workers, roles)))
         else:
             started = local_groups({role: ACTORS[role] for role in roles})
         with started as groups:
@@ -83,7 +87,7 @@ def train(cluster, base, tmp_path_factory):
         yield run
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def run_supervised(cluster):
     """Runs an algorithm on the workers that its config asks for, and returns the summary."""
     pools = {}
@@ -104,7 +108,7 @@ def run_supervised(cluster):
         yield run
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def train_reward(run_supervised, reward_base, tmp_path_factory):
     """Runs `rloom reward`, and returns what happened."""
     numbers, runs = itertools.count(), tmp_path_factory.mktemp("reward-runs")
@@ -120,7 +124,7 @@ def train_reward(run_supervised, reward_base, tmp_path_factory):
     return run
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def tune(run_supervised, files, tmp_path_factory):
     """Runs `rloom sft`, and returns the final model's folder and the summary."""
     numbers, runs = itertools.count(), tmp_path_factory.mktemp("sft-runs")

@@ -1,7 +1,6 @@
 import json
 import os
 import subprocess
-import sys
 
 import pytest
 import yaml
@@ -10,7 +9,7 @@ from jobs import plan
 from rloom.config.loading import load_config, merged_settings
 from rloom.config.rloo import RlooConfig
 from tests.clusters import ROOT, logical_gpus
-from tests.forking.server import python_path
+from tests.forking.server import PYTHON, python_path
 
 MEBIBYTES = 81920
 
@@ -30,7 +29,7 @@ def test_a_real_job_takes_the_layout_and_the_sizes_that_rloom_plan_shows(forking
 
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("RAY_", "GLOO_"))}
     environment |= {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": python_path(ROOT)}
-    command = [sys.executable, "-m", "tests.jobs.fitted_job", tmp_path / "job.yaml", str(MEBIBYTES)]
+    command = [*PYTHON, "-m", "tests.jobs.fitted_job", tmp_path / "job.yaml", str(MEBIBYTES)]
     job = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=280)
     assert job.returncode == 0, job.stdout + job.stderr
 

@@ -1,7 +1,6 @@
 import json
 import os
 import subprocess
-import sys
 
 import pytest
 import torch
@@ -9,14 +8,14 @@ import torch
 from jobs.cli import main
 from rloom.doctor.checks import CHECKS
 from tests.clusters import ROOT
-from tests.forking.server import VARIABLE, python_path
+from tests.forking.server import PYTHON, VARIABLE, python_path
 
 on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="expects the results of a machine without GPUs")
 
 
 def doctor(folder, *flags, path=()):
     environment = os.environ | {"PYTHONPATH": python_path(*path, ROOT)}
-    command = [sys.executable, "-m", "rloom", "doctor", "--output_dir", folder, *flags]
+    command = [*PYTHON, "-m", "rloom", "doctor", "--output_dir", folder, *flags]
     finished = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
     assert (folder / "doctor.json").exists(), finished.stdout + finished.stderr
     return finished, {check["check"]: check for check in json.loads((folder / "doctor.json").read_text())["checks"]}

@@ -13,6 +13,7 @@ import yaml
 
 from tests import tiny
 from tests.clusters import ROOT, end, logical_gpus, started_cluster
+from tests.forking.server import PYTHON
 
 pytestmark = pytest.mark.ray
 
@@ -74,7 +75,7 @@ def devices(folder):
 
 @logical_gpus
 def test_a_submitted_job_gives_each_role_its_own_gpu_and_equals_a_local_one(submit, train, config, tmp_path):
-    job = submit("python", "-m", "jobs.rloo", "--config", config, "--output_dir", str(tmp_path / "run"))
+    job = submit(*PYTHON, "-m", "jobs.rloo", "--config", config, "--output_dir", str(tmp_path / "run"))
     assert job.returncode == 0, job.stdout
     assert sorted(devices(tmp_path / "run").values()) == [f"cpu (logical GPU {n})" for n in range(3)]
     submitted, local = (tiny.read_jsonl(folder / "completions.jsonl") for folder in (tmp_path / "run", train().folder))
@@ -85,7 +86,7 @@ def test_a_submitted_job_gives_each_role_its_own_gpu_and_equals_a_local_one(subm
 @logical_gpus
 def test_colocated_roles_share_a_gpu(submit, config, tmp_path):
     flags = ["--placement", "colocated", "--policy.workers", "1", "--beta", "0", "--output_dir", str(tmp_path / "run")]
-    job = submit("rloom", "rloo", "--config", config, *flags)
+    job = submit(*PYTHON, "-m", "rloom", "rloo", "--config", config, *flags)
     assert job.returncode == 0, job.stdout
     assert devices(tmp_path / "run")["policy"] == devices(tmp_path / "run")["reward"] != "cpu"
 

@@ -1,13 +1,13 @@
 import json
 import signal
 import subprocess
-import sys
 
 import psutil
 import pytest
 import yaml
 
 from tests.clusters import ROOT, logical_gpus, started_cluster
+from tests.forking.server import PYTHON
 from tests.jobs.interruptions import ADAM, assert_unharmed, column
 from tests.oracles import saved
 
@@ -32,7 +32,7 @@ def test_a_run_outlives_a_node_and_then_its_coordinator(train, base, tmp_path):
         environment = cluster.environment | {"RAY_ADDRESS": f"127.0.0.1:{cluster.port}"}
 
         def run(*command):
-            arguments = [sys.executable, "-m", *map(str, command)]
+            arguments = [*PYTHON, "-m", *map(str, command)]
             return subprocess.run(arguments, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300)
 
         job = run("tests.jobs.doomed", config, folder, cluster.nodes[1].pid)

@@ -1,6 +1,5 @@
 import json
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from rloom.errors import RunError, UserError
 from tests import oracles, preferences, tiny
+from tests.forking.server import PYTHON
 
 pytestmark = pytest.mark.ray
 
@@ -184,7 +184,7 @@ def test_the_command_writes_a_run_that_its_config_repeats(train_reward, files, t
     tiny.write_jsonl(tmp_path / "pairs.jsonl", preferences.liking_good(40))
     flags = ["--model_name_or_path", files.policy, "--dataset_name", "pairs.jsonl", "--eval_dataset_size", "0.2"]
     flags += ["--per_device_train_batch_size", "4", "--gradient_accumulation_steps", "3"]
-    command = [sys.executable, "-m", "jobs.reward", *flags, "--output_dir", tmp_path / "a"]
+    command = [*PYTHON, "-m", "jobs.reward", *flags, "--output_dir", tmp_path / "a"]
     finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300, check=False)
     assert finished.returncode == 0, finished.stderr
     train_reward(

@@ -17,7 +17,7 @@ from tests import tiny
 JOBS = {"score": Scoring, "sample": RejectionSampling, "evaluate": Evaluation}
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def run(cluster, files, tmp_path_factory):
     """Runs a job on `workers` warm actors for each role."""
     pools, numbers, runs = {}, itertools.count(), tmp_path_factory.mktemp("inference-runs")

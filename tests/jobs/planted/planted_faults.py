@@ -1,42 +1,27 @@
-"""Plants faults as each of their modules is imported. Every forked worker that has it on its path imports it."""
+"""Plants three faults. Every forked process that has it on its path imports it."""
 
 import os
-from importlib.machinery import SourceFileLoader
+
+import torch
+
+from cluster.transfer import Channel
+from rloom.models import tiles
+from rloom.rollout.sampler import Sampler
+
+spans, receive = tiles.spans, Channel.receive
 
 
-def forget_the_prompt(tiles):
-    own = tiles.spans
-    tiles.spans = lambda rows: ([span] for row in own(rows) for span in row)
+def spans_that_forget_the_prompt(rows):
+    return ([span] for row in spans(rows) for span in row)
 
 
-def flip_one_bit(transfer):
-    own = transfer.Channel.receive
-
-    def receive(self, tensors, size):
-        for tensor in own(self, tensors, size):
-            if tensor.nbytes > size / 2:
-                tensor.view(transfer.torch.uint8)[12_345] ^= 1
-            yield tensor
-
-    transfer.Channel.receive = receive
+def receive_one_wrong_bit(self, tensors, size):
+    for tensor in receive(self, tensors, size):
+        if tensor.nbytes > size / 2:
+            tensor.view(torch.uint8)[12_345] ^= 1
+        yield tensor
 
 
-def crash(sampler):
-    sampler.Sampler.sample = lambda *_: os._exit(1)
-
-
-FAULTS = {
-    "rloom.models.tiles": forget_the_prompt,
-    "cluster.transfer": flip_one_bit,
-    "rloom.rollout.sampler": crash,
-}
-execute = SourceFileLoader.exec_module
-
-
-def execute_and_plant(loader, module):
-    execute(loader, module)
-    if module.__name__ in FAULTS:
-        FAULTS[module.__name__](module)
-
-
-SourceFileLoader.exec_module = execute_and_plant
+tiles.spans = spans_that_forget_the_prompt
+Channel.receive = receive_one_wrong_bit
+Sampler.sample = lambda *_: os._exit(1)

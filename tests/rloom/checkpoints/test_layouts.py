@@ -3,7 +3,6 @@
 import json
 import math
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ from upath import UPath
 from rloom.config.schema import Role
 from rloom.engine.ranks import Ranks
 from tests import oracles
+from tests.forking.server import PYTHON
 from tests.rloom.checkpoints import relay
 from tests.rloom.checkpoints.relay import CASES, SIZES, SKIPPED, UPDATES
 from tests.rloom.checkpoints.saving import assert_same, contents
@@ -21,10 +21,10 @@ pytestmark = pytest.mark.ray
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(forking, tmp_path_factory):
     folder = UPath(tmp_path_factory.mktemp("relay"))
     relay.save_models(folder)
-    command = [sys.executable, "-m", "tests.rloom.checkpoints.relay", str(folder)]
+    command = [*PYTHON, "-m", "tests.rloom.checkpoints.relay", str(folder)]
     subprocess.run(command, cwd=Path(__file__).parents[3], timeout=280, check=True)
     return folder
 

@@ -1,11 +1,11 @@
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.forking.server import PYTHON
 from tests.rloom.planning import engines
 
 DTYPES = ("float32", "bfloat16")
@@ -38,9 +38,9 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def two_ranks(folder):
+def two_ranks(forking, folder):
     (folder / "cases.json").write_text(json.dumps(CASES))
-    command, root = [sys.executable, "-m", "tests.rloom.planning.engines", str(folder)], Path(__file__).parents[3]
+    command, root = [*PYTHON, "-m", "tests.rloom.planning.engines", str(folder)], Path(__file__).parents[3]
     ranks = [subprocess.Popen([*command, str(rank), "2"], cwd=root) for rank in range(2)]
     try:
         assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]

@@ -8,7 +8,7 @@ from rloom.config.scoring import RewardService
 from rloom.errors import RunError, UserError
 from rloom.rewards.functions import RewardFunctions, TrainerState
 from rloom.runs.fingerprint import fingerprint_of
-from tests import tiny
+from tests import manual, tiny
 from tests.servers import serving
 
 CHAT = [{"role": "user", "content": "the film"}]
@@ -38,6 +38,12 @@ def test_it_gets_whole_texts_with_their_prompts_and_labels(tmp_path):
     [request] = server.requests
     assert request.body == {"query": ["2+2=4</s>", "2+2=five</s>"], "prompts": ["2+2="] * 2, "labels": ["4", "4"]}
     assert (result.values[0].tolist(), list(result.metrics)) == ([[9, 12]], ["get_reward/length"])
+
+
+def test_the_manual_shows_what_is_sent(tmp_path):
+    with serving(lengths) as server:
+        scored(server, "2 + 2 =", [" 4"], **tokenizer_in(tmp_path))
+    assert server.requests[0].body == manual.json_blocks("rewards.md")[2]
 
 
 def test_a_conversation_is_sent_under_the_chat_template(tmp_path):

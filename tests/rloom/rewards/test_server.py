@@ -15,7 +15,7 @@ from rloom.errors import RunError, UserError
 from rloom.evaluation.comparison import LlmJudge, Match
 from rloom.integrations.requirements import check_requirements
 from rloom.rewards.functions import RewardFunctions, TrainerState
-from tests import servers, tiny
+from tests import manual, servers, tiny
 from tests.servers import completion, drip, hang_up, reply, serving, stall, status
 
 TOKEN = "s3cret/value"
@@ -62,6 +62,14 @@ def test_a_url_is_called_in_batches_with_the_rows_columns_and_no_token_unless_on
         {"prompts": ["r"], "completions": ["é"], "answer": [2]},
     ]
     assert "Authorization" not in server.requests[0].headers
+
+
+def test_the_manual_shows_what_is_sent_and_a_reply_that_is_understood():
+    request, answer, _ = manual.json_blocks("rewards.md")
+    with serving(lambda _: answer) as server:
+        functions = RewardFunctions([f"{server.url}/score"], {"answer": True}, 60, {})
+        scores = functions.call([0], [tiny.text_group("2 + 2 =", [" 4", " 5"], answer=4)], TrainerState(0, 1, 0))
+    assert (server.requests[0].body, scores.values[0].tolist()) == (request, [answer["rewards"]])
 
 
 def test_replies_keep_their_order_when_a_batch_is_late():
