@@ -144,7 +144,8 @@ class WorkerPool:
     def _actor(self, role: str, placement: WorkerPlacement, rank: int, size: int) -> ray.actor.ActorHandle:
         assert self._reservation is not None
         strategy = PlacementGroupSchedulingStrategy(self._reservation, placement_group_bundle_index=placement.bundle)
-        actor_class = _actor_class(self._classes[role]).options(
+        worker: type = self._classes[role]
+        actor_class = _actor_class(worker).options(
             name=f"{role}-{rank}-{os.urandom(4).hex()}",  # for Ray's dashboard; no two actors may have the same
             num_cpus=placement.cpus,
             num_gpus=placement.gpus,
