@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 TOOLS := .tools
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
-# A process for each core, of about 4 GB. A file's tests share their workers, and tests/conftest.py orders the files.
+# A process for each core, of about 5 GB with its Ray. A file's tests share their workers, and tests/conftest.py orders the files.
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install demo gpu-bench test test-quick lint docs constraints
