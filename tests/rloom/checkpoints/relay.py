@@ -179,6 +179,7 @@ def _norms_with_a_rare_parameter(ranks):
 
 
 def _rank(folder, leg, rank):
+    torch.set_num_threads(1)  # a fork lacks torch's thread pool, and the threads that load weights would race for it
     size, loopback = SIZES[leg], "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0", GLOO_SOCKET_IFNAME=loopback)
     store = dist.FileStore(str(folder / f"store-{leg}"), size)
@@ -192,7 +193,6 @@ def _rank(folder, leg, rank):
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
     zero.import_deepspeed()
     import_bitsandbytes()
     for library in ("peft", "trl.trainer.utils", "transformers.models.llama.modeling_llama"):
