@@ -5,10 +5,8 @@ import sys
 from types import SimpleNamespace
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DS_ACCELERATOR": "cpu"}
-os.environ |= {
-    "OMP_NUM_THREADS": "1",
-    "GOMP_SPINCOUNT": "0",
-}  # tiny tensors gain nothing, and other tests need the core
+# Tiny tensors gain nothing from a second thread, and other tests need its core.
+os.environ |= {"OMP_NUM_THREADS": "1", "GOMP_SPINCOUNT": "0"}
 os.environ.pop("RAY_ADDRESS", None)
 
 from contextlib import ExitStack

@@ -7,17 +7,13 @@ import importlib.util
 import os
 import re
 import subprocess
-import tomllib
 
 import pytest
 import yaml
 from ray.scripts.scripts import cli as ray_cli
 
 from tests import manual
-from tests.cluster.test_launch_files import config_of
-
-ROOT = manual.ROOT
-RECORD = '#!/usr/bin/env bash\n(IFS=$\'\\t\'; echo "${0##*/}$IFS$*" >>"$CALLS")\n'
+from tests.cluster.test_launch_files import LAUNCHER, PROJECT, RECORD, ROOT, config_of, read
 
 
 def make(*words):
@@ -25,10 +21,9 @@ def make(*words):
 
 
 def pip(*words):
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
     assert words[0] == "install"
-    assert set(re.findall(r"--group (\S+)", " ".join(words))) <= project["dependency-groups"].keys()
-    assert set(re.findall(r"\.\[(\w+)\]", words[-1])) <= project["project"]["optional-dependencies"].keys()
+    assert set(re.findall(r"--group (\S+)", " ".join(words))) <= PROJECT["dependency-groups"].keys()
+    assert set(re.findall(r"\.\[(\w+)\]", words[-1])) <= PROJECT["project"]["optional-dependencies"].keys()
 
 
 def python(flag, module, *_):
@@ -40,14 +35,14 @@ def ray(command, *words):
 
 
 def kubectl(*words):
-    text, command = (ROOT / "cluster/rayjob.yaml").read_text(encoding="utf-8"), " ".join(words)
+    text, command = read("cluster/rayjob.yaml"), " ".join(words)
     assert set(re.findall(r"(?:rayjob |job/)(\S+)", command)) <= {yaml.safe_load(text)["metadata"]["name"]}
     for name, key in re.findall(r"secret generic (\w+) --from-file=(\w+)", command):
         assert f"secretKeyRef: {{name: {name}, key: {key}," in text
 
 
 def docker(*words):
-    assert yaml.safe_load((ROOT / "cluster/ray-cluster.yaml").read_text(encoding="utf-8"))["docker"]["image"] in words
+    assert LAUNCHER["docker"]["image"] in words
 
 
 def sbatch(*words):
@@ -58,7 +53,7 @@ def sbatch(*words):
 
 def tail(*words):
     assert words[-1] == "slurm-JOBID.out"  # Slurm's own name for it
-    assert "--output" not in (ROOT / "cluster/slurm.sbatch").read_text(encoding="utf-8").partition("\nset ")[0]
+    assert "--output" not in read("cluster/slurm.sbatch").partition("\nset ")[0]
 
 
 CHECKS = {check.__name__: check for check in (make, pip, python, ray, kubectl, docker, sbatch, tail)}
@@ -73,7 +68,7 @@ def test_a_command_fits_the_project(tmp_path, monkeypatch, line):
     (calls := tmp_path / "calls").touch()
     monkeypatch.chdir(ROOT)
     script = line.replace("/opt/vllm/bin", str(tmp_path)).replace(".venv/bin/activate", os.devnull)
-    environment = {"PATH": f"{tmp_path}{os.pathsep}{os.defpath}", "CALLS": str(calls)}
+    environment = {"PATH": f"{tmp_path}{os.pathsep}{os.defpath}", "STATE": str(tmp_path)}
     subprocess.run(["bash", "-e", "-o", "pipefail", "-c", script], env=environment, check=True, timeout=30)
 
     recorded = [call.split("\t") for call in calls.read_text().splitlines()]

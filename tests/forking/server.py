@@ -31,18 +31,19 @@ PYTHON = (sys.executable, "-X", "forked")  # takes `-m MODULE` or a script. With
 GC_THRESHOLD = 20_000  # new objects between collections, in place of 700
 
 _PRELOADED = (
-    *(
-        "datasets",
-        "trl.data_utils",
-        "scipy.stats",
-        "requests",
-        "pydantic.v1",
-        "starlette.requests",
-        "deepspeed.moe.ep_experts",
-        "deepspeed.runtime.zero.muon.muon_optimizer",
-    ),
-    *(f"rloom.algorithms.{name}" for name in ("rl.policy", "sft.algorithm", "reward_model.algorithm")),
-    *("rloom.evaluation.setup", "rloom.config.loading"),
+    "datasets",
+    "trl.data_utils",
+    "scipy.stats",
+    "requests",
+    "pydantic.v1",
+    "starlette.requests",
+    "deepspeed.moe.ep_experts",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "rloom.algorithms.rl.policy",
+    "rloom.algorithms.sft.algorithm",
+    "rloom.algorithms.reward_model.algorithm",
+    "rloom.evaluation.setup",
+    "rloom.config.loading",
 )
 _ACTORS = ("actors.rl", "actors.dpo", "actors.inference")
 _KEPT_ENVIRONMENTS = 6
