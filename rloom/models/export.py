@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rloom.engine.zero import full_copy
+from rloom.models.conversions import converting_by_full_shapes
 from rloom.models.embeddings import OUTPUT_LAYER
 from rloom.models.loading import TRAINED_ADAPTER, without_peft_wrapper
 from rloom.models.multimodal import PROCESSOR_FILES, is_wrapper
@@ -45,7 +46,8 @@ def export(model: Any, origin: ModelSpec, folder: Path, writes: bool, stop_ids: 
         if writes_text:  # PEFT saves none, and the base's may lack the token that the adapter has learned to end with
             pretrained.generation_config.save_pretrained(folder)
     else:
-        model.save_pretrained(folder, state_dict=model.state_dict() | weights)
+        with converting_by_full_shapes():
+            model.save_pretrained(folder, state_dict=model.state_dict() | weights)
     for name in PROCESSOR_FILES if is_wrapper(pretrained.config) else ():  # so that it can still be given images
         if file := origin.file(name, of_base=True):
             shutil.copyfile(file, folder / name)

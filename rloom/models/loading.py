@@ -18,6 +18,7 @@ from rloom.config.schema import ModelSettings, Quantization, Role, TrainingConfi
 from rloom.engine.ranks import Ranks
 from rloom.engine.zero import overwrite, partitioned_loading
 from rloom.errors import UserError, first_line
+from rloom.models.conversions import converting_by_full_shapes, forget_unused_conversions
 from rloom.models.embeddings import OUTPUT_LAYER, resize
 from rloom.models.lora import with_new_adapter
 from rloom.models.multimodal import causal_class, freeze_towers
@@ -134,24 +135,27 @@ def load_incomplete(
 
     It stays in evaluation mode: that turns off every kind of dropout, not only `nn.Dropout`.
     """
-    if head := openrlhf_head(spec.config()):
+    config = spec.config()
+    if head := openrlhf_head(config):
         arguments = {"num_labels": 1} | arguments
         if head != "score":
             arguments["key_mapping"] = {rf"^{re.escape(head)}\.": "score."}
-    _import_submodels(spec.config())
+    _import_submodels(config)
     try:
-        model, report = architecture.from_pretrained(
-            spec.base,
-            revision=spec.base_revision,
-            trust_remote_code=spec.trust_remote_code,
-            dtype=getattr(torch, dtype),
-            output_loading_info=True,
-            **arguments,
-        )
+        with converting_by_full_shapes():
+            model, report = architecture.from_pretrained(
+                spec.base,
+                revision=spec.base_revision,
+                trust_remote_code=spec.trust_remote_code,
+                dtype=getattr(torch, dtype),
+                output_loading_info=True,
+                **arguments,
+            )
     except SafetensorError as error:
         raise UserError(f"The weights of {spec.base} are damaged ({error}). Copy or download them again.") from None
     except (OSError, ValueError, ImportError) as error:
         raise UserError(f"Cannot load {spec.base}: {first_line(error)}") from None
+    forget_unused_conversions(model)
     if head:
         _forget_openrlhf(model)
     if spec.resized_to:

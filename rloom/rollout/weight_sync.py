@@ -11,6 +11,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from rloom.engine.engine import trained_parameters
 from rloom.engine.zero import full_shape, iter_gathered
+from rloom.models.conversions import converting_by_full_shapes
 from rloom.models.loading import TRAINED_ADAPTER
 from rloom.rollout.dedicated import Entry, WeightManifest
 
@@ -51,7 +52,8 @@ class WeightSender:
             return {name: tensor}
         if self._adapter is not None:
             return {name.replace(f".{TRAINED_ADAPTER}.weight", ".weight"): tensor}
-        return revert_weight_conversion(self._model, {name: tensor})  # such as fused experts, back into single ones
+        with converting_by_full_shapes():  # such as fused experts, back into single ones
+            return revert_weight_conversion(self._model, {name: tensor})
 
 
 def _saved_buffers(model: nn.Module) -> dict[str, Tensor]:
