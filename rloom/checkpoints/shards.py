@@ -6,6 +6,7 @@ So the format's few bytes of framing are written and read here, and the values g
 
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
@@ -28,6 +29,9 @@ _LENGTH_BYTES = 8
 Shapes = dict[str, tuple[int, ...]]
 
 FILE_BYTES = 2**30
+
+# The first release stored these too, though text gives them no gradient. They are frozen now, and so are not read.
+_IN_A_TOWER = re.compile(r"\.(vision_tower|audio_tower|visual|multi_modal_projector)\.")
 
 
 @dataclass(frozen=True)
@@ -163,7 +167,7 @@ class Index:
     def check(self, shapes: Shapes, kinds: tuple[str, ...]) -> None:
         """Raise unless the checkpoint holds just these parameters, and each of their elements once."""
         shapes = {name: shape for name, shape in shapes.items() if math.prod(shape)}
-        for name in shapes | self._shapes:
+        for name in shapes | {name: shape for name, shape in self._shapes.items() if not _IN_A_TOWER.search(name)}:
             if difference := _difference(shapes.get(name), self._shapes.get(name)):
                 raise UserError(
                     f"The checkpoint {self._folder} does not fit the model: `{name}` {difference}. "

@@ -9,6 +9,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreT
 # not hold for all of their kind: PaliGemma's prompt attends both ways, and BLIP-2 cannot run without an image.
 WRAPPERS = ("llava", "mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 
+# What text never passes through in the models that have a causal class too. Gemma 3n embeds text in its other parts.
+_TOWER_NAMES = ("vision_tower", "audio_tower", "visual", "multi_modal_projector")
+
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
@@ -30,7 +33,7 @@ def towers(model: Any) -> dict[str, nn.Module]:
 
 
 def freeze_towers(model: Any) -> None:
-    """Freeze a wrapper's towers. They get no gradient, but would take optimizer state and shrink by weight decay."""
-    if is_wrapper(model.config):
-        for tower in towers(model).values():
+    """Freeze a model's towers. They get no gradient, but would take optimizer state and shrink by weight decay."""
+    for name, tower in towers(model).items():
+        if is_wrapper(model.config) or name.endswith(_TOWER_NAMES):
             tower.requires_grad_(False)

@@ -8,11 +8,13 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from rloom.config.loading import load_config
 from rloom.config.sft import SftConfig
+from rloom.engine.engine import trained_parameters
 from rloom.errors import UserError
 from rloom.integrations.merging import merge
 from rloom.models.causal import ForwardMode
+from rloom.models.loading import load_trainable_classifier
 from rloom.models.multimodal import WRAPPERS
-from rloom.models.spec import find_causal, find_tokenizer
+from rloom.models.spec import find_causal, find_model, find_tokenizer
 from rloom.records import SamplingSeed
 from tests import families, oracles, tiny
 from tests.training import logprobs_of
@@ -81,3 +83,13 @@ def test_a_wrapper_that_is_more_than_a_causal_model_is_refused(tmp_path):
     AutoConfig.for_model("paligemma").save_pretrained(tmp_path)
     with pytest.raises(UserError, match=r"paligemma model, not a causal language model.*qwen3_vl"):
         find_causal(str(tmp_path), "key", None, False)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_reward_model_trains_just_the_weights_that_text_reaches(ranking_of, files, tmp_path, family):
+    base = families.checkpoint(tmp_path, family)
+    config = ranking_of(model_name_or_path=base, tokenizer_name_or_path=files.policy)[0].config
+    model = load_trainable_classifier(find_model(base, ""), config, config.reward, torch.device("cpu"))
+    trained = trained_parameters(model).keys()
+    model.requires_grad_(True)(input_ids=torch.tensor([[3, 4, 5]])).logits.sum().backward()
+    assert trained == {name for name, weight in model.named_parameters() if weight.grad is not None}
