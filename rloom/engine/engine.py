@@ -38,6 +38,7 @@ class Engine:
             return
         config = zero.zero_config(role, dtype, ranks.device, overlaps_comm(role, dtype, ranks))
         self._deepspeed, *_ = zero.import_deepspeed().initialize(model=module, optimizer=optimizer, config=config)
+        zero.fuse_linear_bias()
 
     def __call__(self, **inputs: Any) -> Any:
         return (self.module if self._deepspeed is None else self._deepspeed)(**inputs)

@@ -54,7 +54,8 @@ def import_deepspeed() -> Any:
 
     # On a CPU the first start would compile a shared-memory operator that training does not use.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.utils.logger.setLevel(logging.ERROR)
+    if deepspeed.utils.logger.level != logging.ERROR:  # setting it goes through every logger of the process
+        deepspeed.utils.logger.setLevel(logging.ERROR)
     # DeepSpeed calls collectives that torch has renamed, and users can do nothing about it.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     return deepspeed
@@ -109,6 +110,22 @@ def partitioned_loading(role: Role, dtype: str, device: torch.device, whole: boo
         del switch
 
 
+def fuse_linear_bias() -> None:
+    """Have stage 3's replacement for torch's `linear` add a bias before it rounds, as torch's does.
+
+    By itself it does so only for a 2-D input, and a bfloat16 policy with biases would differ from its reference.
+    """
+    sharded_linear = import_deepspeed().runtime.zero.linear.zero3_linear_wrap
+
+    def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if bias is None or input.dim() < 3:
+            return sharded_linear(input, weight, bias)
+        return sharded_linear(input.flatten(0, -2), weight, bias).unflatten(0, input.shape[:-1])
+
+    if nn.functional.linear is sharded_linear:
+        nn.functional.linear = linear
+
+
 @contextmanager
 def gathered(engine: Any) -> Iterator[None]:
     """Make a stage-3 module whole on every rank, and free of collectives, so that ranks may run it unequally often."""
@@ -116,14 +133,16 @@ def gathered(engine: Any) -> Iterator[None]:
     shards.partition_all_parameters()  # ends prefetches that are still in flight
     zero_hook_ids = {handle.id for handle in (*shards.forward_hooks, *shards.backward_hooks, shards.fwd_pre_hook)}
     tables = [table for m in engine.module.modules() for table in (m._forward_pre_hooks, m._forward_hooks)]
-    saved = [dict(table) for table in tables]
+    saved, sharded_linear = [dict(table) for table in tables], nn.functional.linear
     with import_deepspeed().zero.GatheredParameters(list(engine.module.parameters())):
         for table in tables:
             for key in zero_hook_ids.intersection(table):
                 del table[key]
+        nn.functional.linear = torch._C._nn.linear  # the one for sharded weights is slower
         try:
             yield
         finally:
+            nn.functional.linear = sharded_linear
             for table, hooks in zip(tables, saved, strict=True):
                 table.clear()
                 table.update(hooks)

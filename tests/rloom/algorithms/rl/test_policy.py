@@ -279,3 +279,18 @@ def test_a_loss_of_another_shape_is_refused_and_not_broadcast(policy_of, monkeyp
     monkeypatch.setitem(objective.LOSSES, "rloo", lambda inputs: inputs.logprobs.sum(dim=1, keepdim=True))
     with pytest.raises(RunError, match=r"must have the shape \(8, 9\)"):
         train_step(policy_of(), GROUPS, SCORES, REFERENCE)
+
+
+def test_in_bfloat16_a_sharded_policy_with_biases_has_the_logprobs_of_a_whole_one(policy_of, files, tmp_path):
+    model, settings = tiny.causal("qwen2"), {"dtype": "bfloat16", "tokenizer_name_or_path": files.policy}
+    for bias in (weight for name, weight in model.named_parameters() if name.endswith(".bias")):
+        bias.data.normal_()
+    folder = tiny.save(tmp_path, model)
+    prompts, sampled, computed = [group.prompt for group in tiny.random_groups([(5, [1]), (2, [1])])], [], []
+    for stage in (2, 3):
+        policy = policy_of(model_name_or_path=folder, **settings, **{"policy.zero_stage": stage})
+        [groups] = policy.sample(prompts, 4, SamplingSeed(0, 1), 1)
+        sampled.append([c.sampler_logprobs.tolist() for group in groups for c in group.completions])
+        computed.append({key: values.tolist() for key, values in logprobs_of(policy, groups).items()})
+    assert sampled[0] == sampled[1]
+    assert computed[0] == computed[1]
