@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -26,13 +28,15 @@ from rloom.models.causal import CausalLM, ForwardMode
 from rloom.models.loading import load_policy
 from rloom.models.logprobs import LogprobRunner
 from rloom.models.recurrent import shared_layer_types
-from rloom.records import Completion, Group, Prompt
+from rloom.records import Completion, Episode, Group, Prompt, StopReason
+from rloom.rollout.tool_client import EpisodeRequest, Item
 from rloom.runs.terminal import quietly
 
 # Each prompt's length, with those of its completions: the shortest possible, some beyond a kernel's block of 128,
 # and a prompt that is long enough for a GPU to attend to it apart from its branches.
 _SHAPES = [(1, [1, 2, 20, 9]), (9, [140, 1, 33, 64]), (70, [5, 48, 17, 30]), (270, [70, 12, 3, 40])]
 _PROMPT_LENGTHS = [*(prompt for prompt, _ in _SHAPES), 33, 4]
+_REPLY_LENGTHS = (1, 3, 9, 70)
 _SETTINGS = task.SETTINGS | {
     "num_generations": 4,
     "max_completion_length": 140,
@@ -117,6 +121,31 @@ class Harness:
         """Yield a finding if the model is not packed. Unless that was asked for, it has failed its start-up trial."""
         if model.model.mode is not ForwardMode.PACKED:
             yield Finding("failed" if self.may_pack else "skipped", f"The model {model.fallback_reason}.")
+
+
+@dataclass(frozen=True)
+class RandomReplies:
+    """A stand-in for the tool workers. It answers each turn at once with random tokens, as many as still fit."""
+
+    longest_prompt: int
+    max_completion_length: int
+
+    def submit(self, request: EpisodeRequest) -> Future[Completion]:
+        (future := Future[Completion]()).set_result(self._answered(request))
+        return future
+
+    def wait_for(self, answers: SimpleQueue[Item]) -> Item:
+        return answers.get_nowait()
+
+    def _answered(self, request: EpisodeRequest) -> Completion:
+        if (completion := request.completion) is None:
+            return Completion.unstarted(Episode(request.key, np.empty(0, bool))).extended(request.prompt.token_ids)
+        assert completion.episode is not None
+        length = len(completion.token_ids)
+        if not (fitting := [more for more in _REPLY_LENGTHS if length + more < self.max_completion_length]):
+            return replace(completion, episode=replace(completion.episode, stop_reason=StopReason.FINISHED))
+        random = np.random.default_rng([*request.key, length])
+        return completion.extended(random.integers(models.VOCABULARY, size=random.choice(fitting), dtype=np.int32))
 
 
 def random_groups(vocabulary: int, seed: int) -> list[Group]:

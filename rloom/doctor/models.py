@@ -1,7 +1,7 @@
 """The doctor's random models, and what plain transformers computes with their weights."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +86,9 @@ class Outputs:
     entropies: np.ndarray
     gradient: dict[str, Tensor]  # of the completions' weighted log-probs, by trained parameter
 
+    def at(self, mask: np.ndarray) -> "Outputs":
+        return replace(self, logprobs=self.logprobs[mask], entropies=self.entropies[mask])
+
 
 def plain_outputs(
     model: nn.Module, groups: Sequence[Group], temperature: float, coefficients: np.ndarray | None = None
@@ -163,10 +166,13 @@ class Oracle:
 
     def compare_samples(self, groups: Sequence[Group]) -> Findings:
         """Check the log-probs that a sampler reported, and whether it drew its tokens by them."""
-        reported = [completion.sampler_logprobs for group in groups for completion in group.completions]
-        yield from self.compare_logprobs(np.concatenate(reported), "sampler's log-probs")
+        completions = [completion for group in groups for completion in group.completions]
+        is_drawn = np.concatenate([c.episode.mask if c.episode else np.ones(c.length, bool) for c in completions])
+        drawn = replace(self, exact=self.exact.at(is_drawn), rounded=self.rounded.at(is_drawn))
+        reported = np.concatenate([completion.sampler_logprobs for completion in completions])[is_drawn]
+        yield from drawn.compare_logprobs(reported, "sampler's log-probs")
         # A token that is drawn from a distribution has minus its entropy as its expected log-prob.
-        excess = self.exact.logprobs + self.exact.entropies
+        excess = drawn.exact.logprobs + drawn.exact.entropies
         bias = abs(excess.mean()) / (excess.std() / np.sqrt(len(excess)))
         yield Finding.of_error("bias of the drawn tokens, in standard errors", float(bias), _MOST_STANDARD_ERRORS)
 

@@ -18,7 +18,8 @@ from rloom.algorithms.rl.batch import dispatch
 from rloom.algorithms.rl.policy import Policy
 from rloom.algorithms.rl.setup import Setup
 from rloom.doctor import models
-from rloom.doctor.harness import Harness, dequantized, perturb, random_groups, unquantized
+from rloom.doctor.harness import Harness, RandomReplies, dequantized, perturb, random_groups, unquantized
+from rloom.doctor.head_columns import check_head_columns
 from rloom.doctor.results import Case, Finding, Findings, Result
 from rloom.engine.engine import trained_parameters
 from rloom.engine.overlap import overlap_obstacle
@@ -31,7 +32,7 @@ from rloom.models import recurrent_kernels as recurrence
 from rloom.models.causal import CausalLM, ForwardMode
 from rloom.models.logprobs import LogprobRunner
 from rloom.models.packing import Row, pack, pad
-from rloom.records import Group, SamplingSeed
+from rloom.records import Group, Prompt, SamplingSeed
 from rloom.rewards.functions import ScoredGroups, Scores
 from rloom.rollout import paged_attention as paged
 from rloom.rollout.graphs import CudaGraphRunner
@@ -51,9 +52,11 @@ Unused = Callable[[Sampler, CausalLM], str | None]
 
 
 def fused_head(harness: Harness) -> Findings:
-    """Check the chunked output layer's log-probs, entropies and gradient, in plain torch."""
+    """Check the chunked output layer's log-probs, entropies, top-k log-probs and gradient, in plain torch."""
     for dtype in harness.dtypes:
         yield from _head_pass(harness, "llama", dtype, uses_kernels=False)
+        yield Case(f"top-k log-probs, {dtype}")
+        yield from check_head_columns(harness.device, getattr(torch, dtype), _head_vocabulary(harness))
         wants_product = harness.device.type == "cuda" and dtype != "float32"
         if wants_product and (obstacle := head.fp32_product_obstacle(harness.device, getattr(torch, dtype))):
             yield Finding("warning", f"The GPU's product with an fp32 result is not used: {obstacle}")
@@ -68,9 +71,13 @@ def head_kernels(harness: Harness) -> Findings:
         yield from _head_pass(harness, architecture, dtype, uses_kernels=True)
 
 
+def _head_vocabulary(harness: Harness) -> int:
+    """Return a size that gives several chunks. The odd one on a GPU is Qwen's, whose last chunk is not aligned."""
+    return 151_665 if harness.device.type == "cuda" else 9_001
+
+
 def _head_pass(harness: Harness, architecture: str, dtype: str, uses_kernels: bool) -> Findings:
-    # Either gives several chunks. The odd size is Qwen's, whose last chunk is not aligned.
-    vocabulary = 151_665 if harness.device.type == "cuda" else 9_001
+    vocabulary = _head_vocabulary(harness)
     yield Case(f"{_name(architecture, dtype)}, {vocabulary} words")
     without: list[FastPath] = ["packing"] if uses_kernels else ["packing", "head_kernels"]
     setup, _ = harness.setup(architecture, {"dtype": dtype}, without, vocab_size=vocabulary)
@@ -295,7 +302,7 @@ def _rollouts(
     lora: bool = False,
     steps: int = 2,
 ) -> Findings:
-    """Check so many rollouts of one sampler, between which the weights change."""
+    """Check so many rollouts of one sampler, between which the weights change. Without LoRA, episodes follow."""
     name = _name(architecture, dtype) + (", LoRA" if lora else "")
     yield Case(name)
     settings = {"dtype": dtype, "rollout.cuda_graphs": graphs} | (_LORA if lora else {})
@@ -311,6 +318,18 @@ def _rollouts(
         if unused and (fault := unused(sampler, model.model)):
             yield Finding("failed", fault)
         yield from harness.oracle(setup, weights, groups).compare_samples(groups)
+    if not lora:
+        yield Case(f"{name}, episodes")
+        groups = _episodes(harness, setup, model, prompts[1:3])
+        yield from harness.oracle(setup, weights, groups).compare_samples(groups)
+
+
+def _episodes(harness: Harness, setup: Setup, model: LogprobRunner, prompts: Sequence[Prompt]) -> list[Group]:
+    """Sample episodes of short turns, each of which goes on from its cache after a reply."""
+    config, stop_ids = setup.config, range(models.VOCABULARY // 8)
+    replies = RandomReplies(max(len(prompt.token_ids) for prompt in prompts), config.max_completion_length)
+    sampler = Sampler(model.model, setup.tokenizer(), config, stop_ids, harness.device, replies)
+    return sampler.sample(list(enumerate(prompts)), config.num_generations, SamplingSeed(0, 0))
 
 
 def _sampler(harness: Harness, setup: Setup, model: LogprobRunner) -> Sampler:

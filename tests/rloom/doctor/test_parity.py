@@ -10,8 +10,8 @@ from rloom.doctor import harness, parity
 from rloom.doctor.parity import run_check
 from rloom.engine.engine import TrainingEngine
 from rloom.engine.ranks import Ranks
-from rloom.models import attention_kernels, head, recurrent, recurrent_kernels, tiles, varlen
-from rloom.rollout import paged_attention, sampler, states, tracing
+from rloom.models import attention_kernels, head, head_columns, recurrent, recurrent_kernels, tiles, varlen
+from rloom.rollout import paged_attention, paged_decoder, sampler, states, tracing
 from tests.rloom.models.test_recurrent_kernels import install  # noqa: F401
 
 pytestmark = pytest.mark.slow
@@ -54,6 +54,16 @@ def test_a_wrong_gradient_of_the_head_fails_it_and_its_setting_spares_the_others
     result = run_check("fused_head", CPU)
     assert failures(result) == {"relative error of the gradient"}
     assert run_check("attention", CPU, result.avoided_by).status == "skipped"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_wrong_top_k_logprobs_and_a_wrong_gradient_of_them_fail_the_head(dtype, monkeypatch):
+    assert run_check("fused_head", CPU, dtypes=[dtype]).status == "passed"
+    own, lumped = head_columns._LumpedSoftmax.gradient, head_columns.lumped_logprobs
+    monkeypatch.setattr(head_columns._LumpedSoftmax, "gradient", lambda *inputs: 1.02 * own(*inputs))
+    monkeypatch.setattr(head_columns, "lumped_logprobs", lambda *inputs: lumped(*inputs).bfloat16().float())
+    expected = {"largest error of the teacher's log-probs", "relative error of the gradient"}
+    assert failures(run_check("fused_head", CPU, dtypes=[dtype])) == expected
 
 
 def test_a_wrong_gradient_of_a_soft_cap_or_of_the_sinks_fails_in_the_models_that_have_them(monkeypatch):
@@ -159,6 +169,18 @@ def test_a_sampler_that_keeps_its_first_weights_fails_in_the_second_rollout(monk
     monkeypatch.setattr(sampler.Sampler, "sample", stale)
     failed = {finding.case for finding in run_check("decoding", CPU).findings if finding.status == "failed"}
     assert failed == {f"{model}, after the weights changed" for model in ("llama, float32", "gpt_neox, float32, LoRA")}
+
+
+@pytest.mark.parametrize(("check", "models"), [("decoding", 3), ("recurrent_layers", 2)])
+def test_a_reply_that_is_read_wrongly_fails_the_episodes_of_each_model(check, models, monkeypatch):
+    own = paged_decoder.PagedDecoder.resume
+
+    def backwards(self, tokens):
+        return own(self, {key: ids[::-1].copy() for key, ids in tokens.items()})
+
+    monkeypatch.setattr(paged_decoder.PagedDecoder, "resume", backwards)
+    failed = {finding.case for finding in run_check(check, CPU).findings if finding.status == "failed"}
+    assert len(failed) == models and all(case.endswith(", episodes") for case in failed)
 
 
 def test_a_gradient_that_zero_scales_wrongly_fails(alone, monkeypatch):
