@@ -27,6 +27,7 @@ _JOINED_LINES = (
     "quotes join lines that each look like a row into one. If they are rows, a stray quote starts one of them: double "
     "it, and put quotes around its cell."
 )
+_LOST_SPACES = "a cell starts with several spaces, which are dropped. If they belong to its text, quote it."
 _UNNAMED_COLUMN = "a column has no name in the header, and is not read."
 _ROWS_ABOVE = "the rows start here. The lines above the header are not read, though some look like rows."
 
@@ -103,16 +104,19 @@ def table_rows(path: Path, wanted: WantedColumns) -> Iterator[Row | BadRow]:
         if len(set(named)) < len(named):
             raise UserError(f"{path}, line {skipped + 1}: two columns have the same name. Rename one.")
         doubt = _ROWS_ABOVE if any(_filled(line, delimiter) >= max(2, len(named)) for line in top[:skipped]) else None
-        body = itertools.chain(top[skipped + 1 :], lines)
+        body, unparsed = itertools.tee(itertools.chain(top[skipped + 1 :], lines))
         reader = csv.reader(body, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         while True:
-            origin = f"{path}, line {skipped + reader.line_num + 2}"
+            origin = f"{path}, line {skipped + (start := reader.line_num) + 2}"
             try:
                 cells = next(reader, None)
             except csv.Error as error:  # never skipped: one stray quote can swallow any number of rows
                 raise UserError(f"{origin}: not valid CSV: {error}. Check the quotes in this row.") from None
             if cells is None:
                 return
+            text = "".join(itertools.islice(unparsed, reader.line_num - start))
+            if spaced and _drops_spaces(text, delimiter):
+                doubt = doubt or _LOST_SPACES
             if any(cell.strip() for cell in cells) and [cell.lstrip("\ufeff").strip() for cell in cells] != header:
                 if top[skipped].endswith("\r\n"):  # whatever changed the rows' line ends changed those within cells
                     cells = [cell.replace("\r\n", "\n") for cell in cells]
@@ -243,6 +247,12 @@ def _table_row(cells: list[str], header: list[str], delimiter: str, origin: str,
     if sum(map(len, cells)) > LARGEST_ROW:
         return too_large(origin)
     return Row(origin, {name: cell for name, cell in zip(header, cells, strict=False) if name}, delimiter, doubt=doubt)
+
+
+def _drops_spaces(row: str, delimiter: str) -> bool:
+    """Whether a cell without quotes starts with more than the one space that follows each delimiter."""
+    unquoted = re.sub(r'"[^"]*"', '"', row)
+    return bool(re.search(rf'{re.escape(delimiter)}  +[^\s"]', unquoted))
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -186,3 +186,14 @@ def test_a_row_at_the_limit_is_read_and_one_beyond_can_be_skipped(tmp_path):
     (tmp_path / "a.jsonl").write_text("\n".join([GOOD.replace("a", "aa" * LARGEST_ROW), nested(DEEPEST_ROW)]))
     examples, row_counts = read(tmp_path / "a.jsonl", skips=True)
     assert ([example.origin[-6:] for example in examples], row_counts.read) == (["line 2"], 2)
+
+
+@pytest.mark.parametrize(
+    ("row", "response", "warns"),
+    [('we, "  a,  b", 1', "  a,  b", False), ('we,   " a\nb", 1', " a\nb", False), ("we,  good, 1", "good", True)],
+)
+def test_a_table_with_spaces_after_its_commas_warns_if_a_cell_loses_its_own(tmp_path, caplog, row, response, warns):
+    (tmp_path / "a.csv").write_text(f"prompt, response, score\nwe, bad, 0\n{row}\n")
+    [example], _ = read(tmp_path / "a.csv")
+    assert example.responses == ["bad", response]
+    assert ("line 3: a cell starts with several spaces" in caplog.text) == warns
