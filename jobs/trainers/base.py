@@ -92,9 +92,9 @@ class Trainer:
 
     def add_callback(self, callback: Any) -> None:
         """Add a TrainerCallback or an rloom callback, or the class of one."""
-        self._callbacks.append(callback := callback() if isinstance(callback, type) else callback)
-        if isinstance(callback, TrainerCallback):
-            check_callback(callback)
+        callback = callback() if isinstance(callback, type) else callback
+        check_callback(callback)
+        self._callbacks.append(callback)
 
     def train(self, resume_from_checkpoint: str | bool | None = None) -> TrainOutput:
         """Run the job. It resumes from the newest checkpoint in `output_dir` whether or not it is asked to."""

@@ -18,9 +18,16 @@ _HELD_BY_WORKERS = ("model", "optimizer", "lr_scheduler", "train_dataloader", "e
 _LATEST = ("epoch", "num_tokens", "learning_rate", "grad_norm")  # the others are means since the last log
 
 
-def check_callback(callback: TrainerCallback) -> None:
-    """Refuse a callback that needs what only the workers have."""
+def check_callback(callback: object) -> None:
+    """Refuse a callback that is not of one of the two kinds, or that needs what only the workers have."""
     name = type(callback).__name__
+    if isinstance(callback, TrainerCallback) == isinstance(callback, Callback):
+        raise UserError(
+            f"The callback {name} must derive from either transformers' `TrainerCallback` or rloom's `Callback`. "
+            "It cannot have both, since their events share names but take other arguments."
+        )
+    if isinstance(callback, Callback):
+        return
     for event, default in inspect.getmembers(TrainerCallback, inspect.isfunction):
         if event.startswith("on_") and (own := getattr(type(callback), event)) is not default:
             required = [key for key, p in inspect.signature(own).parameters.items() if p.default is p.empty]

@@ -17,6 +17,7 @@ import rloom
 from jobs.trainers.inputs import name_at
 from rloom import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from rloom.errors import UserError
+from rloom.runs.reports import Callback
 from tests import oracles, preferences, tiny
 from tests.demonstrations import chat
 
@@ -228,6 +229,10 @@ class OwnLoss(GRPOTrainer):
         return "which is the script's own, and no reason to refuse"
 
 
+class OfBothKinds(Callback, TrainerCallback):
+    pass
+
+
 class NeedsTheModel(TrainerCallback):
     def on_evaluate(self, args, state, control, model, **_):
         model.generate()
@@ -239,6 +244,8 @@ class NeedsTheModel(TrainerCallback):
         (lambda: OwnLoss("name", len), r"\Arloom would never use `compute_loss`. .*`loss_func`.*\Z"),
         (lambda: SFTTrainer("name", data_collator=len, optimizers=(len, None)), "`data_collator`.*\n.*`optimizers`"),
         (lambda: SFTTrainer("name", callbacks=[NeedsTheModel]), "NeedsTheModel needs `model`"),
+        (lambda: SFTTrainer("name", callbacks=[OfBothKinds]), "OfBothKinds must derive from either"),
+        (lambda: SFTTrainer("name", callbacks=[object()]), "object must derive from either"),
         (lambda: SFTTrainer("name", peft_config=LoraConfig(bias="all")), "sets `bias`"),
         (lambda: SFTTrainer("name", trl.SFTConfig(use_cpu=True, bf16=False)), "Import `SFTConfig` from rloom"),
         (lambda: SFTTrainer("name", SFTConfig(fp16=True, neftune_noise_alpha=5)), "`fp16`.*\n.*NEFTune"),
