@@ -234,7 +234,7 @@ def open_link(connect: Callable[[], Link], sends: bool, seconds: float = _TRIAL_
 
     def trial() -> None:
         links.append(link := connect())
-        pattern = (torch.arange(_TRIAL_BYTES, dtype=torch.int32) % 251).to(torch.uint8)
+        pattern = torch.arange(251, dtype=torch.uint8).repeat(_TRIAL_BYTES // 251 + 1)[:_TRIAL_BYTES]
         for expected in (pattern, ~pattern):  # the second shows that the first was no left-over, and no mere copy
             buffer = (expected if sends else torch.zeros_like(expected)).to(link.device, copy=True)
             link.broadcast(buffer)

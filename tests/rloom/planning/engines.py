@@ -71,15 +71,12 @@ def compare(model, name, settings, ranks):
 
     zero.import_deepspeed()
     gc.freeze()
-    try:
-        # The plan counts the bucket as a buffer. At its real size it would dwarf a small model's state.
-        with (
-            mock.patch.object(zero, "BUCKET_ELEMENTS", 64),
-            mock.patch.object(dist, "all_reduce", on_a_copy(dist.all_reduce)),
-        ):
-            measured = _measure(estimate.config, name, ranks)
-    finally:
-        gc.unfreeze()
+    # The plan counts the bucket as a buffer. At its real size it would dwarf a small model's state.
+    with (
+        mock.patch.object(zero, "BUCKET_ELEMENTS", 64),
+        mock.patch.object(dist, "all_reduce", on_a_copy(dist.all_reduce)),
+    ):
+        measured = _measure(estimate.config, name, ranks)
     return {part: (planned[part], size) for part, size in measured.items()}
 
 
