@@ -25,6 +25,9 @@ from rloom.records import RewardInput, TokenIds, shared_length
 # What rounding explains, as a share of the differences between texts. A wrong attention pattern gives about 1.
 _EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-2, 0.3
 
+# Encoders whose convolutions, pooling or approximate attention reach the padding, whatever the mask says.
+_READS_PADDING = ("canine", "convbert", "fnet", "funnel", "mobilebert", "nystromformer", "yoso")
+
 Rows = Sequence[Sequence[RewardInput]]
 # The texts of one row that go through the model together: all of them, unless they exceed the budget.
 Piece = list[int]
@@ -134,6 +137,8 @@ class ClassifierRunner:
         self.module, self._engine, self._budget, self._read_out = module, engine, budget, read_out
         self._splitter = MicrobatchSplitter[Piece](microbatches.halves)
         self.fallback_reason = choose_forward_mode(module, engine, longest, engine.ranks.device)
+        if module.config.model_type in _READS_PADDING:
+            self._budget, self.fallback_reason = 1, "takes one text at a time, because padding changes its scores"
 
     def plan(self, rows: Rows, is_share: bool = False) -> ScoringPlan:
         """Divide the rows' distinct texts into micro-batches within the token budget, and take this rank's.

@@ -1,8 +1,11 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from rloom.config.schema import FrozenRole
 from rloom.engine.engine import Engine
@@ -141,3 +144,26 @@ def test_an_encoders_last_feed_forward_runs_only_at_the_position_that_it_classif
     torch.testing.assert_close(scores.float(), expected, atol=2e-5, rtol=0)
     (scores.sin().sum() + expected.sin().sum()).backward()
     assert oracles.relative_error(oracles.gradient(ours), oracles.gradient(theirs)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "architecture", ["canine", "convbert", "fnet", "funnel", "mobilebert", "nystromformer", "yoso"]
+)
+@torch.no_grad()
+def test_an_encoder_that_reads_its_padding_scores_each_text_as_it_does_alone(architecture):
+    shape = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2, "intermediate_size": 32}
+    shape = (
+        {"d_model": 32, "n_head": 4, "d_head": 8, "d_inner": 32, "block_sizes": [1, 2]}
+        if architecture == "funnel"
+        else shape
+    )
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(architecture, vocab_size=16, num_labels=1, **shape)
+    plain = AutoModelForSequenceClassification.from_config(config).eval()
+    for weight in plain.parameters():
+        weight += 0.1 * torch.randn_like(weight)
+    rows = [[[*text, 3, 4, 5, 6] for text in row] for row in UNEVEN]
+    runner, expected = hosted(copy.deepcopy(plain)), one_by_one(plain, rows)
+    np.testing.assert_allclose(runner.scores(inputs(rows)), expected, atol=1e-6)
+    padded = runner.module(batch=[text for row in inputs(rows) for text in row], device=torch.device("cpu"))
+    assert (padded[:, 0] - expected).abs().max() > 1e-5
