@@ -14,7 +14,7 @@ from huggingface_hub import snapshot_download
 from transformers import PreTrainedModel
 
 from rloom.errors import UserError
-from rloom.models.multimodal import causal_class, towers
+from rloom.models.multimodal import causal_class, key_mapping, renamed, towers
 from rloom.models.spec import find_model
 from rloom.runs.fingerprint import content_of
 
@@ -159,14 +159,14 @@ class SavedInputs:
 
 def load_trained(given: Any, final: Path, is_classifier: bool, trust_remote_code: bool) -> Any:
     """Return the model in `final`. If the script has given a loaded model, that one gets its weights, as in TRL."""
-    from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
+    from peft import PeftModel, set_peft_model_state_dict
     from transformers import AutoModelForSequenceClassification
 
     from rloom.models.loading import load_incomplete, with_adapter
 
     spec = find_model(str(final), "output_dir", trust_remote_code=trust_remote_code)
     if isinstance(given, PeftModel):
-        set_peft_model_state_dict(given, load_peft_weights(str(final), device="cpu"))
+        set_peft_model_state_dict(given, spec.adapter_weights(key_mapping(given.get_base_model())))
         return given
     if isinstance(given, PreTrainedModel) and spec.adapter:
         return with_adapter(given, spec)
@@ -176,7 +176,8 @@ def load_trained(given: Any, final: Path, is_classifier: bool, trust_remote_code
     trained, _ = load_incomplete(architecture, spec, dtype, **head)
     if not isinstance(given, PreTrainedModel):
         return with_adapter(trained, spec) if spec.adapter else trained
-    given.load_state_dict(trained.state_dict())
+    mapping = key_mapping(given)  # the script's class may have a tower that the workers' lacks
+    given.load_state_dict(given.state_dict() | {renamed(n, mapping): x for n, x in trained.state_dict().items()})
     if is_classifier:  # where its score is read
         given.config.get_text_config().pad_token_id = trained.config.get_text_config().pad_token_id
     return given

@@ -12,7 +12,7 @@ from rloom.engine.zero import iter_gathered
 
 # The names of an adapter's tensors that belong to either layer.
 INPUT_LAYER = re.compile(r"\.(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings|embeddings(?=\.weight))\.")
-OUTPUT_LAYER = re.compile(r"\.(lm_head|embed_out)\.")
+OUTPUT_LAYER = re.compile(r"\.(lm_head|embed_out)\.(?!dense\.)")  # ModernBERT's has a hidden layer
 
 _ALIKE = 0.1  # of a row's mean distance from the others
 _ROWS_PER_CHUNK = 4096

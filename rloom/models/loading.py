@@ -1,6 +1,7 @@
 """Loading causal models and classifiers: plain, quantised, and with LoRA adapters."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
@@ -20,8 +21,8 @@ from rloom.engine.zero import overwrite, partitioned_loading
 from rloom.errors import UserError, first_line
 from rloom.models.conversions import converting_by_full_shapes, forget_unused_conversions
 from rloom.models.embeddings import OUTPUT_LAYER, resize
-from rloom.models.lora import with_new_adapter
-from rloom.models.multimodal import causal_class, freeze_towers
+from rloom.models.lora import saved_lora_config, with_new_adapter
+from rloom.models.multimodal import causal_class, freeze_towers, is_in_tower, key_mapping
 from rloom.models.quantization import CLASSIFIER_HEADS, import_bitsandbytes, keep_differentiable, quantization_arguments
 from rloom.models.spec import ModelSpec, openrlhf_head
 
@@ -53,9 +54,11 @@ def load_policy(
     if spec.adapter:
         model = with_adapter(model, spec, trainable=True)
         if keeps_initial_adapter:
-            model.load_adapter(
-                spec.adapter, _INITIAL_ADAPTER, revision=spec.adapter_revision, autocast_adapter_dtype=False
-            )
+            base = without_peft_wrapper(model)
+            initial = saved_lora_config(base, spec.adapter, spec.adapter_revision)
+            initial.inference_mode = True
+            model.add_adapter(_INITIAL_ADAPTER, initial, autocast_adapter_dtype=False)
+            model.load_adapter(spec.adapter, _INITIAL_ADAPTER, **_adapter_options(base, spec))
             model.set_adapter(TRAINED_ADAPTER)
     elif settings.use_peft:
         model = with_new_adapter(model, settings, seed)
@@ -95,11 +98,15 @@ def with_adapter(model: PreTrainedModel, spec: ModelSpec, trainable: bool = Fals
     import_bitsandbytes()
     from peft import PeftModel
 
+    assert spec.adapter is not None
+    config, options = saved_lora_config(model, spec.adapter, spec.adapter_revision), _adapter_options(model, spec)
     try:
-        # PEFT would keep the adapter in fp32 while DeepSpeed casts the policy's, and the reference would then differ.
-        return PeftModel.from_pretrained(
-            model, spec.adapter, revision=spec.adapter_revision, is_trainable=trainable, autocast_adapter_dtype=False
-        ).eval()
+        with _refusing_unread_matrices(spec):
+            return PeftModel.from_pretrained(
+                model, spec.adapter, is_trainable=trainable, config=config, **options
+            ).eval()
+    except ValueError as error:
+        raise UserError(f"The adapter {spec.adapter} does not fit {spec.base}: {first_line(error)}") from None
     except RuntimeError as error:
         if not (mismatch := re.search(r"size mismatch for ([^:]+)", str(error))):
             raise
@@ -173,6 +180,28 @@ def refuse_missing(spec: ModelSpec, model: PreTrainedModel, missing: list[str]) 
             f"{spec.name} is not a trained {type(model).__name__}: it has no weights for {', '.join(missing[:3])}, "
             "which would be random. Name a model that was saved with them."
         )
+
+
+def _adapter_options(model: PreTrainedModel, spec: ModelSpec) -> dict[str, Any]:
+    # PEFT would keep the adapter in fp32 while DeepSpeed casts the policy's, and the reference would then differ.
+    return {"revision": spec.adapter_revision, "key_mapping": key_mapping(model), "autocast_adapter_dtype": False}
+
+
+@contextmanager
+def _refusing_unread_matrices(spec: ModelSpec) -> Iterator[None]:
+    """Raise an error if PEFT finds no layer for some of an adapter's LoRA matrices. By itself it only warns."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", ".*unexpected adapter keys")
+        yield
+    for warning in caught:
+        unread = re.findall(r"'([^']*\.lora_[^']*)'", str(warning.message).partition("unexpected adapter keys")[2])
+        if lost := [name for name in unread if not is_in_tower(name)]:
+            raise UserError(
+                f"The adapter {spec.adapter} does not fit {spec.base}: PEFT finds no layer for {len(lost)} of its "
+                f"tensors, such as {lost[0]}, and would leave them out. Set its `base_model_name_or_path` to the "
+                "model that it was trained on, or merge it where it was trained."
+            )
+        warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
 
 
 def _import_submodels(config: PreTrainedConfig) -> None:
@@ -261,16 +290,17 @@ def _initialise(model: PreTrainedModel, names: list[str], seed: int) -> None:
 def _with_headless_adapter(model: PreTrainedModel, spec: ModelSpec, head: list[str]) -> nn.Module:
     """Load a language model's adapter to continue training it, with a classifier's head added."""
     import_bitsandbytes()
-    from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+    from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 
-    settings = LoraConfig.from_pretrained(spec.adapter, revision=spec.adapter_revision)
+    assert spec.adapter is not None
+    settings = saved_lora_config(model, spec.adapter, spec.adapter_revision)
     settings.task_type, settings.modules_to_save, settings.inference_mode = "SEQ_CLS", head, False
     settings.ensure_weight_tying = False
     adapted = get_peft_model(model, settings, autocast_adapter_dtype=False)
     # A classifier has no output layer. Other modules that were trained whole replace the base's, and stay frozen.
     saved = {
         name: tensor
-        for name, tensor in spec.adapter_weights().items()
+        for name, tensor in spec.adapter_weights(key_mapping(model)).items()
         if not (OUTPUT_LAYER.search(name) or ".original_module." in name or ".modules_to_save." in name)
     }
     weights = get_peft_model_state_dict(adapted, save_embedding_layers=False) | saved

@@ -11,14 +11,23 @@ import pytest
 import torch
 import trl
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, EarlyStoppingCallback, TrainerCallback
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    BitsAndBytesConfig,
+    EarlyStoppingCallback,
+    TrainerCallback,
+)
 
 import rloom
 from jobs.trainers.inputs import name_at
 from rloom import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from rloom.config.schema import WeightSettings
 from rloom.errors import UserError
+from rloom.models.loading import load_causal
+from rloom.models.spec import find_model
 from rloom.runs.reports import Callback
-from tests import oracles, preferences, tiny
+from tests import families, oracles, preferences, tiny
 from tests.demonstrations import chat
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -124,6 +133,28 @@ def test_a_callback_hears_of_the_run_and_can_save_evaluate_and_stop_it(cluster, 
     ).read_bytes()
     trainer.push_to_hub(dataset_name="made up")
     assert list(tmp_path.glob("final/.uploaded-tuned"))
+
+
+@pytest.mark.parametrize("way", ["whole", "peft_config", "PeftModel"])
+def test_a_loaded_model_with_a_vision_tower_gets_the_weights_that_its_language_model_learned(
+    cluster, files, tmp_path, way
+):
+    base, ids = families.checkpoint(tmp_path / "base", "qwen3_5"), torch.tensor([[1, 5, 6, 7]])
+    given, lora = AutoModelForImageTextToText.from_pretrained(base), LoraConfig(target_modules="all-linear")
+    before = given(input_ids=ids).logits
+    args = SFTConfig(tmp_path / "run", max_steps=1, learning_rate=0.01, bf16=False, use_cpu=True)
+    trainer = SFTTrainer(
+        get_peft_model(given, lora) if way == "PeftModel" else given,
+        args,
+        train_dataset=TEXTS,
+        processing_class=tiny.word_tokenizer(),
+        peft_config=lora if way == "peft_config" else None,
+    )
+    trainer.train()
+    trained = load_causal(find_model(str(tmp_path / "run/final"), ""), WeightSettings(dtype="float32"), ids.device)
+    after = trained(input_ids=ids).logits
+    assert (after - before).abs().max() > 0.01
+    torch.testing.assert_close(trainer.model(input_ids=ids).logits, after)
 
 
 def test_the_objects_of_a_script_become_settings(inputs, files, tmp_path):

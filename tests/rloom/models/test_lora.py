@@ -3,8 +3,9 @@ import json
 import numpy as np
 import pytest
 import torch
-from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from rloom.algorithms.rl.native_sampler import NativeSampler
 from rloom.config.loading import load_config
@@ -134,6 +135,54 @@ def test_a_saved_adapter_keeps_its_own_modules_to_save(sft_of, files, tmp_path):
     oracles.assert_takes_the_plain_step(sft_of(str(tmp_path), lora_modules_to_save="lm_head")[0], samples, plain)
     with pytest.raises(UserError, match=r"holds `embed_tokens`, which the adapter .* does not train"):
         sft_of(str(tmp_path), lora_modules_to_save="embed_tokens")
+
+
+def test_an_adapter_whose_matrices_would_be_left_out_is_refused(sft_of, files, tmp_path):
+    sft_of(files.policy, **LORA)[0].export(tmp_path)
+    tensors = load_file(file := tmp_path / "adapter_model.safetensors")
+    save_file({name.replace(".layers.1.", ".text.layers.1."): tensor for name, tensor in tensors.items()}, file)
+    with pytest.raises(UserError, match=r"no layer for 4 of its tensors, such as .*text\.layers\.1"):
+        sft_of(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["q_proj", "qkv"]},
+        {"target_modules": "all-linear", "alpha_pattern": {"model.language_model.layers.1.self_attn.q_proj": 32}},
+        {"target_modules": r"model\.language_model\..*\.up_proj", "modules_to_save": ["language_model.norm"]},
+    ],
+    ids=["names", "all-linear", "a pattern and a whole module"],
+)
+def test_an_adapter_from_the_class_with_a_vision_tower_acts_on_the_language_model(
+    sft_of, policy_of, files, tmp_path, settings
+):
+    whole = AutoModelForImageTextToText.from_pretrained(families.checkpoint(tmp_path / "base", "qwen3_5"))
+    plain, tokenizer = get_peft_model(whole, LoraConfig(**settings)).eval(), {"tokenizer_name_or_path": files.policy}
+    for weight in (weight for weight in plain.parameters() if weight.requires_grad):
+        weight.data += 0.1 * torch.randn_like(weight)
+    trainer, samples = sft_of(adapter := tiny.save(tmp_path / "adapter", plain), **tokenizer)
+    assert trainer.train_step(samples)["loss"] == pytest.approx(oracles.sft_loss(plain, samples).item(), rel=1e-5)
+
+    trainer.export(final := tmp_path / "final")
+    assert sft_of(str(final), **tokenizer)[0].eval_step(samples) == pytest.approx(trainer.eval_step(samples), rel=1e-5)
+    merge(load_config(SftConfig, {"model_name_or_path": adapter}), tmp_path / "adapter", tmp_path / "merged", (), None)
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(oracles.sft_loss(merged, samples), oracles.sft_loss(plain, samples))
+    catalog = ModelCatalog(False)
+    assert catalog.shape(catalog.find(adapter, ""), 8).parameters == oracles.weights(trainer.module.model).numel()
+
+    policy = policy_of(model_name_or_path=adapter, **tokenizer)
+    if "modules_to_save" not in settings:  # the policy is then its own reference
+        expected = oracles.sequence_logprobs(plain, GROUPS).detach()
+        np.testing.assert_allclose(logprobs_of(policy, GROUPS, as_reference=True).sums(GROUPS), expected, atol=1e-4)
+
+
+def test_a_hidden_layer_within_the_head_is_not_taken_for_the_vocabulary(sft_of, tmp_path):
+    config = AutoConfig.for_model("modernbert-decoder", **families.TEXT | {"pad_token_id": 0})
+    base = tiny.save(tmp_path / "base", AutoModelForCausalLM.from_config(config), tiny.word_tokenizer())
+    sft_of(base, **LORA, lora_target_modules=["dense", "q_proj"])[0].export(tmp_path / "adapter")
+    assert find_model(str(tmp_path / "adapter"), "").resized_to is None
 
 
 def test_an_adapter_of_another_base_is_refused(sft_of, files, tmp_path):
