@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rloom.algorithms.rl.setup import vllm_setup
+from rloom.engine.zero import full_copy, overwrite
 from rloom.errors import UserError
 from rloom.records import Prompt
 from tests import oracles, reasoners, tiny
@@ -39,9 +40,8 @@ def trained(policy_of, setup_of, files, tmp_path):
         settings = VLLM | changes | {"model_name_or_path": checkpoint(tmp_path / "model", architecture)}
         settings |= {"tokenizer_name_or_path": files.policy, "rollout.engine_kwargs": environment.engine_kwargs()}
         policy, longest = policy_of(**settings), len(ROWS[-1].token_ids) + VLLM["max_completion_length"]
-        with torch.no_grad():
-            for parameter in (own for own in policy._weights.parameters() if own.requires_grad):
-                parameter += 0.03 * torch.randn_like(parameter)
+        for parameter in (own for own in policy._weights.parameters() if own.requires_grad):
+            overwrite(parameter, (whole := full_copy(parameter, True)) + 0.03 * torch.randn_like(whole))
         policy.export(tmp_path / "trained")
         model = AutoModelForCausalLM.from_pretrained(tmp_path / "trained", dtype=torch.float32)
         setup = vllm_setup(replace(setup_of(**settings), longest_sequence=longest), cuda=False, sleeps=False)
@@ -50,7 +50,7 @@ def trained(policy_of, setup_of, files, tmp_path):
     return build
 
 
-@pytest.mark.parametrize("method", [{}, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("method", [{}, {"policy.zero_stage": 3}, LORA], ids=["full", "sharded", "lora"])
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "qwen3_5"])
 def test_after_an_update_it_samples_and_scores_as_the_policy_does(in_vllm, trained, architecture, method):
     if environment.is_cpu_build() and architecture != "llama":
