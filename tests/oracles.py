@@ -41,6 +41,11 @@ def relative_error(actual, expected):
     return float((actual - expected).norm() / expected.norm())
 
 
+def saved_shapes(folder):
+    [file] = folder.glob("*.safetensors")
+    return {name: tensor.shape for name, tensor in load_file(file).items()}
+
+
 def saved(folder):
     [file] = folder.glob("*.safetensors")
     tensors = load_file(file)

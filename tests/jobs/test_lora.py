@@ -45,7 +45,7 @@ def test_an_adapter_with_added_tokens_agrees_when_sharded(train, tmp_path, way, 
     assert_agree(train(2, **settings, **SHARDED), train(**settings), start_of(train, settings), 1e-3)
 
 
-@pytest.mark.parametrize(("family", "lora"), [("qwen3_vl", False), ("mistral3", True)])
+@pytest.mark.parametrize(("family", "lora"), [("qwen3_vl", False), ("qwen3_vl_moe", False), ("mistral3", True)])
 def test_a_model_with_a_vision_tower_agrees_when_sharded(train, tmp_path, family, lora):
     settings = {"model_name_or_path": families.checkpoint(tmp_path, family), "use_peft": lora}
     assert_agree(train(2, **settings, **SHARDED), train(**settings), start_of(train, settings), 1e-3)

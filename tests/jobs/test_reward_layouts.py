@@ -46,6 +46,7 @@ def assert_agree(train_reward, settings, *layouts):
     for layout in layouts:
         run = train_reward(2, **settings, **layout)
         np.testing.assert_allclose(run.metric("grad_norm"), expected.metric("grad_norm"), rtol=1e-4)
+        assert oracles.saved_shapes(run.folder / "final") == oracles.saved_shapes(expected.folder / "final")
         moved = saved(expected.folder / "final") - start
         assert oracles.relative_error(saved(run.folder / "final") - start, moved) < 1e-3
     return run

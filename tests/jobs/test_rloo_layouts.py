@@ -33,6 +33,7 @@ def assert_agree(run, expected, start, tolerance):
     assert run.completions == expected.completions
     np.testing.assert_allclose(run.metric("grad_norm"), expected.metric("grad_norm"), rtol=1e-4)
     np.testing.assert_allclose(run.metric("kl"), expected.metric("kl"), atol=1e-5)
+    assert oracles.saved_shapes(run.folder / "final") == oracles.saved_shapes(expected.folder / "final")
     moved = saved(expected.folder / "final") - start
     assert oracles.relative_error(saved(run.folder / "final") - start, moved) < tolerance
 
