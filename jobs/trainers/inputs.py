@@ -184,23 +184,27 @@ def load_trained(given: Any, final: Path, is_classifier: bool, trust_remote_code
 
 
 def _is_as_named(model: PreTrainedModel) -> bool:
-    """Whether loading the model's name gives its config and its weights again."""
+    """Whether loading the model's name gives its config and its weights again, but for a head that an adapter holds."""
     quantization = getattr(model.config, "quantization_config", None)
     alike = {"quantization_config": quantization, "device_map": model.device} if quantization else {}
+    head = tuple(
+        f"{name}." for name in ("score", "classifier") if hasattr(getattr(model, name, None), "modules_to_save")
+    )
+    alike |= {"num_labels": model.config.num_labels, "ignore_mismatched_sizes": True} if head else {}
     try:
         named, report = type(model).from_pretrained(
             model.name_or_path, dtype=model.dtype, output_loading_info=True, **alike
         )
     except (OSError, ValueError, RuntimeError):
         return False
-    if report["missing_keys"] or _without_trifles(named.config) != _without_trifles(model.config):
+    is_incomplete = any(not name.startswith(head) for name in report["missing_keys"])
+    if is_incomplete or _without_trifles(named.config) != _without_trifles(model.config):
         return False
     weights = {
         name.replace(".base_layer", "").replace(".original_module", ""): x for name, x in model.state_dict().items()
     }
-    return all(
-        name in weights and torch.equal(weights[name].to(tensor), tensor) for name, tensor in named.state_dict().items()
-    )
+    expected = {name: tensor for name, tensor in named.state_dict().items() if not name.startswith(head)}
+    return all(name in weights and torch.equal(weights[name].to(x), x) for name, x in expected.items())
 
 
 def _without_trifles(config: Any) -> Mapping[str, Any]:

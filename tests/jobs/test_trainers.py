@@ -1,6 +1,7 @@
 """TRL's trainers as rloom offers them. The scripts of `examples/` run under both libraries."""
 
 import asyncio
+import copy
 import json
 import re
 import subprocess
@@ -14,6 +15,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
     BitsAndBytesConfig,
     EarlyStoppingCallback,
     TrainerCallback,
@@ -155,6 +157,17 @@ def test_a_loaded_model_with_a_vision_tower_gets_the_weights_that_its_language_m
     after = trained(input_ids=ids).logits
     assert (after - before).abs().max() > 0.01
     torch.testing.assert_close(trainer.model(input_ids=ids).logits, after)
+
+
+def test_a_reward_model_that_the_script_gave_an_adapter_and_a_new_head_trains_from_that_head(cluster, files, tmp_path):
+    base = AutoModelForSequenceClassification.from_pretrained(files.policy, num_labels=1)
+    given, tokenizer = get_peft_model(base, LoraConfig(task_type="SEQ_CLS")), tiny.word_tokenizer()
+    before, row = copy.deepcopy(given), {"chosen": "the film was good", "rejected": "the film was bad"}
+    args = rloom.RewardConfig(tmp_path, max_steps=1, learning_rate=0.01, bf16=False, use_cpu=True)
+    output = rloom.RewardTrainer(given, args, train_dataset=[row], processing_class=tokenizer).train()
+    better, worse = (preferences.score_alone(before, tokenizer, text) for text in row.values())
+    assert output.training_loss == pytest.approx((worse - better).exp().log1p().item(), rel=1e-5)
+    assert not torch.equal(given.score.weight, before.score.weight)
 
 
 def test_the_objects_of_a_script_become_settings(inputs, files, tmp_path):
