@@ -35,6 +35,7 @@ STORE_ENVIRONMENT = ("AWS_", "FSSPEC_", "GOOGLE_", "GCSFS_", "AZURE_")
 CHUNK_BYTES = 2**24
 PARTIAL = r"(\.[0-9a-f]+)?\.partial"  # the pattern of what `write_atomic` adds to the name of an unfinished file
 RETRY_SECONDS = 120.0  # seconds for which a write that the run needs is tried again
+_CHAT_TEMPLATES = "additional_chat_templates"  # the folder's name in transformers
 
 
 _transferred = 0
@@ -205,14 +206,21 @@ def staged(destination: Path | UPath) -> Iterator[Path]:
 
 @contextmanager
 def fetched(source: Path | UPath) -> Iterator[Path]:
-    """A local folder with the files that lie directly in `source`."""
+    """A local folder with the files that lie directly in `source`, and with a tokenizer's named chat templates."""
     if isinstance(source, Path):
         yield Path(source)
         return
     with tempfile.TemporaryDirectory(prefix="rloom-") as name:
-        for file in with_retries(source, lambda: [entry for entry in source.iterdir() if entry.is_file()]):
-            with_retries(file, partial(file.fs.get_file, file.path, str(Path(name, file.name))))
+        _download_files(source, Path(name))
+        if _CHAT_TEMPLATES in names_in(source):
+            _download_files(source / _CHAT_TEMPLATES, Path(name, _CHAT_TEMPLATES))
         yield Path(name)
+
+
+def _download_files(source: UPath, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for file in with_retries(source, lambda: [entry for entry in source.iterdir() if entry.is_file()]):
+        with_retries(file, partial(file.fs.get_file, file.path, str(folder / file.name)))
 
 
 def can_write_beside(file: Path | UPath) -> bool:

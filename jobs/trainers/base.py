@@ -4,7 +4,6 @@ import itertools
 import logging
 import math
 import os
-import shutil
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +22,7 @@ from rloom.config.loading import load_config
 from rloom.errors import UserError
 from rloom.integrations.delivery import delivering
 from rloom.integrations.requirements import check_requirements
+from rloom.models.export import copy_model_files
 from rloom.records import to_json
 from rloom.runs.folder import TRAINING_RECORD, choose_folder
 from rloom.runs.reports import Callback, Result
@@ -138,10 +138,8 @@ class Trainer:
         """Copy the trained model's files from the run's `final/`, by default to `output_dir` itself as in TRL."""
         target, final = storage.location(os.fspath(output_dir or self.args.output_dir)), self._final("save_model")
         with storage.fetched(final) as source, storage.staged(target) as folder:
-            folder.mkdir(parents=True, exist_ok=True)
-            for file in source.iterdir() if source != folder else ():
-                if file.is_file() and not file.name.startswith("."):
-                    shutil.copyfile(file, folder / file.name)
+            if source != folder:
+                copy_model_files(source, folder)
 
     def push_to_hub(self, commit_message: str | None = None, **card: Any) -> None:
         """Upload the trained model to `hub_model_id`, with rloom's own model card and commit message."""

@@ -1,7 +1,6 @@
 """Folding a saved adapter into its base. It reads only files, so the layout that trained it does not matter."""
 
 import logging
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, Conv1D
 
 from rloom.config.schema import TrainingConfig
 from rloom.installation import kept_out, without_trackers
-from rloom.models.export import prepare_generation_config
+from rloom.models.export import copy_model_files, prepare_generation_config
 from rloom.models.loading import load_incomplete, with_adapter
 from rloom.models.multimodal import causal_class, key_mapping
 from rloom.models.quantization import CLASSIFIER_HEADS, quantization_arguments
@@ -46,9 +45,7 @@ def merge(config: TrainingConfig, final: Path, folder: Path, stop_ids: Sequence[
         with kept_out("deepspeed"):  # Accelerate would import it, only to see whether the model is one of its engines
             model.save_pretrained(folder)
 
-    for file in final.iterdir():  # the tokenizer
-        if file.is_file() and not file.name.startswith(("adapter_", ".")) and not (folder / file.name).exists():
-            shutil.copyfile(file, folder / file.name)
+    copy_model_files(final, folder, lambda name: name.startswith("adapter_") or (folder / name).exists())  # tokenizer
     if record := read_record(spec):
         record.model_copy(update={"quantization": None}).save(folder)
     if (card := folder / "README.md").exists():

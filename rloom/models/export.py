@@ -1,12 +1,13 @@
 """Writing a trained model as plain transformers or PEFT files."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers.utils import CHAT_TEMPLATE_DIR
 
 from rloom.engine.zero import full_copy
 from rloom.models.conversions import converting_by_full_shapes
@@ -50,6 +51,15 @@ def export(model: Any, origin: ModelSpec, folder: Path, writes: bool, stop_ids: 
             model.save_pretrained(folder, state_dict=model.state_dict() | weights)
     for name in PROCESSOR_FILES if is_wrapper(pretrained.config) else ():  # so that it can still be given images
         if file := origin.file(name, of_base=True):
+            shutil.copyfile(file, folder / name)
+
+
+def copy_model_files(source: Path, folder: Path, skips: Callable[[str], bool] = lambda _: False) -> None:
+    """Copy the files of a saved model, with its named chat templates, but no hidden file or other folder."""
+    for file in (*source.iterdir(), *source.glob(f"{CHAT_TEMPLATE_DIR}/*")):
+        name = file.relative_to(source).as_posix()
+        if file.is_file() and not name.startswith(".") and not skips(name):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, folder / name)
 
 

@@ -2,13 +2,15 @@ import json
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from rloom import storage
 from rloom.config.loading import load_config
 from rloom.config.reward import RewardConfig
 from rloom.config.sft import SftConfig
 from rloom.errors import RunError
+from rloom.integrations import merging
 from rloom.integrations.delivery import delivering
 from rloom.models.export import export
 from rloom.models.loading import load_policy, load_trainable_classifier
@@ -124,3 +126,13 @@ def test_an_adapter_in_an_object_store_is_merged_there(trained, tmp_path):
     merge(config.model_copy(update={"output_dir": str(run)}))
     with storage.fetched(run / "final/merged") as folder:
         torch.testing.assert_close(loaded(AutoModelForCausalLM, folder)(IDS).logits, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_model_that_is_merged_from_an_object_store_keeps_its_named_chat_templates(files, store, tmp_path):
+    tokenizer, config = tiny.word_tokenizer(), load_config(SftConfig, {"model_name_or_path": files.policy})
+    tokenizer.chat_template = {"default": tiny.CHAT_TEMPLATE, "tool_use": "{{ tools }}"}
+    with storage.staged(stored := storage.location(store.url) / "final") as folder:
+        tiny.save(folder, get_peft_model(AutoModelForCausalLM.from_pretrained(files.policy), LoraConfig()), tokenizer)
+    with storage.fetched(stored) as final:
+        merging.merge(config, final, tmp_path / "merged", (), None)
+    assert AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template == tokenizer.chat_template
