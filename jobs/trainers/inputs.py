@@ -14,7 +14,8 @@ from huggingface_hub import snapshot_download
 from transformers import PreTrainedModel
 
 from rloom.errors import UserError
-from rloom.models.multimodal import causal_class, key_mapping, renamed, towers
+from rloom.models.adapter_names import renamed_tensors
+from rloom.models.multimodal import causal_class, towers
 from rloom.models.spec import find_model
 from rloom.runs.fingerprint import content_of
 
@@ -166,7 +167,7 @@ def load_trained(given: Any, final: Path, is_classifier: bool, trust_remote_code
 
     spec = find_model(str(final), "output_dir", trust_remote_code=trust_remote_code)
     if isinstance(given, PeftModel):
-        set_peft_model_state_dict(given, spec.adapter_weights(key_mapping(given.get_base_model())))
+        set_peft_model_state_dict(given, renamed_tensors(given.get_base_model(), spec.adapter_weights()))
         return given
     if isinstance(given, PreTrainedModel) and spec.adapter:
         return with_adapter(given, spec)
@@ -176,8 +177,8 @@ def load_trained(given: Any, final: Path, is_classifier: bool, trust_remote_code
     trained, _ = load_incomplete(architecture, spec, dtype, **head)
     if not isinstance(given, PreTrainedModel):
         return with_adapter(trained, spec) if spec.adapter else trained
-    mapping = key_mapping(given)  # the script's class may have a tower that the workers' lacks
-    given.load_state_dict(given.state_dict() | {renamed(n, mapping): x for n, x in trained.state_dict().items()})
+    # The script's class may have a tower that the workers' lacks.
+    given.load_state_dict(given.state_dict() | renamed_tensors(given, trained.state_dict()))
     if is_classifier:  # where its score is read
         given.config.get_text_config().pad_token_id = trained.config.get_text_config().pad_token_id
     return given

@@ -10,9 +10,10 @@ from transformers import AutoModelForSequenceClassification, Conv1D
 
 from rloom.config.schema import TrainingConfig
 from rloom.installation import kept_out, without_trackers
+from rloom.models.adapter_names import renamed_tensors
 from rloom.models.export import copy_model_files, prepare_generation_config
 from rloom.models.loading import load_incomplete, with_adapter
-from rloom.models.multimodal import causal_class, key_mapping
+from rloom.models.multimodal import causal_class
 from rloom.models.quantization import CLASSIFIER_HEADS, quantization_arguments
 from rloom.models.spec import ModelSpec, adapter_stop_ids, find_model
 from rloom.rewards.formatting import read_record
@@ -93,7 +94,7 @@ def _adapts_tied_layer(base: Any, spec: ModelSpec) -> bool:
     if outputs is None or outputs.weight is not inputs.weight:
         return False
     names = [name for name, module in base.named_modules() if module is inputs or module is outputs]
-    return any(f".{name}." in tensor for tensor in spec.adapter_weights(key_mapping(base)) for name in names)
+    return any(f".{name}." in tensor for tensor in renamed_tensors(base, spec.adapter_weights()) for name in names)
 
 
 def _untie(base: Any) -> None:

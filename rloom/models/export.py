@@ -10,10 +10,11 @@ from torch import Tensor
 from transformers.utils import CHAT_TEMPLATE_DIR
 
 from rloom.engine.zero import full_copy
+from rloom.models.adapter_names import renamed_tensors
 from rloom.models.conversions import converting_by_full_shapes
 from rloom.models.embeddings import OUTPUT_LAYER
 from rloom.models.loading import TRAINED_ADAPTER, without_peft_wrapper
-from rloom.models.multimodal import PROCESSOR_FILES, is_wrapper, key_mapping
+from rloom.models.multimodal import PROCESSOR_FILES, is_wrapper
 from rloom.models.spec import ModelSpec
 
 
@@ -42,7 +43,7 @@ def export(model: Any, origin: ModelSpec, folder: Path, writes: bool, stop_ids: 
             str(folder), state_dict=weights, selected_adapters=[TRAINED_ADAPTER], save_embedding_layers=False
         )
         if origin.adapter_alters_base:
-            initial = origin.adapter_weights(key_mapping(pretrained)).items()
+            initial = renamed_tensors(pretrained, origin.adapter_weights()).items()
             _complete_adapter(folder, {n: t for n, t in initial if writes_text or not OUTPUT_LAYER.search(n)})
         if writes_text:  # PEFT saves none, and the base's may lack the token that the adapter has learned to end with
             pretrained.generation_config.save_pretrained(folder)

@@ -1,7 +1,6 @@
 """Loading causal models and classifiers: plain, quantised, and with LoRA adapters."""
 
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
@@ -19,17 +18,16 @@ from rloom.config.schema import ModelSettings, Quantization, Role, TrainingConfi
 from rloom.engine.ranks import Ranks
 from rloom.engine.zero import overwrite, partitioned_loading
 from rloom.errors import UserError, first_line
+from rloom.models.adapter_names import PEFT_PREFIX, loadable_adapter, renamed_config, renamed_tensors
 from rloom.models.conversions import converting_by_full_shapes, forget_unused_conversions
 from rloom.models.embeddings import OUTPUT_LAYER, resize
-from rloom.models.lora import saved_lora_config, with_new_adapter
-from rloom.models.multimodal import causal_class, freeze_towers, is_in_tower, key_mapping
+from rloom.models.lora import with_new_adapter
+from rloom.models.multimodal import causal_class, freeze_towers
 from rloom.models.quantization import CLASSIFIER_HEADS, import_bitsandbytes, keep_differentiable, quantization_arguments
 from rloom.models.spec import ModelSpec, openrlhf_head
 
 TRAINED_ADAPTER = "default"
 _INITIAL_ADAPTER = "initial"
-
-_PEFT_PREFIX = "base_model.model."
 
 
 def loading_causal(spec: ModelSpec, settings: WeightSettings, role: Role, ranks: Ranks) -> AbstractContextManager[None]:
@@ -54,11 +52,8 @@ def load_policy(
     if spec.adapter:
         model = with_adapter(model, spec, trainable=True)
         if keeps_initial_adapter:
-            base = without_peft_wrapper(model)
-            initial = saved_lora_config(base, spec.adapter, spec.adapter_revision)
-            initial.inference_mode = True
-            model.add_adapter(_INITIAL_ADAPTER, initial, autocast_adapter_dtype=False)
-            model.load_adapter(spec.adapter, _INITIAL_ADAPTER, **_adapter_options(base, spec))
+            with loadable_adapter(without_peft_wrapper(model), spec) as adapter:
+                model.load_adapter(adapter_name=_INITIAL_ADAPTER, **adapter)
             model.set_adapter(TRAINED_ADAPTER)
     elif settings.use_peft:
         model = with_new_adapter(model, settings, seed)
@@ -98,13 +93,9 @@ def with_adapter(model: PreTrainedModel, spec: ModelSpec, trainable: bool = Fals
     import_bitsandbytes()
     from peft import PeftModel
 
-    assert spec.adapter is not None
-    config, options = saved_lora_config(model, spec.adapter, spec.adapter_revision), _adapter_options(model, spec)
     try:
-        with _refusing_unread_matrices(spec):
-            return PeftModel.from_pretrained(
-                model, spec.adapter, is_trainable=trainable, config=config, **options
-            ).eval()
+        with loadable_adapter(model, spec) as adapter:
+            return PeftModel.from_pretrained(model, is_trainable=trainable, **adapter).eval()
     except ValueError as error:
         raise UserError(f"The adapter {spec.adapter} does not fit {spec.base}: {first_line(error)}") from None
     except RuntimeError as error:
@@ -182,28 +173,6 @@ def refuse_missing(spec: ModelSpec, model: PreTrainedModel, missing: list[str]) 
         )
 
 
-def _adapter_options(model: PreTrainedModel, spec: ModelSpec) -> dict[str, Any]:
-    # PEFT would keep the adapter in fp32 while DeepSpeed casts the policy's, and the reference would then differ.
-    return {"revision": spec.adapter_revision, "key_mapping": key_mapping(model), "autocast_adapter_dtype": False}
-
-
-@contextmanager
-def _refusing_unread_matrices(spec: ModelSpec) -> Iterator[None]:
-    """Raise an error if PEFT finds no layer for some of an adapter's LoRA matrices. By itself it only warns."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.filterwarnings("always", ".*unexpected adapter keys")
-        yield
-    for warning in caught:
-        unread = re.findall(r"'([^']*\.lora_[^']*)'", str(warning.message).partition("unexpected adapter keys")[2])
-        if lost := [name for name in unread if not is_in_tower(name)]:
-            raise UserError(
-                f"The adapter {spec.adapter} does not fit {spec.base}: PEFT finds no layer for {len(lost)} of its "
-                f"tensors, such as {lost[0]}, and would leave them out. Set its `base_model_name_or_path` to the "
-                "model that it was trained on, or merge it where it was trained."
-            )
-        warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
-
-
 def _import_submodels(config: PreTrainedConfig) -> None:
     """Import the classes of a model's parts, such as the language model beside a vision tower.
 
@@ -267,7 +236,7 @@ def _forget_openrlhf(model: PreTrainedModel) -> None:
 
 def _not_in_adapter(spec: ModelSpec, names: list[str]) -> list[str]:
     supplied = spec.adapter_weights() if spec.adapter and names else {}
-    return [name for name in names if _PEFT_PREFIX + name not in supplied]
+    return [name for name in names if PEFT_PREFIX + name not in supplied]
 
 
 def _initialise(model: PreTrainedModel, names: list[str], seed: int) -> None:
@@ -292,15 +261,15 @@ def _with_headless_adapter(model: PreTrainedModel, spec: ModelSpec, head: list[s
     import_bitsandbytes()
     from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 
-    assert spec.adapter is not None
-    settings = saved_lora_config(model, spec.adapter, spec.adapter_revision)
+    settings = renamed_config(model, spec)
     settings.task_type, settings.modules_to_save, settings.inference_mode = "SEQ_CLS", head, False
     settings.ensure_weight_tying = False
+    tensors = renamed_tensors(model, spec.adapter_weights())
     adapted = get_peft_model(model, settings, autocast_adapter_dtype=False)
     # A classifier has no output layer. Other modules that were trained whole replace the base's, and stay frozen.
     saved = {
         name: tensor
-        for name, tensor in spec.adapter_weights(key_mapping(model)).items()
+        for name, tensor in tensors.items()
         if not (OUTPUT_LAYER.search(name) or ".original_module." in name or ".modules_to_save." in name)
     }
     weights = get_peft_model_state_dict(adapted, save_embedding_layers=False) | saved

@@ -1,4 +1,4 @@
-"""A LoRA adapter's settings: a new one's default targets and whole modules with their checks, or a saved one's."""
+"""A new LoRA adapter: its default targets, the modules that it trains whole, and the checks of both."""
 
 import re
 import warnings
@@ -12,7 +12,7 @@ from transformers import Conv1D, PreTrainedModel
 from rloom.config.schema import ModelSettings
 from rloom.errors import UserError, first_line, suggest
 from rloom.installation import without_trackers
-from rloom.models.multimodal import is_wrapper, key_mapping, renamed, towers
+from rloom.models.multimodal import is_wrapper, towers
 from rloom.models.quantization import import_bitsandbytes
 
 # What architectures call the projections that make queries and values, alone or fused with others, and the input
@@ -23,12 +23,6 @@ _QUERIES_AND_VALUES = {
     *("qkv_proj", "qkv", "Wqkv", "query_key_value", "c_attn", "att_proj"),
     *("in_proj", "in_proj_qkv", "in_proj_qkvz"),
 }
-
-# The keys of a LoraConfig that name modules.
-_MODULE_KEYS = (
-    *("target_modules", "target_parameters", "exclude_modules"),
-    *("modules_to_save", "rank_pattern", "alpha_pattern"),
-)
 
 
 def import_peft() -> None:
@@ -81,21 +75,6 @@ def with_new_adapter(
     except ValueError as error:
         example = "a list of layers" if targets == ["all-linear"] else "all-linear"
         raise UserError(f"Cannot add LoRA: {first_line(error)} Set `lora_target_modules`, say to {example}.") from None
-
-
-def saved_lora_config(model: PreTrainedModel, adapter: str, revision: str | None) -> Any:
-    """Read a saved adapter's config, with its modules named as in this class of the model."""
-    from peft import LoraConfig
-
-    config, mapping = LoraConfig.from_pretrained(adapter, revision=revision), key_mapping(model)
-    for key in _MODULE_KEYS:
-        if isinstance(names := getattr(config, key), str):
-            setattr(config, key, renamed(names, mapping))
-        elif isinstance(names, dict):
-            setattr(config, key, {renamed(name, mapping): value for name, value in names.items()})
-        elif names:
-            setattr(config, key, type(names)(renamed(name, mapping) for name in names))
-    return config
 
 
 def _default_targets(model: PreTrainedModel) -> set[str]:

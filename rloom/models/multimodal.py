@@ -1,6 +1,5 @@
 """Checkpoints that wrap a language model and a vision tower, of which rloom trains the language model on text."""
 
-import re
 from typing import Any
 
 from torch import nn
@@ -33,33 +32,8 @@ def towers(model: Any) -> dict[str, nn.Module]:
     return {name: module for name, module in model.named_modules() if module in beside}
 
 
-def is_in_tower(name: str) -> bool:
-    """Whether a module or a tensor of this name belongs to a tower, in whichever class the model was loaded."""
-    return any(part in _TOWER_NAMES for part in name.split("."))
-
-
-def key_mapping(model: Any) -> dict[str, str]:
-    """Return the patterns that turn the names in a checkpoint's other class into this model's.
-
-    Of Qwen3.5, for one, rloom loads the language model alone, and TRL loads it within the class that has the tower.
-    """
-    if hasattr(model.base_model, "language_model"):
-        return {r"^model\.(?=(layers|embed_tokens|norm)\b)": "model.language_model."}
-    if any(name.endswith("language_model") for name, _ in model.named_modules()):
-        return {}
-    # A dot is escaped where `target_modules` is a pattern.
-    return {r"(model\\?\.)?language_model(\\?\.model)?(?=\\?\.)": "model"}
-
-
-def renamed(name: str, mapping: dict[str, str]) -> str:
-    """Apply a `key_mapping` to the name of a module or a tensor."""
-    for pattern, replacement in mapping.items():
-        name = re.sub(pattern, replacement, name)
-    return name
-
-
 def freeze_towers(model: Any) -> None:
     """Freeze a model's towers. They get no gradient, but would take optimizer state and shrink by weight decay."""
     for name, tower in towers(model).items():
-        if is_wrapper(model.config) or is_in_tower(name):
+        if is_wrapper(model.config) or name.endswith(_TOWER_NAMES):
             tower.requires_grad_(False)

@@ -98,10 +98,10 @@ class ModelSpec:
     def adapter_settings(self) -> dict[str, Any]:
         return _adapter_settings(self.adapter, self.adapter_revision) if self.adapter else {}
 
-    def adapter_weights(self, key_mapping: dict[str, str] | None = None) -> dict[str, Any]:
+    def adapter_weights(self) -> dict[str, Any]:
         from peft import load_peft_weights
 
-        return load_peft_weights(self.adapter, device="cpu", revision=self.adapter_revision, key_mapping=key_mapping)
+        return load_peft_weights(self.adapter, device="cpu", revision=self.adapter_revision)
 
 
 @dataclass(frozen=True)

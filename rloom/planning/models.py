@@ -14,9 +14,10 @@ from transformers.pytorch_utils import Conv1D
 
 from rloom.config.schema import ModelSettings
 from rloom.errors import UserError, first_line
+from rloom.models.adapter_names import renamed_config
 from rloom.models.causal import packing_obstacle
 from rloom.models.loading import without_peft_wrapper
-from rloom.models.lora import import_peft, saved_lora_config, with_new_adapter
+from rloom.models.lora import import_peft, with_new_adapter
 from rloom.models.spec import ModelSpec, absolute_if_local, context_length, find_causal, find_model
 from rloom.planning import layers
 from rloom.planning.layers import AttentionLayers, Norms, RecurrentLayers, first_setting
@@ -190,7 +191,7 @@ def _build_on_meta(model: Model, training: ModelSettings | None) -> Any:
         try:
             module: Any = spec.on_meta(outputs)
             if spec.adapter:
-                lora = saved_lora_config(module, spec.adapter, spec.adapter_revision)
+                lora = renamed_config(module, spec)
                 lora.init_lora_weights, lora.inference_mode, lora.task_type = True, False, task
                 module = peft.get_peft_model(module, lora)
         except (ValueError, ArithmeticError, ImportError, RuntimeError) as error:

@@ -13,7 +13,7 @@ from rloom.config.sft import SftConfig
 from rloom.errors import UserError
 from rloom.integrations.merging import merge
 from rloom.models.causal import ForwardMode
-from rloom.models.loading import load_trainable_classifier
+from rloom.models.loading import load_causal, load_trainable_classifier
 from rloom.models.spec import find_model
 from rloom.planning.models import ModelCatalog
 from tests import families, oracles, tiny, training
@@ -141,6 +141,8 @@ def test_an_adapter_whose_matrices_would_be_left_out_is_refused(sft_of, files, t
     sft_of(files.policy, **LORA)[0].export(tmp_path)
     tensors = load_file(file := tmp_path / "adapter_model.safetensors")
     save_file({name.replace(".layers.1.", ".text.layers.1."): tensor for name, tensor in tensors.items()}, file)
+    sft_of(str(tmp_path))  # B is still 0, so nothing is lost
+    save_file({name: tensor + 1 for name, tensor in load_file(file).items()}, file)
     with pytest.raises(UserError, match=r"no layer for 4 of its tensors, such as .*text\.layers\.1"):
         sft_of(str(tmp_path))
 
@@ -149,7 +151,7 @@ def test_an_adapter_whose_matrices_would_be_left_out_is_refused(sft_of, files, t
     "settings",
     [
         {"target_modules": ["q_proj", "qkv"]},
-        {"target_modules": "all-linear", "alpha_pattern": {"model.language_model.layers.1.self_attn.q_proj": 32}},
+        {"target_modules": "all-linear", "alpha_pattern": {r".*\.language_model\..*up_proj": 32}},
         {"target_modules": r"model\.language_model\..*\.up_proj", "modules_to_save": ["language_model.norm"]},
     ],
     ids=["names", "all-linear", "a pattern and a whole module"],
@@ -176,6 +178,33 @@ def test_an_adapter_from_the_class_with_a_vision_tower_acts_on_the_language_mode
     if "modules_to_save" not in settings:  # the policy is then its own reference
         expected = oracles.sequence_logprobs(plain, GROUPS).detach()
         np.testing.assert_allclose(logprobs_of(policy, GROUPS, as_reference=True).sums(GROUPS), expected, atol=1e-4)
+
+
+def test_an_adapter_with_the_names_of_transformers_4_is_read_whole_for_either_head(ranking_of, tmp_path):
+    whole = AutoModelForCausalLM.from_pretrained(families.checkpoint(tmp_path / "base", "gemma3"))
+    plain = get_peft_model(whole, LoraConfig(target_modules=["up_proj"], init_lora_weights=False)).eval()
+    whole.get_input_embeddings().weight.data *= 2
+    plain.save_pretrained(tmp_path, save_embedding_layers=True)
+    tensors = load_file(file := tmp_path / "adapter_model.safetensors")
+    old = {name.replace("model.language_model.", "language_model.model."): x for name, x in tensors.items()}
+    assert old.keys() != tensors.keys()
+    # An export may hold a tensor under both names, and then the new one is the trained one.
+    twice = next(name for name in tensors if "lora_B" in name)
+    old[twice.replace("model.language_model.", "language_model.model.")] = 0 * tensors[twice]
+    save_file(old | {twice: tensors[twice]}, file)
+
+    spec, cpu, ids = find_model(str(tmp_path), ""), torch.device("cpu"), torch.tensor([[1, 5, 6, 7]])
+    config = ranking_of(model_name_or_path=str(tmp_path))[0].config
+    expected = whole.base_model(input_ids=ids)[0]
+    for model in (load_causal(spec, config, cpu), load_trainable_classifier(spec, config, config.reward, cpu)):
+        torch.testing.assert_close(model.get_base_model().base_model(input_ids=ids)[0], expected)
+
+
+def test_a_scale_whose_layers_cannot_be_told_is_refused(sft_of, files, tmp_path):
+    whole = AutoModelForImageTextToText.from_pretrained(families.checkpoint(tmp_path / "base", "qwen3_5"))
+    lora = LoraConfig(target_modules=["up_proj"], alpha_pattern={r"model\.(language_model|visual)\..*": 64})
+    with pytest.raises(UserError, match="cannot tell which layers its pattern"):
+        sft_of(tiny.save(tmp_path, get_peft_model(whole, lora)), tokenizer_name_or_path=files.policy)
 
 
 def test_a_hidden_layer_within_the_head_is_not_taken_for_the_vocabulary(sft_of, tmp_path):
