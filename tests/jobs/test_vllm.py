@@ -169,6 +169,8 @@ def test_it_follows_smollm2_over_several_updates(run_with_vllm):
     from huggingface_hub import try_to_load_from_cache
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    if not CUDA and not environment.is_cpu_build():
+        pytest.skip("Triton's interpreter is too slow for a real model")
     if not try_to_load_from_cache(name, "model.safetensors"):
         pytest.skip(f"run `hf download {name}` first")
     run = run_with_vllm(model_name_or_path=name, optim="adamw_torch", learning_rate=2e-5, max_completion_length=16)

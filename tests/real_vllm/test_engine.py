@@ -124,5 +124,5 @@ def test_an_adapter_matrix_that_matches_no_layer_is_an_error(in_vllm, trained):
 
 def test_a_request_that_vllm_refuses_is_a_clear_error(in_vllm, trained):
     setup, *_ = trained()
-    with pytest.raises(UserError, match=r"refuses a request.*longer than the maximum"):
+    with pytest.raises(UserError, match=r"refuses a request.*(longer than the maximum|maximum context length)"):
         in_vllm("sample", replace(setup, arguments=setup.arguments | {"max_model_len": 64}), ROWS)
