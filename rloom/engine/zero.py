@@ -166,6 +166,11 @@ def full_shape(parameter: torch.Tensor) -> tuple[int, ...]:
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
+def full_meta_tensor(parameter: torch.Tensor) -> torch.Tensor:
+    """Return a tensor on the meta device with the parameter's type, and its shape before sharding."""
+    return torch.empty(full_shape(parameter), dtype=parameter.dtype, device="meta")
+
+
 def iter_gathered(parameters: Iterable[nn.Parameter]) -> Iterator[torch.Tensor]:
     """Yield each parameter, gathered until the next is asked for. If they are sharded, all ranks must iterate."""
     for parameter in parameters:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers.core_model_loading import WeightConverter
 
-from rloom.engine.zero import full_shape
+from rloom.engine.zero import full_meta_tensor
 
 
 class _WithFullShapes:
@@ -21,8 +21,7 @@ class _WithFullShapes:
         return getattr(self._model, name)
 
     def get_parameter(self, name: str) -> torch.Tensor:
-        parameter = self._model.get_parameter(name)
-        return torch.empty(full_shape(parameter), dtype=parameter.dtype, device="meta")
+        return full_meta_tensor(self._model.get_parameter(name))
 
 
 @contextmanager

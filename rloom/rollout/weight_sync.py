@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from rloom.engine.engine import trained_parameters
-from rloom.engine.zero import full_shape, iter_gathered
+from rloom.engine.zero import full_meta_tensor, iter_gathered
 from rloom.models.conversions import converting_by_full_shapes
 from rloom.models.loading import TRAINED_ADAPTER
 from rloom.rollout.dedicated import Entry, WeightManifest
@@ -33,7 +32,7 @@ class WeightSender:
         entries = [
             Entry(sent_name, tuple(tensor.shape), tensor.dtype)
             for name, source in self._sources.items()
-            for sent_name, tensor in self._converted(name, _meta_tensor(source)).items()
+            for sent_name, tensor in self._converted(name, full_meta_tensor(source)).items()
         ]
         return WeightManifest(
             entries, self._adapter and json.loads(json.dumps(self._adapter.to_dict(), default=sorted))
@@ -52,14 +51,10 @@ class WeightSender:
             return {name: tensor}
         if self._adapter is not None:
             return {name.replace(f".{TRAINED_ADAPTER}.weight", ".weight"): tensor}
-        with converting_by_full_shapes():  # such as fused experts, back into single ones
-            return revert_weight_conversion(self._model, {name: tensor})
+        with converting_by_full_shapes():
+            return revert_weight_conversion(self._model, {name: tensor})  # such as fused experts, back into single ones
 
 
 def _saved_buffers(model: nn.Module) -> dict[str, Tensor]:
     saved = model.state_dict(keep_vars=True)
     return {name: buffer for name, buffer in model.named_buffers() if name in saved}
-
-
-def _meta_tensor(tensor: Tensor) -> Tensor:
-    return torch.empty(full_shape(tensor), dtype=tensor.dtype, device="meta")
